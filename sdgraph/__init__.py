@@ -1,0 +1,28 @@
+"""Stable Diffusion through captured graphs.
+
+The names in `__all__` are the public interface. Every submodule is private and may change.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from ._errors import CaptureError, InputError, SdgraphError
+
+if TYPE_CHECKING:
+    from .jobs.library import load
+    from .pipeline.accelerate import accelerate
+    from .runtime.runner import GraphRunner
+
+__version__ = "0.1.0"
+__all__ = ["CaptureError", "GraphRunner", "InputError", "SdgraphError", "accelerate", "load"]
+
+# Imported on first use: torch takes seconds, and Gaudi's variables must be set before it.
+_HOMES = {"load": ".jobs.library", "accelerate": ".pipeline.accelerate", "GraphRunner": ".runtime.runner"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'sdgraph' has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name], __name__), name)

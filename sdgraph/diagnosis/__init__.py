@@ -1,0 +1,1 @@
+"""Known failures, their causes and their fixes. Private."""

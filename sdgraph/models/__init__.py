@@ -1,0 +1,1 @@
+"""Checkpoints and yamls in, library networks out. Private."""

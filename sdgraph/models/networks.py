@@ -1,0 +1,49 @@
+"""The libraries' networks, built to a spec."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import nn
+
+from .spec import UNetSpec, VaeSpec
+
+
+def build_unet(spec: UNetSpec) -> nn.Module:
+    from diffusers.models.unets.unet_2d_condition import UNet2DConditionModel
+
+    prefixes = ["CrossAttn" if depth else "" for depth in spec.depths]
+    options: dict[str, Any] = {
+        "in_channels": spec.in_channels,
+        "out_channels": spec.out_channels,
+        "block_out_channels": spec.widths,
+        "layers_per_block": spec.res_blocks,
+        "down_block_types": [f"{prefix}DownBlock2D" for prefix in prefixes],
+        "up_block_types": [f"{prefix}UpBlock2D" for prefix in reversed(prefixes)],
+        # The middle block takes the last entry, whether or not that level has attention.
+        "transformer_layers_per_block": [max(d, 1) for d in spec.depths[:-1]] + [spec.middle_depth],
+        "attention_head_dim": spec.heads,  # diffusers' name for the number of heads
+        "cross_attention_dim": spec.context_dim,
+        "use_linear_projection": spec.linear_projection,
+    }
+    if spec.vector_dim:
+        options |= {
+            "addition_embed_type": "text_time",
+            "addition_time_embed_dim": 256,
+            "projection_class_embeddings_input_dim": spec.vector_dim,
+        }
+    return UNet2DConditionModel(**options)
+
+
+def build_vae(spec: VaeSpec) -> nn.Module:
+    from diffusers.models.autoencoders.autoencoder_kl import AutoencoderKL
+
+    prefixes = ["Attn" if level in spec.attention_levels else "" for level in range(len(spec.widths))]
+    options: dict[str, Any] = {
+        "down_block_types": [f"{prefix}DownEncoderBlock2D" for prefix in prefixes],
+        "up_block_types": [f"{prefix}UpDecoderBlock2D" for prefix in reversed(prefixes)],
+        "block_out_channels": spec.widths,
+        "layers_per_block": spec.res_blocks,
+        "latent_channels": spec.latent_channels,
+    }
+    return AutoencoderKL(**options)

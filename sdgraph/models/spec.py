@@ -1,0 +1,79 @@
+"""A model's architecture as plain, typed data."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+Family = Literal["sd1", "sd2", "sdxl"]
+Prediction = Literal["eps", "v"]
+
+
+@dataclass(frozen=True)
+class UNetSpec:
+    """The denoiser. Each tuple has one entry per resolution level, finest first."""
+
+    widths: tuple[int, ...]
+    res_blocks: tuple[int, ...]
+    depths: tuple[int, ...]  # transformer blocks; 0 where a level has no attention
+    heads: tuple[int, ...]
+    middle_depth: int
+    context_dim: int
+    linear_projection: bool
+    time_width: int  # the original's model_channels
+    in_channels: int = 4
+    out_channels: int = 4
+    vector_dim: int | None = None  # SDXL's pooled text and sizes
+
+
+@dataclass(frozen=True)
+class VaeSpec:
+    widths: tuple[int, ...]
+    res_blocks: int
+    latent_channels: int = 4
+    attention_levels: tuple[int, ...] = ()
+
+    @property
+    def factor(self) -> int:
+        return 1 << (len(self.widths) - 1)
+
+
+@dataclass(frozen=True)
+class TextSpec:
+    """How a text encoder is used. Its sizes come from the weights."""
+
+    kind: Literal["clip", "open_clip"]
+    skip: int = 0  # last layers left out
+    layer: int | None = None  # or: the number of layers to run
+    final_norm: bool = True
+    pooled: bool = False
+
+
+@dataclass(frozen=True)
+class Defaults:
+    """What a request gets when it doesn't say. A yaml may set these under `sdgraph:`."""
+
+    size: int = 512
+    scale: float = 9.0
+    sampler: str = "ddim"
+    prompt: str = "a professional photograph of an astronaut riding a triceratops"
+    vocabulary: tuple[str, ...] = ()  # the only words that the model knows, if it is that small
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    family: Family
+    unet: UNetSpec
+    vae: VaeSpec
+    text: tuple[TextSpec, ...]
+    prediction: Prediction = "eps"
+    scale_factor: float = 0.18215
+    beta_range: tuple[float, float] = (0.00085, 0.012)
+    timesteps: int = 1000
+    size_embedding_dim: int = 256
+    use_ema: bool = False
+    defaults: Defaults = field(default_factory=Defaults)
+
+    @property
+    def inpainting(self) -> bool:
+        return self.unet.in_channels == 2 * self.vae.latent_channels + 1

@@ -1,0 +1,1 @@
+"""Stages wired into text-to-image and image-to-image. Private."""

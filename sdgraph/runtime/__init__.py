@@ -1,0 +1,1 @@
+"""Capture and replay of any module; knows nothing of diffusion. Private."""

@@ -1,0 +1,1 @@
+"""C kernels for the CPU, and their Python side. Private."""

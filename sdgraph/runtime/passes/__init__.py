@@ -1,0 +1,1 @@
+"""Graph rewrites that keep the result, up to rounding. Private."""

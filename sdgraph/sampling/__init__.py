@@ -1,0 +1,1 @@
+"""Noise schedules, solver tables and the sampler step. Private."""
