@@ -1,0 +1,136 @@
+# The fields and the pattern syntax are described in catalogue.py.
+- kind: capture_unsupported_op
+  title: An operation is not permitted during capture
+  cause: >-
+    The stage does something that a device graph cannot record: it waits for the device (.item(), a boolean mask,
+    nonzero) or runs an operator on the host.
+  fix: Run it without a device graph (--backend fx or --backend eager), or keep that operation out of the wrapped module.
+  phases: [capture]
+  signs:
+    - cpu fallback ~ (not supported|not allowed) ~ captur
+    - not permitted (when|while|on) ~ captur|stream_?capture_?(unsupported|implicit)
+    - (not supported|not allowed|unsupported|not permitted|cannot be (called|used)) ~ (during|while|under|inside) ~ (graph|stream) (captur|record)
+    - (cannot|can't) call ~ (during|while) ~ captur|not yet available for use with (the )?sycl graph
+    - cannot be called for a queue which is recording|would make the legacy stream depend on a capturing
+  hints:
+    - previous error during capture|capture_?(status)?_?invalidated|capturing stream has unjoined work
+    - skipping cudagraphs due to ~ (incompatible op|mutat)
+  context:
+    - \.item\(\)|nonzero|masked_select|\.tolist\(\)|synchronize\(
+
+- kind: capture_host_copy
+  title: A copy from the host during capture
+  cause: A tensor is made on the CPU and copied to the device inside the captured code, as ldm's timestep embedding does.
+  fix: Create it on the device, or once before the call and pass it in. --backend eager runs the code as it is.
+  phases: [capture]
+  signs:
+    - copy between cpu and \w{1,8} tensors during ~ captur|unless the cpu tensor is pinned
+    - (host.to.device|device.to.host|h2d|d2h|pageable|unpinned|memcpy) ~ (during|while|inside) ~ captur && error|fail|not |cannot
+    - skipping cudagraphs due to cpu device
+    - &copy_in_capture >-
+      (when|while) stream is capturing|error during capture|capture_?(status)?_?(invalidated|unsupported)
+      && \.to\((device|[\w.]{1,30}\.device|.cuda)|\.cuda\(\)|\.cpu\(\)|torch\.(as_)?tensor\(|timestep_embedding|memcpy
+  hints:
+    - status != \w{0,30}:{0,2}(cuda|hip)streamcapturestatusinvalidated
+    - capturestatusinvalidated
+  context: [*copy_in_capture]
+
+- kind: capture_lazy_init
+  title: A library set itself up during capture
+  cause: >-
+    A library (BLAS, MIOpen, cuDNN, Triton) made a handle or searched for a kernel in the middle of the capture,
+    because no warm-up had run on that stream.
+  fix: >-
+    Warm up on the stream that is captured. On ROCm, try MIOPEN_FIND_MODE=FAST and turn off MIOpen's search timeout
+    (MIOPEN_NAIVE_TIMEOUT). --backend fx or --backend eager needs no device graph.
+  phases: [capture]
+  signs:
+    - &library_in_capture >-
+      stream is capturing|error during capture|capture_?(status)?_?(invalidated|unsupported)
+      && miopen|hipblas|rocblas|cublas_?(create|status)|cudnn_?(create|status|find)|autotun|cufft|cusolver|lazy.?init|moduleload
+    - hip error. 'operation not permitted when stream is capturing'
+    - cublas_status_not_initialized && captur|cuda\.graph
+    - (initiali[sz]|autotun|compil)\w{0,8} ~ during ~ (graph|stream) capture && warm.?up && error|fail
+  context: [*library_in_capture, "capturing'\\(900\\)"]
+
+- kind: capture_wrong_device
+  title: Every replay returns the same result, or the graph is empty
+  cause: The capture ran on another GPU or stream than the model's, so it failed or recorded nothing.
+  fix: >-
+    Keep the model and its inputs on one device and name it (--device cuda:1), or show the process a single card with
+    CUDA_VISIBLE_DEVICES.
+  phases: [capture, replay]
+  signs:
+    - (cuda|hip|xpu|hpu) ?graph is empty|captured on (the )?wrong (device|stream)
+    - must be captured on a non-default stream|capture must end on the same stream|stream_?capture_?(unmatched|wrong_?thread|isolation)
+    - skipping cudagraphs due to multiple devices
+  hints:
+    - stream is capturing
+    - replay ~ (same|old|stale|identical|unchanged|previous) (output|result|image|picture|value)s?\b(?! as eager)
+    - (output|result)s? ~ (never|not|n't) (change|update) ~ replay|replay ~ (does nothing|no-op|(never|not|n't) (change|update))
+    - empty graph && replay|captur
+  context:
+    - cuda:[1-9]|second gpu|another gpu
+
+- kind: capture_poisoned_state
+  title: Everything fails after a failed capture
+  cause: An earlier failed capture or kernel left the device or its random generator unusable in this process.
+  fix: Start a new process, with --backend eager if it happens again. --debug finds the first error.
+  restart: true
+  phases: [capture, replay]
+  signs:
+    - offset increment outside graph capture|offset increment ~ outside ~ captur
+    - captures_underway ~ (assert|fail)|already recording to mempool|generator ~ (still|stuck) ~ captur
+    - expected (the )?(generator|state) ~ not ~ captur|cannot register the state during capturing
+  hints:
+    - illegal memory access|misaligned address|unspecified launch failure && \breplay|cuda.?graph|graph capture
+    - after (a |the )?(failed capture|capture fail) ~ (every|all|later|random|eager) ~ (fail|crash|raise)
+
+- kind: graph_output_overwritten
+  title: A replay overwrote an earlier result
+  cause: A graph writes each result to the same memory, and an earlier result was still in use.
+  fix: >-
+    Clone each output before the next replay (GraphRunner.wrap does). Don't put torch.compile's "reduce-overhead"
+    mode inside a wrapped module.
+  phases: [replay, output]
+  signs:
+    - overwritten by (a |the )?(subsequent|later|next) (run|replay|call)|tensor output of cudagraphs
+    - call torch\.compiler\.cudagraph_mark_step_begin
+  hints:
+    - (output|result|embedding|buffer)s? ~ (overwritten|clobbered) && replay|cuda.?graph|hpu.?graph
+    - replay ~ (overwr[io]te|clobber)
+
+- kind: graph_break
+  title: The model cannot be traced as one graph
+  cause: >-
+    The tracer met code that it cannot follow, such as a branch on a tensor's value, logging, or an unknown Python
+    object.
+  fix: >-
+    Use --backend eager, or a device graph, which needs no trace. In your own module, remove the print, .item() or
+    branch that the error points to. Newer torch and diffusers releases trace more.
+  phases: [capture]
+  signs:
+    - guardondatadependentsymnode|could not (guard on|extract specialized integer from) data-dependent|pendingunbackedsymbol
+    - (datadependentoutput|dynamicoutputshape|unsupportedoperator)exception|data.dependent (branching|control flow|jump)
+    - _dynamo\.exc\.(unsupported|usererror)|dynamic control flow is not supported|proxy\.traceerror|symbolically traced variables cannot
+    - graph break(:| in user code| from| due to| reason| under)|in skip_?files|function marked as skipped
+    - call_(function|method) \w{1,40}variable\(|dynamo (does not know how|cannot|can't|could not|failed) (to )?trace
+    - \bunsupported. ~ (call_function|call_method|tensor\.item|builtin|generic_jump|dynamic shape operator)
+    - cannot access data pointer of tensor \(e\.g\. faketensor|\.numpy\(\) is not supported for tensor subclasses
+  hints:
+    - (\b[1-9]\d{0,4}|many|hundreds of|dozens of|lots of) graph.breaks|graph.break count. [1-9]
+
+- kind: recompile_per_shape
+  title: It compiles again and again
+  cause: Each new shape or Python value compiles a new graph; past its limit torch.compile runs eagerly.
+  fix: >-
+    Keep --H, --W and --n_samples the same between requests, and pass values that change (timestep, guidance scale)
+    as tensors. For your own torch.compile calls raise torch._dynamo.config.recompile_limit.
+  phases: [capture, replay]
+  signs:
+    - hit config\.(accumulated_)?(recompile|cache_size)_limit|recompilelimit(hit|exceeded)|cachelimitexceeded
+    - (recompile|cache_size)_limit (reached|exceeded|hit)|recompiling function \S{1,80} in|recompileerror
+    - compiletime too frequent|recording too many cudagraphs|observed \d{1,4} distinct sizes|too many (recompil|different graphs)
+  hints:
+    - (recompil\w{1,6}|compil\w{1,6} (a new graph|again)) ~ (every|each) (new |single |denoising |input )?(step|iteration|shape|call|size|resolution|prompt|batch|time)
+    - (every|each) ~ (step|iteration|shape|size|resolution) ~ (recompil|new compil)|keeps recompiling|constant recompil

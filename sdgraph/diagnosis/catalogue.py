@@ -1,0 +1,72 @@
+"""Reads the catalogue of known failures: the yaml files beside this one.
+
+An entry has a `kind`, a `title`, a `cause` and a `fix`. The rest says when it applies:
+
+    signs        patterns that settle the matter
+    hints        patterns that fit other causes too, and descriptions of failures that print nothing
+    context      patterns that make a matching entry likelier
+    unless       patterns that rule the entry out
+    phases       where it usually happens; elsewhere it is less likely
+    devices      where alone it can happen
+    environment  variable or hardware fact -> pattern for the value that makes it likelier; unset reads as ""
+    restart      true if only a new process cures it
+
+A pattern is a regular expression, searched for in lower-case text. In it " ~ " stands for a short stretch of the
+same line, and " && " joins expressions that must all be found. Repeats must be bounded, so that no log is slow.
+"""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import yaml
+
+_GAP = r"[^\n]{0,80}?"
+TOPICS = {
+    "installation": "Installation and devices",
+    "capture": "Graph capture and replay",
+    "compiling": "Compilers and caches",
+    "running": "Memory, hangs and precision",
+    "checkpoints": "Checkpoints and configs",
+}
+
+
+@dataclass(frozen=True)
+class Entry:
+    topic: str
+    kind: str
+    title: str
+    cause: str
+    fix: str
+    signs: tuple[str, ...] = ()
+    hints: tuple[str, ...] = ()
+    context: tuple[str, ...] = ()
+    unless: tuple[str, ...] = ()
+    phases: tuple[str, ...] = ()
+    devices: tuple[str, ...] = ()
+    environment: Mapping[str, str] = field(default_factory=dict)
+    restart: bool = False
+
+
+@functools.cache
+def entries() -> tuple[Entry, ...]:
+    """Return every entry. The first of each kind is its general one, and the earlier wins a tie."""
+    loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+    return tuple(
+        Entry(topic, **{key: tuple(value) if isinstance(value, list) else value for key, value in fields.items()})
+        for topic in TOPICS
+        for fields in yaml.load(Path(__file__).with_name(f"{topic}.yaml").read_text(encoding="utf-8"), loader)
+    )
+
+
+@functools.cache
+def expressions(pattern: str) -> tuple[re.Pattern[str], ...]:
+    return tuple(re.compile(part.replace(" ~ ", _GAP), re.MULTILINE) for part in pattern.split(" && "))
+
+
+def count_found(patterns: tuple[str, ...], text: str) -> int:
+    return sum(all(expression.search(text) for expression in expressions(pattern)) for pattern in patterns)

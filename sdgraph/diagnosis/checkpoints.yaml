@@ -1,0 +1,85 @@
+# The fields and the pattern syntax are described in catalogue.py.
+- kind: ckpt_bad_download
+  title: The checkpoint is cut short, a web page or a git-LFS pointer
+  cause: The file is not the whole checkpoint. The download stopped early, or saved a web page or a git-LFS pointer.
+  fix: Download the raw file again (or run `git lfs pull`), and compare its size or SHA-256 with the publisher's.
+  phases: [load]
+  signs:
+    - pytorchstreamreader failed (reading|locating)|failed finding central directory|invalid header or archive is corrupted
+    - invalid load key, '[v<]'|version https://git-lfs|git.lfs pointer|without having git.lfs|unsupported operand (118|60)\b
+    - metadata_?incomplete_?buffer|incomplete metadata|header.?too.?(large|small)|invalid.?header.?(length|deserialization)
+    - unexpected eof, expected \d|file might be corrupted|consistency check failed. file should be of size|storage has wrong (byte )?size
+    - (checkpoint|\.ckpt|\.safetensors) ~ (is|was|looks|seems) (like |to be )?(truncated|incomplete|corrupt|empty|cut short|an? (html|web) page)
+  hints:
+    - ran out of input|pickle data was truncated|not a zip file && torch\.load|serialization\.py|ckpt|checkpoint|safetensors
+    - eoferror. ran out of input|invalid load key, '\\x00'|(sha256|checksum|hash) ~ (mismatch|does not ~ match) ~ (model|ckpt|checkpoint)
+  context:
+    - \.ckpt|serialization\.py
+
+- kind: ckpt_wrong_file
+  title: The file is not a full model
+  cause: The path does not exist, or names something other than a full checkpoint, such as a LoRA, a VAE or a lone UNet.
+  fix: Give the path of a full single-file checkpoint as --ckpt. Pass a LoRA with --lora and a VAE with --vae.
+  phases: [load]
+  signs:
+    - hfvalidationerror|repo id must (be in the form|use alphanumeric)|is not a local folder and is not a valid model
+    - could not (detect|recognize|determine) (the )?model type|failed to recognize model type|(doesn't|does not) contain a model
+    - (seems|appears|looks) (to be|like) an? (lora|vae|embedding|controlnet|textual)|is an? (lora|vae)\b ~ not a
+    - invalid load key, '(?![v<]'|\\x00')|invalid magic number; corrupt
+    - (no such file or directory|filenotfounderror) ~ \.(ckpt|safetensors)\b|\.(ckpt|safetensors)'? (does not exist|not found)
+    - does not appear to have a file named|no file named (model_index|diffusion_pytorch_model)|checkpoint does not contain a valid (clip|text encoder)
+  hints:
+    - keyerror. 'state_dict'|weights for this component appear to be missing|unsupported operand \d
+
+- kind: ckpt_pickle_globals
+  title: The checkpoint names Python classes
+  cause: The .ckpt file is a pickle that names classes, often Lightning's, which a safe loader refuses or cannot import.
+  fix: >-
+    Load the file with sdgraph, which reads its tensors without running its code, or use a .safetensors copy. Don't
+    turn weights_only off for a file that you do not trust.
+  phases: [load]
+  signs:
+    - unsupported (global|class)|not an allowed global|add_safe_globals|global '[^'\n]{1,120}' is forbidden
+    - no module named '(pytorch_lightning|lightning)'
+    - (no module named|can't get attribute) ' && find_class|unpickler\.load
+    - the file may be malicious
+  hints:
+    - weights only load failed|can't get attribute '\w{1,60}' on <module
+
+- kind: config_mismatch
+  title: The yaml belongs to another model
+  cause: >-
+    The config does not describe this checkpoint. Another family's yaml gives size mismatches; the wrong one of eps
+    and v prediction loads cleanly and gives noise or washed-out pictures.
+  fix: >-
+    Pass the checkpoint's own yaml with --config: v2-inference-v.yaml for SD 2's 768 models, v2-inference.yaml for
+    its 512 base models, v1-inference.yaml for SD 1.
+  phases: [load, output]
+  signs:
+    - size mismatch for \S|copying a param with shape|expected shape ~ but got ~ size
+    - mat1 and mat2 shapes cannot be multiplied \(\d{1,6}x(768|1024|2048) and (768|1024|2048)x
+    - expected input\[[\d, ]{1,30}\] to have [4589] channels, but got [4589] channels
+    - (looks like|is) an? (v|eps)\W(prediction )? ~ but ~ (yaml|config)
+  hints:
+    - (image|picture|output|result|sample)s? ~ (is|are|was|were|comes? out|came out|looks?( like)?) (\w{1,12} ){0,2}(noise|static|garbage|washed.out|brown|deep.fried)\b
+    - (produc\w{1,3}|generat\w{1,3}|gives?|get|getting|got|outputs?) (only|pure|just|nothing but) (\w{1,12} )?(noise|static|garbage)\b
+    - \bv.pred|\bv.param|v2-inference|\b768-v && wrong|without|ruined|garbage|washed|brown|blob|noisy|(pure|only|just|produced?s?) noise
+
+- kind: ckpt_key_layout
+  title: Missing or unexpected keys
+  cause: >-
+    The tensors are stored under other names than the loader expects: no state_dict wrapper, an extra prefix, or a
+    position_ids buffer that is obsolete or was spoilt by merging.
+  fix: >-
+    Load the file with sdgraph, which accepts these layouts and ignores position_ids. If tensors are really missing,
+    get a complete copy of the checkpoint, or supply the VAE with --vae.
+  phases: [load, output]
+  signs:
+    - (unexpected|missing) key\(s\) in state_dict
+    - keyerror. '(cond_stage_model|first_stage_model|model\.diffusion_model|conditioner|text_model|model_ema)\.
+  hints:
+    - keyerror. 'state_dict'|keyerror. '[\w.]{1,120}\.(weight|bias)'
+    - position.ids && merg|float|broken|wrong|ignored|unexpected
+    - (tokens?|words?) ~ (ignored|weakened) && merg
+  unless:
+    - size mismatch for \S

@@ -1,0 +1,52 @@
+# The fields and the pattern syntax are described in catalogue.py.
+- kind: compile_toolchain_missing
+  title: No C++ compiler, Python headers or Triton
+  cause: Compiling needs a C++ compiler, Python's headers and, on a GPU, Triton. One of them is missing or broken.
+  fix: >-
+    Install g++ and python3-dev (or point CXX and CC at a compiler), and on a GPU the Triton made for your torch.
+    --backend fx and --backend eager need none of them.
+  phases: [capture]
+  signs:
+    - invalidcxxcompiler|no working c(\+\+)? compiler|(failed to|cannot|could not|unable to) find (a )?c(\+\+)? compiler
+    - compiler:? \S{1,40} is not found|\b(python|omp|cuda|crtdbg|stdlib|hip_runtime)\.h'?(. no such file| file not found)
+    - cannot open include file|cannot find -l(cuda|python|stdc|gomp|amdhip)|cannot execute .cc1
+    - cannot find a working triton|tritonmissing|no module named 'triton'|triton is not (installed|available) ~ (requir|compil)
+    - ninja is required|cannot find ptxas|cuda_home environment variable is not set
+    - (no such file or directory|not found). '(\S{0,80}/)?(g\+\+|gcc|c\+\+|cc|clang|clang\+\+|cl|cl\.exe|nvcc|hipcc|icpx|ninja)'
+    - (^|[ /])(g\+\+|gcc|c\+\+|cc|clang\+\+|clang|nvcc|hipcc|icpx). (command )?not found|'cl(\.exe)?' is not recognized
+  hints:
+    - cppcompileerror|c\+\+ compile error|unrecognized command.line option ~ -std=
+    - command '\[?'?\S{0,80}(gcc|g\+\+|clang|cc)\b && non-zero exit status && triton|inductor
+
+- kind: compile_cache_corrupt
+  title: A damaged or stale compile cache
+  cause: A file in a compile cache is unfinished, or was left by another version. The checkpoint is not at fault.
+  fix: >-
+    Run `sdgraph cache clear`, and delete ~/.triton/cache and Inductor's folder (TORCHINDUCTOR_CACHE_DIR). Give
+    processes that compile at the same time a folder each.
+  phases: [capture]
+  signs:
+    - py_ssize_t_clean macro must be defined
+    - &damaged_cache_file >-
+      pickle data was truncated|ran out of input|jsondecodeerror|unpicklingerror|file too short|invalid elf header|badzipfile
+      && codecache|torchinductor_|\.triton|triton/(runtime|compiler)|fx.?graph.?cache|autotune_cache|autograd_cache|recipe.cache
+    - (no such file or directory|filenotfounderror) ~ (torchinductor_|\.triton.cache)|fx graph cache unable to load
+    - (compil\w{1,5}|inductor|triton|kernel|recipe|graph) cache ~ (corrupt|damaged)|(corrupt|damaged)\w{0,2} ~ (compil\w{1,5}|inductor|triton|kernel|recipe) cache
+    - database disk image is malformed && miopen
+  hints:
+    - pickle data was truncated
+  context: [*damaged_cache_file]
+
+- kind: cache_dir_unusable
+  title: The cache folder cannot be used
+  cause: A cache folder is read-only, full, on a noexec mount, or named after a user whom the system does not know.
+  fix: >-
+    Point SDGRAPH_CACHE_DIR, TORCHINDUCTOR_CACHE_DIR and TRITON_CACHE_DIR (on ROCm also MIOPEN_USER_DB_PATH) at a
+    writable local folder that allows execution. In a container with an unnamed user, set USER too.
+  signs:
+    - getpwuid\(\). uid not found|no username set in the environment|failed to map segment from shared object
+    - (permission denied|read-only file system|no space left on device|quota exceeded|access is denied|not a directory|stale file handle) ~ (cache|torchinductor|\.triton|miopen)
+    - sqlite ~ (disk i/o error|unable to open|readonly|locked) && miopen
+    - miopen ~ (unwritable|not writable|permission denied|read-?only|cannot open database)
+    - cache (dir\w{0,6}|folder|path) ~ (not writ|unwrit|read-only|could not be created|noexec)|no usable temporary directory
+    - (no space left on device|permission denied|read-only file system) && codecache|triton/runtime/cache|cache_dir_utils

@@ -1,0 +1,153 @@
+"""Finds the likely causes of an error or a log in the catalogue."""
+
+from __future__ import annotations
+
+import os
+import re
+import traceback
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from sdgraph.diagnosis import hardware
+from sdgraph.diagnosis.catalogue import Entry, count_found, entries
+
+_MOST_CAUSES = 3
+_MEMORY_KINDS = ("out_of_memory", "xpu_alloc_limit")
+# A hint with every circumstance in its favour can overtake a sign that has them against it.
+_SIGN, _HINT, _CONTEXT, _PHASE, _ENVIRONMENT = 12, 6, 2, 2, 4
+_WHOLE_TEXT_LIMIT = 60_000
+_LINE_LIMIT = 2_000
+_ESCAPES = re.compile(r"\x1b\[[0-9;?]{0,20}[a-z]")
+_DIGITS = str.maketrans("", "", "0123456789")
+_ALARMS = re.compile(
+    r"err|fail|fatal|warn|exception|abort|kill|memory|alloc|not |n't|no |unable|unsupported|invalid|captur|hang|hung"
+    r"|timeout|timed out|nan|mismatch|missing|unexpected|denied|recompil|break|overwr|black|lost|corrupt|dynamo"
+)
+_STICKY = re.compile(
+    r"illegal (memory access|instruction was|address)|device-side assert triggered|misaligned address"
+    r"|unspecified launch failure|uncorrectable (ecc|nvlink)|hardware stack error|invalid program counter"
+    r"|operation not supported on global/shared|context is destroyed|memory access fault by gpu|devicelosterror"
+    r"|(cuda|hip)_?error_?(illegal|assert|launch_?fail|launch_?timeout|misaligned|ecc|contained|invalid_?pc)"
+    r"|exception in launch thread"
+)
+_STICKY_CUDA_CODES = frozenset({226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911})
+
+
+@dataclass(frozen=True)
+class Cause:
+    kind: str
+    cause: str
+    fix: str
+
+
+UNKNOWN = Cause(
+    "unknown",
+    "This failure is not in sdgraph's catalogue.",
+    "Run `sdgraph doctor`, then try again with --debug. --backend eager rules out graph capture, and --device cpu "
+    "rules out the accelerator.",
+)
+
+
+def diagnose(
+    text: str, *, phase: str | None = None, device: str | None = None, environment: Mapping[str, str] | None = None
+) -> list[Cause]:
+    """Return at most three causes of different kinds, best first; none if the text shows no known failure."""
+    text = _condense(text)
+    device = device.partition(":")[0] if device and device != "auto" else None
+    scored = [(_score(entry, text, phase, device, environment), entry) for entry in entries()]
+    causes: dict[str, Cause] = {}
+    for score, entry in sorted(scored, key=lambda pair: -pair[0]):
+        if score > 0:
+            causes.setdefault(entry.kind, Cause(entry.kind, entry.cause, entry.fix))
+    return list(causes.values())[:_MOST_CAUSES]
+
+
+def diagnose_error(error: BaseException | str, *, phase: str, device: str) -> Cause:
+    """Return the best cause of an error raised on this machine."""
+    text = error if isinstance(error, str) else f"{_frames(error)}\n{_messages(error)}"
+    causes = diagnose(text, phase=phase, device=device, environment={**os.environ, **hardware.facts()})
+    return causes[0] if causes else UNKNOWN
+
+
+def cause_of(kind: str) -> Cause:
+    """Return the general cause and fix of a kind, for a failure that was recognised without a message."""
+    return next((Cause(kind, entry.cause, entry.fix) for entry in entries() if entry.kind == kind), UNKNOWN)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    if any(isinstance(link, MemoryError) for link in _chain(error)):
+        return True
+    text = _condense(_messages(error))
+    return any(entry.kind in _MEMORY_KINDS and _shows(entry, text) for entry in entries())
+
+
+def needs_new_process(error: BaseException) -> bool:
+    """Say whether the error leaves the device unusable in this process."""
+    for link in _chain(error):
+        code = getattr(link, "error_code", None)
+        if type(link).__name__ == "AcceleratorError" and code in _STICKY_CUDA_CODES:
+            return True
+    text = _condense(_messages(error))
+    return bool(_STICKY.search(text)) or any(entry.restart and _shows(entry, text) for entry in entries())
+
+
+def _shows(entry: Entry, text: str) -> bool:
+    return bool(count_found(entry.signs, text)) and not count_found(entry.unless, text)
+
+
+def _score(
+    entry: Entry, text: str, phase: str | None, device: str | None, environment: Mapping[str, str] | None
+) -> float:
+    if device and entry.devices and device not in entry.devices:
+        return 0
+    signs, hints = count_found(entry.signs, text), count_found(entry.hints, text)
+    if not (signs or hints) or count_found(entry.unless, text):
+        return 0
+    score = (_SIGN if signs else _HINT) + min(signs + hints - 1, 3) / 4
+    score += _CONTEXT * min(count_found(entry.context, text), 2)
+    if phase and entry.phases:
+        score += _PHASE if phase in entry.phases else -_PHASE
+    if environment is not None and entry.environment:
+        fits = all(re.fullmatch(value, environment.get(name, "")) for name, value in entry.environment.items())
+        score += _ENVIRONMENT if fits else -_ENVIRONMENT / 2
+    return score
+
+
+def _condense(text: str) -> str:
+    """Return the text in lower case; of a long log, only both ends and the lines that may report trouble."""
+    text = _ESCAPES.sub("", text.lower()).replace("\r", "\n").replace("\u2019", "'")
+    if len(text) <= _WHOLE_TEXT_LIMIT:
+        return text
+    pieces = (
+        line[start : start + _LINE_LIMIT + 200]
+        for line in text.split("\n")
+        for start in range(0, len(line), _LINE_LIMIT)
+    )
+    # Lines that differ only in their numbers, such as progress and repeated warnings, count once.
+    distinct = {piece.translate(_DIGITS): piece for piece in pieces}
+    alarming = "\n".join(filter(_ALARMS.search, distinct.values()))
+    if len(alarming) > 4 * _WHOLE_TEXT_LIMIT:
+        alarming = f"{alarming[: 2 * _WHOLE_TEXT_LIMIT]}\n{alarming[-2 * _WHOLE_TEXT_LIMIT :]}"
+    return "\n".join((text[:5_000], alarming, text[-20_000:]))
+
+
+def _chain(error: BaseException) -> Iterator[BaseException]:
+    seen: set[int] = set()
+    link: BaseException | None = error
+    while link is not None and id(link) not in seen:
+        seen.add(id(link))
+        yield link
+        link = link.__cause__ or link.__context__
+
+
+def _messages(error: BaseException) -> str:
+    return "".join(line for link in _chain(error) for line in traceback.format_exception_only(type(link), link))
+
+
+def _frames(error: BaseException) -> str:
+    """Name the frames but leave out their source, whose words are no evidence."""
+    return "\n".join(
+        f'File "{frame.f_code.co_filename}", in {frame.f_code.co_name}'
+        for link in _chain(error)
+        for frame, _ in traceback.walk_tb(link.__traceback__)
+    )

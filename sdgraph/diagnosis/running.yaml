@@ -1,0 +1,87 @@
+# The fields and the pattern syntax are described in catalogue.py.
+- kind: out_of_memory
+  title: Out of memory
+  cause: The model and its intermediate results do not fit in the device's or the host's memory.
+  fix: >-
+    Lower --n_samples or --H and --W, use --precision bf16 or fp16, and stop other programs that use the device.
+    --backend eager keeps no graphs or packed weights in memory.
+  signs:
+    - out.of.(device.|host.|gpu.)?memory(?!-safe)|outof(device|host)?memory|\b_?(array)?memoryerror|bad_alloc|bad allocation
+    - (can't|cannot|can not|could not|couldn't|unable to|failed to) allocate ~ (memory|bytes|[kmg]i?b\b|buffer|workspace)
+    - not enough (gpu |video |free |device ){0,2}(memory|vram)|insufficient (device |gpu )?memory|defaultcpuallocator
+    - allocation (of size|failed for size)|(memory|workspace) allocation ~ fail|pt_devmem ~ alloc
+    - (cublas|cudnn|hipblas|cusolver|cufft|miopen)_?(status)?_?alloc_?failed|(cuda|hip)errormemoryallocation|rocblas_status_memory_error
+    - (ur_result|pi|ze_result|hsa_status)_error_out_of_resources|resource.?exhausted ~ (alloc|memory|hbm)
+    - invalid buffer size. \d|paging file is too small|oom.?kill|not enough space to allocate|could not create a memory\b
+  hints:
+    - ^killed$|\d killed {1,40}\S{0,80}(python|sdgraph)|exit(ed with)? (code|status):? (137|-9)\b|sigkill|killed by signal 9
+    - \boom\b ~ (error|when|while|during|at|on)\b|(hit|got|get|getting|cuda|gpu) (an )?oom\b|could not create a primitive$
+  unless:
+    - java\.lang\.outofmemory|javascript heap
+
+- kind: xpu_alloc_limit
+  title: "Intel Arc: one allocation above 4 GB"
+  cause: One tensor, usually attention's, is larger than the 4 GB that this Intel GPU can allocate at once.
+  fix: Lower --H and --W or --n_samples, or use --precision fp16, so that attention needs smaller blocks.
+  signs:
+    - &block_above_limit >-
+      (allocat\w{1,3}|memory block|buffer) ~ (larger than|greater than|more than|exceed\w{0,3}|above|over) (the )?4 ?gi?b
+      && can ?not|can't|error|fail|unable
+    - (ze_result|ur_result|pi)_error_(unsupported_size|invalid_buffer_size)|exceeds ~ max_?mem_?alloc_?size
+  hints:
+    - 4 ?gi?b (allocation )?(limit|cap)\b && \barc\b|xpu|a770|a750|ipex
+  context: [*block_above_limit]
+
+- kind: device_hang
+  title: The run hangs, or the device is lost
+  cause: >-
+    The device stopped answering. On Tenstorrent boards, power transients (di/dt) in large matmuls are a known cause;
+    elsewhere it is usually a driver fault or a watchdog.
+  fix: >-
+    Reset the device (`tt-smi -r` on Tenstorrent, where throttling matmuls also helps) and continue with --resume.
+    --debug records where it stopped. If it was only slow, raise --step_timeout or --capture_timeout.
+  restart: true
+  signs:
+    - error_device_lost|device (was |is )?lost\b|gpu hang|gpu has fallen off the bus|hw exception by gpu
+    - launch timed out and was terminated|(cuda|hip)_?error_?launch_?time_?out|dxgi_error_device_(hung|removed)
+    - ring \w{1,20}(\.\d){0,2} timeout|amdgpu ~ gpu reset|kiogpucommandbuffercallbackerror(hang|timeout)
+    - device timeout|potential hang detected|no progress error|timeout waiting for ~ (cores?|device|arc|ethernet)\b
+  hints:
+    - >-
+      \b(hangs?|hanging|hung|freez(es?|ing)|froze|frozen at|stuck|stall(s|ed)?|deadlock\w{0,2}|unresponsive|never (returns|finishes|completes)|stop(s|ped) (responding|answering))\b
+      && \b(gpu|hpu|xpu|tpu|device|board|card|unet|matmuls?|sampl\w{2,3}|denois\w{1,3}|diffusion|sdxl|n150|n300|wormhole|tenstorrent|tt.metal|ttnn|gaudi|cuda|rocm|step \d|replay|capture|inference|generat\w{1,3})\b
+    - di/dt|no progress (for|in|after) \d
+  phases: [capture, replay]
+
+- kind: unsupported_dtype
+  title: The device lacks a number format
+  cause: The device has no kernel for this precision. MPS and Arc lack float64, Gaudi2D multiplies only in bf16, and older hardware lacks bf16 or fp16.
+  fix: >-
+    Choose another --precision: bf16 on Gaudi, fp16 on MPS, full on a CPU or an older GPU. --solver_device cpu keeps
+    the sampler's arithmetic off the device.
+  signs:
+    - (doesn't|does not|do not) (natively )?support ~ \b(b?float(16|64)|bf16|fp16|fp64|double|half)\b(?! (quot|click))
+    - not implemented for '(half|bfloat16|double|float8\w{0,10}|complexhalf)'
+    - \b(b?float(16|64)|bf16|fp16|fp64|double|half)'? (type |dtype |precision )?(is |are )?(not supported|unsupported|only supported)
+    - unsupported (scalar ?type|dtype|data ?type)|required aspect fp(64|16)|convert ~ to the mps backend but it does not have support
+    - synnodecreatewithid failed for node. \w{0,20}gemm|feature '\S{0,20}bf16\S{0,10}' requires
+  hints:
+    - synnodecreatewithid failed|expected scalar type (half|float|bfloat16) but found (half|float|bfloat16)
+    - input type \( ~ (half|float16) ~ should be the same|mat1 and mat2 must have the same dtype
+
+- kind: fp16_nan
+  title: Black pictures, or NaN
+  cause: A value overflowed float16 and became NaN, which is saved as black. Some VAEs, SD 2's attention and GTX 16 cards do this.
+  fix: Use --precision bf16 or --precision full, or give a VAE that is safe in float16 with --vae.
+  phases: [output, replay]
+  signs:
+    - nansexception|tensor with (all )?nans|invalid value encountered in cast
+    - (vae|unet|latents?|decoder|attention|image|picture) ~ (produced|contains?|returned|gave|has|are|is|outputs?) (all |only )?(nans?|non-finite)\b
+    - \b(nans?|non-finite)( or inf)?( values)? (was |were )?(detected |found |produced )?in (the )?(vae|unet|latent|image|decoded|attention)
+  hints:
+    - \b(all|pure|completely|solid|fully|totally|entirely|just|only|gives?|get|getting|got|produc\w{1,3}|generat\w{1,3}|outputs?|saves?|returns?)[ -](an? )?(black|green)[ -](image|picture|output|square|png|frame|result)
+    - (image|picture|output|result|png|sample)s? ~ (is|are|was|were|comes? out|came out|turns?|turned)( out)? (\w{1,12}[ -]){0,2}black\b(?! and)
+    - black (image|picture|output|square) && fp16|float16|half|vae|gtx|\b768|diffusion|\bsd
+    - \bnans?\b && fp16|float16|half.precision && vae|unet|latent|diffusion|image
+  unless:
+    - nsfw content was detected
