@@ -11,7 +11,7 @@
     - not permitted (when|while|on) ~ captur|stream_?capture_?(unsupported|implicit)
     - (not supported|not allowed|unsupported|not permitted|cannot be (called|used)) ~ (during|while|under|inside) ~ (graph|stream) (captur|record)
     - (cannot|can't) call ~ (during|while) ~ captur|not yet available for use with (the )?sycl graph
-    - cannot be called for a queue which is recording|would make the legacy stream depend on a capturing
+    - cannot be called for a queue which is recording|generator used during capture|would make the legacy stream depend on a capturing
   hints:
     - previous error during capture|capture_?(status)?_?invalidated|capturing stream has unjoined work
     - skipping cudagraphs due to ~ (incompatible op|mutat)

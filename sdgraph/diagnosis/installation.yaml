@@ -40,7 +40,7 @@
     - torch is not able to use gpu|unsupported display driver|forward compatibility was attempted
     - unable to open /dev/kfd|/dev/kfd ~ (permission denied|no such file)|rock module is not loaded
     - couldn't communicate with the nvidia driver|attempting to deserialize object on a cuda device
-    - unexpected error from cudagetdevicecount
+    - unexpected error from cudagetdevicecount|(pi|ur_result)_error_device_not_found|ze_result_error_uninitialized
   hints:
     - (cuda|xpu)\.is_available\(\) ~ (returns|is|gives) false
     - (torch|pytorch) ~ (does not|doesn't|can't|cannot) (see|detect|find) ~ (gpu|card)
@@ -93,6 +93,8 @@
   hints:
     - graph compil(e|ation) failed && synstatus|habana|hpu|gaudi|synapse|generice? failure
     - synstatus[ =]{1,3}26\b|syngraphcompile ~ fail
+  context:
+    - graph compil(e|ation) failed
 
 - kind: hpu_lazy_mode
   title: "Gaudi: HPU graphs need lazy mode"

@@ -28,7 +28,6 @@ _STICKY = re.compile(
     r"|unspecified launch failure|uncorrectable (ecc|nvlink)|hardware stack error|invalid program counter"
     r"|operation not supported on global/shared|context is destroyed|memory access fault by gpu|devicelosterror"
     r"|(cuda|hip)_?error_?(illegal|assert|launch_?fail|launch_?timeout|misaligned|ecc|contained|invalid_?pc)"
-    r"|exception in launch thread"
 )
 _STICKY_CUDA_CODES = frozenset({226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911})
 
@@ -100,6 +99,8 @@ def _score(
 ) -> float:
     if device and entry.devices and device not in entry.devices:
         return 0
+    if entry.cause.lower() in text:  # sdgraph's own log or report, written with more knowledge than the text holds
+        return 3 * _SIGN
     signs, hints = count_found(entry.signs, text), count_found(entry.hints, text)
     if not (signs or hints) or count_found(entry.unless, text):
         return 0
@@ -109,7 +110,7 @@ def _score(
         score += _PHASE if phase in entry.phases else -_PHASE
     if environment is not None and entry.environment:
         fits = all(re.fullmatch(value, environment.get(name, "")) for name, value in entry.environment.items())
-        score += _ENVIRONMENT if fits else -_ENVIRONMENT / 2
+        score += _ENVIRONMENT if fits else -_ENVIRONMENT
     return score
 
 

@@ -7,15 +7,17 @@
     --backend eager keeps no graphs or packed weights in memory.
   signs:
     - out.of.(device.|host.|gpu.)?memory(?!-safe)|outof(device|host)?memory|\b_?(array)?memoryerror|bad_alloc|bad allocation
-    - (can't|cannot|can not|could not|couldn't|unable to|failed to) allocate ~ (memory|bytes|[kmg]i?b\b|buffer|workspace)
+    - (can't|cannot|can not|could not|couldn't|unable to|failed to) allocate ~ (memory(?! in static tls)|bytes|[kmg]i?b\b|buffer|workspace)
     - not enough (gpu |video |free |device ){0,2}(memory|vram)|insufficient (device |gpu )?memory|defaultcpuallocator
     - allocation (of size|failed for size)|(memory|workspace) allocation ~ fail|pt_devmem ~ alloc
     - (cublas|cudnn|hipblas|cusolver|cufft|miopen)_?(status)?_?alloc_?failed|(cuda|hip)errormemoryallocation|rocblas_status_memory_error
     - (ur_result|pi|ze_result|hsa_status)_error_out_of_resources|resource.?exhausted ~ (alloc|memory|hbm)
-    - invalid buffer size. \d|paging file is too small|oom.?kill|not enough space to allocate|could not create a memory\b
+    - invalid buffer size. \d|paging file is too small|\boom.?kill|not enough space to allocate
+    - could not create a (memory|primitive)(?! desc)|\bmalloc ~ failed|dnnl_out_of_memory
   hints:
     - ^killed$|\d killed {1,40}\S{0,80}(python|sdgraph)|exit(ed with)? (code|status):? (137|-9)\b|sigkill|killed by signal 9
-    - \boom\b ~ (error|when|while|during|at|on)\b|(hit|got|get|getting|cuda|gpu) (an )?oom\b|could not create a primitive$
+    - \boom\b ~ (error|when|while|during|at|on)\b|(hit|got|get|getting|cuda|gpu) (an )?oom\b|could not execute a primitive
+    - unable to find a valid cudnn algorithm
   unless:
     - java\.lang\.outofmemory|javascript heap
 
@@ -63,8 +65,8 @@
     - (doesn't|does not|do not) (natively )?support ~ \b(b?float(16|64)|bf16|fp16|fp64|double|half)\b(?! (quot|click))
     - not implemented for '(half|bfloat16|double|float8\w{0,10}|complexhalf)'
     - \b(b?float(16|64)|bf16|fp16|fp64|double|half)'? (type |dtype |precision )?(is |are )?(not supported|unsupported|only supported)
-    - unsupported (scalar ?type|dtype|data ?type)|required aspect fp(64|16)|convert ~ to the mps backend but it does not have support
-    - synnodecreatewithid failed for node. \w{0,20}gemm|feature '\S{0,20}bf16\S{0,10}' requires
+    - unsupported (scalar ?type|dtype|data ?type)|required aspect fp(64|16)|uses-fp64-math|convert ~ to the mps backend but it does not have support
+    - synnodecreatewithid failed for node. \w{0,20}(gemm|convolution)|feature '\S{0,20}bf16\S{0,10}' requires
   hints:
     - synnodecreatewithid failed|expected scalar type (half|float|bfloat16) but found (half|float|bfloat16)
     - input type \( ~ (half|float16) ~ should be the same|mat1 and mat2 must have the same dtype
