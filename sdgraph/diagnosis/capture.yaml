@@ -11,7 +11,7 @@
     - not permitted (when|while|on) ~ captur|stream_?capture_?(unsupported|implicit)
     - (not supported|not allowed|unsupported|not permitted|cannot be (called|used)) ~ (during|while|under|inside) ~ (graph|stream) (captur|record)
     - (cannot|can't) call ~ (during|while) ~ captur|not yet available for use with (the )?sycl graph
-    - cannot be called for a queue which is recording|generator used during capture|would make the legacy stream depend on a capturing
+    - cannot be called for a queue which is recording|cannot be used ~ command graph|generator used during capture|would make the legacy stream depend on a capturing
   hints:
     - previous error during capture|capture_?(status)?_?invalidated|capturing stream has unjoined work
     - skipping cudagraphs due to ~ (incompatible op|mutat)
@@ -116,6 +116,7 @@
     - graph break(:| in user code| from| due to| reason| under)|in skip_?files|function marked as skipped
     - call_(function|method) \w{1,40}variable\(|dynamo (does not know how|cannot|can't|could not|failed) (to )?trace
     - \bunsupported. ~ (call_function|call_method|tensor\.item|builtin|generic_jump|dynamic shape operator)
+    - ^unsupported:\s\w|not supported for non-export|observedexception|torch\._dynamo\.exc\.(observed|uncapturedhigherorder)
     - cannot access data pointer of tensor \(e\.g\. faketensor|\.numpy\(\) is not supported for tensor subclasses
   hints:
     - (\b[1-9]\d{0,4}|many|hundreds of|dozens of|lots of) graph.breaks|graph.break count. [1-9]

@@ -22,6 +22,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import yaml
 
@@ -57,10 +58,15 @@ def entries() -> tuple[Entry, ...]:
     """Return every entry. The first of each kind is its general one, and the earlier wins a tie."""
     loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
     return tuple(
-        Entry(topic, **{key: tuple(value) if isinstance(value, list) else value for key, value in fields.items()})
+        _entry(topic, fields)
         for topic in TOPICS
         for fields in yaml.load(Path(__file__).with_name(f"{topic}.yaml").read_text(encoding="utf-8"), loader)
     )
+
+
+def _entry(topic: str, fields: dict[str, Any]) -> Entry:
+    fields.update({key: tuple(value) for key, value in fields.items() if isinstance(value, list)})
+    return Entry(topic, **fields)
 
 
 @functools.cache

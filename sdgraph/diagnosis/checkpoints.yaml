@@ -12,7 +12,7 @@
     - (checkpoint|\.ckpt|\.safetensors) ~ (is|was|looks|seems) (like |to be )?(truncated|incomplete|corrupt|empty|cut short|an? (html|web) page)
   hints:
     - ran out of input|pickle data was truncated|not a zip file && torch\.load|serialization\.py|ckpt|checkpoint|safetensors
-    - eoferror. ran out of input|invalid load key, '\\x00'|(sha256|checksum|hash) ~ (mismatch|does not ~ match) ~ (model|ckpt|checkpoint)
+    - eoferror. ran out of input|pickle data was truncated|badzipfile|invalid load key, '\\x00'|(sha256|checksum|hash) ~ (mismatch|does not ~ match) ~ (model|ckpt|checkpoint)
   context:
     - \.ckpt|serialization\.py
 
@@ -23,7 +23,7 @@
   phases: [load]
   signs:
     - hfvalidationerror|repo id must (be in the form|use alphanumeric)|is not a local folder and is not a valid model
-    - could not (detect|recognize|determine) (the )?model type|failed to recognize model type|(doesn't|does not) contain a model
+    - could not (detect|recognize|determine) (the )?model type|do not have clip state dict|failed to recognize model type|(doesn't|does not) contain a model
     - (seems|appears|looks) (to be|like) an? (lora|vae|embedding|controlnet|textual)|is an? (lora|vae)\b ~ not a
     - invalid load key, '(?![v<]'|\\x00')|invalid magic number; corrupt
     - (no such file or directory|filenotfounderror) ~ \.(ckpt|safetensors)\b|\.(ckpt|safetensors)'? (does not exist|not found)
@@ -63,7 +63,8 @@
   hints:
     - (image|picture|output|result|sample)s? ~ (is|are|was|were|comes? out|came out|looks?( like)?) (\w{1,12} ){0,2}(noise|static|garbage|washed.out|brown|deep.fried)\b
     - (produc\w{1,3}|generat\w{1,3}|gives?|get|getting|got|outputs?) (only|pure|just|nothing but) (\w{1,12} )?(noise|static|garbage)\b
-    - \bv.pred|\bv.param|v2-inference|\b768-v && wrong|without|ruined|garbage|washed|brown|blob|noisy|(pure|only|just|produced?s?) noise
+    - \bv.pred|\bv.param|v2-inference|\b768-v && ruined|garbage|washed|blobs?\b|noisy|(pure|only|just|produced?s?) noise
+    - (wrong|without its|mismatched) ~ \b(yaml|config)\b && checkpoint|ckpt|\bv.pred
 
 - kind: ckpt_key_layout
   title: Missing or unexpected keys

@@ -35,6 +35,7 @@
     - database disk image is malformed && miopen
   hints:
     - pickle data was truncated
+    - source code not available && inductor|triton
   context: [*damaged_cache_file]
 
 - kind: cache_dir_unusable
@@ -45,7 +46,7 @@
     writable local folder that allows execution. In a container with an unnamed user, set USER too.
   signs:
     - getpwuid\(\). uid not found|no username set in the environment|failed to map segment from shared object
-    - (permission denied|read-only file system|no space left on device|quota exceeded|access is denied|not a directory|stale file handle) ~ (cache|torchinductor|\.triton|miopen)
+    - (permission denied|read-only file system|no space left on device|quota exceeded|access is denied|not a directory|stale file handle|resource busy) ~ (cache|torchinductor|\.triton|miopen)
     - sqlite ~ (disk i/o error|unable to open|readonly|locked) && miopen
     - miopen ~ (unwritable|not writable|permission denied|read-?only|cannot open database)
     - cache (dir\w{0,6}|folder|path) ~ (not writ|unwrit|read-only|could not be created|noexec)|no usable temporary directory

@@ -18,6 +18,8 @@
   hints:
     - module '(torch|diffusers|transformers|huggingface_hub|numpy|accelerate|peft|triton|pil)[\w.]{0,60}' has no attribute(?! 'hpu')
     - unexpected keyword argument && diffusers|transformers|huggingface|hf_hub|accelerate|peft|from_pretrained|use_auth_token|weights_only
+    - (unet2d|autoencoderkl|clip|stablediffusion|ddim|attnprocessor)\w{0,40}'? (object )?has no attribute
+    - no module named '(torchvision|diffusers|transformers|huggingface_hub|open_clip|safetensors)'|has been removed in ~ (torch|diffusers|transformers)
     - (failed to import|could not import module) ~ (diffusers|transformers|clip|auto)
     - (torch|diffusers|transformers|huggingface.hub|accelerate|peft)\S{0,20} (\S{1,20} )?requires ~ (but (you have|found)|incompatible)
     - (requires?|need) ~ (upgrade|newer version of|latest version of) ~ (torch|diffusers|transformers|peft|accelerate)
@@ -36,10 +38,11 @@
     - driver ~ (is too old|version is insufficient)|driver/library version mismatch|cuda driver initialization failed
     - (cuda|hip)_?error_?(no_?device|insufficient_?driver|system_?driver_?mismatch)
     - number of (dpcpp|xpu|sycl) devices|xpu device count is zero|no device of requested type|can't initialize level zero
-    - lib(cuda|cudart|cudnn|cublas|nvidia-ml|amdhip64|hsa-runtime64|ze_loader|sycl|mkl_sycl|synapse)\w{0,20}\.so ~ cannot open
+    - lib(cuda|cudart|cudnn|cublas|nvidia-ml|amdhip64|hip|roc|miopen|hsa-runtime64|ze_loader|sycl|mkl_sycl|synapse)\w{0,20}\.so ~ cannot open
     - torch is not able to use gpu|unsupported display driver|forward compatibility was attempted
     - unable to open /dev/kfd|/dev/kfd ~ (permission denied|no such file)|rock module is not loaded
     - couldn't communicate with the nvidia driver|attempting to deserialize object on a cuda device
+    - no (available )?(habana|gaudi|hpu|tenstorrent) (devices?|cards?) ~ (found|available|detected)|habanalabs ~ (driver|module) ~ not loaded
     - unexpected error from cudagetdevicecount|(pi|ur_result)_error_device_not_found|ze_result_error_uninitialized
   hints:
     - (cuda|xpu)\.is_available\(\) ~ (returns|is|gives) false
@@ -59,6 +62,8 @@
     - (cannot read|could not load) ~ tensilelibrary|tensilelibrary ~ (no such file|illegal seek|for gpu arch)
     - unsupported (gpu|hip|cuda) architecture|sm_\d{2,3}a?' is not (defined|a recognized)
     - gfx\d{3,4}\w? (is )?(not supported|unsupported)
+  hints:
+    - segmentation fault|sigsegv && libamdhip64|\bgfx\d|rocm
 
 - kind: rocm_igpu_selected
   title: ROCm picked the integrated GPU
@@ -91,7 +96,7 @@
     - gc_kernel_path ~ (not set|unset|not defined|undefined|empty|missing|not found|not exist)
     - libtpc_kernels ~ (cannot open|not found|no such file|not exist)|(failed|unable) to load ~ (libtpc_kernels|tpc kernel)
   hints:
-    - graph compil(e|ation) failed && synstatus|habana|hpu|gaudi|synapse|generice? failure
+    - graph compil(e|ation) failed && synstatus|habana|hpu|gaudi|synapse|generice? failure|failed\. 26
     - synstatus[ =]{1,3}26\b|syngraphcompile ~ fail
   context:
     - graph compil(e|ation) failed

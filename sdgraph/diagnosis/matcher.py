@@ -18,6 +18,7 @@ _SIGN, _HINT, _CONTEXT, _PHASE, _ENVIRONMENT = 12, 6, 2, 2, 4
 _WHOLE_TEXT_LIMIT = 60_000
 _LINE_LIMIT = 2_000
 _ESCAPES = re.compile(r"\x1b\[[0-9;?]{0,20}[a-z]")
+_PROMPT_LINES = re.compile(r"^ {0,8}(negative.)?prompt[:=].*", re.MULTILINE)  # A prompt may say anything.
 _DIGITS = str.maketrans("", "", "0123456789")
 _ALARMS = re.compile(
     r"err|fail|fatal|warn|exception|abort|kill|memory|alloc|not |n't|no |unable|unsupported|invalid|captur|hang|hung"
@@ -117,6 +118,7 @@ def _score(
 def _condense(text: str) -> str:
     """Return the text in lower case; of a long log, only both ends and the lines that may report trouble."""
     text = _ESCAPES.sub("", text.lower()).replace("\r", "\n").replace("\u2019", "'")
+    text = _PROMPT_LINES.sub("", text)
     if len(text) <= _WHOLE_TEXT_LIMIT:
         return text
     pieces = (

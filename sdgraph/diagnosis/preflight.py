@@ -110,6 +110,8 @@ def _gaudi(installed: dict[str, str], severity: Status) -> Iterator[Finding]:
     if mode == "0":
         fix = "For HPU graphs unset PT_HPU_LAZY_MODE, or set it to 1."
         yield problem("Gaudi mode", "warn", "PT_HPU_LAZY_MODE=0: eager mode has no HPU graphs", "hpu_lazy_mode", fix)
+    elif mode == "1" and not re.search(r"\+(git|hpu)", torch):  # The bridge's own test for Intel's build.
+        yield problem("Gaudi mode", "warn", f"lazy mode needs Intel's build of torch, not {torch}", "hpu_lazy_mode")
     else:
         yield Finding("Gaudi mode", "ok", f"PT_HPU_LAZY_MODE={mode}" if mode else "left to sdgraph")
 

@@ -50,8 +50,9 @@
     - device timeout|potential hang detected|no progress error|timeout waiting for ~ (cores?|device|arc|ethernet)\b
   hints:
     - >-
-      \b(hangs?|hanging|hung|freez(es?|ing)|froze|frozen at|stuck|stall(s|ed)?|deadlock\w{0,2}|unresponsive|never (returns|finishes|completes)|stop(s|ped) (responding|answering))\b
+      \b(hangs?|hanging(?! from| on a| over)|hung(?! up)|freez(es?|ing)|froze|frozen at|stuck|stall(s|ed)?|deadlock\w{0,2}|unresponsive|never (returns|finishes|completes)|stop(s|ped) (responding|answering))\b
       && \b(gpu|hpu|xpu|tpu|device|board|card|unet|matmuls?|sampl\w{2,3}|denois\w{1,3}|diffusion|sdxl|n150|n300|wormhole|tenstorrent|tt.metal|ttnn|gaudi|cuda|rocm|step \d|replay|capture|inference|generat\w{1,3})\b
+    - \b(hangs?|hung|freezes|froze|stalls|stuck) ~ (forever|indefinitely|no (output|error|message|progress)|without (an |any )?(output|error|message))
     - di/dt|no progress (for|in|after) \d
   phases: [capture, replay]
 
@@ -64,7 +65,7 @@
   signs:
     - (doesn't|does not|do not) (natively )?support ~ \b(b?float(16|64)|bf16|fp16|fp64|double|half)\b(?! (quot|click))
     - not implemented for '(half|bfloat16|double|float8\w{0,10}|complexhalf)'
-    - \b(b?float(16|64)|bf16|fp16|fp64|double|half)'? (type |dtype |precision )?(is |are )?(not supported|unsupported|only supported)
+    - \b(b?float(16|64)|bf16|fp16|fp64|double|half)'? (data ?type |type |dtype |precision )?(is |are )?(not supported|unsupported|only supported)
     - unsupported (scalar ?type|dtype|data ?type)|required aspect fp(64|16)|uses-fp64-math|convert ~ to the mps backend but it does not have support
     - synnodecreatewithid failed for node. \w{0,20}(gemm|convolution)|feature '\S{0,20}bf16\S{0,10}' requires
   hints:
@@ -83,7 +84,7 @@
   hints:
     - \b(all|pure|completely|solid|fully|totally|entirely|just|only|gives?|get|getting|got|produc\w{1,3}|generat\w{1,3}|outputs?|saves?|returns?)[ -](an? )?(black|green)[ -](image|picture|output|square|png|frame|result)
     - (image|picture|output|result|png|sample)s? ~ (is|are|was|were|comes? out|came out|turns?|turned)( out)? (\w{1,12}[ -]){0,2}black\b(?! and)
-    - black (image|picture|output|square) && fp16|float16|half|vae|gtx|\b768|diffusion|\bsd
-    - \bnans?\b && fp16|float16|half.precision && vae|unet|latent|diffusion|image
+    - black (image|picture|output|square) && no error|instead|fp16|float16|half|vae|gtx|\b768|diffusion|\bsd
+    - (?<!no )\bnans?\b && fp16|float16|half.precision && vae|unet|latent|diffusion|image
   unless:
     - nsfw content was detected

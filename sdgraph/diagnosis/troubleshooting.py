@@ -23,13 +23,13 @@ broken torch, a crash or a hang is a finding like any other. Inductor's first co
 headers are tried unless you add `--full`. The exit status is 1 if a check fails; warnings leave it 0. `--json` prints
 `{"ok": true, "checks": [{"name", "status", "detail", "kind", "fix"}]}`, where `status` is `ok`, `warn` or `fail`.
 
-**`sdgraph explain`** reads a file or standard input: a log from any Stable Diffusion program, or a sentence such as "the
-pictures come out black". It judges by the text alone and prints at most three causes, best first. `--json` prints
+**`sdgraph explain`** reads a file or standard input: a log from any Stable Diffusion program, or a sentence such as
+"the pictures come out black". It judges by the text alone and prints at most three causes, best first. `--json` prints
 `{"causes": [{"kind", "cause", "fix"}]}`; the list is empty, and the exit status still 0, if it knows none.
 
-**`--debug`** sets the vendor's own switches, unless you have set them: `LOG_LEVEL_ALL_PT` and `ENABLE_CONSOLE` on Gaudi,
-`TT_METAL_WATCHER` on Tenstorrent, `CUDA_LAUNCH_BLOCKING` and `HIP_LAUNCH_BLOCKING` on CUDA and ROCm,
-`PT_XLA_DEBUG_LEVEL` on XLA. They slow the run down.
+**`--debug`** sets the vendor's own switches, unless you have set them: `LOG_LEVEL_ALL_PT`, `LOG_LEVEL_ALL` and
+`ENABLE_CONSOLE` on Gaudi, `TT_METAL_WATCHER` on Tenstorrent, `CUDA_LAUNCH_BLOCKING` and `HIP_LAUNCH_BLOCKING` on CUDA
+and ROCm, `PT_XLA_DEBUG_LEVEL` on XLA. They slow the run down, and Gaudi's logs get very long.
 
 **A failure report**, `sdgraph-failure-DATE-TIME.md`, goes to the output folder, or failing that to the cache or the
 temporary folder. It holds the error, diagnosis, device, stage, shapes, command, traceback, log tail, versions and

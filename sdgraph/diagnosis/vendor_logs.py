@@ -9,7 +9,7 @@ from pathlib import Path
 from sdgraph.diagnosis import hardware, versions
 
 _SWITCHES = {
-    "hpu": {"LOG_LEVEL_ALL_PT": "1", "ENABLE_CONSOLE": "true"},
+    "hpu": {"LOG_LEVEL_ALL_PT": "1", "LOG_LEVEL_ALL": "4", "ENABLE_CONSOLE": "true"},
     "tt": {"TT_METAL_WATCHER": "10", "TT_METAL_WATCHER_APPEND": "1"},
     "cuda": {"CUDA_LAUNCH_BLOCKING": "1", "HIP_LAUNCH_BLOCKING": "1"},
     "xla": {"PT_XLA_DEBUG_LEVEL": "2"},
