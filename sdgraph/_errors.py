@@ -15,3 +15,11 @@ class CaptureError(SdgraphError, RuntimeError):
 
 class DeviceLostError(SdgraphError, RuntimeError):
     """The device no longer works in this process."""
+
+
+class RestartNeeded(SdgraphError, RuntimeError):
+    """A supervised worker asks to be started again, with these environment variables."""
+
+    def __init__(self, reason: str, variables: dict[str, str]) -> None:
+        super().__init__(reason)
+        self.variables = variables

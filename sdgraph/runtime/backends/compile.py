@@ -1,0 +1,35 @@
+"""torch.compile of the rewritten graph: whole graph, static shapes, weights as inputs."""
+
+from __future__ import annotations
+
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ..devices.base import Device
+from ..lowering import Lowered
+from ..stage import Stage, Tensors
+from .base import LoweredProgram, Program
+
+
+def compile_main(lowered: Lowered, compiler: str, options: dict[str, Any] | None = None) -> Callable[..., Tensors]:
+    """Compile a lowered stage's main graph, at its first call."""
+    forward = type(lowered.main).forward
+    # Dynamo counts recompiles per code object and gives up at eight. Each program gets its own.
+    own_copy = types.FunctionType(forward.__code__.replace(), forward.__globals__, forward.__name__)
+    compiled = torch.compile(own_copy, backend=compiler, options=options, fullgraph=True, dynamic=False)
+    return lambda *arguments: compiled(None, *arguments)
+
+
+class CompileBackend:
+    def __init__(self, device: Device, compiler: str | None = None) -> None:
+        self.name = f"compile:{compiler}" if compiler else "compile"
+        self._device, self._compiler = device, compiler or "inductor"
+
+    def build(self, stage: Stage, example: Tensors) -> Program:
+        lowered = Lowered(stage, example, self._device.passes(for_compiler=True))
+        program = LoweredProgram(lowered, compile_main(lowered, self._compiler))
+        program(example)
+        return program

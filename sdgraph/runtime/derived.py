@@ -1,0 +1,81 @@
+"""Values computed from weights alone (packed, fused, hoisted), and the memory budget they share."""
+
+from __future__ import annotations
+
+import os
+import weakref
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from .devices.base import Device
+
+_SHARE_OF_MEMORY = 0.4
+_SHARE_OF_FREE_MEMORY = 0.5
+
+
+class Budget:
+    """One per runner and device."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self.values: weakref.WeakSet[Derived] = weakref.WeakSet()
+        setting = os.environ.get("SDGRAPH_PACKED_MB", "")
+        self.limit: int | None = int(setting) << 20 if setting.isdigit() else None
+
+    @property
+    def spent(self) -> int:
+        return sum(value.nbytes for value in self.values)
+
+    def room(self) -> int:
+        if self.limit is not None:
+            return self.limit - self.spent
+        free, total = self._device.memory()
+        return int(min(total * _SHARE_OF_MEMORY - self.spent, free * _SHARE_OF_FREE_MEMORY))
+
+
+class Derived:
+    """Lives as long as a program uses it."""
+
+    def __init__(self, compute: Callable[[], Tensor], nbytes: int) -> None:
+        self._compute, self.nbytes = compute, nbytes
+        self._value = compute()
+        self.stale = False
+
+    @property
+    def value(self) -> Tensor:
+        if self.stale:
+            fresh, old = self._compute(), self._value
+            if old.is_mkldnn or old.device.type in ("lazy", "xla"):
+                self._value = fresh
+            elif old.device.type == "hpu" or fresh.data_ptr() != old.data_ptr():  # else a view of a live weight
+                with torch.no_grad():
+                    old.copy_(fresh)  # device graphs hold the address
+            self.stale = False
+        return self._value
+
+
+class DerivedWeights:
+    """One source's derived values, shared by all of its shapes."""
+
+    def __init__(self, budget: Budget) -> None:
+        self.budget = budget
+        self._by_key: weakref.WeakValueDictionary[str, Derived] = weakref.WeakValueDictionary()
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._by_key
+
+    def get(self, key: str, compute: Callable[[], Tensor], nbytes: int) -> Derived:
+        derived = self._by_key.get(key)
+        if derived is None:
+            derived = self._by_key[key] = Derived(compute, nbytes)
+            self.budget.values.add(derived)
+        return derived
+
+    def mark_stale(self) -> None:
+        for derived in self._by_key.values():
+            derived.stale = True
+
+    def clear(self) -> None:
+        self._by_key.clear()

@@ -1,0 +1,96 @@
+"""A device as the runner sees it. Each kind overrides what differs."""
+
+from __future__ import annotations
+
+import platform
+import threading
+from collections import defaultdict
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from ..._errors import InputError
+from ..backends.registry import EAGER
+from ..host_memory import host_memory, peak_resident_bytes
+
+if TYPE_CHECKING:
+    from ..passes.plan import Pass
+
+_LOCKS: defaultdict[str, threading.RLock] = defaultdict(threading.RLock)
+_DEVICE_BACKENDS = ("hpu", "cuda", "xpu", "lazy", "xla", "tt")
+
+
+class Device:
+    kind: str
+    rungs: tuple[str, ...] = ("fx", EAGER)  # the ladder of `--backend auto`, best first
+    default_dtype = torch.float16
+    half_dtype = torch.float16  # what `--precision autocast` means
+    # Stock modules can't run here: weights stay on the CPU, and only lowered graphs reach the device.
+    traces_on_host = False
+    # Variables with which a supervised worker is worth restarting, before the work moves to the CPU.
+    restart_variables: dict[str, str] | None = None
+    float32_tolerance = 5e-4
+
+    def __init__(self, index: int | None = None) -> None:
+        self.index = index
+        self.name = self.kind if index is None else f"{self.kind}:{index}"
+        self.lock = _LOCKS[self.kind]  # one capture or replay at a time, whatever the runner
+
+    @property
+    def torch_device(self) -> torch.device:
+        return torch.device(self.name)
+
+    @property
+    def home(self) -> torch.device:
+        """Where a module's weights belong."""
+        return torch.device("cpu") if self.traces_on_host else self.torch_device
+
+    @property
+    def description(self) -> str:
+        """The hardware model and driver, for cache keys and golden files."""
+        return f"{self.kind} {platform.machine()}"
+
+    def ladder(self, backend: str) -> list[str]:
+        """The rungs to try when `backend` is the top one."""
+        if backend in self.rungs:
+            return list(self.rungs[self.rungs.index(backend) :])
+        if backend == "auto":
+            return list(self.rungs)
+        if backend == EAGER:
+            return [self.rungs[-1]]
+        if backend in _DEVICE_BACKENDS or self.traces_on_host:
+            raise InputError(f"backend {backend} doesn't run on device {self.name}; change --backend or --device")
+        return [backend, *self.rungs]
+
+    def passes(self, for_compiler: bool) -> list[Pass]:
+        """The rewrites that pay here. A compiler takes only ATen operators."""
+        return []
+
+    def upload(self, tensor: Tensor) -> Tensor:
+        """Bring a host tensor here, without waiting for work already queued."""
+        return tensor.to(self.torch_device)
+
+    def flush(self) -> None:
+        """Start any work that is recorded but not yet launched."""
+
+    def synchronize(self) -> None:
+        """Flush, and wait. Late errors surface here."""
+
+    def probe(self) -> None:
+        """Raise if the device can't do a tiny computation."""
+        ones = self.upload(torch.ones(4, 4))
+        total = (ones @ ones).sum()
+        self.synchronize()
+        if total.item() != 64:
+            raise RuntimeError(f"{self.name} computed a wrong result for a 4x4 matrix product")
+
+    def release_memory(self) -> None:
+        """Hand cached, unused memory back."""
+
+    def memory(self) -> tuple[int, int]:
+        """Free and total bytes."""
+        return host_memory()
+
+    def peak_memory(self) -> int:
+        return peak_resident_bytes()

@@ -1,0 +1,43 @@
+"""PyTorch's own lazy-tensor device: a real lazy-mode device that computes on the CPU."""
+
+from __future__ import annotations
+
+import contextlib
+
+import torch
+import torch._lazy
+import torch._lazy.ts_backend
+
+from ..backends.registry import HOST
+from ..passes.lazy_operators import lazy_operators
+from ..passes.plan import Pass
+from .base import Device
+
+
+class Lazy(Device):
+    kind = "lazy"
+    rungs = ("lazy", HOST)
+    default_dtype = torch.float32
+    half_dtype = torch.bfloat16
+    traces_on_host = True
+
+    def __init__(self, index: int | None = None) -> None:
+        super().__init__(index)
+        with contextlib.suppress(RuntimeError):  # a second call raises, and the user may have made the first
+            torch._lazy.ts_backend.init()
+
+    def passes(self, for_compiler: bool) -> list[Pass]:
+        return [lazy_operators]
+
+    def flush(self) -> None:
+        torch._lazy.mark_step()
+
+    def synchronize(self) -> None:
+        try:
+            self.flush()
+            torch._lazy.wait_device_ops()
+        except RuntimeError:
+            # The device raises each error twice; the second would hit the next, valid computation.
+            with contextlib.suppress(RuntimeError):
+                torch._lazy.wait_device_ops()
+            raise

@@ -1,0 +1,140 @@
+"""Runs a slot on its best working rung. Every failure is diagnosed, logged once, and recorded."""
+
+from __future__ import annotations
+
+import gc
+import logging
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .._errors import CaptureError, DeviceLostError, RestartNeeded
+from ..diagnosis.matcher import Cause, diagnose_error, is_out_of_memory, needs_new_process
+from .backends.base import Backend
+from .backends.registry import EAGER, HOST, make_backend
+from .devices.base import Device
+from .report import describe_fallback, fallback_entry, summarise
+from .slot import FirstCall, Slot
+from .stage import Tensors
+from .structure import OpaqueValueError
+from .verify import ImpureStageError
+
+log = logging.getLogger("sdgraph")
+
+Observer = Callable[[dict[str, Any]], None]
+
+_UNCAPTURABLE = Cause(
+    "unknown",
+    "Only a pure function of tensors, plain values and containers of them can be replayed.",
+    "Call .eval(), pass noise in as a tensor, and return new tensors; or leave this call eager.",
+)
+_MOST_FALLBACKS_KEPT = 1000
+
+
+class Ladder:
+    def __init__(self, strict: bool, make_room: Callable[[], None]) -> None:
+        self.strict, self._make_room = strict, make_room
+        self.fallbacks: list[dict[str, str]] = []
+        self.observer: Observer | None = None  # set in a supervised worker
+        self._backends: dict[tuple[str, str], Backend] = {}
+
+    def run(self, slot: Slot, inputs: Tensors) -> Any:
+        first = FirstCall(slot.stage, inputs)
+        while True:
+            phase = "capture" if slot.program is None and not slot.is_eager else "replay"
+            try:
+                if slot.program is not None:
+                    return slot.replay(inputs)
+                if not slot.is_eager:
+                    return self._capture(slot, first)
+                if first.results and slot.rungs == [slot.stage.device.rungs[-1]]:
+                    slot.record.eager_calls += 1
+                    return slot.returned_to(inputs, first.results[0]) if slot.rungs == [HOST] else first.results[0]
+                return slot.run_eagerly(inputs)
+            except Exception as error:
+                slot.close()
+                if _is_the_modules_own(error, slot, first):
+                    raise
+                self._step_down(slot, error, phase)
+                if isinstance(error, (ImpureStageError, OpaqueValueError)) and slot.rungs[0] == EAGER and first.results:
+                    slot.record.eager_calls += 1
+                    return first.results[0]  # running it again would repeat its side effects
+
+    def note(self, entry: dict[str, str], error: BaseException | None = None) -> None:
+        """Record a fallback or rescue that is about to happen; in strict mode, raise instead."""
+        if self.strict:
+            raise CaptureError(describe_fallback(entry, strict=True)) from error
+        self.fallbacks = [*self.fallbacks[-_MOST_FALLBACKS_KEPT:], entry]
+        log.warning("%s", describe_fallback(entry))
+        self._tell(event="fallback", entry=entry)
+
+    def note_uncapturable(self, stage: str, rungs: list[str], error: Exception) -> None:
+        self.note(fallback_entry(stage, "", rungs[0], EAGER, summarise(error), _UNCAPTURABLE), error)
+
+    def _capture(self, slot: Slot, first: FirstCall) -> Any:
+        device, record, name = slot.stage.device, slot.record, slot.rungs[0]
+        if (device.name, name) not in self._backends:
+            self._backends[device.name, name] = make_backend(name, device)
+        dtypes = {tensor.dtype for tensor in (*first.inputs, *slot.stage.source.weights)}
+        if torch.is_autocast_enabled(kind := device.home.type):
+            dtypes.add(torch.get_autocast_dtype(kind))
+        below = slot.rungs[1]
+        self._tell(event="capture", stage=record.stage, shape=record.shape, backend=name, below=below)
+        try:
+            result = slot.capture(self._backends[device.name, name], first, dtypes)
+        finally:
+            self._tell(event="captured")
+        log.debug("%s [%s] is ready on %s after %.1f s", record.stage, record.shape, name, record.capture_seconds)
+        if record.check == "unchecked":
+            log.warning("%s [%s] is unchecked: there is no memory to run it eagerly", record.stage, record.shape)
+        return result
+
+    def _step_down(self, slot: Slot, error: Exception, phase: str) -> None:
+        device, record, rungs = slot.stage.device, slot.record, slot.rungs[1:]
+        log.debug("%s failed on %s", record.stage, slot.rungs[0], exc_info=error)
+        cause = diagnose_error(error, phase=phase, device=device.kind)
+        if isinstance(error, (ImpureStageError, OpaqueValueError)):
+            cause, rungs = _UNCAPTURABLE, [rung for rung in rungs if rung in (EAGER, HOST)]
+        traceback.clear_frames(error.__traceback__)  # they hold the failed attempt's tensors
+        if is_out_of_memory(error):
+            self._make_room()
+            gc.collect()
+            device.release_memory()
+        elif needs_new_process(error) or not _still_works(device):
+            if HOST not in rungs or (self.observer and needs_new_process(error)):
+                message = f"{device.name} stopped working in {record.stage} on {slot.rungs[0]}: {summarise(error)}"
+                raise DeviceLostError(f"{message}. Only a new process cures this.") from error
+            rungs = [HOST]
+        restart = device.restart_variables if self.observer and rungs[0] == HOST else None
+        destination = "a new process" if restart else rungs[0]
+        self.note(
+            fallback_entry(record.stage, record.shape, slot.rungs[0], destination, summarise(error), cause), error
+        )
+        if restart:
+            raise RestartNeeded(summarise(error), restart) from error
+        slot.rungs[:] = rungs  # in place: the runner remembers this list after the slot is evicted
+        record.backend = rungs[0]
+
+    def _tell(self, **event: Any) -> None:
+        if self.observer:
+            self.observer(event)
+
+
+def _is_the_modules_own(error: Exception, slot: Slot, first: FirstCall) -> bool:
+    """Whether the untouched module raised it, so that no lower rung would do better."""
+    if len(slot.rungs) == 1 or (slot.is_eager and is_out_of_memory(error)):
+        return True
+    return error is first.failure and (slot.rungs[-1] == EAGER or slot.stage.device.traces_on_host)
+
+
+def _still_works(device: Device) -> bool:
+    for _ in range(2):  # a lazy device may raise the same error once more
+        try:
+            device.probe()
+        except Exception as error:
+            log.debug("%s failed its probe: %s", device.name, error)
+        else:
+            return True
+    return False

@@ -1,0 +1,112 @@
+"""GraphRunner: captures a module or function once per input signature, and replays it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from .._errors import InputError
+from ..diagnosis.matcher import diagnose_error
+from . import environment
+from .backends.registry import EAGER, HOST, check_name
+from .devices.selection import open_device
+from .disk_cache import DiskCache
+from .report import fallback_entry, summarise
+
+if TYPE_CHECKING:
+    import torch
+
+    from .derived import Budget
+    from .devices.base import Device
+    from .wrapped import Wrapped
+
+
+class GraphRunner:
+    """Wraps modules and functions so that their calls replay captured graphs.
+
+    `backend` is the top rung of the device's ladder. With `strict`, a fallback raises CaptureError.
+    At most `max_graphs` programs are kept; the one unused for longest goes first.
+    """
+
+    def __init__(self, device: Any = "auto", backend: str = "auto", strict: bool = False, max_graphs: int = 32) -> None:
+        check_name(backend)
+        if max_graphs < 1:
+            raise InputError("max_graphs must be at least 1")
+        environment.prepare(str(device), use_graph=backend != EAGER)
+        # Only now may torch be imported.
+        from .ladder import Ladder
+        from .slots import Slots
+
+        self._backend, self._cache = backend, DiskCache()
+        self._slots = Slots(max_graphs)
+        self._ladder = Ladder(strict, self._slots.close_all)
+        self._budgets: dict[str, Budget] = {}
+        self._banned: set[tuple[str, str]] = set()  # (stage, backend) pairs that killed an earlier worker
+        self._device = self._open(str(device))
+        self._device.ladder(self._backend)
+
+    @property
+    def device(self) -> torch.device:
+        """Where the wrapped modules belong."""
+        return self._device.home
+
+    def wrap(self, module_or_function: Callable[..., Any], name: str | None = None) -> Wrapped:
+        """Return a callable with the same arguments and result. Calls that need gradients run eagerly."""
+        if not callable(module_or_function):
+            raise InputError(f"wrap takes a module or a function, not a {type(module_or_function).__name__}")
+        name = name or getattr(module_or_function, "__name__", type(module_or_function).__name__)
+        return self._wrap(module_or_function, str(name))
+
+    def refresh(self) -> None:
+        """Read the weights again. Needed only after an edit through `.data` that `wrap` can't see."""
+        with self._device.lock:
+            self._slots.mark_stale()
+
+    def report(self) -> dict[str, Any]:
+        """Return the device, one entry per stage and input shape, and every fallback, as JSON data."""
+        return {
+            "format": 1,
+            "device": self._device.name,
+            "stages": [record.as_json() for record in self._slots.records()],
+            "fallbacks": [dict(entry) for entry in self._ladder.fallbacks],
+            "packed_bytes": sum(budget.spent for budget in list(self._budgets.values())),
+        }
+
+    def _wrap(
+        self, target: Callable[..., Any], name: str, *, held: int = 0, pack: bool = True, device: Device | None = None
+    ) -> Wrapped:
+        from .derived import Budget
+        from .source import Source
+        from .wrapped import Wrapped
+
+        device = device or self._device
+        budget = self._budgets.setdefault(device.name, Budget(device))
+        source = Source(target, name, device, budget, held, pack)
+        return Wrapped(source, lambda: self._rungs(source.name, source.device), self._slots, self._ladder, self._cache)
+
+    def _rungs(self, stage: str, device: Device) -> list[str]:
+        is_general = device.kind == self._device.kind or self._backend == EAGER
+        rungs = device.ladder(self._backend if is_general else "auto")
+        return [rung for rung in rungs[:-1] if (stage, rung) not in self._banned] + rungs[-1:]
+
+    def _open(self, name: str) -> Device:
+        """Open a device and try a tiny computation on it; move to the CPU if it can't compute at all."""
+        device = open_device(name)
+        try:
+            device.probe()
+        except Exception as error:
+            if HOST not in device.rungs and name != "auto":
+                raise
+            cause = diagnose_error(error, phase="capture", device=device.kind)
+            self._ladder.note(fallback_entry("device probe", "", device.name, HOST, summarise(error), cause), error)
+            if self._backend == device.kind:
+                self._backend = "auto"
+            return open_device("cpu")
+        return device
+
+    def _release(self) -> None:
+        """Drop every program and packed weight, and pack no more."""
+        with self._device.lock:
+            self._slots.close_all()
+            for budget in self._budgets.values():
+                budget.limit = 0
