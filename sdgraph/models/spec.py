@@ -20,7 +20,6 @@ class UNetSpec:
     middle_depth: int
     context_dim: int
     linear_projection: bool
-    time_width: int  # the original's model_channels
     in_channels: int = 4
     out_channels: int = 4
     vector_dim: int | None = None  # SDXL's pooled text and sizes
@@ -77,3 +76,7 @@ class ModelSpec:
     @property
     def inpainting(self) -> bool:
         return self.unet.in_channels == 2 * self.vae.latent_channels + 1
+
+
+def family_defaults(family: Family) -> Defaults:
+    return Defaults(size=1024, scale=5.0, sampler="euler") if family == "sdxl" else Defaults()

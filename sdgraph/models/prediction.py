@@ -1,0 +1,52 @@
+"""Tells a v model from an eps model by what it does; their weights have the same names and shapes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from . import tokenizer
+from .model import Model
+from .spec import Prediction
+
+
+class _InFloat32(TorchFunctionMode):
+    """Widens half weights one operator at a time: CPUs are slow at half, and a whole copy is large."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def widen(value: Any) -> Any:
+            is_half = isinstance(value, torch.Tensor) and value.dtype in (torch.float16, torch.bfloat16)
+            return value.float() if is_half else value
+
+        return func(*map(widen, args), **{name: widen(value) for name, value in (kwargs or {}).items()})
+
+
+@torch.no_grad()
+def observed_prediction(model: Model) -> Prediction | None:
+    """Return None unless the answer is clear. The model must be on the CPU.
+
+    At the noisiest step the input is all noise, so an eps model returns it, and a v model returns
+    something unrelated. At a middle step any trained model's output follows the noise, which an
+    untrained one's doesn't.
+    """
+    spec, encoder = model.spec, model.text_encoders[0]
+    side = max(16, 1 << (len(spec.unet.widths) - 1))
+    noise = torch.randn((1, spec.unet.out_channels, side, side), generator=torch.Generator().manual_seed(0))
+    steps = [spec.timesteps - 1, spec.timesteps // 3]
+    noisy = torch.cat([noise * float(1 - model.alphas_cumprod[step]) ** 0.5 for step in steps])
+    noisy = torch.nn.functional.pad(noisy, (0, 0, 0, 0, 0, spec.unet.in_channels - spec.unet.out_channels))
+    tokens = torch.tensor([tokenizer.frame([], encoder.padding)] * 2)
+    with _InFloat32():
+        outputs = model.unet(noisy, torch.tensor(steps), encoder(tokens, tokens == tokenizer.END)[0]).sample
+    noisiest, middle = (_correlation(output, noise[0]) for output in outputs)
+    if noisiest > 0.9 and middle > 0.6:
+        return "eps"
+    return "v" if noisiest < 0.5 and middle > 0.6 else None
+
+
+def _correlation(output: torch.Tensor, noise: torch.Tensor) -> float:
+    # Without each channel's mean: a v model puts the picture's overall colour there.
+    centred = [(tensor - tensor.mean((1, 2), keepdim=True)).flatten() for tensor in (output, noise)]
+    return float(torch.cosine_similarity(centred[0], centred[1], dim=0))

@@ -1,0 +1,93 @@
+"""Every sampler as data: one row of coefficients per UNet call, built on the host in float64.
+
+    out = guide(unet(x / sqrt(1 + sigma^2), t))
+    d   = p * x + q * out                           # eps or x0, from an eps or a v model
+    [x, h1, h2, h3] = W . [x, d, h1, h2, h3, noise]
+
+So one captured step serves every sampler, step count and schedule.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.polynomial import Polynomial
+
+from .schedule import Grid
+
+_ADAMS_BASHFORTH = ([1], [3 / 2, -1 / 2], [23 / 12, -16 / 12, 5 / 12], [55 / 24, -59 / 24, 37 / 24, -9 / 24])
+
+
+@dataclass(frozen=True)
+class Row:
+    timestep: float
+    sigma: float
+    sigma_next: float
+    x: float = 1.0  # weights of the new x on: the old x,
+    history: list[float] = field(default_factory=list)  # d, h1, h2, h3,
+    noise: float = 0.0  # and fresh noise
+    d_is_x0: bool = False
+    keeps_history: bool = False  # otherwise d moves into h1, h1 into h2, and so on
+
+    def coefficients(self, prediction: str) -> list[float]:
+        """c_in, t, p, q, sigma_next, then W row by row."""
+        sigma, c_in = self.sigma, 1 / math.hypot(1, self.sigma)
+        p, q = (1.0, -sigma) if prediction == "eps" else (c_in**2, -sigma * c_in)
+        if not self.d_is_x0:
+            p, q = (1 - p) / sigma, -q / sigma
+        mixing = np.eye(4, 6, 1 if self.keeps_history else 0)
+        mixing[0] = [self.x, *self.history, *[0.0] * (4 - len(self.history)), self.noise]
+        return [c_in, self.timestep, p, q, self.sigma_next, *mixing.flatten()]
+
+
+def solver_rows(sampler: str, grid: Grid, eta: float) -> list[Row]:
+    if sampler in ("ddim", "euler", "euler_a"):
+        return list(_euler(grid, {"ddim": eta, "euler": 0.0, "euler_a": 1.0}[sampler]))
+    if sampler in ("dpm", "dpmpp_2m"):
+        return list(_dpm_2m(grid, first_order_end=sampler == "dpmpp_2m" or len(grid.timesteps) < 15))
+    return list({"plms": _plms, "lms": _lms}[sampler](grid))
+
+
+def _steps(grid: Grid) -> Iterator[tuple[int, float, float, float]]:
+    for i, timestep in enumerate(grid.timesteps):
+        yield i, float(timestep), float(grid.sigmas[i]), float(grid.sigmas[i + 1])
+
+
+def _euler(grid: Grid, eta: float) -> Iterator[Row]:
+    """DDIM is this, on its own grid."""
+    for _, timestep, sigma, target in _steps(grid):
+        up = min(eta * target * math.sqrt(1 - (target / sigma) ** 2), target)
+        yield Row(timestep, sigma, target, history=[math.sqrt(target**2 - up**2) - sigma], noise=up)
+
+
+def _plms(grid: Grid) -> Iterator[Row]:
+    for i, timestep, sigma, target in _steps(grid):
+        step = target - sigma
+        yield Row(timestep, sigma, target, history=[step * weight for weight in _ADAMS_BASHFORTH[min(i, 3)]])
+        if i == 0:  # look again from where that step landed, and redo it with the mean of both slopes
+            second = float(grid.timesteps[min(1, len(grid.timesteps) - 1)])
+            yield Row(second, target, target, history=[step / 2, -step / 2], keeps_history=True)
+
+
+def _lms(grid: Grid) -> Iterator[Row]:
+    for i, timestep, sigma, target in _steps(grid):
+        offsets = [grid.sigmas[i - back] - sigma for back in range(min(i + 1, 4))]
+        weights = []
+        for offset in offsets:  # integrate each Lagrange basis polynomial over the step
+            basis = Polynomial([1.0])
+            for other in offsets:
+                if other != offset:
+                    basis *= Polynomial([-other, 1]) / (offset - other)
+            weights.append(float(basis.integ()(target - sigma)))
+        yield Row(timestep, sigma, target, history=weights)
+
+
+def _dpm_2m(grid: Grid, first_order_end: bool) -> Iterator[Row]:
+    for i, timestep, sigma, target in _steps(grid):
+        ratio, lead = target / sigma, 0.0
+        if i > 0 and not (first_order_end and i == len(grid.timesteps) - 1):
+            lead = math.log(sigma / target) / (2 * math.log(grid.sigmas[i - 1] / sigma))
+        yield Row(timestep, sigma, target, ratio, [(1 - ratio) * (1 + lead), -(1 - ratio) * lead], d_is_x0=True)
