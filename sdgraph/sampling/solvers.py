@@ -31,16 +31,16 @@ class Row:
     noise: float = 0.0  # and fresh noise
     d_is_x0: bool = False
     keeps_history: bool = False  # otherwise d moves into h1, h1 into h2, and so on
+    forecast: float | None = None  # set where the UNet is skipped; see forecast.py
 
     def coefficients(self, prediction: str) -> list[float]:
-        """c_in, t, p, q, sigma_next, then W row by row."""
+        """The row as step.py reads it: c_in, t, p, q, sigma_next, x0's own p and q, the forecast, then W."""
         sigma, c_in = self.sigma, 1 / math.hypot(1, self.sigma)
-        p, q = (1.0, -sigma) if prediction == "eps" else (c_in**2, -sigma * c_in)
-        if not self.d_is_x0:
-            p, q = (1 - p) / sigma, -q / sigma
+        to_x0 = (1.0, -sigma) if prediction == "eps" else (c_in**2, -sigma * c_in)
+        to_d = to_x0 if self.d_is_x0 else ((1 - to_x0[0]) / sigma, -to_x0[1] / sigma)
         mixing = np.eye(4, 6, 1 if self.keeps_history else 0)
         mixing[0] = [self.x, *self.history, *[0.0] * (4 - len(self.history)), self.noise]
-        return [c_in, self.timestep, p, q, self.sigma_next, *mixing.flatten()]
+        return [c_in, self.timestep, *to_d, self.sigma_next, *to_x0, self.forecast or 0.0, *mixing.flatten()]
 
 
 def solver_rows(sampler: str, grid: Grid, eta: float) -> list[Row]:

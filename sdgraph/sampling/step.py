@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+State = tuple[Tensor, Tensor, Tensor]  # x, history, and the estimate of the clean latent
+
 _QUERIES_PER_SLICE = 512
 
 
@@ -27,26 +29,22 @@ def attention_scope(sliced: bool) -> Any:
     return _SlicedAttention() if sliced else nullcontext()
 
 
-class SamplerStep(nn.Module):
+class Denoiser(nn.Module):
+    """The guided UNet call.
+
+    `held` stays the same for a whole request: `context`, and as they apply `scale` (then `context`
+    has the negative prompts first), `vector`, `extra_channels`, and `keep`, `known` and
+    `known_noise` for inpainting on an ordinary model.
+    """
+
     def __init__(self, unet: Any) -> None:
         super().__init__()
         self.unet = unet
         self.slices_attention = False
 
-    def forward(
-        self, held: dict[str, Tensor], x: Tensor, history: Tensor, noise: Tensor, row: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """Return the next x and history, and this step's estimate of the clean latent.
-
-        `held` stays the same for a whole request: `context`, and as they apply `scale` (then
-        `context` has the negative prompts first), `vector`, `extra_channels`, and `keep`, `known`
-        and `known_noise` for inpainting on an ordinary model.
-        """
-        out = self._denoise(held, x * row[0], row[1])
-        return advance(held, x, history, noise, row, out)
-
-    def _denoise(self, held: dict[str, Tensor], x: Tensor, timestep: Tensor) -> Tensor:
+    def forward(self, held: dict[str, Tensor], x: Tensor, row: Tensor) -> Tensor:
         batch, dtype, options = len(x), self.unet.conv_in.weight.dtype, {}
+        x = x * row[0]
         if "extra_channels" in held:
             x = torch.cat([x, held["extra_channels"]], 1)
         if "scale" in held:
@@ -55,18 +53,36 @@ class SamplerStep(nn.Module):
             vector = held["vector"].to(dtype)
             options["added_cond_kwargs"] = {"text_embeds": vector, "time_ids": vector[:, :0]}
         with attention_scope(self.slices_attention):
-            out = self.unet(x.to(dtype), timestep, held["context"].to(dtype), return_dict=False, **options)[0].float()
+            out = self.unet(x.to(dtype), row[1], held["context"].to(dtype), return_dict=False, **options)[0].float()
         return out[:batch] + held["scale"] * (out[batch:] - out[:batch]) if "scale" in held else out
 
 
-def advance(
-    held: dict[str, Tensor], x: Tensor, history: Tensor, noise: Tensor, row: Tensor, out: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
-    d = row[2] * x + row[3] * out
+class SamplerStep(nn.Module):
+    def __init__(self, denoiser: Denoiser) -> None:
+        super().__init__()
+        self.denoiser = denoiser
+
+    def forward(self, held: dict[str, Tensor], x: Tensor, history: Tensor, noise: Tensor, row: Tensor) -> State:
+        return advance(held, x, history, noise, row, self.denoiser(held, x, row))
+
+
+class ForecastStep(nn.Module):
+    """A step without the UNet: its answer is extrapolated from the last two that it gave."""
+
+    def forward(
+        self, held: dict[str, Tensor], x: Tensor, history: Tensor, noise: Tensor, row: Tensor, *estimates: Tensor
+    ) -> State:
+        older, newer = estimates
+        clean = newer + row[7] * (newer - older)
+        return advance(held, x, history, noise, row, (clean - row[5] * x) / row[6])
+
+
+def advance(held: dict[str, Tensor], x: Tensor, history: Tensor, noise: Tensor, row: Tensor, out: Tensor) -> State:
+    d, clean = row[2] * x + row[3] * out, row[5] * x + row[6] * out
     terms = torch.cat([x.unsqueeze(0), d.unsqueeze(0), history, noise.unsqueeze(0)])
     # Multiply and sum: a matrix product would be rounded by TF32 or autocast.
-    mixed = (row[5:].reshape(4, 6, 1, 1, 1, 1) * terms).sum(1).contiguous()
+    mixed = (row[8:].reshape(4, 6, 1, 1, 1, 1) * terms).sum(1).contiguous()
     x = mixed[0]
     if "keep" in held:
         x = x + held["keep"] * (held["known"] + row[4] * held["known_noise"] - x)
-    return x, mixed[1:], out
+    return x, mixed[1:], clean.contiguous()

@@ -1,0 +1,118 @@
+"""Flags that several commands share, and the options that they stand for."""
+
+from __future__ import annotations
+
+import logging
+import os
+import re
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from .._errors import InputError
+from ..jobs.supervision import Supervision
+
+if TYPE_CHECKING:
+    from ..pipeline.options import ModelOptions
+
+log = logging.getLogger("sdgraph")
+
+Flags = dict[str, Any]
+Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+
+def together(*decorators: Decorator) -> Decorator:
+    def apply(command: Callable[..., Any]) -> Callable[..., Any]:
+        for decorator in reversed(decorators):
+            command = decorator(command)
+        return command
+
+    return apply
+
+
+def switch(*names: str, help: str = "", hidden: bool = False) -> Decorator:
+    return click.option(*names, is_flag=True, help=help, hidden=hidden)
+
+
+model_flags = together(
+    click.option(
+        "--ckpt", help="A checkpoint, a diffusers folder, or hf:owner/repo[/file].  [default: the demo model]"
+    ),
+    click.option("--config", help="The model's yaml.  [default: one beside the checkpoint, else read from its shapes]"),
+    click.option("--vae", metavar="FILE", help="Use this VAE instead of the checkpoint's."),
+    click.option("--lora", metavar="FILE[:STRENGTH]", multiple=True, help="Apply a LoRA. Repeatable."),
+    click.option("--lora_dir", metavar="FOLDER", help="Where <lora:name:strength> in a prompt is looked up."),
+    click.option("--clip_skip", type=int, help="Take the text encoder's Nth layer from the end."),
+    switch("--use_graph", "--use_hpu_graph", "use_graph", help="Capture each stage once per shape, and replay it."),
+    click.option(
+        "--backend", default="auto", help="The ladder's top rung; any but auto and eager implies --use_graph."
+    ),
+    click.option("--device", default="auto", help="auto, cpu, cuda[:N], hpu, xpu, mps, lazy, xla or tt."),
+    click.option("--text_device", help="Run the text encoder elsewhere, such as cpu."),
+    click.option("--vae_device", help="Run the VAE elsewhere."),
+    click.option("--solver_device", help="cpu runs the sampler's update on the host."),
+    click.option(
+        "--precision",
+        type=click.Choice(["auto", "full", "autocast", "fp32", "fp16", "bf16"]),
+        default="auto",
+        help="auto is float32 on a CPU and half elsewhere; autocast is the device's half type.",
+    ),
+    switch("--bf16", help="The same as --precision bf16."),
+    click.option("--softmax_flavor", type=click.Choice(["0", "1"]), default="1", help="On Gaudi: 0 exact, 1 fast."),
+    switch("--strict", help="Make every fallback and rescue an error."),
+    switch("--debug", help="Log more, and turn on the vendor's own debug switches."),
+)
+
+supervision_flags = together(
+    click.option(
+        "--capture_timeout",
+        default=Supervision.capture_timeout,
+        help="Seconds of silence allowed in start-up, loading and capture.",
+    ),
+    click.option("--step_timeout", default=Supervision.step_timeout, help="Seconds of silence allowed otherwise."),
+)
+
+
+def split_lora(text: str) -> tuple[str, float]:
+    name, _, strength = text.rpartition(":")
+    if name and not os.path.exists(text):
+        try:
+            return name, float(strength)
+        except ValueError:
+            if os.path.exists(name):
+                raise InputError(f"--lora {text}: the strength must be a number, as in {name}:0.8") from None
+    return text, 1.0
+
+
+def model_options(flags: Flags) -> ModelOptions:
+    """Check the model flags, and announce the demo model if that is what they mean."""
+    from ..models.locate import locate
+    from ..pipeline.options import ModelOptions
+
+    same = ("ckpt", "config", "vae", "lora_dir", "clip_skip", "device", "softmax_flavor", "strict")
+    options = ModelOptions(
+        loras=tuple(map(split_lora, flags["lora"])),
+        backend=flags["backend"] if flags["use_graph"] or flags["backend"] != "auto" else "eager",
+        precision="bf16" if flags["bf16"] else flags["precision"],
+        **{name: flags[name] for name in (*same, "text_device", "vae_device", "solver_device")},
+    ).checked()
+    if options.ckpt is None and (spec := locate(None, options.config).spec):
+        words = ", ".join(spec.defaults.vocabulary)
+        log.info("using the demo model, which knows only: %s. For a real one, pass --ckpt FILE [--config YAML]", words)
+    return options
+
+
+def supervision(flags: Flags) -> Supervision:
+    return Supervision(flags["capture_timeout"], flags["step_timeout"], flags["debug"])
+
+
+def parse_shapes(text: str) -> list[tuple[int, int, int]]:
+    """`512x512,768x512x2` as (width, height, batch size)."""
+    shapes = []
+    for part in text.split(","):
+        match = re.fullmatch(r"([0-9]{1,6})x([0-9]{1,6})(?:x([0-9]{1,6}))?", part.strip().lower())
+        if not match:
+            raise InputError(f"{part!r} is not a shape; write WIDTHxHEIGHT or WIDTHxHEIGHTxBATCH, such as 512x512")
+        shapes.append((int(match[1]), int(match[2]), int(match[3] or 1)))
+    return shapes

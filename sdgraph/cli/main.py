@@ -1,0 +1,84 @@
+"""The `sdgraph` command."""
+
+from __future__ import annotations
+
+import importlib
+import signal
+import sys
+import traceback
+from collections.abc import Sequence
+from typing import NoReturn
+
+import click
+
+from .. import __version__
+from .._errors import InputError, SdgraphError
+
+_COMMANDS = {
+    "txt2img": "generate",
+    "img2img": "generate",
+    "serve": "serve",
+    "warmup": "cache",
+    "cache": "cache",
+    "bench": "bench",
+    "doctor": "doctor",
+    "explain": "explain",
+    "selftest": "selftest",
+}
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        module = _COMMANDS.get(cmd_name)
+        return getattr(importlib.import_module(f".{module}", __package__), cmd_name) if module else None
+
+
+@click.group(cls=_Commands, context_settings={"show_default": True, "help_option_names": ["-h", "--help"]})
+@click.version_option(__version__)
+def sdgraph() -> None:
+    """Stable Diffusion through captured graphs."""
+
+
+def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        status = sdgraph.main(arguments, "sdgraph", standalone_mode=False)
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        sys.exit(2)
+    except click.ClickException as error:
+        _fail(" ".join(error.format_message().split()), error.exit_code)
+    except (click.Abort, KeyboardInterrupt):
+        _fail("interrupted", 1)
+    except SdgraphError as error:
+        _fail(str(error), 2 if isinstance(error, InputError) else 1)
+    except Exception as error:
+        _fail(_diagnosed(error), 1)
+    sys.exit(status if isinstance(status, int) else 0)
+
+
+def _diagnosed(error: Exception) -> str:
+    from ..diagnosis.failure_report import write_failure_report
+    from ..diagnosis.matcher import diagnose_error
+    from ..runtime.report import summarise
+
+    cause, trace = diagnose_error(error, phase="load", device="auto"), "".join(traceback.format_exception(error))
+    path = write_failure_report(
+        None,
+        error=summarise(error),
+        traceback=trace,
+        cause=cause,
+        device="auto",
+        stage=None,
+        shapes=None,
+        command=sys.argv,
+    )
+    return f"{summarise(error)}\n  cause: {cause.cause}\n  fix:   {cause.fix}\n  report: {path}"
+
+
+def _fail(message: str, status: int) -> NoReturn:
+    click.echo(f"sdgraph: error: {message}", err=True)
+    sys.exit(status)

@@ -1,0 +1,62 @@
+"""Finds the run that `--resume` means, and restores its flags."""
+
+from __future__ import annotations
+
+import logging
+import os
+
+import click
+from click.core import ParameterSource
+
+from .._errors import InputError
+from ..jobs.record import Record, RunFolder
+from .flags import Flags, split_lora
+
+log = logging.getLogger("sdgraph")
+
+_PER_COMMAND = ("outdir", "resume", "report", "debug")
+# These say how the pictures are made, not which, so a resumed run may change them.
+_CHANGEABLE = (
+    *("device", "devices", "ray", "text_device", "vae_device", "solver_device", "backend", "use_graph", "strict"),
+    *("precision", "bf16", "softmax_flavor", "capture_timeout", "step_timeout", "laion400m", "torchscript", "ipex"),
+)
+_PATHS = ("ckpt", "config", "vae", "lora_dir", "from_file", "init_img", "mask")
+
+
+def flags_to_record(flags: Flags) -> Flags:
+    """Paths become absolute, so that a run can be resumed from any folder."""
+
+    def absolute(name: str | None) -> str | None:
+        return os.path.abspath(name) if name and os.path.exists(name) else name
+
+    kept = {name: absolute(value) if name in _PATHS else value for name, value in flags.items()}
+    kept["lora"] = [f"{absolute(name)}:{strength}" for name, strength in map(split_lora, flags["lora"])]
+    return {name: value for name, value in kept.items() if name not in _PER_COMMAND}
+
+
+def run_to_resume(command: str, flags: Flags, folder: RunFolder) -> Record | None:
+    """Return the newest run that agrees with the flags given, unfinished if possible, and fill in its other flags."""
+    context = click.get_current_context()
+    given = {
+        name: value
+        for name, value in flags_to_record(flags).items()
+        if context.get_parameter_source(name) is ParameterSource.COMMANDLINE
+    }
+
+    def conflicts(record: Record) -> list[str]:
+        return [name for name, value in given.items() if name not in _CHANGEABLE and record.flags.get(name) != value]
+
+    records = sorted((record for record in folder.records() if record.command == command), key=lambda r: r.finished)
+    if found := next((record for record in records if not conflicts(record)), None):
+        flags.update({name: value for name, value in found.flags.items() if name not in given})
+        return found
+    if records and not records[0].finished:
+        name = conflicts(records[0])[0]
+        raise InputError(
+            f"the unfinished run in {folder.outdir} had --{name} {records[0].flags.get(name)!r}; "
+            "leave that flag out to resume it, or leave --resume out to start another"
+        )
+    if given.keys() <= set(_CHANGEABLE):
+        raise InputError(f"there is no {command} run to resume in {folder.outdir}; check --outdir")
+    log.info("there is no such run in %s yet, so it starts now", folder.outdir)
+    return None

@@ -1,0 +1,57 @@
+"""Files that appear whole or not at all."""
+
+from __future__ import annotations
+
+import errno
+import os
+import uuid
+from collections.abc import Iterable
+from pathlib import Path
+
+
+def write_new(data: bytes, names: Iterable[Path]) -> Path:
+    """Write under the first of these names that is free. They share one folder."""
+    names = iter(names)
+    name = next(names)
+    partial = name.with_name(f".{uuid.uuid4().hex}.partial")
+    try:  # a file without a name leaves nothing behind, even if the process is killed
+        descriptor = os.open(name.parent, os.O_TMPFILE | os.O_WRONLY, 0o666)
+        source = Path(f"/proc/self/fd/{descriptor}")
+    except (AttributeError, OSError):
+        descriptor, source = os.open(partial, os.O_CREAT | os.O_WRONLY | getattr(os, "O_BINARY", 0), 0o666), partial
+    try:
+        with open(descriptor, "wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(descriptor)
+            while not _claim(source, name, descriptor if source != partial else None):
+                name = next(names)
+    finally:
+        partial.unlink(missing_ok=True)
+    return name
+
+
+def _claim(source: Path, name: Path, descriptor: int | None) -> bool:
+    try:
+        os.link(source, name, src_dir_fd=descriptor)  # with a descriptor, Python follows the /proc link
+    except FileExistsError:
+        return False
+    except OSError as error:
+        if descriptor is not None or error.errno not in (errno.EPERM, errno.ENOTSUP, errno.ENOSYS):
+            raise
+        if name.exists():  # a file system without hard links
+            return False
+        source.rename(name)
+    return True
+
+
+def write_over(path: Path, text: str) -> None:
+    if path.is_symlink() or (path.exists() and not path.is_file()):  # such as /dev/stdout
+        path.write_text(text, encoding="utf-8")
+        return
+    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        partial.write_text(text, encoding="utf-8")
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

@@ -1,0 +1,38 @@
+"""Noise is drawn on the CPU in float32, so a picture doesn't depend on the device or its precision."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .request import Request
+
+Draw = Callable[[], Tensor]
+
+
+class NoiseSource:
+    def __init__(self) -> None:
+        self._position: tuple[Any, int, Tensor] | None = None  # a stream, a batch of it, and the state there
+
+    def start(self, request: Request, places: Sequence[int], shape: tuple[int, ...], draws_per_batch: int) -> Draw:
+        """Return a function that draws the next noise for these places of the batch."""
+        if request.stream is None:
+            generators = [torch.Generator().manual_seed(int(request.items[place].seed)) for place in places]
+            return lambda: torch.cat([torch.randn((1, *shape), generator=generator) for generator in generators])
+        whole = (request.batch_size, *shape)
+        stream = self._seek(*request.stream, whole, draws_per_batch)
+        return lambda: torch.randn(whole, generator=stream)[list(places)]
+
+    def _seek(self, seed: int, batch: int, shape: tuple[int, ...], draws_per_batch: int) -> torch.Generator:
+        """Any worker can make any batch: it draws, and drops, what the earlier batches would have."""
+        generator, key, reached = torch.Generator().manual_seed(int(seed)), (seed, shape, draws_per_batch), 0
+        if self._position and self._position[0] == key and self._position[1] <= batch:
+            reached = self._position[1]
+            generator.set_state(self._position[2])
+        for _ in range((batch - reached) * draws_per_batch):
+            torch.randn(shape, generator=generator)
+        self._position = (key, batch, generator.get_state())
+        return generator

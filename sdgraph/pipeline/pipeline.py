@@ -1,0 +1,161 @@
+"""A loaded model that turns requests into pictures, and rescues those that run out of memory or overflow."""
+
+from __future__ import annotations
+
+import functools
+import gc
+import logging
+import re
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL import Image
+
+from .._errors import InputError, SdgraphError
+from ..diagnosis.matcher import cause_of, diagnose_error, is_out_of_memory
+from ..models.lora import Loras
+from ..runtime.report import fallback_entry, summarise
+from ..runtime.runner import GraphRunner
+from .conditioning import prompt_chunks
+from .frontend import Frontend
+from .loading import load_model
+from .options import ModelInfo, ModelOptions, checked_loras
+from .prompt_syntax import lora_tags
+from .request import Request
+from .sampler import NotFiniteError, Progress, Sampler, require_finite
+from .stages import Stages
+from .thrift import Thrift
+
+log = logging.getLogger("sdgraph")
+
+
+class Pipeline(Frontend):
+    def __init__(self, options: ModelOptions, runner: GraphRunner) -> None:
+        self.runner, self._options = runner, options
+        main = runner._device
+        main.softmax_flavor = options.softmax_flavor  # type: ignore[attr-defined]
+        named = {"text": options.text_device, "unet": None, "vae": options.vae_device}
+        self._devices = {part: runner._open(name) if name else main for part, name in named.items()}
+        self._model = model = load_model(options, self._devices)
+        self._info = ModelInfo.of(model.spec, model.path, options)
+        self._stages = Stages(model, runner, self._devices, solves_on_host=options.solver_device == "cpu")
+        self._sampler, self._loras = Sampler(model, self._stages), Loras(model)
+        self._thrift = Thrift()
+        self._on_thrift: Callable[[Thrift], None] = lambda thrift: None
+        self._lock = threading.RLock()
+        self.set_loras(options.loras)
+
+    def set_loras(self, loras: Iterable[Any]) -> list[str]:
+        with self._lock:
+            checked = checked_loras(loras)
+            unused = self._loras.set(checked)
+            self._info = replace(self._info, loras=tuple((str(path), strength) for path, strength in checked))
+            return unused
+
+    def load_weights(self, ckpt: Any, config: Any = None) -> None:
+        options = replace(self._options, ckpt=str(ckpt), config=str(config) if config else self._options.config)
+        with self._lock, torch.no_grad():
+            old, new = self._model, load_model(options.checked(), self._devices)
+            targets, sources = ([model.unet, model.vae, *model.text_encoders] for model in (old, new))
+            shapes = [[p.shape for part in parts for p in part.parameters()] for parts in (targets, sources)]
+            if shapes[0] != shapes[1] or (old.spec.unet, old.spec.family) != (new.spec.unet, new.spec.family):
+                raise InputError(f"{ckpt} has another architecture than {old.path.name}; load it with sdgraph.load")
+            for target, source in zip(targets, sources, strict=True):
+                for weight, value in zip(target.parameters(), source.parameters(), strict=True):
+                    weight.copy_(value)
+            old.spec, old.path, old.alphas_cumprod = new.spec, new.path, new.alphas_cumprod
+            self._options, self._info = (
+                options,
+                ModelInfo.of(new.spec, new.path, replace(options, loras=self._info.loras)),
+            )
+            self._loras.forget()
+            self.set_loras(self._info.loras)
+
+    def close(self) -> None:
+        self.runner._release()
+
+    def _render(self, request: Request, progress: Progress) -> list[Image.Image]:
+        request = request.resolved(self._info)
+        pictures: dict[int, Image.Image] = {}
+        with self._lock, torch.inference_mode(False), torch.no_grad():
+            for loras, places in self._groups(request):
+                if list(loras) != self._loras.active:
+                    self._loras.set(loras)
+                while remaining := [place for place in places if place not in pictures]:
+                    part = remaining[: self._thrift.batch_limit]
+                    pictures |= zip(part, self._attempt(request, part, progress), strict=False)
+        return [pictures[place] for place in range(len(request.items))]
+
+    def _groups(self, request: Request) -> list[tuple[tuple[tuple[Path, float], ...], list[int]]]:
+        """Sort the batch's places into those that can run together: same LoRAs, same prompt lengths."""
+        syntax, groups = request.settings.prompt_syntax, defaultdict[Any, list[int]](list)
+        beside = self._model.path.parent
+        given = self._options.lora_dir
+        folders = [Path(given)] if given else [Path.cwd(), beside, beside / "lora", beside.parent / "Lora"]
+        for place, item in enumerate(request.items):
+            _warn_of_unknown_words(str(item.prompt), self._info.defaults.vocabulary)
+            loras = [(Path(path), strength) for path, strength in (*self._info.loras, *request.loras)]
+            loras += lora_tags(str(item.prompt), folders) if syntax == "a1111" else []
+            lengths = [len(prompt_chunks(text, syntax)) for text in (item.prompt, item.negative_prompt)]
+            groups[(tuple(loras), *lengths)].append(place)
+        return [(key[0], places) for key, places in groups.items()]
+
+    def _attempt(self, request: Request, places: list[int], progress: Progress) -> list[Image.Image]:
+        """Return the pictures; or none, after changing something so that another attempt can succeed."""
+        batch = min(request.batch_size, self._thrift.batch_limit)
+        try:
+            latents = self._sampler.latents(request, places + places[-1:] * (batch - len(places)), progress)
+            scaled = latents[: len(places)] / self._model.spec.scale_factor
+            return [_picture(self._stages.run_singly("vae_decode", one)[0], request) for one in scaled.split(1)]
+        except NotFiniteError:
+            self._widen()
+        except Exception as error:
+            if isinstance(error, SdgraphError) or not is_out_of_memory(error):
+                raise
+            remedy = self._thrift.next(self._stages.current, batch, self.runner._device.kind == "cpu")
+            if remedy is None:
+                raise
+            cause = diagnose_error(error, phase="replay", device=self.runner._device.kind)
+            entry = fallback_entry(self._stages.current, "", "this memory plan", remedy[1], summarise(error), cause)
+            self.runner._ladder.note(entry, error)
+            self._economise(remedy[0])
+        gc.collect()
+        self.runner._device.release_memory()
+        return []
+
+    def _economise(self, thrift: Thrift) -> None:
+        self._thrift = thrift
+        self._on_thrift(thrift)
+        self._stages.economise(thrift)
+
+    def _widen(self) -> None:
+        stage = self._stages.current
+        dtype = self._stages.narrow_type(stage)
+        if dtype is None:
+            raise SdgraphError(
+                f"{stage} gave NaN or infinity even in float32, so no picture was saved. "
+                "The checkpoint or a LoRA is damaged, or a strength is far too high"
+            )
+        error = f"{stage} gave NaN or infinity in {dtype}"
+        self.runner._ladder.note(fallback_entry(stage, "", dtype, "float32", error, cause_of("fp16_nan")))
+        self._stages.widen(stage)
+
+
+def _picture(decoded: torch.Tensor, request: Request) -> Image.Image:
+    levels = (255 * ((require_finite(decoded) + 1) / 2).clamp(0, 1)).to(torch.uint8)  # truncated, as the original does
+    picture, settings = Image.fromarray(levels.permute(1, 2, 0).contiguous().numpy()), request.settings
+    if settings.init_image is None or settings.mask is None:
+        return picture
+    original = settings.init_image.resize(settings.size, Image.Resampling.LANCZOS)
+    return Image.composite(picture, original, settings.mask.resize(settings.size))  # the VAE would blur what is kept
+
+
+@functools.lru_cache(maxsize=256)
+def _warn_of_unknown_words(prompt: str, vocabulary: tuple[str, ...]) -> None:
+    if vocabulary and not set(re.findall(r"[a-z]+", prompt.lower())) & set(vocabulary):
+        log.warning("this model knows none of the words in %r; it knows only: %s", prompt[:80], " ".join(vocabulary))

@@ -1,0 +1,41 @@
+"""The text and VAE stages as pure modules. The sampler step is in sampling/."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from ..sampling.step import attention_scope
+
+
+class TextStage(nn.Module):
+    def __init__(self, encoders: Sequence[nn.Module]) -> None:
+        super().__init__()
+        self.encoders = nn.ModuleList(encoders)
+
+    def forward(self, tokens: list[Tensor], at_end: Tensor) -> tuple[list[Tensor], Tensor | None]:
+        results = [encoder(ids, at_end) for encoder, ids in zip(self.encoders, tokens, strict=True)]
+        pooled = results[-1][1]
+        return [context.float() for context, _ in results], None if pooled is None else pooled.float()
+
+
+class _VaeStage(nn.Module):
+    def __init__(self, vae: Any) -> None:
+        super().__init__()
+        self.vae = vae
+        self.slices_attention = False
+
+
+class DecodeStage(_VaeStage):
+    def forward(self, latents: Tensor) -> Tensor:
+        with attention_scope(self.slices_attention):
+            return self.vae.decode(latents.to(self.vae.decoder.conv_in.weight.dtype)).sample.float()
+
+
+class EncodeStage(_VaeStage):
+    def forward(self, pixels: Tensor) -> Tensor:
+        """Return the posterior's mean and log-variance, joined along the channels."""
+        with attention_scope(self.slices_attention):
+            return self.vae.encode(pixels.to(self.vae.encoder.conv_in.weight.dtype)).latent_dist.parameters.float()

@@ -1,0 +1,108 @@
+"""A model's stages, placed on their devices and wrapped by one runner."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..models import tokenizer
+from ..models.model import Model
+from ..runtime.devices.base import Device
+from ..runtime.runner import GraphRunner
+from ..sampling.step import Denoiser, ForecastStep, SamplerStep
+from .stage_modules import DecodeStage, EncodeStage, TextStage
+from .thrift import Thrift
+
+_TILE_LATENTS = 32
+
+
+class Stages:
+    def __init__(self, model: Model, runner: GraphRunner, devices: dict[str, Device], solves_on_host: bool) -> None:
+        """`devices` has `text`, `unet` and `vae`."""
+        self._model, self._runner, self.solves_on_host = model, runner, solves_on_host
+        self._denoiser = Denoiser(model.unet)
+        self._decoder, self._encoder = DecodeStage(model.vae), EncodeStage(model.vae)
+        self._modules: dict[str, tuple[nn.Module, Device]] = {
+            "text_encoder": (TextStage(model.text_encoders), devices["text"]),
+            "unet_step": (self._denoiser if solves_on_host else SamplerStep(self._denoiser), devices["unet"]),
+            "forecast_step": (ForecastStep(), devices["unet"]),
+            "vae_decode": (self._decoder, devices["vae"]),
+            "vae_encode": (self._encoder, devices["vae"]),
+        }
+        self._wrapped: dict[str, Any] = {}
+        self._placed: set[str] = set()
+        self._offloads = False
+        self.current = "loading"
+        self.on_enter: Callable[[str], None] = lambda name: None
+
+    def device(self, name: str) -> Device:
+        return self._modules[name][1]
+
+    def enter(self, name: str) -> Any:
+        """Make a stage ready to run, and return its wrapped module."""
+        self.current = name
+        self.on_enter(name)
+        module, device = self._modules[name]
+        if name not in self._placed:
+            if self._offloads and name != "forecast_step":
+                self._offload()
+            module.eval().to(device.home)
+            self._placed.add(name)
+        if name not in self._wrapped:
+            # The text encoder runs once per request: too seldom to pay for a packed copy of its weights.
+            options = {"held": int(name.endswith("_step")), "pack": name != "text_encoder"}
+            self._wrapped[name] = self._runner._wrap(module, name, device=device, **options)  # type: ignore[arg-type]
+        return self._wrapped[name]
+
+    def encode_text(self, ids: list[int]) -> tuple[list[Tensor], Tensor | None]:
+        stage, upload = self.enter("text_encoder"), self.device("text_encoder").upload
+        tokens = [torch.tensor([tokenizer.frame(ids, encoder.padding)]) for encoder in self._model.text_encoders]
+        at_end = torch.zeros(tokens[0].shape).index_fill(1, tokens[0].argmax(1), 1)
+        contexts, pooled = stage([upload(row) for row in tokens], upload(at_end))
+        return [context.cpu() for context in contexts], None if pooled is None else pooled.cpu()
+
+    def run_singly(self, name: str, batch: Tensor) -> Tensor:
+        """One picture fills a device, and one graph then serves every batch size."""
+        stage, upload = self.enter(name), self.device(name).upload
+        results = []
+        for single in batch.split(1):
+            self.on_enter(name)
+            results.append(stage(upload(single.contiguous())).cpu())
+        return torch.cat(results)
+
+    def narrow_type(self, name: str) -> str | None:
+        """The name of a stage's type, unless that is float32."""
+        dtype = next(self._modules[name][0].parameters()).dtype
+        return None if dtype == torch.float32 else str(dtype).removeprefix("torch.")
+
+    def widen(self, name: str) -> None:
+        self._modules[name][0].float()
+
+    def economise(self, thrift: Thrift) -> None:
+        if not thrift.packs_weights:
+            self._runner._release()
+        for module in (self._denoiser, self._decoder, self._encoder):
+            module.slices_attention = thrift.slices_attention
+        if thrift.tiles_vae:
+            vae = self._model.vae
+            vae.tile_latent_min_size = _TILE_LATENTS
+            vae.tile_sample_min_size = _TILE_LATENTS * self._model.spec.vae.factor
+            vae.use_tiling = True
+            # Captured, the tile loop would unroll into one huge graph.
+            for name in ("vae_decode", "vae_encode"):
+                self._runner._banned |= {(name, rung) for rung in self._runner._rungs(name, self.device(name))}
+                self._wrapped.pop(name, None)
+        self._offloads = thrift.offloads
+        if thrift.offloads:
+            self._offload()
+
+    def _offload(self) -> None:
+        for name, (module, device) in self._modules.items():
+            module.cpu()
+            if name in self._wrapped:
+                self._wrapped[name]._follow_changes()  # lets go of the graphs, and of the weights on the device
+            device.release_memory()
+        self._placed.clear()
