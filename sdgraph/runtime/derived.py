@@ -6,7 +6,6 @@ import os
 import weakref
 from collections.abc import Callable
 
-import torch
 from torch import Tensor
 
 from .devices.base import Device
@@ -50,8 +49,8 @@ class Derived:
             if old.is_mkldnn or old.device.type in ("lazy", "xla"):
                 self._value = fresh
             elif old.device.type == "hpu" or fresh.data_ptr() != old.data_ptr():  # else a view of a live weight
-                with torch.no_grad():
-                    old.copy_(fresh)  # device graphs hold the address
+                # Device graphs hold the address. `.data` leaves alone a version counter shared with a weight.
+                old.data.copy_(fresh)
             self.stale = False
         return self._value
 

@@ -101,6 +101,14 @@ class DiskCache:
     def write_json(self, kind: str, key: str, data: Any, label: str) -> None:
         self.write(kind, key, json.dumps(data, separators=(",", ":")).encode(), label)
 
+    def vendor_path(self, name: str) -> Path:
+        return self.root / _VENDORS / name
+
+    @staticmethod
+    def is_vendor_folder(path: str) -> bool:
+        """Whether the path is a vendor's folder in this cache or in any other of ours."""
+        return Path(path).parent.name == _VENDORS
+
     def vendor_folder(self, name: str) -> Path | None:
         """Return a folder for a vendor's own cache, or None if there can't be one."""
         try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import logging
 import traceback
@@ -49,18 +50,18 @@ class Ladder:
                     return slot.replay(inputs)
                 if not slot.is_eager:
                     return self._capture(slot, first)
-                if first.results and slot.rungs == [slot.stage.device.rungs[-1]]:
+                if first.results:  # running it again would repeat its side effects
                     slot.record.eager_calls += 1
-                    return slot.returned_to(inputs, first.results[0]) if slot.rungs == [HOST] else first.results[0]
+                    on_host = slot.stage.device.traces_on_host
+                    return slot.returned_to(inputs, first.results[0]) if on_host else first.results[0]
                 return slot.run_eagerly(inputs)
             except Exception as error:
                 slot.close()
-                if _is_the_modules_own(error, slot, first):
+                if len(slot.rungs) == 1 or (slot.is_eager and is_out_of_memory(error)):
                     raise
+                if phase == "capture" and (own := _the_modules_own_error(error, slot, first)):
+                    raise own from own.__cause__
                 self._step_down(slot, error, phase)
-                if isinstance(error, (ImpureStageError, OpaqueValueError)) and slot.rungs[0] == EAGER and first.results:
-                    slot.record.eager_calls += 1
-                    return first.results[0]  # running it again would repeat its side effects
 
     def note(self, entry: dict[str, str], error: BaseException | None = None) -> None:
         """Record a fallback or rescue that is about to happen; in strict mode, raise instead."""
@@ -122,11 +123,17 @@ class Ladder:
             self.observer(event)
 
 
-def _is_the_modules_own(error: Exception, slot: Slot, first: FirstCall) -> bool:
-    """Whether the untouched module raised it, so that no lower rung would do better."""
-    if len(slot.rungs) == 1 or (slot.is_eager and is_out_of_memory(error)):
-        return True
-    return error is first.failure and (slot.rungs[-1] == EAGER or slot.stage.device.traces_on_host)
+def _the_modules_own_error(error: Exception, slot: Slot, first: FirstCall) -> Exception | None:
+    """What the untouched module raises on this call, if anything: no lower rung would do better."""
+    device = slot.stage.device
+    if is_out_of_memory(error) or needs_new_process(error) or not (slot.rungs[-1] == EAGER or device.traces_on_host):
+        return None  # on Gaudi, eager goes through the same compiler and proves nothing
+    if first.failure is None:
+        with contextlib.suppress(Exception):
+            first.expected()
+    if first.failure is None or is_out_of_memory(first.failure) or not _still_works(device):
+        return None
+    return first.failure
 
 
 def _still_works(device: Device) -> bool:

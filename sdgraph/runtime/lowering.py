@@ -24,7 +24,8 @@ class Lowered:
 
     def __init__(self, stage: Stage, example: Tensors, passes: Sequence[Pass]) -> None:
         trace = stage.trace(example)
-        self._stage, self._output_strides = stage, trace.output_strides
+        self._stage, self.output_strides = stage, trace.output_strides
+        self._held = stage.held if stage.device.holds_values else 0
         graph = fx.Graph()
         graph.output(graph.graph_copy(trace.graph, {}))
         store = stage.source.derived
@@ -32,7 +33,7 @@ class Lowered:
         for rewrite in () if reads_strides(graph) else (simplify, *passes):
             plan.survey(graph)
             rewrite(graph, plan)
-        parts = hoist(graph, plan, stage.held)
+        parts = hoist(graph, plan, self._held)
         if stage.device.traces_on_host:
             for part in (parts.prologue, parts.main):
                 _move(part, stage.device.torch_device)
@@ -57,7 +58,7 @@ class Lowered:
 
     def arguments(self, inputs: Tensors) -> list[Tensor]:
         """Swap the held inputs for what depends on them. It is computed again only for other tensors."""
-        count, last = self._stage.held, self._held_inputs
+        count, last = self._held, self._held_inputs
         if count and (last is None or any(new is not old for new, old in zip(inputs, last, strict=False))):
             self._held_inputs = None
             self._held_values = self.prologue.forward(*self.constants, *self._placed(inputs[:count]))
@@ -73,13 +74,12 @@ class Lowered:
     def own(self, outputs: Tensors, arguments: Tensors) -> list[Tensor]:
         """Give each output its own memory, and the strides that eager gives it."""
         if self._stage.device.traces_on_host:
-            return list(outputs)
+            return [output.clone() for output in outputs]  # free in a lazy graph
         taken, owned = {_storage(argument) for argument in arguments}, []
-        for output, strides in zip(outputs, self._output_strides, strict=True):
+        for output, strides in zip(outputs, self.output_strides, strict=True):
             storage = _storage(output)
             if storage in taken or storage in self._constant_storages or output.stride() != strides:
-                layout = output.clone() if 0 in strides else output.new_empty_strided(output.shape, strides)
-                output = layout.copy_(output)
+                output = copy_with_strides(output, strides)
             taken.add(storage)
             owned.append(output)
         return owned
@@ -87,6 +87,12 @@ class Lowered:
     def _placed(self, inputs: Tensors) -> Tensors:
         device = self._stage.device
         return [device.upload(tensor) for tensor in inputs] if device.traces_on_host else inputs
+
+
+def copy_with_strides(tensor: Tensor, strides: tuple[int, ...]) -> Tensor:
+    if tensor.stride() == strides or 0 in strides or tensor.device.type == "hpu":  # Gaudi can't write into a view
+        return tensor.clone()
+    return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
 
 
 def _storage(tensor: Tensor) -> int:

@@ -64,7 +64,10 @@ class Reach:
         if self._foreign or hooked or patched or not all(map(_is_stock, self._classes)):
             return None
         files = sorted({str(sys.modules[kind.__module__].__file__) for kind in self._classes})
-        return [(os.path.basename(file), os.path.getsize(file)) for file in files]
+        # One library function may have been put in another's place, as in `F.gelu = F.silu`.
+        forwards = [getattr(getattr(kind, "forward", None), "__qualname__", None) for kind in self._classes]
+        functions = [getattr(value, "__name__", None) for value in vars(nn.functional).values() if callable(value)]
+        return [[(os.path.basename(file), os.path.getsize(file)) for file in files], forwards, functions]
 
     def _visit(self, value: Any, depth: int, inside_module: bool) -> None:
         if isinstance(value, _PLAIN):

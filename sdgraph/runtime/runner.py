@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from .._errors import InputError
 from ..diagnosis.matcher import diagnose_error
 from . import environment
-from .backends.registry import EAGER, HOST, check_name
+from .backends.registry import EAGER, HOST, check_installed, check_name
 from .devices.selection import open_device
 from .disk_cache import DiskCache
 from .report import fallback_entry, summarise
@@ -32,7 +32,7 @@ class GraphRunner:
         check_name(backend)
         if max_graphs < 1:
             raise InputError("max_graphs must be at least 1")
-        environment.prepare(str(device), use_graph=backend != EAGER)
+        environment.prepare(str(device), use_graph=backend != EAGER, backend=backend)
         # Only now may torch be imported.
         from .ladder import Ladder
         from .slots import Slots
@@ -44,6 +44,7 @@ class GraphRunner:
         self._banned: set[tuple[str, str]] = set()  # (stage, backend) pairs that killed an earlier worker
         self._device = self._open(str(device))
         self._device.ladder(self._backend)
+        check_installed(self._backend)
 
     @property
     def device(self) -> torch.device:
@@ -99,7 +100,7 @@ class GraphRunner:
                 raise
             cause = diagnose_error(error, phase="capture", device=device.kind)
             self._ladder.note(fallback_entry("device probe", "", device.name, HOST, summarise(error), cause), error)
-            if self._backend == device.kind:
+            if self._backend != EAGER and (self._backend == device.kind or self._backend in device.rungs):
                 self._backend = "auto"
             return open_device("cpu")
         return device

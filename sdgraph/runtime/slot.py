@@ -57,7 +57,7 @@ class FirstCall:
         stage, watch = self._stage, self._stage.source.watch
         on_host = stage.device.traces_on_host
         inputs = [tensor.cpu() for tensor in self.inputs] if on_host else self.inputs
-        before, random_state = [tensor.clone() for tensor in inputs], torch.get_rng_state()
+        before, random_state = [tensor.clone() for tensor in inputs], stage.device.random_state()
         with stage.source.on_host() if on_host else contextlib.nullcontext():
             result = stage.call_plain(inputs)
         stage.device.synchronize()
@@ -65,7 +65,7 @@ class FirstCall:
         same = all(torch.allclose(a.cpu(), b.cpu(), 0, 0, equal_nan=True) for a, b in zip(before, inputs, strict=True))
         if not same or watch.weights_were_written():
             raise verify.ImpureStageError("the stage changes its inputs or buffers in place")
-        if not torch.equal(random_state, torch.get_rng_state()):
+        if not torch.equal(random_state, stage.device.random_state()):
             raise verify.ImpureStageError("the stage draws random numbers")
 
 
@@ -120,7 +120,9 @@ class Slot:
             if stage.identity is None:
                 first.expected()  # unknown code may be impure, which must show before any warm-up repeats it
             with _graph_mode():
-                self.program = program = backend.build(stage, verify.perturbed(inputs))
+                # On a lazy device the perturbation would join the stage's graph, and be compiled with it.
+                example = [tensor.cpu() for tensor in inputs] if stage.device.traces_on_host else inputs
+                self.program = program = backend.build(stage, verify.perturbed(example))
                 stage.device.synchronize()
                 outputs = program(inputs)
                 stage.device.synchronize()
@@ -141,6 +143,8 @@ class Slot:
         elif (expected := first.expected()) is None:
             record.check, record.error_against_eager = "unchecked", None
         else:
+            if not stage.device.traces_on_host and [t.device for t in outputs] != [t.device for t in expected]:
+                raise verify.MismatchError("the outputs are not on the devices where eager leaves them")
             error = verify.compare(outputs, expected, verify.tolerance(dtypes, stage.device.float32_tolerance))
             record.check, record.error_against_eager = "passed", error
             if key and all(bool(tensor.cpu().isfinite().all()) for tensor in expected):  # NaN proves nothing

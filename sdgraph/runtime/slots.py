@@ -15,6 +15,18 @@ _MOST_REMEMBERED = 1000
 Key = tuple[int, Hashable]  # a source's serial number, and an input signature
 
 
+def _close_if_idle(slot: Slot) -> bool:
+    """Another thread may be replaying it, if it is on another device than the caller's."""
+    lock = slot.stage.device.lock
+    if not lock.acquire(blocking=False):
+        return False
+    try:
+        slot.close()
+    finally:
+        lock.release()
+    return True
+
+
 class Slots:
     def __init__(self, limit: int) -> None:
         self._limit, self._lock = limit, threading.RLock()
@@ -37,8 +49,9 @@ class Slots:
     def add(self, key: Key, slot: Slot) -> None:
         with self._lock:
             # Eviction comes first: freeing a device graph during a capture would cut that capture short.
-            while len(self._live) >= self._limit:
-                self._live.popitem(last=False)[1].close()
+            for old in list(self._live):
+                if len(self._live) >= self._limit and _close_if_idle(self._live[old]):
+                    del self._live[old]
             self._live[key] = slot
 
     def drop(self, source: Source) -> None:
@@ -49,7 +62,7 @@ class Slots:
     def close_all(self) -> None:
         with self._lock:
             for slot in self._live.values():
-                slot.close()
+                _close_if_idle(slot)
 
     def mark_stale(self, source: Source | None = None) -> None:
         with self._lock:

@@ -13,7 +13,6 @@ from .derived import Budget, DerivedWeights
 from .devices.base import Device
 from .watch import Watch
 
-
 _serials = itertools.count()
 
 

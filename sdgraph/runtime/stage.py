@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import functools
+import json
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from typing import Any
+from contextlib import contextmanager, nullcontext, suppress
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
 from . import structure, tracing
 from .disk_cache import DiskCache, digest
 from .source import Source
+
+if TYPE_CHECKING:
+    from .lowering import Lowered
 
 Tensors = Sequence[Tensor]
 
@@ -66,6 +70,12 @@ class Stage:
             return None
         return digest(reach.description, sources, self._signature, self.device.description)
 
+    def lower(self, example: Tensors) -> Lowered:
+        """The stage as a graph of ATen operators with its weights as inputs. This is for plug-in backends."""
+        from .lowering import Lowered
+
+        return Lowered(self, example, ())
+
     def trace(self, example: Tensors) -> tracing.Trace:
         """Return the stage's graph, from the disk cache if it is there."""
         if self._trace is None:
@@ -87,7 +97,10 @@ class Stage:
         trace.result = self.result
         if self.identity and (data := trace.to_json()) is not None:
             label = f"{self.source.name} {describe_shapes(example)} on {self.device.name}"
-            self.cache.write_json("graph", self.identity, data, label)
+            with suppress(AttributeError, KeyError):  # the result's class can't be found by its name
+                # Run what a later process will load, so that the verdict reached here holds for it.
+                trace = tracing.Trace.from_json(json.loads(json.dumps(data)))
+                self.cache.write_json("graph", self.identity, data, label)
         return trace
 
 

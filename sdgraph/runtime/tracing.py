@@ -16,7 +16,7 @@ from . import graph_json, structure
 from .nodes import Info
 
 # Export patches global state while it runs.
-_EXPORT_LOCK = threading.RLock()
+EXPORT_LOCK = threading.RLock()
 _LARGEST_STORED_LITERAL = 4096
 
 
@@ -67,7 +67,7 @@ class _Exportable(nn.Module):
 def trace(
     function: Callable[..., list[Tensor]], example: Sequence[Tensor], modules: list[nn.Module], weights: list[Tensor]
 ) -> Trace:
-    with _EXPORT_LOCK, warnings.catch_warnings():
+    with EXPORT_LOCK, warnings.catch_warnings():
         warnings.simplefilter("ignore")
         exported = torch.export.export(_Exportable(function, modules), tuple(example), strict=False)
         if not all(map(_is_plain, exported.graph.nodes)):

@@ -20,7 +20,8 @@ class ImpureStageError(RuntimeError):
 
 def perturbed(inputs: Tensors) -> list[Tensor]:
     """Copies with other floating values, so that a value frozen at capture shows in the check."""
-    return [tensor * 0.875 + 0.0625 if tensor.is_floating_point() else tensor.clone() for tensor in inputs]
+    # Far enough to exceed even bfloat16's tolerance, and with no round number left as it was.
+    return [tensor * 0.4 + 0.173 if tensor.is_floating_point() else tensor.clone() for tensor in inputs]
 
 
 def tolerance(dtypes: set[torch.dtype], float32_tolerance: float) -> float:

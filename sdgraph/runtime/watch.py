@@ -16,7 +16,7 @@ from .reach import Reach
 
 _SAMPLE_BYTES = 64
 _NO_ADDRESSES = ("lazy", "xla", "hpu", "meta")  # asking for one gives 0, or flushes the device
-_version = attrgetter("_version")
+_version, _kind = attrgetter("_version"), attrgetter("dtype", "device", "shape")
 
 
 class Change(enum.Enum):
@@ -42,7 +42,8 @@ class Watch:
         self._sequences = [container for container in reach.sequences if container]
         self._contents = self._read_contents()
         addressed = [t for t in reach.tensors if t.device.type not in _NO_ADDRESSES and not t.is_sparse]
-        self._addressed, self._addresses = addressed, list(map(Tensor.data_ptr, addressed))
+        self._addressed, self._unaddressed = addressed, [t for t in reach.tensors if t.device.type in _NO_ADDRESSES]
+        self._places = self._read_places()
         # Holding the storage keeps its address from being reused, and the samples readable.
         self._storages = [tensor.untyped_storage() for tensor in addressed]
         self._versioned = [tensor for tensor in reach.tensors if not tensor.is_inference()]
@@ -51,7 +52,7 @@ class Watch:
 
     def poll(self) -> Change:
         """Report what changed since the last poll."""
-        if list(map(Tensor.data_ptr, self._addressed)) != self._addresses:
+        if self._read_places() != self._places:
             self.reset()
             return Change.STRUCTURE
         values = self._read_values()
@@ -86,6 +87,9 @@ class Watch:
                 holder[key] = tensor
             for cell, tensor in cells:
                 cell.cell_contents = tensor
+
+    def _read_places(self) -> list[Any]:
+        return [*map(Tensor.data_ptr, self._addressed), *map(_kind, self._unaddressed)]
 
     def _read_contents(self) -> list[Any]:
         contents = [*chain.from_iterable(map(dict.values, self._dicts)), *chain.from_iterable(self._sequences)]

@@ -12,6 +12,7 @@ from ..devices.base import Device
 from ..lowering import Lowered
 from ..stage import Stage, Tensors
 from .base import LoweredProgram, Program
+from .device_graph import LoweredGraph, on_device
 
 
 def compile_main(lowered: Lowered, compiler: str, options: dict[str, Any] | None = None) -> Callable[..., Tensors]:
@@ -29,7 +30,14 @@ class CompileBackend:
         self._device, self._compiler = device, compiler or "inductor"
 
     def build(self, stage: Stage, example: Tensors) -> Program:
-        lowered = Lowered(stage, example, self._device.passes(for_compiler=True))
+        device = self._device
+        # Only Inductor's kernels are known to be safe inside a device graph.
+        is_recorded = self._compiler == "inductor" and f"{device.kind}:plain" in device.rungs
+        example = on_device(device, example) if is_recorded else example
+        lowered = Lowered(stage, example, device.passes(for_compiler=True))
+        if is_recorded:
+            main = compile_main(lowered, self._compiler, {"triton.cudagraphs": False})
+            return LoweredGraph(device, lowered, example, main)
         program = LoweredProgram(lowered, compile_main(lowered, self._compiler))
         program(example)
         return program

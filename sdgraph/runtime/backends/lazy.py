@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from ..devices.base import Device
 from ..lowering import Lowered
 from ..stage import Stage, Tensors
@@ -9,8 +11,8 @@ from .base import LoweredProgram, Program
 
 
 class FlushedProgram(LoweredProgram):
-    def __init__(self, lowered: Lowered, device: Device) -> None:
-        super().__init__(lowered)
+    def __init__(self, lowered: Lowered, device: Device, main: Callable[..., Tensors] | None = None) -> None:
+        super().__init__(lowered, main)
         self._device = device
         device.flush()
 
@@ -26,7 +28,7 @@ class FlushedProgram(LoweredProgram):
 
 class LazyBackend:
     def __init__(self, device: Device) -> None:
-        self.name, self._device = device.kind, device
+        self.name, self._device = device.torch_device.type, device
 
     def build(self, stage: Stage, example: Tensors) -> Program:
         program = FlushedProgram(Lowered(stage, example, self._device.passes(for_compiler=True)), self._device)

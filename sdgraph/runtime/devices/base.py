@@ -15,6 +15,7 @@ from ..backends.registry import EAGER
 from ..host_memory import host_memory, peak_resident_bytes
 
 if TYPE_CHECKING:
+    from ..backends.device_graph import Recorder
     from ..passes.plan import Pass
 
 _LOCKS: defaultdict[str, threading.RLock] = defaultdict(threading.RLock)
@@ -28,6 +29,7 @@ class Device:
     half_dtype = torch.float16  # what `--precision autocast` means
     # Stock modules can't run here: weights stay on the CPU, and only lowered graphs reach the device.
     traces_on_host = False
+    holds_values = True  # what depends only on held inputs is computed once per request
     # Variables with which a supervised worker is worth restarting, before the work moves to the CPU.
     restart_variables: dict[str, str] | None = None
     float32_tolerance = 5e-4
@@ -36,6 +38,11 @@ class Device:
         self.index = index
         self.name = self.kind if index is None else f"{self.kind}:{index}"
         self.lock = _LOCKS[self.kind]  # one capture or replay at a time, whatever the runner
+
+    @classmethod
+    def is_present(cls) -> bool:
+        """Whether `--device auto` may choose it."""
+        return False
 
     @property
     def torch_device(self) -> torch.device:
@@ -51,6 +58,11 @@ class Device:
         """The hardware model and driver, for cache keys and golden files."""
         return f"{self.kind} {platform.machine()}"
 
+    @property
+    def recorder(self) -> Recorder:
+        """Makes device graphs. Only a device with a `:plain` rung has one."""
+        raise NotImplementedError(f"{self.name} has no device graphs")
+
     def ladder(self, backend: str) -> list[str]:
         """The rungs to try when `backend` is the top one."""
         if backend in self.rungs:
@@ -59,7 +71,8 @@ class Device:
             return list(self.rungs)
         if backend == EAGER:
             return [self.rungs[-1]]
-        if backend in _DEVICE_BACKENDS or self.traces_on_host:
+        family = backend.partition(":")[0]
+        if family in _DEVICE_BACKENDS or self.traces_on_host or (family == "iree" and self.kind != "cpu"):
             raise InputError(f"backend {backend} doesn't run on device {self.name}; change --backend or --device")
         return [backend, *self.rungs]
 
@@ -76,6 +89,10 @@ class Device:
 
     def synchronize(self) -> None:
         """Flush, and wait. Late errors surface here."""
+
+    def random_state(self) -> Tensor:
+        """Changes when a stage draws random numbers."""
+        return torch.get_rng_state()
 
     def probe(self) -> None:
         """Raise if the device can't do a tiny computation."""

@@ -3,28 +3,33 @@
 from __future__ import annotations
 
 import importlib
+import logging
 from typing import TYPE_CHECKING
 
+from ..._errors import InputError
 from ..environment import gaudi_present, parse_device
 
 if TYPE_CHECKING:
     from .base import Device
 
+log = logging.getLogger("sdgraph")
+
 
 def open_device(name: str) -> Device:
     """Raises InputError if the device isn't there."""
     kind, index = parse_device(name)
-    if kind == "auto":
-        kind = _best_kind()
-    return getattr(importlib.import_module(f".{kind}", __package__), kind.capitalize())(index)
-
-
-def _best_kind() -> str:
+    if kind != "auto":
+        return _device_class(kind)(index)
     if gaudi_present():
-        return "hpu"
-    import torch
+        try:
+            return _device_class("hpu")(index)
+        except InputError as error:
+            log.warning("not using Gaudi: %s", error)
+    for kind in ("cuda", "xpu", "mps"):
+        if _device_class(kind).is_present():
+            return _device_class(kind)(index)
+    return _device_class("cpu")(index)
 
-    for kind, module in (("cuda", torch.cuda), ("xpu", torch.xpu), ("mps", torch.backends.mps)):
-        if module.is_available():
-            return kind
-    return "cpu"
+
+def _device_class(kind: str) -> type[Device]:
+    return getattr(importlib.import_module(f".{kind}", __package__), kind.capitalize())

@@ -51,7 +51,8 @@ class Plan:
         if node.op == "output" or is_random(node) or not self.is_constant(*node.all_input_nodes):
             return None
         name = node.target if isinstance(node.target, torch._ops.OpOverload) else getattr(node.target, "__name__", "")
-        recipe = (str(name), fx.map_arg((node.args, node.kwargs), self.key))
+        # The result's type tells what was computed under autocast from what was not.
+        recipe = (str(name), fx.map_arg((node.args, node.kwargs), self.key), node.meta.get("info"))
         return hashlib.sha1(repr(recipe).encode(), usedforsecurity=False).hexdigest()
 
     def survey(self, graph: fx.Graph) -> None:

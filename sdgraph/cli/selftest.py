@@ -1,0 +1,21 @@
+"""`sdgraph selftest`: the conformance checks and the demo model, on the user's hardware."""
+
+from __future__ import annotations
+
+import click
+
+from ..runtime import environment
+from ..runtime.backends.registry import check_name
+
+
+@click.command()
+@click.option("--device", default="auto", show_default=True, help="The device to test.")
+@click.option("--backend", default="auto", show_default=True, help="The backend to test.")
+def selftest(device: str, backend: str) -> None:
+    """Check a device and backend against the CPU, and print a report to paste into an issue."""
+    check_name(backend)
+    environment.prepare(device, use_graph=backend != "eager", backend=backend)
+    from ..bench.selftest import run_selftest
+
+    if not run_selftest(device, backend, click.echo):
+        raise click.exceptions.Exit(1)

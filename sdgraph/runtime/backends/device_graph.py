@@ -1,0 +1,157 @@
+"""A stage recorded as a CUDA, XPU or HPU graph, and replayed over buffers of its own."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from ..lowering import Lowered, copy_with_strides
+from ..stage import Stage, Tensors
+from .base import Program
+
+if TYPE_CHECKING:
+    from ..devices.base import Device
+
+_HOST_READS = frozenset(
+    {"item", "tolist", "numpy", "cpu", "equal", "allclose", "is_nonzero"}
+    | {"__bool__", "__int__", "__float__", "__index__", "__array__"}
+)
+
+
+class Recording(Protocol):
+    outputs: Tensors  # each replay overwrites them, and so may another graph's
+
+    def replay(self) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class Recorder(Protocol):
+    def record(self, work: Callable[[], Tensors]) -> Recording:
+        """Raises the first error, and leaves the device as it was."""
+
+
+@contextmanager
+def undisturbed() -> Iterator[None]:
+    """Keep out of a capture what would corrupt it: another graph's destructor, and autocast's cached weights."""
+    collecting, caching = gc.isenabled(), torch.is_autocast_cache_enabled()
+    gc.disable()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(caching)
+        if collecting:
+            gc.enable()
+
+
+class _NoHostReads(TorchFunctionMode):
+    """Gaudi and older ROCm let a capture read a tensor's value, and silently freeze it."""
+
+    def __init__(self, device_type: str) -> None:
+        super().__init__()
+        self._device_type = device_type
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        if name in _HOST_READS and args and isinstance(args[0], Tensor) and args[0].device.type == self._device_type:
+            raise RuntimeError(f"{name} reads a tensor on the host: operation not permitted when stream is capturing")
+        return func(*args, **(kwargs or {}))
+
+
+class _Replayer:
+    """Owns a graph's input buffers. The first `held` are written only when they are given other tensors."""
+
+    def __init__(self, device: Device, run: Callable[[Tensors], Tensors], example: Tensors, held: int) -> None:
+        self._device, self._held = device, held
+        self._buffers = buffers = [tensor.clone() for tensor in example]
+        self._loaded: Tensors = ()
+        self._recording = device.recorder.record(lambda: run(buffers))
+
+    def __call__(self, arguments: Tensors) -> Tensors:
+        loaded, self._loaded = self._loaded, ()
+        for position, (buffer, argument) in enumerate(zip(self._buffers, arguments, strict=True)):
+            if position >= len(loaded) or argument is not loaded[position]:
+                buffer.copy_(argument)
+        self._loaded = arguments[: self._held]
+        self._recording.replay()
+        return self._recording.outputs
+
+    def close(self) -> None:
+        self._buffers, self._loaded = [], ()
+        self._recording.close()
+
+
+def on_device(device: Device, inputs: Tensors) -> list[Tensor]:
+    """A graph can't read host memory, and would freeze a host scalar."""
+    return [device.upload(tensor) if tensor.is_cpu != (device.home.type == "cpu") else tensor for tensor in inputs]
+
+
+class LoweredGraph:
+    """The rewritten stage. `main` stands in for its main graph, such as a compiled copy of it."""
+
+    def __init__(
+        self, device: Device, lowered: Lowered, example: Tensors, main: Callable[..., Tensors] | None = None
+    ) -> None:
+        self._device, self._lowered, run = device, lowered, main or lowered.main.forward
+        arguments = lowered.arguments(on_device(device, example))
+        self._replay = _Replayer(device, lambda given: run(*lowered.constants, *given), arguments, lowered.held_values)
+        self.fingerprint = lowered.fingerprint
+        self.facts: dict[str, object] = {"operators": lowered.operators}
+
+    def __call__(self, inputs: Tensors) -> Tensors:
+        outputs = self._replay(self._lowered.arguments(on_device(self._device, inputs)))
+        owned = list(map(copy_with_strides, outputs, self._lowered.output_strides))
+        self._device.flush()
+        return owned
+
+    def refresh(self) -> None:
+        self._lowered.refresh()
+
+    def close(self) -> None:
+        del self._lowered
+        self._replay.close()
+
+
+class PlainGraph:
+    """The untouched stage. It needs no trace."""
+
+    def __init__(self, stage: Stage, example: Tensors) -> None:
+        self._device = device = stage.device
+        self._weights = [weight.detach() for weight in stage.source.weights]  # the graph holds only their addresses
+
+        def run(inputs: Tensors) -> Tensors:
+            with _NoHostReads(device.home.type):
+                return stage(inputs)
+
+        self._replay = _Replayer(device, run, on_device(device, example), stage.held)
+
+    def __call__(self, inputs: Tensors) -> Tensors:
+        owned = [output.clone() for output in self._replay(on_device(self._device, inputs))]
+        self._device.flush()
+        return owned
+
+    def refresh(self) -> None:
+        """The graph reads the module's own weights."""
+
+    def close(self) -> None:
+        self._replay.close()
+        self._weights = []
+
+
+class DeviceGraphBackend:
+    def __init__(self, device: Device, variant: str = "") -> None:
+        self.name = f"{device.kind}:{variant}" if variant else device.kind
+        self._device, self._is_plain = device, variant == "plain"
+
+    def build(self, stage: Stage, example: Tensors) -> Program:
+        if self._is_plain:
+            return PlainGraph(stage, example)
+        example = on_device(self._device, example)
+        return LoweredGraph(self._device, Lowered(stage, example, self._device.passes(for_compiler=False)), example)

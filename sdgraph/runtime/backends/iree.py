@@ -1,0 +1,138 @@
+"""Stages compiled ahead of time by IREE. Weights are arguments, so one binary serves every fine-tune."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import json
+import logging
+import os
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+from iree import runtime
+from torch import Tensor
+
+from ..._errors import InputError
+from ..devices.base import Device
+from ..disk_cache import DiskCache, digest
+from ..lowering import Lowered, copy_with_strides
+from ..stage import Stage, Tensors, describe_shapes
+from ..tracing import EXPORT_LOCK
+from .base import Program
+
+log = logging.getLogger("sdgraph")
+
+_TUNING_SPEC = "SDGRAPH_IREE_TUNING_SPEC"
+
+
+def _target_flags(chip: str | None) -> list[str]:
+    if chip is None:
+        return [
+            "--iree-hal-target-device=local",
+            "--iree-hal-local-target-device-backends=llvm-cpu",
+            "--iree-llvmcpu-target-cpu=host",
+        ]
+    return ["--iree-hal-target-device=hip", f"--iree-rocm-target={chip}"]
+
+
+def tuning_setting() -> tuple[str, str]:
+    """The chip and the file that the variable names; both empty if it is unset."""
+    chip, _, file = os.environ.get(_TUNING_SPEC, "").partition("=")
+    if (chip or file) and not (chip and os.path.isfile(file)):
+        raise InputError(f"{_TUNING_SPEC} must be a chip and an existing file, such as gfx942=spec.mlir")
+    return chip, file
+
+
+def _tuning_spec(chip: str | None) -> Path | None:
+    """A spec's tile sizes are slow, or don't compile, on any chip but its own."""
+    tuned_for, file = tuning_setting()
+    if file and tuned_for != chip:
+        log.warning("the IREE tuning spec is for %s, so it isn't used on %s", tuned_for, chip or "the CPU")
+    return Path(file) if tuned_for == chip else None
+
+
+class IreeProgram:
+    def __init__(self, lowered: Lowered, binary: bytes, driver: str) -> None:
+        self._lowered, config = lowered, runtime.Config(driver)
+        self._device = config.device
+        module = runtime.VmModule.copy_buffer(config.vm_instance, binary)
+        self._main = runtime.load_vm_module(module, config).main
+        self._held: list[tuple[Tensor, Any]] = []
+        self._constants = [self._upload(constant) for constant in lowered.constants]
+        self.fingerprint = ""
+        self.facts: dict[str, object] = {"operators": lowered.operators, "binary_bytes": len(binary)}
+
+    def __call__(self, inputs: Tensors) -> Tensors:
+        arguments, count = self._lowered.arguments(inputs), self._lowered.held_values
+        if len(self._held) != count or any(
+            new is not old for new, (old, _) in zip(arguments, self._held, strict=False)
+        ):
+            self._held = [(value, self._upload(value)) for value in arguments[:count]]
+        held = [array for _, array in self._held]
+        results = self._main(*self._constants, *held, *map(self._upload, arguments[count:]))
+        outputs = [torch.tensor(array.to_host()) for array in (results if isinstance(results, tuple) else [results])]
+        return list(map(copy_with_strides, outputs, self._lowered.output_strides))
+
+    def refresh(self) -> None:
+        self._lowered.refresh()
+        self._constants.clear()  # first, so that the device never holds both
+        self._constants += map(self._upload, self._lowered.constants)
+
+    def close(self) -> None:
+        del self._constants, self._held, self._main, self._lowered
+
+    def _upload(self, tensor: Tensor) -> Any:
+        return runtime.asdevicearray(self._device, tensor.detach().contiguous().numpy())
+
+
+class IreeBackend:
+    def __init__(self, device: Device, chip: str | None = None) -> None:
+        self.name = f"iree:{chip}" if chip else "iree"
+        self._device, self._chip, self._spec = device, chip, _tuning_spec(chip)
+
+    def build(self, stage: Stage, example: Tensors) -> Program:
+        lowered = stage.lower(example)
+        arguments = [*lowered.constants, *lowered.arguments(example)]
+        if any(argument.dtype == torch.bfloat16 for argument in arguments):
+            raise RuntimeError("the IREE backend has not implemented bfloat16; use --precision fp16 or fp32")
+        key = digest(
+            lowered.fingerprint,
+            [(tuple(argument.shape), argument.dtype) for argument in arguments],
+            torch.is_autocast_enabled("cpu"),
+            self._chip or self._device.description,
+            self._spec and self._spec.read_bytes(),
+            [importlib.metadata.version(f"iree-{part}") for part in ("turbine", "base-compiler", "base-runtime")],
+        )
+        entry = stage.cache.read("iree", key)
+        if entry is None:
+            entry = self._compile(lowered, arguments, stage.cache)
+            stage.cache.write("iree", key, entry, f"{stage.source.name} {describe_shapes(example)} on {self.name}")
+        dispatches, _, binary = entry.partition(b"\n")
+        program = IreeProgram(lowered, binary, "hip" if self._chip else "local-task")
+        program.fingerprint, program.facts["dispatches"] = key, int(dispatches)
+        return program
+
+    def _compile(self, lowered: Lowered, arguments: Tensors, cache: DiskCache) -> bytes:
+        """Return a line with the dispatch count, then the binary."""
+        from iree import compiler
+        from iree.turbine import aot
+
+        # Blank and contiguous, as the uploads are; the values play no part.
+        example = tuple(torch.empty(argument.shape, dtype=argument.dtype) for argument in arguments)
+        with cache.scratch_folder() as scratch:
+            source, statistics = Path(scratch, "stage.mlirbc"), Path(scratch, "statistics.json")
+            with EXPORT_LOCK, warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                aot.export(lowered.main, args=example, strict_export=False).save_mlir(source)
+            flags = [
+                *_target_flags(self._chip),
+                "--iree-scheduling-dump-statistics-format=json",
+                f"--iree-scheduling-dump-statistics-file={statistics}",
+                *([f"--iree-codegen-tuning-spec-path={self._spec}"] if self._spec else []),
+            ]
+            # The compiler runs as a child process, so its crash is an error here and not our end.
+            binary = compiler.compile_file(str(source), input_type="torch", extra_args=flags)
+            dispatches = json.loads(statistics.read_text())["stream-aggregate"]["execution"]["dispatch-count"]
+        return b"%d\n" % dispatches + binary

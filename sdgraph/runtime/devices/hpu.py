@@ -1,0 +1,94 @@
+"""Intel Gaudi. Its bridge is in lazy or in eager mode for the whole process."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._errors import InputError
+from ..backends.hpu_capture import HpuRecorder
+from ..backends.registry import EAGER, HOST
+from ..passes.fuse_projections import fuse_projections
+from ..passes.gaudi_attention import gaudi_attention
+from ..passes.plan import Pass
+from .base import Device
+
+_COMPILED = "compile:hpu_backend"
+_SOFTMAX_MODES = {"0": "None", "1": "fast"}
+
+
+def _bridge(name: str) -> Any:
+    return importlib.import_module(f"habana_frameworks.torch.{name}")
+
+
+class Hpu(Device):
+    kind = "hpu"
+    default_dtype = half_dtype = torch.bfloat16
+    float32_tolerance = 2e-2  # its matrix engine may round float32 inputs
+    softmax_flavor = "1"
+
+    def __init__(self, index: int | None = None) -> None:
+        super().__init__(index)
+        try:
+            self._core, self.api = _bridge("core"), _bridge("hpu")
+        except ModuleNotFoundError as error:
+            raise InputError(
+                f"device hpu needs Intel's Gaudi software and its build of torch ({error}); "
+                "install them, or choose --device cpu"
+            ) from error
+        except (AssertionError, ImportError, OSError) as error:  # it asserts that torch is the one it was built for
+            raise InputError(
+                f"Gaudi's bridge refused to load: {error}. Install the torch that came with it; "
+                "with a stock torch, set PT_HPU_LAZY_MODE=0."
+            ) from error
+        if not self.api.is_available():
+            raise InputError("Gaudi's software finds no card; see `hl-smi`, or choose --device cpu")
+        if index:
+            raise InputError(f"a process has one Gaudi card: use --device hpu with HABANA_VISIBLE_MODULES={index}")
+        self.is_lazy = bool(_bridge("utils.internal").is_lazy())
+        # In lazy mode the eager rung is the untouched module with one mark_step per stage.
+        self.rungs = ("hpu", "hpu:plain", EAGER, HOST) if self.is_lazy else (_COMPILED, EAGER, HOST)
+        self.restart_variables = {"PT_HPU_LAZY_MODE": "0"} if self.is_lazy else None
+
+    @property
+    def description(self) -> str:
+        release = getattr(importlib.import_module("habana_frameworks.torch"), "__version__", "")
+        return f"hpu {self.api.get_device_name()}, {'lazy' if self.is_lazy else 'eager'} mode {release}".strip()
+
+    @functools.cached_property
+    def recorder(self) -> HpuRecorder:
+        return HpuRecorder(self)
+
+    def ladder(self, backend: str) -> list[str]:
+        if self.is_lazy and backend.startswith("compile"):
+            raise InputError("torch.compile doesn't run in Gaudi's lazy mode; set PT_HPU_LAZY_MODE=0")
+        if not self.is_lazy and backend in ("hpu", "hpu:plain", "compile"):
+            backend = _COMPILED
+        return super().ladder(backend)
+
+    def passes(self, for_compiler: bool) -> list[Pass]:
+        if for_compiler:  # hpu_backend picks its own attention kernel
+            return [fuse_projections]
+        kernel, mode = _bridge("hpex.kernels").FusedSDPA, _SOFTMAX_MODES[self.softmax_flavor]
+        return [fuse_projections, gaudi_attention(kernel, mode)]
+
+    def upload(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.torch_device, non_blocking=True)
+
+    def flush(self) -> None:
+        self._core.mark_step()
+
+    def synchronize(self) -> None:
+        self.flush()
+        self.api.synchronize()
+
+    def memory(self) -> tuple[int, int]:
+        statistics = self.api.memory_stats()
+        return statistics["Limit"] - statistics["InUse"], statistics["Limit"]
+
+    def peak_memory(self) -> int:
+        return self.api.memory_stats()["MaxInUse"]

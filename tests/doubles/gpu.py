@@ -1,0 +1,175 @@
+"""torch.cuda and torch.xpu, with the faults of the oldest torch that has graphs."""
+
+import contextlib
+import itertools
+import threading
+import weakref
+from types import SimpleNamespace
+
+import torch
+
+from .card import Card, HostReads, Tape, keep_tensors_on_the_cpu
+
+_MEMORY = 16 << 30
+
+
+class Stream:
+    def __init__(self, card):
+        self.card = card
+
+    def wait_stream(self, other):
+        if self.card.last_replay_stream is other:
+            self.card.last_replay_stream = None
+
+
+class Graph:
+    def __init__(self, card):
+        self.card, self.tape, self.pool, self.invalid, self.ready = card, None, None, False, False
+
+    def capture_begin(self, pool=None, **options):
+        card = self.card
+        if options and card.name == "xpu":
+            raise TypeError("capture_begin() got an unexpected keyword argument 'capture_error_mode'")
+        if card.current_stream() is card.default_stream:
+            raise RuntimeError("CUDA graphs must be captured on a non-default stream")
+        if card.tape is not None or card.routed_to is not None:
+            raise RuntimeError("captures_underway.empty() INTERNAL ASSERT FAILED")
+        if pool in card.pools and not card.pools[pool]:
+            raise RuntimeError("use_count > 0 INTERNAL ASSERT FAILED")
+        card.trip("begin")
+        card.events.append("capture")
+        card.pools.setdefault(pool, weakref.WeakSet()).add(self)
+        card.routed_to = self.pool = pool
+        card.tape = self.tape = Tape(card, self.host_sync)
+        self.modes = contextlib.ExitStack()
+        self.modes.enter_context(self.tape)
+        self.modes.enter_context(HostReads(self.host_sync))
+        card.on_sync = self.host_sync
+
+    def host_sync(self):
+        if self.card.name != "rocm":  # older HIP reports nothing
+            self.invalid = True
+            raise RuntimeError("CUDA error: operation not permitted when stream is capturing")
+
+    def capture_end(self):
+        card = self.card
+        if self.tape is None or card.tape is not self.tape:
+            raise RuntimeError("CUDA error: the operation cannot be performed in the present state")
+        self.modes.close()
+        card.tape = card.on_sync = None
+        self.tape.scramble()  # a capture runs nothing
+        if self.invalid:
+            raise RuntimeError("CUDA error: operation failed due to a previous error during capture")
+        card.trip("end")
+        card.routed_to, self.ready = None, True
+
+    def replay(self):
+        card = self.card
+        assert self.ready, "replay without a preceding successful capture"
+        assert card.last_replay_stream in (None, card.current_stream()), "two streams use one pool at once"
+        card.trip("replay")
+        card.events.append("replay")
+        card.last_replay_stream = card.current_stream()
+        if card.last_replayed() not in (None, self) and card.last_replayed().pool == self.pool:
+            card.last_replayed().tape.scramble()  # our scratch space overlaps its outputs
+        card.last_replayed = weakref.ref(self)
+        self.tape.replay()
+
+    def reset(self):
+        self.card.pools.get(self.pool, set()).discard(self)
+        self.pool, self.tape, self.ready = None, None, False
+
+
+class Gpu(Card):
+    def __init__(self, name):
+        super().__init__()
+        self.name, self.pools, self.routed_to, self.on_sync = name, {}, None, None
+        self.default_stream, self._thread, self._handles = Stream(self), threading.local(), itertools.count(1)
+        self.last_replay_stream, self.last_replayed = None, lambda: None
+        self.CUDAGraph = self.XPUGraph = lambda: Graph(self)
+        vendor = {"cuda": "CUDA", "rocm": "HIP", "xpu": "XPU"}[name]
+        self.out_of_memory = f"{vendor} out of memory. Tried to allocate 2.50 GiB. GPU 0 has a total capacity of 16 GiB"
+
+    def error(self, message):
+        return (torch.OutOfMemoryError if "out of memory" in message else RuntimeError)(message)
+
+    @property
+    def live_graphs(self):
+        return sum(map(len, self.pools.values()))
+
+    def assert_clean(self):
+        assert self.tape is None and self.routed_to is None
+        assert self.current_stream() is self.default_stream
+
+    def is_available(self):
+        return True
+
+    def device_count(self):
+        return 1
+
+    def current_device(self):
+        return 0
+
+    def get_device_properties(self, index):
+        return SimpleNamespace(name=f"{self.name} double", total_memory=_MEMORY, driver_version="1")
+
+    def Stream(self, device=None):
+        return Stream(self)
+
+    def current_stream(self, device=None):
+        return getattr(self._thread, "stream", self.default_stream)
+
+    @contextlib.contextmanager
+    def stream(self, stream):
+        before, self._thread.stream = self.current_stream(), stream
+        try:
+            yield
+        finally:
+            self._thread.stream = before
+
+    def is_current_stream_capturing(self):
+        return self.tape is not None
+
+    def graph_pool_handle(self):
+        return (0, next(self._handles))
+
+    def synchronize(self, device=None):
+        if self.on_sync:
+            self.on_sync()
+        self.events.append("sync")
+        self.last_replay_stream = None
+        self.trip("sync")
+
+    def empty_cache(self):
+        assert self.routed_to is None, "captures_underway.empty() would abort the process"
+        self.events.append("empty_cache")
+
+    def end_allocate_to_pool(self, device, pool):
+        if self.routed_to != pool:
+            raise RuntimeError("endAllocatePool: not currently recording to mempool_id")
+        self.routed_to = None
+
+    def get_rng_state(self, device):
+        return torch.zeros(16, dtype=torch.uint8)
+
+    def mem_get_info(self, device):
+        return _MEMORY // 2, _MEMORY
+
+    def memory_reserved(self, device):
+        return _MEMORY // 4
+
+    memory_allocated = max_memory_allocated = memory_reserved
+
+
+def install(monkeypatch, name):
+    from sdgraph.runtime.devices.cuda import Cuda
+    from sdgraph.runtime.devices.xpu import Xpu
+
+    card, device_class = Gpu(name), Xpu if name == "xpu" else Cuda
+    monkeypatch.setattr(device_class, "api", card)
+    keep_tensors_on_the_cpu(monkeypatch, device_class)
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda self: card.events.append("pin") or self.clone())
+    monkeypatch.setattr(torch._C, f"_{device_class.kind}_endAllocateToPool", card.end_allocate_to_pool, raising=False)
+    monkeypatch.setattr(torch._C, f"_{device_class.kind}_releasePool", lambda device, pool: None, raising=False)
+    card.stand_in_for_compiler(monkeypatch, ["inductor"])
+    return card

@@ -1,0 +1,49 @@
+"""Installs a double when sdgraph imports the device's module: no sooner, as that would import torch too early."""
+
+import importlib.machinery
+import json
+import os
+import sys
+
+SETTING = json.loads(os.environ.get("SDGRAPH_TEST_DOUBLE", "{}"))
+
+
+def set_kernel_place(module):
+    module.GAUDI_KERNELS = SETTING["kernels"] or os.devnull
+
+
+def install_double(module):
+    import pytest
+
+    from tests import doubles
+    from tests.doubles import gaudi
+
+    patch, device = pytest.MonkeyPatch(), SETTING["device"]
+    card = gaudi.install(patch, lazy=None) if device == "hpu" else doubles.install(device, patch)
+    for fault in SETTING["faults"]:
+        card.fail(**fault)
+
+
+class AfterImport:
+    def __init__(self, actions):
+        self.actions = actions
+
+    def find_spec(self, name, path=None, target=None):
+        if name not in self.actions:
+            return None
+        spec = importlib.machinery.PathFinder.find_spec(name, path)
+        execute = spec.loader.exec_module
+
+        def execute_and_act(module):
+            execute(module)
+            self.actions[name](module)
+
+        spec.loader.exec_module = execute_and_act
+        return spec
+
+
+if SETTING:
+    device_module = f"sdgraph.runtime.devices.{SETTING['device']}"
+    sys.meta_path.insert(
+        0, AfterImport({device_module: install_double, "sdgraph.runtime.environment": set_kernel_place})
+    )

@@ -1,0 +1,285 @@
+"""The CUDA, ROCm, XPU and Gaudi backends, against doubles of the vendors' APIs."""
+
+import gc
+import logging
+
+import pytest
+import torch
+from torch import nn
+
+import sdgraph
+from sdgraph._errors import DeviceLostError
+from sdgraph.runtime.backends import device_graph
+from tests import doubles
+
+GRAPH_DEVICES = ["cuda", "xpu", "hpu"]
+
+
+@pytest.fixture(autouse=True)
+def no_gradients():
+    torch.manual_seed(0)
+    with torch.no_grad():
+        yield
+
+
+def network():
+    return nn.Sequential(nn.Conv2d(4, 8, 3), nn.GroupNorm(2, 8), nn.SiLU()).eval()
+
+
+def assert_right(fast, module, size=8):
+    x = torch.randn(2, 4, size, size)
+    actual, expected = fast(x), module(x)
+    torch.testing.assert_close(actual, expected)
+    assert actual.stride() == expected.stride()
+
+
+def moves(runner):
+    return [(entry["from"], entry["to"]) for entry in runner.report()["fallbacks"]]
+
+
+@pytest.mark.parametrize("at", ["begin", "during", "end", "replay"])
+@pytest.mark.parametrize("device", GRAPH_DEVICES)
+def test_a_failed_capture_leaves_the_device_clean_and_moves_down_once(device, at, monkeypatch, caplog):
+    card, module = doubles.install(device, monkeypatch), network()
+    runner = sdgraph.GraphRunner(device)
+    fast = runner.wrap(module, "net")
+    assert_right(fast, module, 6)  # a graph that must outlive its neighbour's failure
+    card.fail(at, "the first error")
+    for size in (8, 8, 6):
+        assert_right(fast, module, size)
+    card.assert_clean()
+    assert gc.isenabled() and torch.is_autocast_cache_enabled()
+    assert moves(runner) == [(device, f"{device}:plain")]
+    assert [stage["replays"] for stage in runner.report()["stages"]] == [1, 1]
+    (warning,) = [record.getMessage() for record in caplog.records if record.levelno >= logging.WARNING]
+    assert f"net [2x4x8x8]: {device} failed" in warning and "the first error" in warning
+    assert card.live_graphs == 2
+
+
+@pytest.mark.parametrize("device", GRAPH_DEVICES)
+def test_the_first_error_is_reported_when_the_end_fails_too(device, monkeypatch):
+    card, module = doubles.install(device, monkeypatch), network()
+    card.fail("during", "the first error", times=None)
+    card.fail("end", "a later error", times=None)
+    runner = sdgraph.GraphRunner(device)
+    assert_right(runner.wrap(module), module)
+    card.assert_clean()
+    assert moves(runner) == [(device, f"{device}:plain"), (f"{device}:plain", "eager")]
+    assert {entry["error"] for entry in runner.report()["fallbacks"]} == {"RuntimeError: the first error"}
+
+
+@pytest.mark.parametrize("device", GRAPH_DEVICES)
+def test_an_interrupt_ends_the_capture(device, monkeypatch):
+    card, module = doubles.install(device, monkeypatch), network()
+    interrupts = iter([KeyboardInterrupt()])
+    monkeypatch.setattr(card, "error", lambda message: next(interrupts))
+    card.fail("during")
+    fast = sdgraph.GraphRunner(device, strict=True).wrap(module)
+    with pytest.raises(KeyboardInterrupt):
+        assert_right(fast, module)
+    card.assert_clean()
+    assert_right(fast, module)
+
+
+@pytest.mark.parametrize("device", GRAPH_DEVICES)
+def test_a_failed_trace_does_not_cost_the_device_graph(device, monkeypatch):
+    card, module = doubles.install(device, monkeypatch), network()
+    monkeypatch.setattr(torch.export, "export", lambda *args, **kwargs: 1 / 0)
+    runner = sdgraph.GraphRunner(device)
+    fast = runner.wrap(lambda x: module(x))
+    assert_right(fast, module)
+    assert_right(fast, module)
+    assert moves(runner) == [(device, f"{device}:plain")] and card.count("replay") == 2
+
+
+def test_compile_puts_inductors_kernels_inside_our_graph_and_above_it(monkeypatch):
+    card, module = doubles.install("cuda", monkeypatch), network()
+    runner = sdgraph.GraphRunner("cuda", "compile")
+    fast = runner.wrap(module)
+    assert_right(fast, module)
+    assert_right(fast, module)
+    assert [card.count(event) for event in ("compile inductor", "capture", "replay")] == [1, 1, 2]
+    card.fail("compile")
+    assert_right(fast, module, 6)
+    assert moves(runner) == [("compile", "cuda")]
+
+
+@pytest.mark.parametrize("double", ["cuda", "rocm", "xpu", "hpu"])
+def test_a_host_read_is_named_even_where_the_vendor_would_freeze_it(double, monkeypatch):
+    doubles.install(double, monkeypatch)
+    runner = sdgraph.GraphRunner(doubles.device_of(double), f"{doubles.device_of(double)}:plain")
+    fast = runner.wrap(lambda x, count: x * int(count))
+    assert [fast(torch.ones(()), torch.tensor(count)).item() for count in (2, 3)] == [2, 3]
+    assert [entry["kind"] for entry in runner.report()["fallbacks"]] == ["capture_unsupported_op"]
+
+
+def test_a_sync_that_only_the_driver_sees_is_cleaned_up(monkeypatch):
+    card = doubles.install("cuda", monkeypatch)
+    runner = sdgraph.GraphRunner("cuda", "cuda:plain")
+    assert runner.wrap(lambda x: x.nonzero())(torch.tensor([0, 4])).tolist() == [[1]]
+    card.assert_clean()
+    assert "not permitted when stream is capturing" in runner.report()["fallbacks"][0]["error"]
+
+
+def test_graphs_share_a_pool_and_a_dead_pool_is_not_used_again(monkeypatch):
+    card, module = doubles.install("cuda", monkeypatch), network()
+    runner = sdgraph.GraphRunner("cuda", strict=True)
+    fast = runner.wrap(module)
+    for size in (6, 7, 8):
+        assert_right(fast, module, size)
+    assert [len(graphs) for graphs in card.pools.values()] == [3]
+    runner._release()
+    assert_right(fast, module)
+    assert [len(graphs) for graphs in card.pools.values()] == [0, 1]
+
+
+@pytest.mark.parametrize("device", GRAPH_DEVICES)
+def test_eviction_frees_graphs(device, monkeypatch):
+    card, module = doubles.install(device, monkeypatch), network()
+    fast = sdgraph.GraphRunner(device, strict=True, max_graphs=2).wrap(module)
+    for size in (5, 6, 7, 8, 5):
+        assert_right(fast, module, size)
+    assert (card.count("capture"), card.live_graphs) == (5, 2)
+
+
+def test_a_replay_on_another_stream_waits_for_the_last(monkeypatch):
+    card, module = doubles.install("cuda", monkeypatch), network()
+    fast = sdgraph.GraphRunner("cuda", strict=True).wrap(module)
+    for stream in (card.default_stream, card.Stream(), card.Stream(), card.default_stream):
+        with card.stream(stream):
+            assert_right(fast, module)  # the double raises if two streams could overlap
+    assert card.count("replay") == 4
+
+
+def test_the_collector_cannot_cut_a_gaudi_capture_short(monkeypatch):
+    doubles.install("hpu", monkeypatch)
+    collecting = []
+    sdgraph.GraphRunner("hpu", "hpu:plain").wrap(lambda x: collecting.append(gc.isenabled()) or x + 1)(torch.ones(2))
+    assert collecting == [True, False]  # the eager check, then the capture
+
+
+@pytest.mark.parametrize("backend", ["cuda", "cuda:plain", "compile"])
+def test_held_values_are_copied_once_per_request(backend, monkeypatch):
+    doubles.install("cuda", monkeypatch)
+    layer, x = nn.Linear(8, 8).eval(), torch.randn(8)
+    fast = sdgraph.GraphRunner("cuda", backend, strict=True)._wrap(lambda held, x: layer(held) * x, "step", held=1)
+    first, second = torch.randn(2, 5, 8).unbind()
+    fast(first, x)
+    copied, copy = [], torch.Tensor.copy_
+    monkeypatch.setattr(torch.Tensor, "copy_", lambda self, other: copied.append(self.shape) or copy(self, other))
+    monkeypatch.setattr("tests.doubles.card.Tape.replay", without_counting(copied))
+    for held in (first, second, second, second):
+        torch.testing.assert_close(fast(held, x), layer(held) * x)
+    assert (copied.count((5, 8)), copied.count((8,))) == (1, 4)
+    layer.weight.mul_(2)
+    torch.testing.assert_close(fast(second, x), layer(second) * x)
+
+
+def without_counting(log):
+    replay = doubles.card.Tape.replay
+
+    def replay_and_forget(tape):
+        length = len(log)
+        replay(tape)
+        del log[length:]
+
+    return replay_and_forget
+
+
+@pytest.mark.parametrize("device", GRAPH_DEVICES)
+def test_fused_and_repacked_weights_follow_an_edit_without_a_capture(device, monkeypatch):
+    card, x = doubles.install(device, monkeypatch), torch.randn(2, 4, 8, 8)
+    conv, layers = nn.Conv2d(4, 4, 3, padding=1), [nn.Linear(8, 8) for _ in range(3)]
+
+    def stage(x):
+        x = conv(x)
+        return layers[0](x) * layers[1](x) + layers[2](x)
+
+    fast = sdgraph.GraphRunner(device, strict=True).wrap(stage)
+    fast(x)
+    (slot,) = fast._slots._live.values()
+    assert slot.program._lowered.main.code.count("linear.default") == 1
+    for module in (conv, layers[1]):
+        module.weight.mul_(3)
+        torch.testing.assert_close(fast(x), stage(x), rtol=1e-4, atol=1e-4)
+    assert card.count("capture") == 1
+
+
+@pytest.mark.parametrize("backend", ["cuda", "cuda:plain"])
+def test_no_autocast_weight_is_frozen_into_a_graph(backend, monkeypatch):
+    doubles.install("cuda", monkeypatch)
+    layer, x = nn.Linear(8, 8).eval(), torch.randn(2, 8)
+    fast = sdgraph.GraphRunner("cuda", backend, strict=True).wrap(layer)
+    for _ in range(2):
+        with torch.autocast("cpu"):
+            torch.testing.assert_close(fast(x), layer(x))
+        layer.weight.mul_(-3)
+
+
+def test_bfloat16s_tolerance_does_not_let_a_frozen_input_pass(monkeypatch):
+    doubles.install("hpu", monkeypatch)
+    monkeypatch.setattr(device_graph, "_HOST_READS", frozenset())
+    runner = sdgraph.GraphRunner("hpu", "hpu:plain")
+    x = torch.randn(64, dtype=torch.bfloat16)
+    assert torch.equal(runner.wrap(lambda x: x.new_tensor(x.tolist()))(x), x)
+    assert "differs from eager" in runner.report()["fallbacks"][0]["error"]
+
+
+def test_a_late_error_is_raised_before_the_capture_begins(monkeypatch):
+    card, module = doubles.install("cuda", monkeypatch), network()
+    runner = sdgraph.GraphRunner("cuda", strict=True)
+    card.fail("sync", "left by earlier work")
+    with pytest.raises(sdgraph.CaptureError, match="left by earlier work"):
+        assert_right(runner.wrap(module), module)
+    assert card.count("capture") == 0
+
+
+def test_a_poisoned_context_asks_for_a_new_process(monkeypatch):
+    card, module = doubles.install("cuda", monkeypatch), network()
+    fast = sdgraph.GraphRunner("cuda").wrap(module)
+    card.fail("replay", "CUDA error: an illegal memory access was encountered")
+    with pytest.raises(DeviceLostError, match="illegal memory access.*new process"):
+        assert_right(fast, module)
+
+
+def test_a_program_is_kept_unchecked_when_eager_has_no_memory(monkeypatch, empty_cache):
+    card, module = doubles.install("cuda", monkeypatch), network()
+    runner, x = sdgraph.GraphRunner("cuda", strict=True), torch.randn(2, 4, 8, 8)
+    with card.refusing(lambda func, args: func is torch.conv2d and args[0] is x):
+        result = runner.wrap(module)(x)
+    torch.testing.assert_close(result, module(x))
+    assert runner.report()["stages"][0]["check"] == "unchecked"
+
+
+def test_uploads_go_through_pinned_memory(monkeypatch):
+    card = doubles.install("cuda", monkeypatch)
+    device = sdgraph.GraphRunner("cuda")._device
+    card.events.clear()
+    assert device.upload(torch.ones(1).expand(3)).tolist() == [1, 1, 1]
+    assert card.events == ["pin"]
+
+
+def test_an_xpu_without_graphs_runs_fx(monkeypatch):
+    del doubles.install("xpu", monkeypatch).XPUGraph
+    assert sdgraph.GraphRunner("xpu")._device.ladder("auto") == ["fx", "eager"]
+    with pytest.raises(sdgraph.InputError, match="torch 2.11"):
+        sdgraph.GraphRunner("xpu", "xpu")
+
+
+@pytest.mark.parametrize("double", ["cuda", "xpu", "mps", "hpu"])
+def test_auto_picks_the_accelerator_and_it_reports_its_memory(double, monkeypatch):
+    doubles.install(double, monkeypatch)
+    device = sdgraph.GraphRunner()._device
+    free, total = device.memory()
+    assert device.kind == double and 0 < free < total and 0 < device.peak_memory() < total
+    with pytest.raises(sdgraph.InputError, match="7"):
+        sdgraph.GraphRunner(f"{double}:7")
+
+
+def test_tenstorrent_has_its_trace_and_timeout_on_before_it_starts(monkeypatch):
+    card, module = doubles.install("tt", monkeypatch), network()
+    runner = sdgraph.GraphRunner("tt")
+    assert card.settings == {"type": "TT", "started as": "TT", "enable_trace": "true", "timeout": "300"}
+    card.fail("compile")
+    assert_right(runner.wrap(module), module)
+    assert moves(runner) == [("tt", "xla")]

@@ -1,0 +1,15 @@
+# A second environment, on the newest torch that both torch_xla and iree-turbine support.
+PYTHON ?= python3
+VENDORS := .venv-vendors
+
+$(VENDORS)/.installed: setup.cfg vendors.mk
+	$(PYTHON) -m venv $(VENDORS)
+	$(VENDORS)/bin/pip install torch==2.9.1 torchvision==0.24.1 torch_xla==2.9.0 \
+		iree-turbine==3.9.0 iree-base-compiler==3.14.0 iree-base-runtime==3.14.0 -e ".[dev]"
+	touch $@
+
+# The import comes first: a vendor that does not load must fail, not skip its tests.
+.PHONY: test-vendors
+test-vendors: $(VENDORS)/.installed
+	PJRT_DEVICE=CPU $(VENDORS)/bin/python -c "import torch_xla, iree.turbine.aot"
+	PJRT_DEVICE=CPU $(VENDORS)/bin/python -m pytest -m "vendor or not slow"
