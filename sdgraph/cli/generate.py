@@ -45,6 +45,8 @@ def _picture_flags(outdir: str, n_samples: int, n_iter: int) -> Decorator:
         switch("--skip_save", help="Save no single pictures."),
         model_flags,
         supervision_flags,
+        click.option("--devices", metavar="LIST", help="Run a worker on each, such as hpu:0,hpu:1, or on all."),
+        click.option("--ray", metavar="ADDRESS", help="Run the workers on this Ray cluster; local starts one."),
         switch("--resume", help="Complete the interrupted run in --outdir."),
         click.option("--report", metavar="FILE", help="Write stages, fallbacks and timings as JSON."),
         switch("--laion400m", hidden=True),

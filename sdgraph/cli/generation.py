@@ -48,7 +48,7 @@ def generate(command: str, flags: Flags) -> None:
             return
         job, limits, options = _job(command, flags), supervision(flags), model_options(flags)
         _check_against_yaml(job, options)
-        workers = hire(options, limits, folder.outdir)
+        workers = hire(options, limits, folder.outdir, flags["devices"], flags["ray"])
         folder.open()
         _check_report_path(flags["report"])
         if record:
