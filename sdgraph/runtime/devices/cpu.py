@@ -2,9 +2,15 @@ from __future__ import annotations
 
 import torch
 
+from ..kernels import calibration, library, operators
 from ..kernels.processor import processor_name
 from ..passes import onednn
 from ..passes.channels_last import channels_last
+from ..passes.native_attention import native_attention
+from ..passes.native_conv import patch_conv, winograd
+from ..passes.native_fusion import native_fusion
+from ..passes.native_linear import native_linear
+from ..passes.native_norm import native_norm
 from ..passes.plan import Pass
 from .base import Device
 
@@ -23,6 +29,18 @@ class Cpu(Device):
         return f"cpu {processor_name()}"
 
     def passes(self, for_compiler: bool) -> list[Pass]:
-        if for_compiler or not onednn.available():
+        if for_compiler:
             return [channels_last]
-        return [onednn.onednn, channels_last]
+        return _native_passes() or ([onednn.onednn] if onednn.available() else []) + [channels_last]
+
+
+def _native_passes() -> list[Pass]:
+    kernels = library.load()
+    if kernels is None:
+        return []
+    operators.use(kernels)
+    speed = calibration.relative_speed(kernels)
+    if speed < calibration.PAYS_WITH_WINOGRAD:
+        return []
+    products: list[Pass] = [native_linear, patch_conv, native_attention] if speed >= calibration.PAYS_AS_IS else []
+    return [winograd, *products, native_norm, native_fusion, channels_last]

@@ -1,0 +1,167 @@
+"""The C kernels as functions of float32 CPU tensors. They take any strides, and return channels-last."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_HUGE_PAGES_FROM = 1 << 20  # elements
+_Strides = ctypes.c_int64 * 9
+_threads = torch.get_num_threads
+_kernels: Any = None
+
+
+def use(library: Any) -> None:
+    global _kernels
+    _kernels = library
+
+
+def panel() -> int:
+    return int(_kernels.panel)
+
+
+def _run(status: int) -> None:
+    if status:
+        raise MemoryError("out of memory: a CPU kernel can't allocate its working space")
+
+
+def _empty(*shape: int) -> Tensor:
+    tensor = torch.empty(shape, dtype=torch.float32, device="cpu")
+    if (count := tensor.numel()) >= _HUGE_PAGES_FROM:
+        _kernels.prefer_huge_pages(tensor.data_ptr(), 4 * count)
+    return tensor
+
+
+def _dense(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.contiguous()
+
+
+def _channels_last(tensor: Tensor) -> Tensor:
+    if tensor.ndim == 4:
+        return tensor.contiguous(memory_format=torch.channels_last)
+    return tensor.movedim(1, -1).contiguous().movedim(-1, 1)
+
+
+def _at(tensor: Tensor | None) -> int | None:
+    """The caller must keep the tensor alive for as long as the address is used."""
+    return None if tensor is None else tensor.data_ptr()
+
+
+def packed_shape(outputs: int, depth: int) -> tuple[int, int, int]:
+    return -(-outputs // panel()), depth, panel()
+
+
+def pack_linear(weight: Tensor) -> Tensor:
+    """Takes a linear weight, or a convolution's for `patch_conv`."""
+    matrix = weight.movedim(1, -1).contiguous().flatten(1)
+    packed = _empty(*packed_shape(*matrix.shape))
+    _kernels.pack_linear(_at(matrix), _at(packed), *matrix.shape, _threads())
+    return packed
+
+
+def pack_winograd(weight: Tensor) -> Tensor:
+    weight, (outputs, channels) = weight.contiguous(), weight.shape[:2]
+    packed = _empty(36, *packed_shape(outputs, channels))
+    _kernels.pack_winograd(_at(weight), _at(packed), outputs, channels, _threads())
+    return packed
+
+
+def linear(
+    x: Tensor, packed: Tensor, bias: Tensor | None, outputs: int, residual: Tensor | None = None, gated: bool = False
+) -> Tensor:
+    x, bias, residual = x.contiguous(), _dense(bias), _dense(residual)
+    *leading, depth = x.shape
+    out = _empty(*leading, outputs)
+    addresses = _at(x), _at(packed), _at(bias), _at(residual), _at(out)
+    _run(_kernels.linear(*addresses, math.prod(leading), outputs, depth, gated, _threads()))
+    return out
+
+
+def _patches(
+    x: Tensor, affine: Tensor | None, activated: bool, doubled: bool, side: int, stride: int, padding: int
+) -> Tensor:
+    x, (batch, channels, height, width) = _channels_last(x), x.shape
+    height, width = height << doubled, width << doubled
+    out = _empty(batch, *((n + 2 * padding - side) // stride + 1 for n in (height, width)), side * side * channels)
+    sizes = batch, height, width, channels
+    _kernels.patches(_at(x), _at(affine), _at(out), *sizes, activated, doubled, side, stride, padding, _threads())
+    return out
+
+
+def patch_conv(
+    x: Tensor,
+    packed: Tensor,
+    bias: Tensor | None,
+    outputs: int,
+    geometry: tuple[int, int, int],
+    affine: Tensor | None = None,
+    activated: bool = False,
+    doubled: bool = False,
+    residual: Tensor | None = None,
+) -> Tensor:
+    """A convolution as a linear layer over patches. `geometry` is the kernel's side, the stride and the padding."""
+    if tuple(geometry) == (1, 1, 0) and affine is None and not doubled:
+        rows = x.permute(0, 2, 3, 1)
+    else:
+        rows = _patches(x, affine, activated, doubled, *geometry)
+    return linear(rows, packed, bias, outputs, None if residual is None else residual.permute(0, 2, 3, 1)).permute(
+        0, 3, 1, 2
+    )
+
+
+def winograd_conv(
+    x: Tensor,
+    packed: Tensor,
+    bias: Tensor | None,
+    outputs: int,
+    affine: Tensor | None = None,
+    activated: bool = False,
+    doubled: bool = False,
+    residual: Tensor | None = None,
+    sample_bias: Tensor | None = None,
+) -> Tensor:
+    x, (batch, channels, height, width) = _channels_last(x), x.shape
+    height, width, bias_row = height << doubled, width << doubled, 0
+    if sample_bias is not None:
+        bias, bias_row = sample_bias.flatten(1) if bias is None else sample_bias.flatten(1) + bias, outputs
+    bias, residual = _dense(bias), None if residual is None else _channels_last(residual)
+    out = _empty(batch, height, width, outputs)
+    addresses = _at(x), _at(affine), _at(packed), _at(bias), _at(residual), _at(out)
+    _run(
+        _kernels.winograd(*addresses, batch, height, width, channels, outputs, bias_row, activated, doubled, _threads())
+    )
+    return out.permute(0, 3, 1, 2)
+
+
+def group_affine(x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, epsilon: float) -> Tensor:
+    x, weight, bias, (batch, channels, *sides) = _channels_last(x), _dense(weight), _dense(bias), x.shape
+    affine = _empty(batch, 2, channels)
+    addresses = _at(x), _at(weight), _at(bias), _at(affine)
+    _run(_kernels.group_affine(*addresses, batch, math.prod(sides), channels, groups, epsilon, _threads()))
+    return affine
+
+
+def apply_affine(x: Tensor, affine: Tensor, activated: bool = False) -> Tensor:
+    if x.ndim != 4:
+        return apply_affine(x.reshape(*x.shape[:2], -1, 1), affine, activated).reshape(x.shape)
+    return _patches(x, affine, activated, False, 1, 1, 0).permute(0, 3, 1, 2)
+
+
+def layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, epsilon: float) -> Tensor:
+    x, weight, bias, size = x.contiguous(), _dense(weight), _dense(bias), x.shape[-1]
+    out = _empty(*x.shape)
+    _kernels.layer_norm(_at(x), _at(weight), _at(bias), _at(out), x.numel() // size, size, epsilon, _threads())
+    return out
+
+
+def attention(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    q, k, v = (part if part.stride(3) == 1 else part.contiguous() for part in (query, key, value))
+    batch, heads, queries, size = q.shape
+    out, strides = _empty(batch, queries, heads, size), _Strides(*q.stride()[:3], *k.stride()[:3], *v.stride()[:3])
+    addresses = _at(q), _at(k), _at(v), _at(out)
+    _run(_kernels.attention(*addresses, strides, batch, heads, queries, k.shape[2], size, scale, _threads()))
+    return out.transpose(1, 2)

@@ -1,0 +1,92 @@
+/* Vectors as wide as this processor's, through the vector extension of GCC and Clang. */
+#pragma once
+#include <stddef.h>
+#include <stdint.h>
+#include <string.h>
+
+#ifndef LANES
+#if defined(__AVX512F__)
+#define LANES 16
+#elif defined(__AVX__)
+#define LANES 8
+#else
+#define LANES 4
+#endif
+#endif
+
+#define INLINE static inline __attribute__((always_inline))
+
+typedef int64_t idx;
+typedef float vec __attribute__((vector_size(4 * LANES)));
+typedef int32_t ivec __attribute__((vector_size(4 * LANES)));
+
+INLINE idx least(idx a, idx b) { return a < b ? a : b; }
+INLINE idx divide_up(idx a, idx b) { return (a + b - 1) / b; }
+INLINE idx round_up(idx a, idx b) { return divide_up(a, b) * b; }
+
+/* The size of equal pieces, each a multiple of `unit` and about `limit` at most, that cover `total`. */
+INLINE idx even_piece(idx total, idx limit, idx unit) { return round_up(divide_up(total, divide_up(total, limit)), unit); }
+
+INLINE vec splat(float x) { return x - (vec){0}; }
+INLINE void store(float *to, vec x) { memcpy(to, &x, sizeof x); }
+
+INLINE vec load(const float *from) {
+    vec x;
+    memcpy(&x, from, sizeof x);
+    return x;
+}
+
+/* These two touch no more than `left` floats. */
+INLINE vec load_some(const float *from, idx left) {
+    if (__builtin_expect(left >= LANES, 1)) return load(from);
+    float part[LANES] = {0};
+    for (idx i = 0; i < left; i++) part[i] = from[i];
+    return load(part);
+}
+
+INLINE void store_some(float *to, vec x, idx left) {
+    if (__builtin_expect(left >= LANES, 1)) return store(to, x);
+    float part[LANES];
+    store(part, x);
+    for (idx i = 0; i < left; i++) to[i] = part[i];
+}
+
+/* The larger of the two; `x` if either is NaN, so that a NaN is never hidden. */
+INLINE vec at_least(vec x, vec floor) {
+#if LANES == 8 && defined(__AVX__)
+    return __builtin_ia32_maxps256(floor, x);
+#else
+    ivec below = x < floor;
+    return (vec)((below & (ivec)floor) | (~below & (ivec)x));
+#endif
+}
+
+INLINE float sum_lanes(vec x) {
+    float total = 0;
+    for (int i = 0; i < LANES; i++) total += x[i];
+    return total;
+}
+
+/* 2 to the x, for x up to 126. It stops at 2^-80, which keeps later products clear of slow denormals. */
+INLINE vec power_of_two(vec x) {
+    const float rounder = 12582912.0f + 127; /* adding 1.5 * 2^23 leaves the nearest integer in the low bits */
+    x = at_least(x, splat(-80));
+    vec shifted = x + rounder, f = x - (shifted - rounder);
+    vec series = f * 1.5403530e-4f + 1.3400432e-3f;
+    series = series * f + 9.6184368e-3f;
+    series = series * f + 5.5503272e-2f;
+    series = series * f + 2.4022648e-1f;
+    series = series * f + 6.9314721e-1f;
+    return (series * f + 1.0f) * (vec)((ivec)shifted << 23);
+}
+
+#define LOG2_E 1.44269504f
+
+INLINE vec silu(vec x) { return x / (1.0f + power_of_two(at_least(x, splat(-60)) * -LOG2_E)); }
+
+/* The exact GELU, with erfc from Abramowitz and Stegun 7.1.26 (absolute error 1.5e-7). */
+INLINE vec gelu(vec x) {
+    vec size = (vec)((ivec)x & 0x7fffffff), t = 1.0f / (1.0f + size * (0.3275911f * 0.70710678f));
+    vec series = (((t * 1.061405429f - 1.453152027f) * t + 1.421413741f) * t - 0.284496736f) * t + 0.254829592f;
+    return at_least(x, splat(0)) - 0.5f * size * t * series * power_of_two(x * x * (-0.5f * LOG2_E));
+}
