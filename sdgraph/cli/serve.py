@@ -34,7 +34,7 @@ _COUNT = click.IntRange(min=1)
 @supervision_flags
 def serve(**flags: Any) -> None:
     """Serve a web page, and the OpenAI and A1111 picture APIs. Graphs are captured unless --backend is eager."""
-    if not all(map(importlib.util.find_spec, ("fastapi", "uvicorn", "prometheus_client"))):
+    if not all(map(importlib.util.find_spec, ("fastapi", "gradio", "prometheus_client", "uvicorn"))):
         raise InputError("the server needs more packages; install them with: pip install 'sdgraph[serve]'")
     from ..jobs.crew import local_cards
     from ..jobs.logs import log_to_stderr

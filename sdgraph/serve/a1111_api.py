@@ -1,0 +1,152 @@
+"""The part of A1111's API that makes pictures, and the lists that its clients ask for first."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import time
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+
+from ..models.spec import Defaults
+from ..pipeline.request import Item, Settings
+from ..sampling.names import SAMPLERS
+from .a1111_canvas import Canvas, prepare
+from .a1111_fields import (
+    SCHEDULERS,
+    Img2Img,
+    Txt2Img,
+    fixed_options,
+    refuse_other_options,
+    refuse_unsupported,
+    sampling,
+)
+from .replies import encoded, wait_for
+from .service import Service, chosen_seed
+from .ticket import Ticket
+
+API = "a1111"
+
+
+def routes(service: Service) -> APIRouter:
+    router, shelf = APIRouter(prefix="/sdapi/v1"), service.shelf
+
+    async def generate(body: Txt2Img, request: Request) -> Response:
+        ticket, canvas = await asyncio.to_thread(_submit, service, body)
+        await wait_for(ticket, service, request)
+        return Response(await asyncio.to_thread(_reply, ticket, body, canvas), media_type="application/json")
+
+    @router.post("/txt2img")
+    async def txt2img(body: Txt2Img, request: Request) -> Response:
+        return await generate(body, request)
+
+    @router.post("/img2img")
+    async def img2img(body: Img2Img, request: Request) -> Response:
+        return await generate(body, request)
+
+    @router.get("/progress")
+    def progress() -> dict[str, Any]:
+        return _progress([ticket for ticket in service.room.tickets() if ticket.api == API])
+
+    @router.post("/interrupt")
+    def interrupt() -> dict[str, Any]:
+        tickets = [ticket for ticket in service.room.tickets() if ticket.api == API]
+        for ticket in [ticket for ticket in tickets if ticket.started] or tickets[:1]:
+            service.room.cancel(ticket)
+        return {}
+
+    @router.get("/samplers")
+    def samplers() -> list[dict[str, Any]]:
+        return [{"name": label, "aliases": [name], "options": {}} for name, label in SAMPLERS.items()]
+
+    @router.get("/schedulers")
+    def schedulers() -> list[dict[str, Any]]:
+        return [{"name": name, "label": label, "aliases": None} for name, label in SCHEDULERS.items()]
+
+    @router.get("/sd-models")
+    def models() -> list[dict[str, Any]]:
+        unknown = {"hash": None, "sha256": None, "config": None}
+        return [{"title": p.name, "model_name": p.stem, "filename": p.name, **unknown} for p in shelf.paths()]
+
+    @router.get("/loras")
+    def loras() -> list[dict[str, Any]]:
+        return [{"name": path.stem, "alias": path.stem, "path": path.name, "metadata": {}} for path in shelf.loras()]
+
+    @router.get("/options")
+    def options() -> dict[str, Any]:
+        return {"sd_model_checkpoint": shelf.current.path.name, **fixed_options(shelf)}
+
+    @router.post("/options")
+    def set_options(given: dict[str, Any]) -> None:
+        refuse_other_options(given, shelf)
+        shelf.current = shelf.find(given.get("sd_model_checkpoint"), "sd_model_checkpoint")
+
+    return router
+
+
+def _submit(service: Service, body: Txt2Img) -> tuple[Ticket, Canvas | None]:
+    refuse_unsupported(body)
+    overrides = body.override_settings or {}
+    refuse_other_options(overrides, service.shelf)
+    model = service.shelf.find(overrides.get("sd_model_checkpoint"), "sd_model_checkpoint")
+    service.check_size(body.width, body.height)
+    side = model.info.defaults.size if model.info else Defaults.size
+    width, height = body.width or side, body.height or side
+    canvas = prepare(body, (width, height), service.limits.side) if isinstance(body, Img2Img) else None
+    settings = Settings(
+        min(Settings.steps, service.limits.steps) if body.steps is None else body.steps,
+        *sampling(body),
+        height=height,
+        width=width,
+        prompt_syntax="a1111",
+        init_image=canvas.picture if canvas else None,
+        mask=canvas.mask if canvas else None,
+        strength=body.denoising_strength if canvas else None,
+    )
+    first = Item(body.prompt, chosen_seed(body.seed), body.negative_prompt or "", body.cfg_scale)
+    return service.submit(API, model, settings, first, body.batch_size * body.n_iter), canvas
+
+
+def _reply(ticket: Ticket, body: Txt2Img, canvas: Canvas | None) -> str:
+    made, settings, first = ticket.finished(), ticket.settings, ticket.items[0]
+    info = {
+        "prompt": first.prompt,
+        "negative_prompt": first.negative_prompt,
+        "seed": first.seed,
+        "all_prompts": [item.prompt for item, _ in made],
+        "all_negative_prompts": [item.negative_prompt for item, _ in made],
+        "all_seeds": [item.seed for item, _ in made],
+        "infotexts": [picture.info["parameters"] for _, picture in made],
+        "width": settings.width,
+        "height": settings.height,
+        "steps": settings.steps,
+        "sampler_name": SAMPLERS[str(settings.sampler)],
+        "cfg_scale": first.scale,
+        "denoising_strength": settings.strength,
+        "batch_size": body.batch_size,
+        "sd_model_name": ticket.model.path.stem,
+        "sd_model_hash": ticket.model.hash.get(),
+        "index_of_first_image": 0,
+        "interrupted": ticket.cancelled,
+    }
+    parameters = body.model_dump()
+    if isinstance(body, Img2Img) and not body.include_init_images:
+        parameters |= {"init_images": None, "mask": None}
+    images = [encoded(canvas.finish(picture) if canvas else picture) for _, picture in made if body.send_images]
+    return json.dumps({"images": images, "parameters": parameters, "info": json.dumps(info)})
+
+
+def _progress(tickets: list[Ticket]) -> dict[str, Any]:
+    """That of the oldest request."""
+    fraction, seconds, step = 0.0, 0.0, (0, 0)
+    if tickets and (started := tickets[0].started):
+        fraction, seconds, step = tickets[0].progress, time.monotonic() - started, tickets[0].step
+    state = {"skipped": False, "interrupted": False, "job": "", "job_no": 0, "job_count": len(tickets)}
+    return {
+        "progress": fraction,
+        "eta_relative": seconds / fraction - seconds if fraction else 0.0,
+        "state": {**state, "sampling_step": step[0], "sampling_steps": step[1]},
+        "current_image": None,
+        "textinfo": None,
+    }

@@ -1,0 +1,148 @@
+"""The web page."""
+
+from __future__ import annotations
+
+import asyncio
+import shutil
+import tempfile
+from collections import deque
+from collections.abc import AsyncIterator
+from pathlib import Path
+from typing import Any
+
+import gradio as gr
+from fastapi import FastAPI
+
+from .._errors import SdgraphError
+from ..jobs.outputs import png_bytes
+from ..models.spec import Defaults
+from ..pipeline.request import Item, Settings
+from ..sampling.names import SAMPLERS
+from .service import Service, chosen_seed
+from .ticket import Ticket
+
+_KEPT_FILES, _GALLERY_LENGTH = 512, 48
+_UPDATE_SECONDS, _PANEL_SECONDS = 0.2, 2
+_STAGE_COLUMNS = ["Device", "Stage", "Backend", "Captures", "Replays", "Eager calls", "Input shapes"]
+_FALLBACK_COLUMNS = ["Device", "Stage", "From", "To", "Error", "Fix"]
+
+Shown = list[tuple[str, str]]  # the gallery: files and their captions
+
+
+class _Actions:
+    """Gradio's own queue only carries the events; the pictures wait in the server's queue like any others."""
+
+    def __init__(self, service: Service, folder: Path) -> None:
+        self._service, self._folder = service, folder
+        self._tickets: dict[Ticket, str | None] = {}  # and the visitor that each is for
+        self._files: deque[Path] = deque()
+
+    async def generate(
+        self,
+        request: gr.Request,
+        prompt: str,
+        negative: str,
+        width: int | None,
+        height: int | None,
+        steps: int,
+        sampler: str,
+        scale: float | None,
+        seed: int | None,
+        count: int | None,
+        shown: Shown,
+    ) -> AsyncIterator[tuple[Any, Any, Any]]:
+        service = self._service
+        try:
+            settings = Settings(steps, sampler, width=width, height=height, prompt_syntax="a1111")
+            first = Item(prompt, chosen_seed(seed), negative, scale)
+            ticket = service.submit("page", service.shelf.current, settings, first, 1 if count is None else count)
+        except SdgraphError as error:
+            yield str(error), gr.skip(), gr.skip()
+            return
+        self._tickets[ticket] = request.session_hash
+        try:
+            while not ticket.done.done():
+                done, total = ticket.step
+                working = f"{ticket.progress:.0%}, step {done} of {total}" if total else "Starting"
+                yield working if ticket.started else "Waiting for a worker", gr.skip(), gr.skip()
+                await asyncio.sleep(_UPDATE_SECONDS)
+        finally:
+            service.room.cancel(ticket)
+            del self._tickets[ticket]
+        fresh = await asyncio.to_thread(self._save, ticket)
+        shown = [entry for entry in [*fresh, *shown] if Path(entry[0]).exists()][:_GALLERY_LENGTH]
+        yield str(ticket.done.exception() or ("Cancelled" if ticket.cancelled else "Done")), shown, shown
+
+    def cancel(self, request: gr.Request) -> None:
+        for ticket, visitor in list(self._tickets.items()):
+            if visitor == request.session_hash:
+                self._service.room.cancel(ticket)
+
+    def panel(self) -> tuple[list[list[Any]], list[list[Any]]]:
+        workers = self._service.status()["workers"]
+
+        def rows(kind: str, *keys: str) -> list[list[Any]]:
+            return [[worker["device"], *(entry[key] for key in keys)] for worker in workers for entry in worker[kind]]
+
+        return (
+            rows("stages", "stage", "backend", "captures", "replays", "eager_calls", "shape"),
+            rows("fallbacks", "stage", "from", "to", "error", "fix"),
+        )
+
+    def _save(self, ticket: Ticket) -> Shown:
+        saved = []
+        for item, picture in ticket.finished():
+            path = Path(tempfile.mkdtemp(dir=self._folder)) / f"seed-{item.seed}.png"
+            path.write_bytes(png_bytes(picture, parameters=picture.info["parameters"]))
+            saved.append((str(path), f"seed {item.seed}"))
+            self._files.append(path)
+            if len(self._files) > _KEPT_FILES:
+                shutil.rmtree(self._files.popleft().parent, ignore_errors=True)
+        return saved
+
+
+def mount(app: FastAPI, service: Service, folder: Path) -> None:
+    """`folder` must be Gradio's own temporary folder, or it would keep a copy of each picture."""
+    actions, info, limits = _Actions(service, folder), service.shelf.first.info, service.limits
+    defaults = info.defaults if info else Defaults()
+    with gr.Blocks(title="sdgraph", analytics_enabled=False) as page:
+        gr.Markdown("# sdgraph")
+        with gr.Row():
+            with gr.Column():
+                hint = f"This model knows only: {' '.join(defaults.vocabulary)}" if defaults.vocabulary else None
+                prompt = gr.Textbox(defaults.prompt, label="Prompt", info=hint, elem_id="prompt")
+                negative = gr.Textbox("", label="Negative prompt")
+                with gr.Row():
+                    width = _number(info and defaults.size, "Width", step=64)
+                    height = _number(info and defaults.size, "Height", step=64)
+                    steps = _number(min(20, limits.steps), "Steps")
+                    count = _number(1, "Pictures")
+                with gr.Row():
+                    choices = [(label, name) for name, label in SAMPLERS.items()]
+                    sampler = gr.Dropdown(choices, value=defaults.sampler, label="Sampler")
+                    scale = gr.Number(info and defaults.scale, label="Guidance", step=0.5, min_width=100)
+                    seed = _number(-1, "Seed", " (-1 is random)")
+                with gr.Row():
+                    start = gr.Button("Generate", variant="primary", elem_id="generate")
+                    stop = gr.Button("Cancel", elem_id="cancel")
+                status = gr.Textbox("", label="Progress", interactive=False, elem_id="status")
+            gallery = gr.Gallery(
+                label="Pictures", columns=3, interactive=False, buttons=["download", "fullscreen"], elem_id="gallery"
+            )
+        stages = gr.Dataframe(headers=_STAGE_COLUMNS, label="Stages", interactive=False, elem_id="stages")
+        fallbacks = gr.Dataframe(
+            headers=_FALLBACK_COLUMNS, label="Fallbacks", interactive=False, wrap=True, elem_id="fallbacks"
+        )
+        shown = gr.State([])
+        quiet: dict[str, Any] = {"show_progress": "hidden", "api_visibility": "private", "concurrency_limit": None}
+        inputs = [prompt, negative, width, height, steps, sampler, scale, seed, count, shown]
+        gr.on([start.click, prompt.submit], actions.generate, inputs, [status, gallery, shown], **quiet)
+        stop.click(actions.cancel, **quiet)
+        gr.on([page.load, gr.Timer(_PANEL_SECONDS).tick], actions.panel, None, [stages, fallbacks], **quiet)
+        page.unload(actions.cancel)
+    theme = gr.themes.Default(font=["system-ui", "sans-serif"], font_mono=["ui-monospace", "monospace"])
+    gr.mount_gradio_app(app, page, "/", theme=theme, ssr_mode=False, footer_links=[], enable_monitoring=False)
+
+
+def _number(value: Any, label: str, note: str = "", step: int = 1) -> gr.Number:
+    return gr.Number(value, label=label + note, precision=0, step=step, min_width=100, elem_id=label.lower())
