@@ -1,0 +1,62 @@
+"""Stands in for the server's workers: it paints each picture in a colour that is its seed."""
+
+import threading
+
+from PIL import Image
+
+from sdgraph._errors import InputError, SdgraphError
+from sdgraph.jobs.supervisor import CancelledError
+from sdgraph.models.locate import locate
+from sdgraph.pipeline.options import ModelInfo
+
+
+def seed_of(picture):
+    return int.from_bytes(bytes(picture.convert("RGB").getpixel((0, 0))), "big")
+
+
+class Studio:
+    """Call it as CardWorker. While `open` is clear, every render stays at its first step."""
+
+    def __init__(self):
+        self.open, self.requests, self.painters, self.broken = threading.Event(), [], [], set()
+        self.fallbacks = []
+        self.open.set()
+
+    def __call__(self, card, options, supervision, report_folder):
+        self.painters.append(Painter(self, card.name, options))
+        return self.painters[-1]
+
+
+class Painter:
+    pid = None
+
+    def __init__(self, studio, device, options):
+        self.studio, self.device, self.options, self.cancelled = studio, device, options, False
+
+    def start(self):
+        demo = locate(None, None)
+        return ModelInfo.of(demo.spec, locate(self.options.ckpt, None).path, self.options)
+
+    def render(self, request, progress=None):
+        self.cancelled = False
+        self.studio.requests.append(request)
+        while not self.studio.open.wait(0.01):
+            if progress:
+                progress(1, request.settings.steps)
+            if self.cancelled:
+                raise CancelledError("cancelled")
+        if self.device in self.studio.broken:
+            raise SdgraphError("the card is broken")
+        if any(item.prompt == "poison" for item in request.items):
+            raise InputError("a bad prompt")
+        colours = [tuple((item.seed % 2**24).to_bytes(3, "big")) for item in request.items]
+        return [Image.new("RGB", request.settings.size, colour) for colour in colours]
+
+    def cancel(self):
+        self.cancelled = True
+
+    def report(self):
+        return {"device": self.device, "stages": [], "fallbacks": self.studio.fallbacks, "restarts": []}
+
+    def close(self):
+        self.cancelled = True

@@ -1,0 +1,91 @@
+"""Servers on loopback for the tests: in this process with painted pictures, or the real command."""
+
+import base64
+import contextlib
+import io
+import re
+import socket
+import subprocess
+import sys
+import threading
+import time
+from types import SimpleNamespace
+from unittest import mock
+
+import httpx
+import uvicorn
+from PIL import Image
+
+from sdgraph.jobs.cards import Card
+from sdgraph.jobs.supervision import Supervision
+from sdgraph.pipeline.options import ModelOptions
+from sdgraph.serve.access import Access
+from sdgraph.serve.app import make_app
+from sdgraph.serve.limits import Limits
+from sdgraph.serve.service import Service
+from sdgraph.serve.shelf import Shelf
+from tests.doubles.painter import Studio
+
+
+def until(condition, seconds=300):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.01)
+    return value
+
+
+def decoded(text):
+    return Image.open(io.BytesIO(base64.b64decode(text)))
+
+
+@contextlib.contextmanager
+def painted_server(
+    devices=("cpu",), shapes=(), key=None, ckpt_dir=None, lora_dir=None, page=None, held=False, **limits
+):
+    studio, shelf = Studio(), Shelf(ModelOptions(lora_dir=lora_dir), ckpt_dir)
+    if held:
+        studio.open.clear()
+    with mock.patch("sdgraph.serve.lane.CardWorker", studio), socket.create_server(("127.0.0.1", 0)) as listener:
+        cards = [Card(name, name, {}) for name in devices]
+        service = Service(shelf, cards, Supervision(), list(shapes), Limits(**limits))
+        app = make_app(service, Access("127.0.0.1", key))
+        if page:
+            page(app, service)
+        server = uvicorn.Server(uvicorn.Config(app, log_level="warning", ws="none", timeout_graceful_shutdown=1))
+        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+        service.start(on_failure=lambda: None)
+        thread.start()
+        until(lambda: server.started and (held or service.status()["status"] == "ready"))
+        studio.requests.clear()
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        try:
+            with httpx.Client(base_url=url, timeout=60, trust_env=False, verify=False) as http:
+                yield SimpleNamespace(url=url, http=http, studio=studio, service=service)
+        finally:
+            service.close()
+            server.should_exit = True
+            thread.join()
+
+
+@contextlib.contextmanager
+def real_server(folder, *flags):
+    log = folder / "server.log"
+    with log.open("w") as output:
+        process = subprocess.Popen([sys.executable, "-m", "sdgraph", "serve", "--port", "0", *flags], stderr=output)
+
+    def alive():
+        assert process.poll() is None, log.read_text()
+        return True
+
+    try:
+        url = until(lambda: alive() and re.search(r"serving on (\S+)\n", log.read_text()))[1]
+        with httpx.Client(base_url=url, timeout=300, trust_env=False) as http:
+            until(lambda: time.sleep(0.2) or (alive() and http.get("/health").status_code == 200))
+            yield SimpleNamespace(url=url, http=http, process=process, log=log)
+    finally:
+        process.terminate()
+        try:
+            process.wait(60)
+        finally:
+            process.kill()

@@ -1,0 +1,125 @@
+"""`sdgraph serve` itself, with the demo model and real workers."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import openai
+import psutil
+import pytest
+import webuiapi
+
+import sdgraph
+from sdgraph._paths import bundled
+from tests.browsing import Page, chromium
+from tests.serving import decoded, real_server, until
+
+pytestmark = pytest.mark.slow
+
+SHARED = {"steps": 6, "width": 64, "height": 64}
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("server")
+    shutil.copy(bundled("ckpt", "demo.safetensors"), folder / "twin.safetensors")
+    shutil.copy(bundled("configs", "demo.yaml"), folder / "twin.yaml")
+    flags = ("--warm", "64x64", "--batch_sizes", "1,4", "--device", "cpu", "--step_timeout", "8", "--strict")
+    with real_server(folder, *flags, "--ckpt_dir", str(folder)) as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def eager():
+    return sdgraph.load(device="cpu", use_graph=False)
+
+
+def worker(server):
+    return server.http.get("/report").json()["workers"][0]
+
+
+def assert_same(picture, expected):
+    assert np.abs(np.asarray(picture, int) - np.asarray(expected, int)).max() <= 1  # rounding
+
+
+def test_a_shared_batch_gives_each_its_own_picture_without_capturing(server, eager):
+    asks = [(f"a {colour} circle", seed, 2 + seed % 3) for seed, colour in enumerate(["red", "blue", "green"] * 3)]
+
+    def ask(prompt, seed, scale):
+        body = {"prompt": prompt, "seed": seed, "cfg_scale": scale, "sampler_name": "Euler a", **SHARED}
+        return decoded(server.http.post("/sdapi/v1/txt2img", json=body).json()["images"][0])
+
+    captures, process = [stage["captures"] for stage in worker(server)["stages"]], psutil.Process(worker(server)["pid"])
+    process.suspend()
+    with ThreadPoolExecutor(len(asks)) as pool:
+        replies = [pool.submit(ask, *one) for one in asks]
+        until(lambda: server.http.get("/sdapi/v1/progress").json()["state"]["job_count"] == len(asks))
+        process.resume()
+    for reply, (prompt, seed, scale) in zip(replies, asks, strict=True):
+        assert_same(reply.result(), eager(prompt, seed=seed, scale=scale, sampler="euler_a", **SHARED)[0])
+    stages = worker(server)["stages"]
+    assert [stage["captures"] for stage in stages] == captures
+    assert all(stage["replays"] and not stage["eager_calls"] for stage in stages)
+    assert 'sdgraph_batches_total{size="4"}' in server.http.get("/metrics").text
+
+
+def test_public_clients_get_the_librarys_pictures(server, eager):
+    client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0)
+    extra, pid = {"seed": 3, "num_inference_steps": 6}, worker(server)["pid"]
+    picture = decoded(
+        client.images.generate(prompt="red", model="twin", size="64x64", extra_body=extra).data[0].b64_json
+    )
+    assert_same(picture, eager("red", seed=3, **SHARED)[0])
+    assert "Model: twin," in picture.info["parameters"]
+    webui = webuiapi.WebUIApi(baseurl=f"{server.url}/sdapi/v1", sampler="Euler")
+    redrawn = webui.img2img([picture], prompt="blue", seed=4, denoising_strength=0.5, **SHARED).image
+    assert_same(redrawn, eager("blue", seed=4, scale=7, sampler="euler", init_image=picture, strength=0.5, **SHARED)[0])
+    assert worker(server)["pid"] == pid, "a model of the same architecture keeps the worker and its graphs"
+
+
+def test_the_page_shows_pictures_and_backends(server, tmp_path):
+    with chromium(tmp_path) as browser:
+        page = Page(browser, server.url)
+        page.fill(seed=1, **SHARED)
+        page.click("#generate")
+        until(lambda: page.status == "Done" and page.all("#gallery img"), 120)
+        until(
+            lambda: (
+                "unet_step" in page.text("#stages") and worker(server)["stages"][0]["backend"] in page.text("#stages")
+            )
+        )
+        assert page.hosts_asked() == {server.url.removeprefix("http://")}
+
+
+@pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "hung"])
+def test_a_lost_worker_costs_no_request(server, eager, fate):
+    before, body = worker(server), {"prompt": "red", "seed": 9, **SHARED, "steps": 60}
+    with ThreadPoolExecutor(1) as pool:
+        reply = pool.submit(server.http.post, "/sdapi/v1/txt2img", json=body)
+        until(lambda: server.http.get("/sdapi/v1/progress").json()["progress"])
+        os.kill(before["pid"], fate)
+    expected = eager("red", seed=9, scale=7, sampler="euler", **SHARED | {"steps": 60})[0]
+    assert_same(decoded(reply.result().json()["images"][0]), expected)
+    assert len(worker(server)["restarts"]) == len(before["restarts"]) + 1
+
+
+def test_a_port_in_use_is_bad_input(server):
+    command = [sys.executable, "-m", "sdgraph", "serve", "--port", server.url.rpartition(":")[2]]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert done.returncode == 2 and "choose another --port" in done.stderr
+
+
+def test_the_server_has_no_torch_and_finishes_its_requests_when_stopped(server):
+    assert "libtorch" not in Path(f"/proc/{server.process.pid}/maps").read_text()
+    pid = worker(server)["pid"]
+    with ThreadPoolExecutor(1) as pool:
+        reply = pool.submit(server.http.post, "/sdapi/v1/txt2img", json=SHARED | {"steps": 60})
+        until(lambda: server.http.get("/sdapi/v1/progress").json()["progress"])
+        server.process.terminate()
+    assert len(reply.result().json()["images"]) == 1
+    assert server.process.wait(60) == 0 and not psutil.pid_exists(pid)
