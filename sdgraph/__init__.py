@@ -12,14 +12,19 @@ from ._errors import CaptureError, InputError, SdgraphError
 
 if TYPE_CHECKING:
     from .jobs.library import load
-    from .pipeline.accelerate import accelerate
+    from .pipeline.accelerate import accelerate, decelerate
     from .runtime.runner import GraphRunner
 
 __version__ = "0.1.0"
-__all__ = ["CaptureError", "GraphRunner", "InputError", "SdgraphError", "accelerate", "load"]
+__all__ = ["CaptureError", "GraphRunner", "InputError", "SdgraphError", "accelerate", "decelerate", "load"]
 
 # Imported on first use: torch takes seconds, and Gaudi's variables must be set before it.
-_HOMES = {"load": ".jobs.library", "accelerate": ".pipeline.accelerate", "GraphRunner": ".runtime.runner"}
+_HOMES = {
+    "load": ".jobs.library",
+    "accelerate": ".pipeline.accelerate",
+    "decelerate": ".pipeline.accelerate",
+    "GraphRunner": ".runtime.runner",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,0 +1,32 @@
+"""Whole pictures from the demo model, 50 steps at batch 1: work that is bound by dispatch."""
+
+import json
+
+import numpy as np
+import torch._inductor.config  # noqa: F401
+from contenders import frozen_compile
+from peers import interleave
+from stock_pipeline import StockPipeline
+
+import sdgraph
+
+PROMPT, STEPS, SCALE, SIZE = "a red circle on a white background", 50, 2.0, 128
+
+
+def main():
+    stock = StockPipeline("ckpt/demo.safetensors", "configs/demo.yaml")
+    calls = {"stock": lambda: stock(PROMPT, STEPS, SCALE, SIZE)}
+    for backend in ("fx", "compile"):
+        pipe = sdgraph.load(device="cpu", backend=backend, strict=True)
+        calls[f"sdgraph {backend}"] = lambda pipe=pipe: pipe(PROMPT, steps=STEPS, scale=SCALE)
+    pictures = {name: np.asarray(call()[0], float) for name, call in calls.items()}
+    compiled = stock.compiled(frozen_compile)  # last: freezing is a global setting
+    calls["torch.compile"] = lambda: compiled(PROMPT, STEPS, SCALE, SIZE)
+    pictures["torch.compile"] = np.asarray(calls["torch.compile"]()[0], float)
+    for name, seconds in interleave(calls, 9).items():
+        apart = np.abs(pictures[name] - pictures["stock"]).max()
+        print(json.dumps({"work": "demo", "runtime": name, "seconds": seconds, "most_levels_from_stock": apart}))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,87 @@
+"""Times one backend. Each runs in a process of its own, so that peak memory is its own too."""
+
+from __future__ import annotations
+
+import os
+import statistics
+import tempfile
+import time
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+from ..jobs.logs import log_to_stderr
+from ..pipeline.options import ModelOptions
+from ..runtime.disk_cache import DiskCache
+
+STAGES = ("text_encoder", "unet_step", "vae_decode")
+_NOT_ARTIFACTS = ("verdict", "speed", "kernels", "vendor", "hash")
+
+
+@dataclass(frozen=True)
+class Workload:
+    width: int | None
+    height: int | None
+    batch: int
+    steps: int
+    repeats: int
+
+
+class _Stopwatch:
+    """Splits a run's time by stage. Each stage ends by reading its result, so a device has caught up."""
+
+    def __init__(self) -> None:
+        self.seconds, self._stage, self._since = Counter[str](), "", time.perf_counter()
+
+    def enter(self, stage: str) -> None:
+        now = time.perf_counter()
+        self.seconds[self._stage] += now - self._since  # type: ignore[assignment]
+        self._stage, self._since = stage, now
+
+
+def measure(options: ModelOptions, work: Workload) -> dict[str, Any]:
+    """The cache starts empty, so the capture time is a first run's."""
+    log_to_stderr()
+    with tempfile.TemporaryDirectory(prefix="sdgraph-bench-") as cache:
+        os.environ["SDGRAPH_CACHE_DIR"] = cache
+        from ..runtime.runner import GraphRunner
+
+        runner = GraphRunner(options.device, options.backend, options.strict)
+        from ..pipeline.pipeline import Pipeline
+
+        pipe = Pipeline(options, runner)
+        shape: dict[str, Any] = {"width": work.width, "height": work.height, "n_samples": work.batch}
+        pipe(steps=1, **shape)
+        runs = []
+        for _ in range(work.repeats):
+            watch = _Stopwatch()
+            pipe._stages.on_enter = watch.enter
+            pictures = pipe(steps=work.steps, **shape)
+            watch.enter("")
+            runs.append(watch.seconds)
+        report, entries = runner.report(), DiskCache().entries()
+    stages = {}
+    for record in report["stages"]:
+        name = record["stage"]
+        calls = (record["replays"] + record["eager_calls"] + record["captures"]) // (work.repeats + 1)
+        stored = [e.size for e in entries if e.kind not in _NOT_ARTIFACTS and e.label.startswith(name)]
+        stages[name] = {
+            "backend": record["backend"],
+            "seconds": statistics.median(run[name] for run in runs) / (work.steps if name == "unet_step" else calls),
+            "capture_seconds": record["capture_seconds"],
+            "operators": record.get("dispatches") or record.get("operators"),
+            "artifact_bytes": record.get("binary_bytes") or sum(stored),
+            "error_against_eager": record["error_against_eager"],
+        }
+    return {
+        "backend": options.backend,
+        "device": runner._device.description,
+        "dtype": str(pipe._model.unet.dtype).removeprefix("torch."),
+        "shape": "{}x{}x{}".format(*pictures[0].size, work.batch),
+        "steps": work.steps,
+        "image_seconds": statistics.median(run.total() for run in runs) / work.batch,
+        "capture_seconds": sum(stage["capture_seconds"] for stage in stages.values()),
+        "peak_memory_bytes": runner._device.peak_memory(),
+        "stages": stages,
+        "fallbacks": report["fallbacks"],
+    }

@@ -1,0 +1,60 @@
+"""Full-size checkpoints with random weights: they cost what trained ones do, and draw noise."""
+
+from __future__ import annotations
+
+import math
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+
+from .._paths import bundled
+from ..models import keymap
+from ..models.config import read_config
+from ..models.networks import build_unet, build_vae
+from ..models.spec import ModelSpec
+from ..models.text_encoder import build_clip
+from ..models.tokenizer import END
+
+# Each model's yaml, and its text encoders' width and depth.
+MODELS = {
+    "sd15": ("v1-inference.yaml", [(768, 12)]),
+    "sd21": ("v2-inference-v.yaml", [(1024, 24)]),
+    "sdxl": ("sd_xl_base.yaml", [(768, 12), (1280, 32)]),
+}
+
+
+def config_of(name: str) -> Path:
+    return bundled("configs", f"stable-diffusion/{MODELS[name][0]}")
+
+
+def shapes(spec: ModelSpec, text_sizes: list[tuple[int, int]]) -> dict[str, tuple[int, ...]]:
+    """Every weight's name in the original layout, and its shape."""
+    with torch.device("meta"):
+        unet, vae = build_unet(spec.unet).state_dict(), build_vae(spec.vae).state_dict()
+        clips = [build_clip(width, depth, 4 * width, END + 1, False).state_dict() for width, depth in text_sizes]
+    found = {keymap.UNET_PREFIX + keymap.unet_key(key, spec.unet): tuple(t.shape) for key, t in unet.items()}
+    for key, tensor in vae.items():
+        found[keymap.VAE_PREFIX + keymap.vae_key(key, spec.vae)] = (*tensor.shape, *(1, 1) * (tensor.ndim == 2))
+    for index, (text, clip) in enumerate(zip(spec.text, clips, strict=True)):
+        prefix = f"conditioner.embedders.{index}." if spec.family == "sdxl" else "cond_stage_model."
+        for key, tensor in clip.items():
+            if text.kind == "clip":
+                found[f"{prefix}transformer.text_model.{key}"] = tuple(tensor.shape)
+            else:
+                name, third = keymap.open_clip_key(key)
+                found[f"{prefix}model.{name}"] = (len(tensor) * (1 if third is None else 3), *tensor.shape[1:])
+        if text.pooled:
+            found[f"{prefix}model.text_projection"] = (text_sizes[index][0],) * 2
+    return found
+
+
+def write_seeded(name: str, path: Path) -> None:
+    generator, weights = torch.Generator().manual_seed(0), {}
+    dtype = torch.float16 if name == "sdxl" else torch.float32  # as they are published
+    for key, shape in shapes(read_config(config_of(name)), MODELS[name][1]).items():
+        reach = math.sqrt(3 / math.prod(shape[1:])) if len(shape) > 1 else 0.1
+        reach *= 0.05 if key.endswith("post_quant_conv.weight") else 1  # undenoised latents are large
+        mean = float(len(shape) == 1 and key.endswith(".weight"))
+        weights[key] = torch.empty(shape).uniform_(mean - reach, mean + reach, generator=generator).to(dtype)
+    save_file(weights, path)
