@@ -147,3 +147,19 @@ def test_ray_restarts_killed_actors_and_stays_on_loopback(single, tmp_path):
     if can_watch:
         addresses = set(re.findall(r'(?:inet_addr\(|AF_INET6, )"([^"]+)"', calls.read_text()))
         assert addresses and addresses <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
+
+
+@pytest.mark.slow
+def test_joining_a_running_cluster(single, tmp_path, monkeypatch):
+    monkeypatch.setenv("RAY_AUTH_MODE", "token")
+    code = (
+        "from sdgraph.jobs.ray_cluster import connect; connect('local')\n"
+        "import ray, sys; print(ray.get_runtime_context().gcs_address, flush=True); sys.stdin.read()"
+    )
+    with subprocess.Popen([sys.executable, "-c", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as cluster:
+        address = cluster.stdout.readline().decode().strip()
+        assert address.startswith("127.0.0.1:")
+        with txt2img(tmp_path, "--ray", address, "--device", "cpu"):
+            pass
+    assert files(tmp_path) == single
+    assert json.loads((tmp_path / "report.json").read_text())["workers"] == [{"device": "cpu", "images": PICTURES}]

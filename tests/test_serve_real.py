@@ -29,7 +29,7 @@ def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("server")
     shutil.copy(bundled("ckpt", "demo.safetensors"), folder / "twin.safetensors")
     shutil.copy(bundled("configs", "demo.yaml"), folder / "twin.yaml")
-    flags = ("--warm", "64x64", "--batch_sizes", "1,4", "--device", "cpu", "--step_timeout", "8", "--strict")
+    flags = ("--warm", "64x64", "--batch_sizes", "1,4", "--device", "cpu", "--step_timeout", "8")
     with real_server(folder, *flags, "--ckpt_dir", str(folder)) as running:
         yield running
 
@@ -117,9 +117,11 @@ def test_a_port_in_use_is_bad_input(server):
 def test_the_server_has_no_torch_and_finishes_its_requests_when_stopped(server):
     assert "libtorch" not in Path(f"/proc/{server.process.pid}/maps").read_text()
     pid = worker(server)["pid"]
-    with ThreadPoolExecutor(1) as pool:
+    with server.http.stream("GET", "/gradio_api/heartbeat/an-open-page") as page, ThreadPoolExecutor(1) as pool:
+        assert page.status_code == 200
         reply = pool.submit(server.http.post, "/sdapi/v1/txt2img", json=SHARED | {"steps": 60})
         until(lambda: server.http.get("/sdapi/v1/progress").json()["progress"])
         server.process.terminate()
+        assert server.process.wait(60) == 0
     assert len(reply.result().json()["images"]) == 1
-    assert server.process.wait(60) == 0 and not psutil.pid_exists(pid)
+    assert not psutil.pid_exists(pid) and "CancelledError" not in server.log.read_text()

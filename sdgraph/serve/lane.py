@@ -8,7 +8,7 @@ from typing import Any
 
 from PIL import Image
 
-from .._errors import InputError
+from .._errors import SdgraphError
 from ..jobs.cards import Card
 from ..jobs.crew import CardWorker
 from ..jobs.supervision import Supervision
@@ -72,7 +72,7 @@ class Lane:
     def _swap_weights(self, model: Model) -> bool:
         """This keeps the graphs. It takes the same architecture, and no --config, which would carry over."""
         if self._worker.pid and not (model.options.config or self._model.options.config):
-            with contextlib.suppress(InputError):
+            with contextlib.suppress(SdgraphError):
                 self._worker.change_weights("load_weights", str(model.path), None)
                 return True
         return False

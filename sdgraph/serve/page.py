@@ -113,14 +113,14 @@ def mount(app: FastAPI, service: Service, folder: Path) -> None:
                 prompt = gr.Textbox(defaults.prompt, label="Prompt", info=hint, elem_id="prompt")
                 negative = gr.Textbox("", label="Negative prompt")
                 with gr.Row():
-                    width = _number(info and defaults.size, "Width", step=64)
-                    height = _number(info and defaults.size, "Height", step=64)
+                    width = _number(defaults.size if info else None, "Width", step=64)
+                    height = _number(defaults.size if info else None, "Height", step=64)
                     steps = _number(min(20, limits.steps), "Steps")
                     count = _number(1, "Pictures")
                 with gr.Row():
                     choices = [(label, name) for name, label in SAMPLERS.items()]
                     sampler = gr.Dropdown(choices, value=defaults.sampler, label="Sampler")
-                    scale = gr.Number(info and defaults.scale, label="Guidance", step=0.5, min_width=100)
+                    scale = gr.Number(defaults.scale if info else None, label="Guidance", step=0.5, min_width=100)
                     seed = _number(-1, "Seed", " (-1 is random)")
                 with gr.Row():
                     start = gr.Button("Generate", variant="primary", elem_id="generate")
@@ -140,9 +140,10 @@ def mount(app: FastAPI, service: Service, folder: Path) -> None:
         stop.click(actions.cancel, **quiet)
         gr.on([page.load, gr.Timer(_PANEL_SECONDS).tick], actions.panel, None, [stages, fallbacks], **quiet)
         page.unload(actions.cancel)
+    page.queue(max_size=limits.queue)
     theme = gr.themes.Default(font=["system-ui", "sans-serif"], font_mono=["ui-monospace", "monospace"])
     gr.mount_gradio_app(app, page, "/", theme=theme, ssr_mode=False, footer_links=[], enable_monitoring=False)
 
 
-def _number(value: Any, label: str, note: str = "", step: int = 1) -> gr.Number:
+def _number(value: int | None, label: str, note: str = "", step: int = 1) -> gr.Number:
     return gr.Number(value, label=label + note, precision=0, step=step, min_width=100, elem_id=label.lower())

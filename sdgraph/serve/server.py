@@ -19,7 +19,7 @@ from .service import Service
 
 log = logging.getLogger("sdgraph")
 
-_LAST_REPLIES_SECONDS = 5
+_LAST_REPLIES_SECONDS = 30
 
 
 class _Server(uvicorn.Server):
@@ -33,6 +33,11 @@ class _Server(uvicorn.Server):
             log.info("finishing %d requests; Ctrl-C stops at once", open_requests)
         while self.service.room.tickets() and not self.force_exit:
             await asyncio.sleep(0.1)
+        await asyncio.to_thread(self.service.close)
+        for connection in list(self.server_state.connections):  # an open page's event streams never end
+            if (getattr(connection, "scope", None) or {}).get("path", "").startswith("/gradio_api/"):
+                connection.transport.close()
+        await asyncio.sleep(0.1)
         await super().shutdown(sockets)
 
 
@@ -50,6 +55,7 @@ def run(service: Service, access: Access, port: int) -> None:
         service.start(on_failure=lambda: setattr(server, "should_exit", True))
         # Gradio reads these at import, which takes seconds that the workers can use.
         os.environ.update(GRADIO_ANALYTICS_ENABLED="False", GRADIO_TEMP_DIR=folder)
+        os.environ["GRADIO_ANALYTICS_MAX_EVENTS"] = "100"  # it summarises them all after each event, shown or not
         from .page import mount
 
         mount(app, service, Path(folder))
