@@ -9,7 +9,9 @@ $(VENDORS)/.installed: setup.cfg vendors.mk
 	touch $@
 
 # The import comes first: a vendor that does not load must fail, not skip its tests.
+# pytest runs twice, since XLA and the lazy device can't share a process.
 .PHONY: test-vendors
 test-vendors: $(VENDORS)/.installed
 	PJRT_DEVICE=CPU $(VENDORS)/bin/python -c "import torch_xla, iree.turbine.aot"
-	PJRT_DEVICE=CPU $(VENDORS)/bin/python -m pytest -m "vendor or not slow"
+	PJRT_DEVICE=CPU $(VENDORS)/bin/python -m pytest -m vendor
+	PJRT_DEVICE=CPU $(VENDORS)/bin/python -m pytest -m "not slow and not vendor"

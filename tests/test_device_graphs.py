@@ -118,6 +118,7 @@ def test_a_sync_that_only_the_driver_sees_is_cleaned_up(monkeypatch):
     runner = sdgraph.GraphRunner("cuda", "cuda:plain")
     assert runner.wrap(lambda x: x.nonzero())(torch.tensor([0, 4])).tolist() == [[1]]
     card.assert_clean()
+    assert not card.generator_is_capturing
     assert "not permitted when stream is capturing" in runner.report()["fallbacks"][0]["error"]
 
 
@@ -249,6 +250,16 @@ def test_a_program_is_kept_unchecked_when_eager_has_no_memory(monkeypatch, empty
         result = runner.wrap(module)(x)
     torch.testing.assert_close(result, module(x))
     assert runner.report()["stages"][0]["check"] == "unchecked"
+
+
+@pytest.mark.parametrize("device", ["hpu", "tt"])
+def test_out_of_memory_reaches_the_caller_rather_than_move_to_the_cpu(device, monkeypatch):
+    card, module = doubles.install(device, monkeypatch), network()
+    runner = sdgraph.GraphRunner(device)
+    card.fail("sync", "out of memory while trying to allocate 2147483648 bytes", times=None)
+    with pytest.raises(RuntimeError, match="out of memory"):
+        assert_right(runner.wrap(module), module)
+    assert "cpu" not in [to for _, to in moves(runner)]
 
 
 def test_uploads_go_through_pinned_memory(monkeypatch):

@@ -20,7 +20,7 @@ needs_iree = pytest.mark.skipif(not importlib.util.find_spec("iree"), reason="pi
 def draw_reference_pictures(checkpoint, device, backend, before=lambda: None):
     pipe = sdgraph.load(checkpoint("sd2-v"), reference.config("sd2-v"), device=device, backend=backend, strict=True)
     before()
-    for name in ("ddim", "ddim-prompt", "ddim-seed", "ddim-7", "ddim-scale7.5", "plms", "k_euler-karras"):
+    for name in ("ddim", "ddim-prompt", "ddim-seed", "ddim-7", "ddim-scale7.5", "dpm", "k_euler-karras"):
         case = reference.case("sd2-v", name)
         reference.assert_same_pictures(pipe(**reference.options("sd2-v", case)), reference.pictures("sd2-v", case))
     report = pipe.runner.report()
@@ -55,6 +55,13 @@ def test_xlas_persistent_cache_lies_under_ours(empty_cache):
     variables = {name: value for name, value in os.environ.items() if not name.startswith("XLA_PERSISTENT")}
     subprocess.run([sys.executable, "-c", "import sdgraph; sdgraph.GraphRunner('xla')"], env=variables, check=True)
     assert list((empty_cache / "vendor-caches" / "xla").iterdir())  # the probe's graph
+
+
+@needs_xla
+def test_the_lazy_device_is_refused_beside_xla_rather_than_crash():
+    sdgraph.GraphRunner("xla")
+    with pytest.raises(sdgraph.InputError, match="share a process"):
+        sdgraph.GraphRunner("lazy")
 
 
 @needs_iree

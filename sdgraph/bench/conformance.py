@@ -6,10 +6,11 @@
 from __future__ import annotations
 
 import copy
+import io
 import logging
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr
 from typing import Any
 
 import torch
@@ -48,8 +49,9 @@ class Subject:
 
     def wrap(self, target: Callable[..., Any]) -> Any:
         """A module is copied, so the one passed in stays on the CPU as the truth."""
-        is_module = isinstance(target, nn.Module)
-        return self.runner.wrap(copy.deepcopy(target).to(self.runner.device) if is_module else target, "check")  # type: ignore[attr-defined]
+        if isinstance(target, nn.Module):
+            target = copy.deepcopy(target).to(self.runner.device)
+        return self.runner.wrap(target, "check")
 
     def up(self, tensor: Tensor) -> Tensor:
         return self._device.upload(tensor.clone())
@@ -71,12 +73,16 @@ class Subject:
 
     @contextmanager
     def expecting_fallbacks(self) -> Iterator[None]:
-        ladder, log = self.runner._ladder, logging.getLogger("sdgraph")
-        ladder.strict, was_disabled, log.disabled = False, log.disabled, True
+        """These failures are provoked, so what sdgraph and torch say of them would only alarm."""
+        ladder, disabled = self.runner._ladder, logging.root.manager.disable
+        ladder.strict = False
+        logging.disable()
         try:
-            yield
+            with redirect_stderr(io.StringIO()):
+                yield
         finally:
-            ladder.strict, log.disabled = True, was_disabled
+            ladder.strict = True
+            logging.disable(disabled)
 
 
 class _Block(nn.Module):

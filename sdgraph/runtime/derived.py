@@ -62,7 +62,7 @@ class DerivedWeights:
         self.budget = budget
         self._by_key: weakref.WeakValueDictionary[str, Derived] = weakref.WeakValueDictionary()
 
-    def __contains__(self, key: str) -> bool:
+    def __contains__(self, key: object) -> bool:
         return key in self._by_key
 
     def get(self, key: str, compute: Callable[[], Tensor], nbytes: int) -> Derived:

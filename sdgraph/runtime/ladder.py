@@ -57,7 +57,8 @@ class Ladder:
                 return slot.run_eagerly(inputs)
             except Exception as error:
                 slot.close()
-                if len(slot.rungs) == 1 or (slot.is_eager and is_out_of_memory(error)):
+                # The caller can split its batch, which beats moving to the CPU.
+                if len(slot.rungs) == 1 or (slot.rungs[1] == HOST and is_out_of_memory(error)):
                     raise
                 if phase == "capture" and (own := _the_modules_own_error(error, slot, first)):
                     raise own from own.__cause__

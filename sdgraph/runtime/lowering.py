@@ -63,7 +63,7 @@ class Lowered:
             self._held_inputs = None
             self._held_values = self.prologue.forward(*self.constants, *self._placed(inputs[:count]))
             self._held_inputs = inputs[:count]
-            self._stage.device.flush()
+            self._stage.device.launch(self._held_values)
         return [*self._held_values, *self._placed(inputs[count:])]
 
     @property
@@ -96,7 +96,8 @@ def copy_with_strides(tensor: Tensor, strides: tuple[int, ...]) -> Tensor:
 
 
 def _storage(tensor: Tensor) -> int:
-    return 0 if tensor.is_mkldnn or tensor.device.type in ("lazy", "xla") else tensor.untyped_storage()._cdata
+    is_opaque = tensor.is_mkldnn or tensor.device.type in ("lazy", "xla", "hpu")
+    return 0 if is_opaque else tensor.untyped_storage()._cdata
 
 
 def _place_constant(source: Source, literals: list[Tensor], node: fx.Node) -> Tensor:

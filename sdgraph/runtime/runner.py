@@ -92,6 +92,7 @@ class GraphRunner:
 
     def _open(self, name: str) -> Device:
         """Open a device and try a tiny computation on it; move to the CPU if it can't compute at all."""
+        environment.prepare(name, use_graph=self._backend != EAGER, backend=self._backend)
         device = open_device(name)
         try:
             device.probe()

@@ -146,7 +146,7 @@ def _settings(device_type: str) -> Hashable:
     """Global settings that change what a recorded operator does."""
     autocast = torch.is_autocast_enabled(device_type) and torch.get_autocast_dtype(device_type)
     try:
-        precision = (torch.get_float32_matmul_precision(), torch.backends.cudnn.allow_tf32)
+        precision: Hashable = (torch.get_float32_matmul_precision(), torch.backends.cudnn.allow_tf32)
     except RuntimeError:  # the newer per-backend settings are in use, and forbid reading these
         precision = (torch.backends.cuda.matmul.fp32_precision, torch.backends.cudnn.fp32_precision)
     return (autocast, precision, torch.get_default_dtype())

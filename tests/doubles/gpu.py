@@ -40,6 +40,7 @@ class Graph:
         card.events.append("capture")
         card.pools.setdefault(pool, weakref.WeakSet()).add(self)
         card.routed_to = self.pool = pool
+        card.generator_is_capturing = True
         card.tape = self.tape = Tape(card, self.host_sync)
         self.modes = contextlib.ExitStack()
         self.modes.enter_context(self.tape)
@@ -61,7 +62,7 @@ class Graph:
         if self.invalid:
             raise RuntimeError("CUDA error: operation failed due to a previous error during capture")
         card.trip("end")
-        card.routed_to, self.ready = None, True
+        card.routed_to, card.generator_is_capturing, self.ready = None, False, True
 
     def replay(self):
         card = self.card
@@ -86,6 +87,7 @@ class Gpu(Card):
         self.name, self.pools, self.routed_to, self.on_sync = name, {}, None, None
         self.default_stream, self._thread, self._handles = Stream(self), threading.local(), itertools.count(1)
         self.last_replay_stream, self.last_replayed = None, lambda: None
+        self.generator_is_capturing = False
         self.CUDAGraph = self.XPUGraph = lambda: Graph(self)
         vendor = {"cuda": "CUDA", "rocm": "HIP", "xpu": "XPU"}[name]
         self.out_of_memory = f"{vendor} out of memory. Tried to allocate 2.50 GiB. GPU 0 has a total capacity of 16 GiB"

@@ -65,6 +65,7 @@ def tt(monkeypatch):
     for name in ("TT_METAL_OPERATION_TIMEOUT_SECONDS", "TT_RUNTIME_TRACE_REGION_SIZE", "XLA_PERSISTENT_CACHE_PATH"):
         monkeypatch.setenv(name, "")
         monkeypatch.delenv(name)
+    monkeypatch.setattr("sdgraph.runtime.devices.base._lazy_core_users", [])
     keep_tensors_on_the_cpu(monkeypatch, Tt)
     card.stand_in_for_compiler(monkeypatch, ["tt"])
     return card

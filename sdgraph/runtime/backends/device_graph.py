@@ -38,17 +38,26 @@ class Recorder(Protocol):
 
 
 @contextmanager
-def undisturbed() -> Iterator[None]:
-    """Keep out of a capture what would corrupt it: another graph's destructor, and autocast's cached weights."""
-    collecting, caching = gc.isenabled(), torch.is_autocast_cache_enabled()
+def collector_paused() -> Iterator[None]:
+    """Another graph's destructor would cut a capture short."""
+    collecting = gc.isenabled()
     gc.disable()
+    try:
+        yield
+    finally:
+        if collecting:
+            gc.enable()
+
+
+@contextmanager
+def _no_autocast_cache() -> Iterator[None]:
+    """A graph would go on reading the cached casts of the weights after they are freed."""
+    caching = torch.is_autocast_cache_enabled()
     torch.set_autocast_cache_enabled(False)
     try:
         yield
     finally:
         torch.set_autocast_cache_enabled(caching)
-        if collecting:
-            gc.enable()
 
 
 class _NoHostReads(TorchFunctionMode):
@@ -60,9 +69,12 @@ class _NoHostReads(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
-        if name in _HOST_READS and args and isinstance(args[0], Tensor) and args[0].device.type == self._device_type:
-            raise RuntimeError(f"{name} reads a tensor on the host: operation not permitted when stream is capturing")
-        return func(*args, **(kwargs or {}))
+        is_ours = args and isinstance(args[0], Tensor) and args[0].device.type == self._device_type
+        if not (is_ours and name in _HOST_READS):
+            result = func(*args, **(kwargs or {}))
+            if not (is_ours and name == "to" and result.device.type != self._device_type):
+                return result
+        raise RuntimeError(f".{name}() reads a tensor on the host, which is not permitted while capturing a graph")
 
 
 class _Replayer:
@@ -72,7 +84,8 @@ class _Replayer:
         self._device, self._held = device, held
         self._buffers = buffers = [tensor.clone() for tensor in example]
         self._loaded: Tensors = ()
-        self._recording = device.recorder.record(lambda: run(buffers))
+        with _no_autocast_cache():
+            self._recording = device.recorder.record(lambda: run(buffers))
 
     def __call__(self, arguments: Tensors) -> Tensors:
         loaded, self._loaded = self._loaded, ()
@@ -90,7 +103,8 @@ class _Replayer:
 
 def on_device(device: Device, inputs: Tensors) -> list[Tensor]:
     """A graph can't read host memory, and would freeze a host scalar."""
-    return [device.upload(tensor) if tensor.is_cpu != (device.home.type == "cpu") else tensor for tensor in inputs]
+    kind = device.home.type
+    return [tensor if tensor.device.type == kind else device.upload(tensor) for tensor in inputs]
 
 
 class LoweredGraph:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from ..stage import Tensors
-from .device_graph import undisturbed
+from .device_graph import collector_paused
 
 if TYPE_CHECKING:
     from ..devices.hpu import Hpu
@@ -33,7 +33,7 @@ class HpuRecorder:
 
     def record(self, work: Callable[[], Tensors]) -> HpuRecording:
         self._device.synchronize()
-        with undisturbed():
+        with collector_paused():
             graph = self._device.api.HPUGraph()
             try:
                 graph.capture_begin()

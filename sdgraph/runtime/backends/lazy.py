@@ -18,7 +18,7 @@ class FlushedProgram(LoweredProgram):
 
     def __call__(self, inputs: Tensors) -> Tensors:
         outputs = super().__call__(inputs)
-        self._device.flush()
+        self._device.launch(outputs)
         return outputs
 
     def refresh(self) -> None:

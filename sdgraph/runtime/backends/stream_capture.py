@@ -5,6 +5,7 @@ It calls begin and end itself: torch's context managers leave the wrong stream c
 
 from __future__ import annotations
 
+import warnings
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
@@ -13,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ..stage import Tensors
-from .device_graph import undisturbed
+from .device_graph import collector_paused
 
 if TYPE_CHECKING:
     from ..devices.gpu import Gpu
@@ -59,11 +60,23 @@ class StreamRecorder:
         neighbour = next(iter(self.in_pool), None)
         pool = neighbour.pool if neighbour else self._api.graph_pool_handle()
         self.device.synchronize()
-        with undisturbed(), self._api.stream(self._stream):
+        with self._api.stream(self._stream):
             for _ in range(_WARM_UP_RUNS):  # on this very stream: libraries make a handle for each
                 work()
             self.device.synchronize()
             self.device.release_memory()  # the pool can't use what the warm-up left cached
+            try:
+                graph, outputs = self._capture(work, pool)
+            except BaseException:
+                self.in_pool.clear()  # retires the pool; its graphs live on
+                self._release_generator()
+                raise
+        recording = StreamRecording(self, graph, pool, outputs)
+        self.in_pool.add(recording)
+        return recording
+
+    def _capture(self, work: Callable[[], Tensors], pool: Any) -> tuple[Any, Tensors]:
+        with collector_paused():
             graph = self.device.new_graph()
             try:
                 self.device.begin_capture(graph, pool)
@@ -72,13 +85,16 @@ class StreamRecorder:
             except BaseException:
                 self._unwind(graph, pool)
                 raise
-        recording = StreamRecording(self, graph, pool, outputs)
-        self.in_pool.add(recording)
-        return recording
+        return graph, outputs
+
+    def _release_generator(self) -> None:
+        """In older torch the random generator refuses to work until some capture ends well."""
+        with suppress(Exception), warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # that the graph is empty
+            self._capture(tuple, self._api.graph_pool_handle())[0].reset()
 
     def _unwind(self, graph: Any, pool: Any) -> None:
         """Each step may fail in turn, and none may hide the first error."""
-        self.in_pool.clear()  # retires the pool; its graphs live on
         with suppress(Exception):
             if self._api.is_current_stream_capturing():
                 graph.capture_end()

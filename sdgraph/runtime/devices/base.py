@@ -5,6 +5,7 @@ from __future__ import annotations
 import platform
 import threading
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import torch
@@ -20,6 +21,16 @@ if TYPE_CHECKING:
 
 _LOCKS: defaultdict[str, threading.RLock] = defaultdict(threading.RLock)
 _DEVICE_BACKENDS = ("hpu", "cuda", "xpu", "lazy", "xla", "tt")
+
+
+_lazy_core_users: list[str] = []
+
+
+def claim_lazy_core(user: str) -> None:
+    """torch's lazy-tensor core serves one backend per process, and a second would crash it."""
+    if _lazy_core_users not in ([], [user]):
+        raise InputError(f"device {user} can't share a process with device {_lazy_core_users[0]}")
+    _lazy_core_users[:] = [user]
 
 
 class Device:
@@ -86,6 +97,10 @@ class Device:
 
     def flush(self) -> None:
         """Start any work that is recorded but not yet launched."""
+
+    def launch(self, results: Sequence[Tensor]) -> None:
+        """Start the work that leads to these tensors."""
+        self.flush()
 
     def synchronize(self) -> None:
         """Flush, and wait. Late errors surface here."""

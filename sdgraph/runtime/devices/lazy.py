@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Sequence
 
 import torch
 import torch._lazy
 import torch._lazy.ts_backend
+from torch import Tensor
 
 from ..backends.registry import HOST
 from ..passes.lazy_operators import lazy_operators
 from ..passes.plan import Pass
-from .base import Device
+from .base import Device, claim_lazy_core
 
 
 class Lazy(Device):
@@ -23,6 +25,9 @@ class Lazy(Device):
 
     def __init__(self, index: int | None = None) -> None:
         super().__init__(index)
+        claim_lazy_core(self.kind)
+        with contextlib.suppress(ImportError):  # diffusers will import it, and whoever registers last has the core
+            import torch_xla  # noqa: F401
         with contextlib.suppress(RuntimeError):  # a second call raises, and the user may have made the first
             torch._lazy.ts_backend.init()
 
@@ -31,6 +36,10 @@ class Lazy(Device):
 
     def flush(self) -> None:
         torch._lazy.mark_step()
+
+    def launch(self, results: Sequence[Tensor]) -> None:
+        # mark_step would add each input to the graph's outputs on its first use, and so compile another graph.
+        torch._C._lazy._sync_multi(list(results), [], wait=False, sync_ltc_data=True)
 
     def synchronize(self) -> None:
         try:

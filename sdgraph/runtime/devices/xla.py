@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..._errors import InputError
 from ..backends.registry import HOST
-from .base import Device
+from .base import Device, claim_lazy_core
 
 
 class Xla(Device):
@@ -30,6 +30,7 @@ class Xla(Device):
             self._configure()
         except ImportError as error:
             raise InputError(f"device {self.kind} can't be loaded ({error}). Run: {self.install_line}") from error
+        claim_lazy_core(self.kind)
         if (index or 0) >= (count := self._runtime.addressable_runtime_device_count()):
             raise InputError(f"there is no device {self.name}: torch_xla finds {count}, numbered from 0")
         self._device = torch.device("xla", index or 0)
