@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Two processes with a thread each are faster than one with two: most tests wait on Python.
+PYTEST = OMP_NUM_THREADS=1 $(1)/python -m pytest -q -n 2 --dist loadfile
 
 .PHONY: run test test-slow lint demo-model
 
@@ -7,10 +9,10 @@ run: .venv/.installed
 	$(BIN)/python scripts/txt2img.py --use_graph --from-file docs/demo-prompts.txt --n_iter 1 --n_samples 8
 
 test: lint
-	$(BIN)/pytest -q -m "not slow and not vendor"
+	$(call PYTEST,$(BIN)) -m "not slow and not vendor"
 
 test-slow: .venv/.installed
-	$(BIN)/pytest -q -m "slow and not vendor"
+	$(call PYTEST,$(BIN)) -m "slow and not vendor"
 
 lint: .venv/.installed
 	$(BIN)/ruff check .

@@ -1,5 +1,4 @@
 # A second environment, on the newest torch that both torch_xla and iree-turbine support.
-PYTHON ?= python3
 VENDORS := .venv-vendors
 
 $(VENDORS)/.installed: setup.cfg vendors.mk
@@ -14,4 +13,4 @@ $(VENDORS)/.installed: setup.cfg vendors.mk
 test-vendors: $(VENDORS)/.installed
 	PJRT_DEVICE=CPU $(VENDORS)/bin/python -c "import torch_xla, iree.turbine.aot"
 	PJRT_DEVICE=CPU $(VENDORS)/bin/python -m pytest -m vendor
-	PJRT_DEVICE=CPU $(VENDORS)/bin/python -m pytest -m "not slow and not vendor"
+	PJRT_DEVICE=CPU $(call PYTEST,$(VENDORS)/bin) -m "not slow and not vendor"

@@ -10,7 +10,7 @@ from stock_pipeline import StockPipeline
 
 import sdgraph
 
-PROMPT, STEPS, SCALE, SIZE = "a red circle on a white background", 50, 2.0, 128
+PROMPT, STEPS, SCALE, SIZE = "a red circle on a white background", 50, 3.0, 128
 
 
 def main():

@@ -51,6 +51,6 @@ model:
 # What a request gets when it doesn't say. Any model's yaml may have this section.
 sdgraph:
   size: 128
-  scale: 2.0
+  scale: 3.0
   prompt: a red circle on a white background
   vocabulary: red green blue yellow circle square triangle white black

@@ -1,4 +1,6 @@
+import logging
 import os
+import signal
 
 import pytest
 from hypothesis import settings
@@ -27,3 +29,13 @@ def checkpoint(tmp_path_factory):
     """checkpoint("sd1") is the path of that reference model's seeded weights."""
     folder = tmp_path_factory.mktemp("checkpoints")
     return lambda name: reference.write_checkpoint(name, folder)
+
+
+@pytest.fixture(autouse=True)
+def undo_command_line_settings():
+    """`main` takes over the log and SIGTERM, which later tests in this process must not inherit."""
+    log, handler = logging.getLogger("sdgraph"), signal.getsignal(signal.SIGTERM)
+    yield
+    log.handlers, log.propagate = [], True
+    log.setLevel(logging.NOTSET)
+    signal.signal(signal.SIGTERM, handler)

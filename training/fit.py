@@ -17,11 +17,15 @@ from sdgraph.models.spec import ModelSpec
 from . import scenes
 from .phases import Autoencoder, Denoiser, Phase
 
+SAVE_EVERY = 100  # steps
+
 
 def fit(phase: Phase, folder: Path) -> None:
     name = type(phase).__name__.lower()
     saved = folder / f"{name}.ckpt"
-    saver = ModelCheckpoint(folder, name, every_n_train_steps=min(100, phase.steps), enable_version_counter=False)
+    saver = ModelCheckpoint(
+        folder, name, every_n_train_steps=min(SAVE_EVERY, phase.steps), enable_version_counter=False
+    )
     trainer = pl.Trainer(
         accelerator="cpu",
         max_steps=phase.steps,

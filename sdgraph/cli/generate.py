@@ -25,7 +25,7 @@ def _picture_flags(outdir: str, n_samples: int, n_iter: int) -> Decorator:
         click.option("--W", "W", type=int, help="Width in pixels."),
         click.option("--n_samples", type=_COUNT, default=n_samples, help="The batch size."),
         click.option("--n_iter", type=_COUNT, default=n_iter, help="How many batches, or passes over --from-file."),
-        click.option("--n_rows", type=click.IntRange(min=0), default=0, help="Pictures in a grid row; 0 is --n_samples."),
+        click.option("--n_rows", type=click.IntRange(min=0), default=0, help="Pictures in a grid row; 0: one batch."),
         click.option("--steps", "--ddim_steps", "steps", default=50, help="Sampling steps."),
         click.option("--scale", type=float, help="Guidance scale.  [default: 9; SDXL 5]"),
         click.option("--sampler", type=click.Choice(list(SAMPLERS)), help="[default: ddim; SDXL euler]"),

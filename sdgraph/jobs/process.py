@@ -14,10 +14,11 @@ import sys
 import threading
 import time
 from collections import deque
-from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
+
+from ..runtime.host_memory import oom_kills
 
 _BOOT = "import json, sys; sys.path[:] = json.loads(sys.argv[1]); from sdgraph.jobs.worker import main; main()"
 GREETING = b"sdgraph worker ready\n"
@@ -27,19 +28,11 @@ _STACK_LINE = re.compile(r'(Current t|T)hread 0x|  File "|  <no Python|Extension
 Message = dict[str, Any]
 
 
-def _oom_kills() -> int:
-    """How many processes the kernel has killed for memory."""
-    with contextlib.suppress(OSError):
-        if match := re.search(r"^oom_kill (\d+)", Path("/proc/vmstat").read_text(), re.MULTILINE):
-            return int(match[1])
-    return 0
-
-
 class WorkerProcess:
     def __init__(self, variables: dict[str, str], debug: bool) -> None:
         self._messages: queue.Queue[Message | None] = queue.Queue()
         self._tail: deque[str] = deque(maxlen=300)
-        self._oom_kills, self._sending, self._dumping = _oom_kills(), threading.Lock(), False
+        self._oom_kills, self._sending, self._dumping = oom_kills(), threading.Lock(), False
         command = [sys.executable, "-c", _BOOT, json.dumps(list(map(str, sys.path))), *["--debug"] * debug]
         started: queue.Queue[Any] = queue.Queue()
         # Linux kills the worker when the thread that started it ends, so that must be the one that outlives it.
@@ -99,7 +92,7 @@ class WorkerProcess:
         code = self._process.returncode
         if code is None or code >= 0:
             return f"exited with status {code}", False
-        if -code == signal.SIGKILL and _oom_kills() > self._oom_kills:
+        if -code == signal.SIGKILL and oom_kills() > self._oom_kills:
             return "was killed by the kernel: out of memory", True
         return f"was killed by {next((s.name for s in signal.Signals if s == -code), f'signal {-code}')}", False
 

@@ -183,6 +183,7 @@ class SupervisedWorker:
         elif event == "capture":
             place.capturing, place.stage, place.shape = True, message["stage"], message["shape"]
             self._rungs[place.stage] = (message["backend"], message["below"])
+            log.debug("capturing %s [%s] on %s", place.stage, place.shape, message["backend"])
         elif event == "captured":
             place.capturing = False
         elif event == "fallback":

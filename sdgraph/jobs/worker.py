@@ -60,7 +60,7 @@ class _Worker:
         from ..runtime import environment
         from ..runtime.runner import GraphRunner
 
-        environment.prepare(options.device, use_graph=options.backend != "eager")
+        environment.prepare(options.device, use_graph=options.backend != "eager", backend=options.backend)
         for finding in cheap_checks(options.device):
             if finding.status != "ok":
                 log.warning("%s: %s %s", finding.name, finding.detail, finding.fix)

@@ -17,7 +17,8 @@ def build_unet(spec: UNetSpec) -> nn.Module:
         "in_channels": spec.in_channels,
         "out_channels": spec.out_channels,
         "block_out_channels": spec.widths,
-        "layers_per_block": spec.res_blocks,
+        # Parts of diffusers take only a single number here.
+        "layers_per_block": spec.res_blocks if len(set(spec.res_blocks)) > 1 else spec.res_blocks[0],
         "down_block_types": [f"{prefix}DownBlock2D" for prefix in prefixes],
         "up_block_types": [f"{prefix}UpBlock2D" for prefix in reversed(prefixes)],
         # The middle block takes the last entry, whether or not that level has attention.

@@ -17,10 +17,11 @@ def parameters_text(request: Request, index: int, info: ModelInfo, model_hash: s
     """Describe one picture of a resolved request."""
     item, settings = request.items[index], request.settings
     loras = [f"{Path(path).stem}:{strength:g}" for path, strength in (*info.loras, *request.loras)]
+    plain_schedule = "Uniform" if settings.sampler == "dpmpp_2m" else None  # A1111 would assume Karras for it
     fields = {
         "Steps": settings.steps,
         "Sampler": SAMPLERS[str(settings.sampler)],
-        "Schedule type": "Karras" if settings.karras else None,
+        "Schedule type": "Karras" if settings.karras else plain_schedule,
         "CFG scale": item.scale,
         "Seed": request.stream[0] if request.stream else item.seed,
         "Size": "{}x{}".format(*settings.size),

@@ -54,7 +54,8 @@ def _check_prediction(model: Model) -> None:
         chosen = observed or stated
         model.spec = replace(model.spec, prediction=chosen)
         log.warning(
-            "an SD2 checkpoint doesn't say whether it predicts v or eps; assumed %s%s. To change that, pass --config %s",
+            "an SD2 checkpoint doesn't say whether it predicts v or eps; assumed %s%s. "
+            "To change that, pass --config %s",
             chosen,
             ", as it behaves" if observed else "",
             _YAMLS["eps" if chosen == "v" else "v"],

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ..models import tokenizer
 from ..models.model import Model
+from ..runtime.backends.registry import EAGER
 from ..runtime.devices.base import Device
 from ..runtime.runner import GraphRunner
 from ..sampling.step import Denoiser, ForecastStep, SamplerStep
@@ -93,7 +94,8 @@ class Stages:
             vae.use_tiling = True
             # Captured, the tile loop would unroll into one huge graph.
             for name in ("vae_decode", "vae_encode"):
-                self._runner._banned |= {(name, rung) for rung in self._runner._rungs(name, self.device(name))}
+                rungs = self._runner._rungs(name, self.device(name))
+                self._runner._banned |= {(name, rung) for rung in rungs if rung != EAGER}
                 self._wrapped.pop(name, None)
         self._offloads = thrift.offloads
         if thrift.offloads:

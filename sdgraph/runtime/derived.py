@@ -11,7 +11,8 @@ from torch import Tensor
 from .devices.base import Device
 
 _SHARE_OF_MEMORY = 0.4
-_SHARE_OF_FREE_MEMORY = 0.5
+_LEFT_FOR_ACTIVATIONS = 0.35  # of all memory: a later stage, such as the VAE, may need far more than this one
+_LEAST_SHARE_OF_FREE_MEMORY = 0.05
 
 
 class Budget:
@@ -31,7 +32,8 @@ class Budget:
         if self.limit is not None:
             return self.limit - self.spent
         free, total = self._device.memory()
-        return int(min(total * _SHARE_OF_MEMORY - self.spent, free * _SHARE_OF_FREE_MEMORY))
+        spare = max(free - total * _LEFT_FOR_ACTIVATIONS, free * _LEAST_SHARE_OF_FREE_MEMORY)
+        return int(min(total * _SHARE_OF_MEMORY - self.spent, spare))
 
 
 class Derived:

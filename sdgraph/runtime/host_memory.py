@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -25,18 +26,33 @@ def host_memory() -> tuple[int, int]:
     return max(0, min(free for free, _ in bounds)), min(total for _, total in bounds)
 
 
-def _cgroup_limits() -> Iterator[int]:
-    folders = [_CGROUPS, _CGROUPS / "memory"]
+def _cgroups() -> list[Path]:
+    """This process's memory cgroup, then those above it."""
+    folders = []
     with contextlib.suppress(OSError, ValueError):
         for line in Path("/proc/self/cgroup").read_text().splitlines():
             _, controllers, path = line.split(":", 2)
             if controllers in ("", "memory"):
                 group = Path(path.lstrip("/"))
                 folders += [_CGROUPS / controllers / part for part in (group, *group.parents)]
-    for folder in folders:
+    return folders
+
+
+def _cgroup_limits() -> Iterator[int]:
+    for folder in _cgroups():
         for name in ("memory.max", "memory.limit_in_bytes"):
             with contextlib.suppress(OSError, ValueError):  # "max" is no limit
                 yield int((folder / name).read_text())
+
+
+def oom_kills() -> int:
+    """How many processes the kernel has killed for memory: in this cgroup, or else on this machine."""
+    counters = [folder / name for folder in _cgroups() for name in ("memory.events", "memory.oom_control")]
+    for counter in (*counters, Path("/proc/vmstat")):
+        with contextlib.suppress(OSError):
+            if match := re.search(r"^oom_kill (\d+)", counter.read_text(), re.MULTILINE):
+                return int(match[1])
+    return 0
 
 
 def peak_resident_bytes() -> int:

@@ -12,6 +12,7 @@ from torch import Tensor, fx, nn
 
 from .disk_cache import digest
 from .nodes import info
+from .passes.deduplicate import deduplicate
 from .passes.hoist import hoist
 from .passes.plan import Pass, Plan
 from .passes.simplify import reads_strides, simplify
@@ -30,7 +31,7 @@ class Lowered:
         graph.output(graph.graph_copy(trace.graph, {}))
         store = stage.source.derived
         plan = Plan(store.budget.room() if stage.source.pack else 0, store, salt=uuid.uuid4().hex)
-        for rewrite in () if reads_strides(graph) else (simplify, *passes):
+        for rewrite in () if reads_strides(graph) else (simplify, deduplicate, *passes):
             plan.survey(graph)
             rewrite(graph, plan)
         parts = hoist(graph, plan, self._held)

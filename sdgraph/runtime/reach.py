@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 _LIBRARIES = frozenset({"torch", "diffusers", "transformers", "sdgraph"})
 _UNEXPLORED = _LIBRARIES | {"peft", "accelerate", "numpy"} | set(sys.stdlib_module_names)
+_LIBRARY_HELPERS = {"None", "huggingface_hub", "kernels", "typing_extensions"}  # their decorators are imported all over
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, enum.Enum, torch.dtype, torch.device, range)
 _PROVENANCE = ("_name_or_path", "name_or_path", "_commit_hash", "_use_default_values")  # differ between fine-tunes
 _OBJECT_DEPTH = 3
@@ -28,7 +29,7 @@ def _package(thing: Any) -> str:
 
 def _is_foreign_function(value: Any) -> bool:
     if isinstance(value, (types.FunctionType, types.BuiltinFunctionType)):
-        return _package(value) not in _UNEXPLORED | {"None", "huggingface_hub", "typing_extensions"}
+        return _package(value) not in _UNEXPLORED | _LIBRARY_HELPERS
     return isinstance(value, (functools.partial, functools.partialmethod))
 
 

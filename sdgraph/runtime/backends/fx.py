@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from ..devices.base import Device
+from ..kernels import tape
 from ..lowering import Lowered
 from ..stage import Stage, Tensors
 from .base import LoweredProgram, Program
@@ -15,4 +16,12 @@ class FxBackend:
         self._device = device
 
     def build(self, stage: Stage, example: Tensors) -> Program:
-        return LoweredProgram(Lowered(stage, example, self._device.passes(for_compiler=False)))
+        lowered = Lowered(stage, example, self._device.passes(for_compiler=False))
+        if not tape.suits(lowered.main.graph):
+            return LoweredProgram(lowered)
+        arguments = lowered.arguments(example)
+        program = LoweredProgram(
+            lowered, tape.Tape(lowered.main.forward, lowered.constants, arguments, lowered.held_values)
+        )
+        program.fingerprint, program.facts["taped"] = f"{lowered.fingerprint} taped", True
+        return program

@@ -31,7 +31,7 @@ class Cpu(Device):
     def passes(self, for_compiler: bool) -> list[Pass]:
         if for_compiler:
             return [channels_last]
-        return _native_passes() or ([onednn.onednn] if onednn.available() else []) + [channels_last]
+        return _native_passes() or ([onednn.onednn, channels_last] if onednn.available() else [channels_last])
 
 
 def _native_passes() -> list[Pass]:

@@ -8,9 +8,53 @@
 #define TILE_ROWS 6
 #define PANEL (2 * LANES)
 
-/* c (+)= a b for at most TILE_ROWS rows and one panel. `ahead` is fetched meanwhile: a quarter of a panel. */
-void multiply_tile(idx rows, idx depth, const float *a, idx a_row, idx a_step, const float *b, float *c, idx c_row,
-                   int accumulate, const float *ahead);
+/* Left alone, GCC reloads the panel's row for every product rather than keeping it in registers. */
+#if LANES == 8 && defined(__AVX__)
+#define KEEP_IN_REGISTER(x) __asm__("" : "+x"(x))
+#else
+#define KEEP_IN_REGISTER(x)
+#endif
+
+INLINE void add_term(const int rows, const float *a, idx a_row, const float *b, vec *left, vec *right) {
+    vec b_left = load(b), b_right = load(b + LANES);
+    KEEP_IN_REGISTER(b_left);
+    KEEP_IN_REGISTER(b_right);
+#pragma GCC unroll 6
+    for (int r = 0; r < rows; r++) {
+        vec x = splat(a[r * a_row]);
+        left[r] += x * b_left;
+        right[r] += x * b_right;
+    }
+}
+
+INLINE void tile_of(const int rows, idx depth, const float *a, idx a_row, idx a_step, const float *b, float *c,
+                    idx c_row, int accumulate, const float *ahead) {
+    vec left[TILE_ROWS] = {0}, right[TILE_ROWS] = {0};
+    for (; depth >= 4; depth -= 4, ahead += PANEL) {
+        for (int line = 0; line < PANEL; line += 16) __builtin_prefetch(ahead + line, 0, 2);
+#pragma GCC unroll 4
+        for (int k = 0; k < 4; k++, a += a_step, b += PANEL) add_term(rows, a, a_row, b, left, right);
+    }
+    for (; depth > 0; depth--, a += a_step, b += PANEL) add_term(rows, a, a_row, b, left, right);
+#pragma GCC unroll 6
+    for (int r = 0; r < rows; r++, c += c_row) {
+        store(c, accumulate ? left[r] + load(c) : left[r]);
+        store(c + LANES, accumulate ? right[r] + load(c + LANES) : right[r]);
+    }
+}
+
+/* c (+)= a b for at most TILE_ROWS rows and one panel. `ahead` is fetched meanwhile: a quarter of a panel.
+ * Inlining this, so that the strides are constants, is worth a tenth of the speed. */
+INLINE void multiply_tile(idx rows, idx depth, const float *a, idx a_row, idx a_step, const float *b, float *c,
+                          idx c_row, int accumulate, const float *ahead) {
+#define WITH_ROWS(n) return tile_of(n, depth, a, a_row, a_step, b, c, c_row, accumulate, ahead)
+    if (rows >= 6) WITH_ROWS(6);
+    if (rows == 5) WITH_ROWS(5);
+    if (rows == 4) WITH_ROWS(4);
+    if (rows == 3) WITH_ROWS(3);
+    if (rows == 2) WITH_ROWS(2);
+    WITH_ROWS(1);
+}
 
 /* c = a b for a block that fits the second-level cache. Sums run `depth_limit` terms at a time. */
 void multiply_block(idx rows, idx panels, idx depth, idx depth_limit, const float *a, idx a_row, const float *b,

@@ -25,7 +25,7 @@ _SIGNATURES = {
     "linear": "pppppiiiii",
     "patches": "pppiiiiiiiiii",
     "pack_winograd": "ppiii",
-    "winograd": "ppppppiiiiiiiii",
+    "winograd": "pppppppiiiiiiii",
     "attention": "pppppiiiiidi",
     "group_affine": "ppppiiiidi",
     "layer_norm": "ppppiidi",

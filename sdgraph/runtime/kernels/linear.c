@@ -1,9 +1,9 @@
 /* A linear layer, with its bias, its GEGLU gate and a residual applied while the block is in cache. */
 #include "gemm.h"
 
-#define BLOCK_ROWS 132
-#define BLOCK_COLUMNS 320
-#define BLOCK_DEPTH 352
+#define BLOCK_ROWS 96
+#define BLOCK_COLUMNS 640
+#define BLOCK_DEPTH 640
 
 /* From [outputs][depth] to panels, the last one padded with zeros. */
 idx pack_linear(const float *weight, float *packed, idx outputs, idx depth, idx threads) {

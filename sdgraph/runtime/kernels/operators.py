@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+NO_MEMORY = "out of memory: a CPU kernel can't allocate its working space"
 _HUGE_PAGES_FROM = 1 << 20  # elements
 _Strides = ctypes.c_int64 * 9
 _threads = torch.get_num_threads
@@ -20,13 +21,17 @@ def use(library: Any) -> None:
     _kernels = library
 
 
+def in_use() -> Any:
+    return _kernels
+
+
 def panel() -> int:
     return int(_kernels.panel)
 
 
 def _run(status: int) -> None:
     if status:
-        raise MemoryError("out of memory: a CPU kernel can't allocate its working space")
+        raise MemoryError(NO_MEMORY)
 
 
 def _empty(*shape: int) -> Tensor:
@@ -125,15 +130,11 @@ def winograd_conv(
     sample_bias: Tensor | None = None,
 ) -> Tensor:
     x, (batch, channels, height, width) = _channels_last(x), x.shape
-    height, width, bias_row = height << doubled, width << doubled, 0
-    if sample_bias is not None:
-        bias, bias_row = sample_bias.flatten(1) if bias is None else sample_bias.flatten(1) + bias, outputs
-    bias, residual = _dense(bias), None if residual is None else _channels_last(residual)
+    height, width, bias, sample_bias = height << doubled, width << doubled, _dense(bias), _dense(sample_bias)
+    residual = None if residual is None else _channels_last(residual)
     out = _empty(batch, height, width, outputs)
-    addresses = _at(x), _at(affine), _at(packed), _at(bias), _at(residual), _at(out)
-    _run(
-        _kernels.winograd(*addresses, batch, height, width, channels, outputs, bias_row, activated, doubled, _threads())
-    )
+    addresses = _at(x), _at(affine), _at(packed), _at(bias), _at(sample_bias), _at(residual), _at(out)
+    _run(_kernels.winograd(*addresses, batch, height, width, channels, outputs, activated, doubled, _threads()))
     return out.permute(0, 3, 1, 2)
 
 

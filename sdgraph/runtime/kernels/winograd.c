@@ -11,7 +11,7 @@
 #define POINTS 36
 #define CHUNK_TILES 96
 #define BLOCK_COLUMNS 320
-#define BLOCK_DEPTH 128 /* short sums round less, and the output transform magnifies their error */
+#define BLOCK_DEPTH 160 /* short sums round less, and the output transform magnifies their error */
 
 INLINE void transform_kernel(const vec *g, int from, vec *u, int to) {
     const float at_a = 1 / (2.0 * A * A * (A * A - B * B)), at_b = 1 / (2.0 * B * B * (B * B - A * A));
@@ -88,11 +88,12 @@ static void read_tile(const Picture *in, Tile tile, float *to, idx plane) {
 }
 
 static void write_tile(const Picture *in, Tile tile, const float *from, idx plane, idx outputs, const float *bias,
-                       const float *residual, float *out) {
+                       const float *sample_bias, const float *residual, float *out) {
     idx rows = least(4, in->height - tile.top), columns = least(4, in->width - tile.left);
     idx corner = ((tile.sample * in->height + tile.top) * in->width + tile.left) * outputs;
     for (idx c = 0; c < outputs; c += LANES) {
         vec half[24], y[4], offset = bias ? load_some(bias + c, outputs - c) : splat(0);
+        if (sample_bias) offset += load_some(sample_bias + tile.sample * outputs + c, outputs - c);
         for (int x = 0; x < 6; x++) transform_output((const vec *)(from + x * plane + c), 6 * plane / LANES, half + x, 6);
         for (idx row = 0; row < rows; row++) {
             transform_output(half + 6 * row, 1, y, 1);
@@ -105,10 +106,9 @@ static void write_tile(const Picture *in, Tile tile, const float *from, idx plan
     }
 }
 
-/* `bias` has a row for each sample, `bias_row` apart. */
-idx winograd(const float *x, const float *affine, const float *packed, const float *bias, const float *residual,
-             float *out, idx batch, idx height, idx width, idx channels, idx outputs, idx bias_row, idx activated,
-             idx doubled, idx threads) {
+idx winograd(const float *x, const float *affine, const float *packed, const float *bias, const float *sample_bias,
+             const float *residual, float *out, idx batch, idx height, idx width, idx channels, idx outputs,
+             idx activated, idx doubled, idx threads) {
     const Picture in = {x, affine, height, width, channels, activated, doubled};
     idx tiles = batch * divide_up(height, 4) * divide_up(width, 4), padded = round_up(outputs, PANEL);
     idx chunk = even_piece(tiles, tiles <= 3 * CHUNK_TILES / 2 ? tiles : CHUNK_TILES, TILE_ROWS);
@@ -131,10 +131,8 @@ idx winograd(const float *x, const float *affine, const float *packed, const flo
                            packed + (point * padded + left) * channels, m + point * m_plane + left, m_row);
         }
 #pragma omp for nowait
-        for (idx t = 0; t < count; t++) {
-            Tile tile = tile_at(&in, first + t);
-            write_tile(&in, tile, m + t * m_row, m_plane, outputs, bias ? bias + tile.sample * bias_row : NULL, residual, out);
-        }
+        for (idx t = 0; t < count; t++)
+            write_tile(&in, tile_at(&in, first + t), m + t * m_row, m_plane, outputs, bias, sample_bias, residual, out);
     }
     scratch_release();
     return 0;

@@ -26,9 +26,9 @@ def _candidates(graph: fx.Graph, plan: Plan) -> list[tuple[fx.Node, tuple[int, i
         x, weight = named["input"], named["weight"]
         pairs = [set(info(weight).shape[2:]), set(named["stride"]), set(named["padding"]), set(named["dilation"])]
         is_plain = named["groups"] == 1 and len(info(x).shape) == 4 and pairs[3] == {1}
-        if is_plain and all(len(pair) == 1 for pair in pairs) and is_float32(node, x, weight, named["bias"]):
-            if plan.is_constant(weight) and not plan.is_constant(x):
-                found.append((node, (min(pairs[0]), min(pairs[1]), min(pairs[2]))))
+        is_layer = plan.is_constant(weight) and not plan.is_constant(x) and is_float32(node, x, weight, named["bias"])
+        if is_plain and is_layer and all(len(pair) == 1 for pair in pairs):
+            found.append((node, (min(pairs[0]), min(pairs[1]), min(pairs[2]))))
     return sorted(found, key=lambda pair: -_rows(pair[0]))
 
 

@@ -1,0 +1,48 @@
+import copy
+from pathlib import Path
+
+import pytest
+
+import sdgraph
+from sdgraph.bench import golden
+
+STAGE = {"backend": "fx", "seconds": 2.0, "operators": 100, "artifact_bytes": 5000}
+RESULT = {"device": "cpu X", "model": "m", "shape": "64x64x1", "dtype": "float32", "backend": "fx"}
+STORED = Path(__file__).parent / "data" / "formats" / "golden-1.json"
+
+
+def result(**changes):
+    return [RESULT | {"stages": {"unet_step": STAGE | changes}}]
+
+
+@pytest.mark.parametrize(
+    "changes, found",
+    [
+        ({"seconds": 2.19, "operators": 99}, 0),
+        ({"seconds": 2.21}, 1),
+        ({"operators": 101, "artifact_bytes": 5001}, 2),
+        ({"backend": "eager"}, 1),
+    ],
+)
+def test_only_time_gets_slack(changes, found):
+    assert len(golden.regressions(golden.read(STORED), result(**changes), 1.1)) == found
+
+
+def test_saving_keeps_other_devices_and_an_unknown_one_is_no_pass(tmp_path):
+    other = copy.deepcopy(result())
+    other[0]["device"] = "cuda Y"
+    with pytest.raises(sdgraph.InputError, match="no entry for cuda Y"):
+        golden.regressions(golden.read(STORED), other, 1.1)
+    for results in (result(), other):
+        golden.save(tmp_path / "g.json", results)
+    assert golden.regressions(golden.read(tmp_path / "g.json"), result() + other, 1.0) == []
+
+
+@pytest.mark.parametrize(
+    "text", ["", "[]", '{"format": 2, "entries": {}}', '{"format": 1, "entries": {"a": {"b": {}}}}']
+)
+def test_a_bad_golden_file_is_refused_and_kept(tmp_path, text):
+    (tmp_path / "g.json").write_text(text)
+    with pytest.raises(sdgraph.InputError):
+        golden.save(tmp_path / "g.json", result())
+    assert (tmp_path / "g.json").read_text() == text
