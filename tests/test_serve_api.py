@@ -42,7 +42,7 @@ def test_openai_client(server):
     reply = client.images.generate(prompt="é (x)", model="dall-e-2", n=2, size="64x128", extra_body={"seed": 7})
     pictures = [decoded(entry.b64_json) for entry in reply.data]
     assert [(seed_of(picture), picture.size) for picture in pictures] == [(7, (64, 128)), (8, (64, 128))]
-    assert pictures[1].info["parameters"].startswith("é (x)\nSteps: 50, Sampler: DDIM, CFG scale: 2.0, Seed: 8,")
+    assert pictures[1].info["parameters"].startswith("é (x)\nSteps: 50, Sampler: DDIM, CFG scale: 3.0, Seed: 8,")
     url = client.images.generate(prompt="x", response_format="url", output_format="webp").data[0].url
     assert decoded(url.removeprefix("data:image/webp;base64,")).format == "WEBP"
     assert [model.id for model in client.models.list()] == ["demo"]

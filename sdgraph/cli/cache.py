@@ -24,10 +24,10 @@ def warmup(shapes: tuple[str, ...], listed: str | None, n_samples: int | None, *
     from ..pipeline.request import Item, Request, Settings
 
     log_to_stderr(flags["debug"])
-    wanted = [shape for text in (*shapes, listed) if text for shape in parse_shapes(text)] or [(None, None, 1)]
+    wanted: list[Any] = [shape for text in (*shapes, listed) if text for shape in parse_shapes(text)]
     requests = [
         Request((Item(None, 0),), Settings(1, width=width, height=height), n_samples or 1 if batch == 1 else batch)
-        for width, height, batch in wanted
+        for width, height, batch in wanted or [(None, None, 1)]
     ]
     options = model_options(flags | {"use_graph": True})
     with contextlib.closing(SupervisedWorker(options, supervision(flags))) as worker:

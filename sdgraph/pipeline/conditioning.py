@@ -41,7 +41,7 @@ def condition(items: Sequence[Item], settings: Settings, spec: ModelSpec, encode
     held = {}
     if guided:
         # SDXL was trained with zeros for "no prompt".
-        zeros = tuple(map(torch.zeros_like, pairs[0])) if spec.family == "sdxl" else None
+        zeros = (torch.zeros_like(pairs[0][0]), torch.zeros_like(pairs[0][1])) if spec.family == "sdxl" else None
         pairs = [zeros if zeros and not item.negative_prompt else embed(item.negative_prompt) for item in items] + pairs
         held["scale"] = torch.tensor([item.scale for item in items]).view(-1, 1, 1, 1)
     # Attention over a repeated context gives the same result, so repeating evens out the lengths exactly.
