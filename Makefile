@@ -5,7 +5,7 @@ PYTEST = OMP_NUM_THREADS=1 $(1)/python -m pytest -q -n 2 --dist loadfile
 
 .PHONY: run test test-slow lint demo-model
 
-run: .venv/.installed
+run: .venv/.runnable
 	$(BIN)/python scripts/txt2img.py --use_graph --from-file docs/demo-prompts.txt --n_iter 1 --n_samples 8
 
 test: lint
@@ -23,8 +23,12 @@ lint: .venv/.installed
 demo-model: .venv/.installed
 	$(BIN)/python -m training
 
-.venv/.installed: setup.cfg
+.venv/.runnable: setup.cfg
 	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install -e .
+	touch $@
+
+.venv/.installed: .venv/.runnable
 	$(BIN)/python -m pip install -e ".[dev,train,serve,ray]"
 	touch $@
 

@@ -86,6 +86,17 @@ def test_winograd(kernels, batch, channels, outputs, height, width, biased, layo
     assert calls == [operators.pack_winograd, operators.winograd_conv]
 
 
+@given(st.integers(2, 3), st.integers(181, 190), st.integers(5, 8), st.integers(5, 7), flags, layouts)
+def test_winograd_with_small_tiles_on_small_maps(kernels, batch, channels, height, width, doubled, layout):
+    def conv(x, weight, bias):
+        x = functional.interpolate(x[..., :3, :4], scale_factor=2.0) if doubled else x
+        return functional.conv2d(x, weight, bias, padding=1)
+
+    x, weights = noise(batch, channels, height, width, layout=layout), [noise(183, channels, 3, 3), noise(183)]
+    only_small_tiles_fit = 20 * 192 * channels * 4
+    assert rewritten(NATIVE, conv, [x], weights, only_small_tiles_fit)[-1] is operators.winograd_conv
+
+
 convolutions = given(
     batches, st.integers(1, 19), st.integers(1, 35), st.integers(5, 12), st.sampled_from([1, 2, 3, 5]),
     st.integers(1, 3), st.integers(0, 2), layouts,
@@ -174,7 +185,7 @@ def test_a_value_that_is_used_twice_is_not_fused_away(kernels):
 def test_kernels_pass_nan_on(kernels):
     x = noise(1, 16, 12, 12)
     x[0, 3, 4, 5] = torch.nan
-    weight = operators.pack_winograd(noise(16, 16, 3, 3))
+    weight = operators.pack_winograd(noise(16, 16, 3, 3), 4)
     assert operators.winograd_conv(x, weight, None, 16, torch.ones(1, 2, 16), True)[0, :, 4, 5].isnan().all()
     assert operators.attention(noise(1, 16, 12, 12), x, noise(1, 16, 12, 12), 1.0)[0, 3].isnan().all()
     assert operators.group_affine(x, 1, None, None, 1e-5).isnan().all()
@@ -185,7 +196,7 @@ def test_what_does_not_pay_is_left_alone(kernels):
         return functional.conv2d(x, weight, padding=1)
 
     weight = noise(256, 256, 3, 3)
-    assert rewritten([winograd], conv, [noise(2, 256, 8, 8)], [weight]) == [aten.conv2d.default]
+    assert rewritten([winograd], conv, [noise(2, 256, 4, 4)], [weight]) == [aten.conv2d.default]
     assert rewritten(NATIVE, conv, [noise(1, 256, 16, 16)], [weight], room=0) == [aten.conv2d.default]
     assert rewritten(NATIVE, conv, [noise(1, 256, 64, 64)], [weight], room=0)[-1] is operators.winograd_conv
 

@@ -87,7 +87,8 @@ idx attention(const float *query, const float *key, const float *value, float *o
                 for (idx p = 0; p * PANEL < count; p++) {
                     float *own = panels + p * per_panel, *sums = own + size * PANEL, *peak = sums + size * PANEL;
                     for (idx j = 0; j < present; j += TILE_ROWS)
-                        multiply_tile(present - j, size, block_keys + j * size, size, 1, own, scores + j * PANEL, PANEL, 0, own);
+                        multiply_tile(present - j, size, block_keys + j * size, size, 1, own, scores + j * PANEL,
+                                      PANEL, 0, own);
                     for (idx half = 0; half < PANEL; half += LANES)
                         softmax_block(scores + half, present, peak + half, peak + PANEL + half, sums + half, size);
                     for (idx d = 0; d < size; d += TILE_ROWS)

@@ -22,7 +22,8 @@ idx group_affine(const float *x, const float *weight, const float *bias, float *
         for (idx start = task % shares * share; start < end; start += RUN)
             for (idx c = 0; c < channels; c += LANES) {
                 /* Measured from one of the values, so that a large mean doesn't swamp the variance. */
-                vec origin = load_some(sample + pixels / 2 * channels + c, channels - c), one = splat(0), two = splat(0);
+                vec origin = load_some(sample + pixels / 2 * channels + c, channels - c);
+                vec one = splat(0), two = splat(0);
                 for (idx p = start; p < least(start + RUN, end); p++) {
                     __builtin_prefetch(sample + (start + RUN) * channels + c * RUN + (p - start) * LANES, 0, 2);
                     vec offset = load_some(sample + p * channels + c, channels - c) - origin;

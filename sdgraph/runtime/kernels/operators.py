@@ -68,10 +68,11 @@ def pack_linear(weight: Tensor) -> Tensor:
     return packed
 
 
-def pack_winograd(weight: Tensor) -> Tensor:
+def pack_winograd(weight: Tensor, side: int) -> Tensor:
+    """`side` is that of an output tile: 2 or 4."""
     weight, (outputs, channels) = weight.contiguous(), weight.shape[:2]
-    packed = _empty(36, *packed_shape(outputs, channels))
-    _kernels.pack_winograd(_at(weight), _at(packed), outputs, channels, _threads())
+    packed = _empty((side + 2) ** 2, *packed_shape(outputs, channels))
+    getattr(_kernels, f"pack_winograd{side}")(_at(weight), _at(packed), outputs, channels, _threads())
     return packed
 
 
@@ -132,9 +133,9 @@ def winograd_conv(
     x, (batch, channels, height, width) = _channels_last(x), x.shape
     height, width, bias, sample_bias = height << doubled, width << doubled, _dense(bias), _dense(sample_bias)
     residual = None if residual is None else _channels_last(residual)
-    out = _empty(batch, height, width, outputs)
+    out, kernel = _empty(batch, height, width, outputs), _kernels.winograd4 if len(packed) == 36 else _kernels.winograd2
     addresses = _at(x), _at(affine), _at(packed), _at(bias), _at(sample_bias), _at(residual), _at(out)
-    _run(_kernels.winograd(*addresses, batch, height, width, channels, outputs, activated, doubled, _threads()))
+    _run(kernel(*addresses, batch, height, width, channels, outputs, activated, doubled, _threads()))
     return out.permute(0, 3, 1, 2)
 
 

@@ -25,7 +25,9 @@ INLINE idx divide_up(idx a, idx b) { return (a + b - 1) / b; }
 INLINE idx round_up(idx a, idx b) { return divide_up(a, b) * b; }
 
 /* The size of equal pieces, each a multiple of `unit` and about `limit` at most, that cover `total`. */
-INLINE idx even_piece(idx total, idx limit, idx unit) { return round_up(divide_up(total, divide_up(total, limit)), unit); }
+INLINE idx even_piece(idx total, idx limit, idx unit) {
+    return round_up(divide_up(total, divide_up(total, limit)), unit);
+}
 
 INLINE vec splat(float x) { return x - (vec){0}; }
 INLINE void store(float *to, vec x) { memcpy(to, &x, sizeof x); }

@@ -11,7 +11,7 @@ from ..nodes import arguments, aten, find, info, is_float32, replace
 from .native_packing import packed_weight
 from .plan import Plan
 
-# With few tiles, reading a weight four times the size costs what the multiplications saved, unless it stays in cache.
+# With few tiles, reading a larger weight costs what the multiplications saved, unless it stays in cache.
 _FEWEST_TILES, _FEWEST_TILES_IF_CACHED, _CACHED_WEIGHTS = 16, 6, 1 << 15
 _TILES_TO_REPACK, _ROWS_TO_REPACK = 256, 512
 _FEWEST_CHANNELS = 16  # below this the transforms outweigh the products
@@ -40,12 +40,15 @@ def _rows(conv: fx.Node) -> int:
 def winograd(graph: fx.Graph, plan: Plan) -> None:
     for node, geometry in _candidates(graph, plan):
         (batch, outputs, height, width), channels = info(node).shape, info(node.args[0]).shape[1]
-        tiles = batch * math.ceil(height / 4) * math.ceil(width / 4)
+        if geometry != (3, 1, 1) or channels < _FEWEST_CHANNELS:
+            continue
         fewest = _FEWEST_TILES_IF_CACHED if channels * outputs <= _CACHED_WEIGHTS else _FEWEST_TILES
-        if geometry == (3, 1, 1) and tiles >= fewest and channels >= _FEWEST_CHANNELS:
-            shape = (36, *operators.packed_shape(outputs, channels))
-            if packed := packed_weight(node, operators.pack_winograd, shape, plan, tiles >= _TILES_TO_REPACK):
+        for side in (4, 2):
+            tiles = batch * math.ceil(height / side) * math.ceil(width / side)
+            shape, repack = ((side + 2) ** 2, *operators.packed_shape(outputs, channels)), tiles >= _TILES_TO_REPACK
+            if tiles >= fewest and (packed := packed_weight(node, operators.pack_winograd, shape, plan, repack, side)):
                 replace(node, operators.winograd_conv, node.args[0], packed, arguments(node)["bias"], outputs)
+                break
 
 
 def patch_conv(graph: fx.Graph, plan: Plan) -> None:

@@ -12,10 +12,15 @@ from .plan import Plan
 
 
 def packed_weight(
-    layer: fx.Node, pack: Callable[[Tensor], Tensor], shape: tuple[int, ...], plan: Plan, worth_repacking: bool
+    layer: fx.Node,
+    pack: Callable[..., Tensor],
+    shape: tuple[int, ...],
+    plan: Plan,
+    worth_repacking: bool,
+    *options: int,
 ) -> fx.Node | None:
     """Where memory is short, a layer with enough work still gains from packing its weight on every call."""
-    packed = insert(layer, pack, layer.args[1], like=Info(shape, torch.float32))
+    packed = insert(layer, pack, layer.args[1], *options, like=Info(shape, torch.float32))
     if plan.keep(packed) or worth_repacking:
         return packed
     discard(packed)
