@@ -17,16 +17,10 @@ def available() -> bool:
     return torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_convolution_pointwise")
 
 
-def pack_conv(weight: Tensor, padding: list[int], stride: list[int], dilation: list[int], groups: int) -> Tensor:
+def pack_conv(weight: Tensor, input_shape: tuple[int, ...], *geometry: object) -> Tensor:
+    """oneDNN's layout depends on the input's size; given another, it repacks on every call, very slowly."""
     weight = weight.contiguous(memory_format=torch.channels_last)
-    return torch.ops.mkldnn._reorder_convolution_weight(
-        weight, padding, stride, dilation, groups, _typical(weight, groups)
-    )
-
-
-def _typical(weight: Tensor, groups: int) -> list[int]:
-    # One layout serves every picture size; without a size oneDNN would pick one for channels-first.
-    return [1, weight.shape[1] * groups, 64, 64]
+    return torch.ops.mkldnn._reorder_convolution_weight(weight, *geometry, list(input_shape))
 
 
 def packed_conv(x: Tensor, weight: Tensor, bias: Tensor | None, *geometry: object) -> Tensor:
@@ -53,7 +47,8 @@ def onednn(graph: fx.Graph, plan: Plan) -> None:
             geometry = [*((list(named[name]) * 2)[:2] for name in ("padding", "stride", "dilation")), named["groups"]]
         elif len(info(weight).shape) != 2 or math.prod(info(x).shape[:-1]) < _FEWEST_ROWS:
             continue
-        packed = insert(node, pack_conv if geometry else pack_linear, weight, *geometry, like=info(weight))
+        packing = (pack_conv, weight, info(x).shape, *geometry) if geometry else (pack_linear, weight)
+        packed = insert(node, *packing, like=info(weight))
         if plan.keep(packed):
             replace(node, packed_conv if geometry else packed_linear, x, packed, bias, *geometry)
         else:
