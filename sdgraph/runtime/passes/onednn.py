@@ -47,8 +47,8 @@ def onednn(graph: fx.Graph, plan: Plan) -> None:
             geometry = [*((list(named[name]) * 2)[:2] for name in ("padding", "stride", "dilation")), named["groups"]]
         elif len(info(weight).shape) != 2 or math.prod(info(x).shape[:-1]) < _FEWEST_ROWS:
             continue
-        packing = (pack_conv, weight, info(x).shape, *geometry) if geometry else (pack_linear, weight)
-        packed = insert(node, *packing, like=info(weight))
+        sizes = [info(x).shape, *geometry] if geometry else []
+        packed = insert(node, pack_conv if geometry else pack_linear, weight, *sizes, like=info(weight))
         if plan.keep(packed):
             replace(node, packed_conv if geometry else packed_linear, x, packed, bias, *geometry)
         else:
