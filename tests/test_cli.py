@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 import threading
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -192,7 +193,11 @@ def test_a_run_stored_in_format_1_resumes(cli):
 def test_a_long_prompt_file_streams(cli, monkeypatch, tmp_path):
     (tmp_path / "p.txt").write_text("a red circle\n" * 100_000)
     fill_disk_after(monkeypatch, 3)
+    before = set(threading.enumerate())
     cli("--from-file", tmp_path / "p.txt", status=1)
+    for thread in set(threading.enumerate()) - before:
+        if thread.name.endswith("(_work)"):  # a stopped run must take no further batch
+            thread.join()
     assert len(cli.requests) < 10
     assert json.loads((cli.out / ".sdgraph" / "run-0000.json").read_text())["pictures"] == 300_000
 

@@ -93,7 +93,10 @@ def test_a_stage_that_overflows_is_retried_in_float32(stage):
     model = pipe._model
     layers = {"text_encoder": model.text_encoders[0].token_embedding, "unet_step": model.unet.conv_in}
     overflow_in_half(layers.get(stage, model.vae.decoder.conv_in))
-    reference.assert_same_pictures(pipe(**options), load()(**options), 1, 255)
+    widened = load(precision="fp16")
+    widened._stages.widen(stage)
+    reference.assert_same_pictures(pipe(**options), widened(**options), 0, 0)
+    assert widened.runner.report()["fallbacks"] == []
     moves = [(e["stage"], e["from"], e["to"], e["kind"]) for e in pipe.runner.report()["fallbacks"]]
     assert moves == [(stage, "float16", "float32", "fp16_nan")]
 

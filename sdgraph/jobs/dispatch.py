@@ -133,7 +133,7 @@ class Dispatch:
             info = worker.start()
             self._job.check(info)
             self._started = self._started or time.perf_counter()
-            while batch := backlog.take():
+            while not self._stopping and (batch := backlog.take()):
                 unfinished: Batch | None = batch
                 try:
                     request = batch[1].resolved(info)
