@@ -5,7 +5,7 @@ import operator
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from torch import fx, nn
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -33,7 +33,7 @@ batches, flags, layouts = st.integers(1, 3), st.booleans(), st.sampled_from(["de
 
 @pytest.fixture(
     scope="module",
-    params=["", *(pytest.param(f"-DLANES={lanes}", marks=pytest.mark.slow) for lanes in (4, 16))],
+    params=["", *(pytest.param(f"-DLANES={lanes}", marks=pytest.mark.slow) for lanes in (4, 8, 16))],
 )
 def kernels(request):
     """This processor's kernels, and those of narrower and wider vectors, which the compiler emulates."""
@@ -79,6 +79,8 @@ def rewritten(passes, function, inputs, weights=(), room=1 << 30):
 
 
 @given(batches, st.integers(16, 41), st.integers(1, 37), st.integers(9, 45), st.integers(5, 31), flags, layouts)
+@example(3, 17, 35, 70, 61, True, "dense")  # each thread takes chunks of its own
+@example(2, 331, 323, 41, 38, True, "dense")  # the threads share several chunks
 def test_winograd(kernels, batch, channels, outputs, height, width, biased, layout):
     weights = [noise(outputs, channels, 3, 3, layout=layout), *[noise(outputs, layout=layout)] * biased]
     x = noise(batch, channels, height, width, layout=layout)

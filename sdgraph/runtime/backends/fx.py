@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ..devices.base import Device
-from ..kernels import tape
+from ..kernels import operators, recycling, tape
 from ..lowering import Lowered
 from ..stage import Stage, Tensors
 from .base import LoweredProgram, Program
@@ -17,8 +17,10 @@ class FxBackend:
 
     def build(self, stage: Stage, example: Tensors) -> Program:
         lowered = Lowered(stage, example, self._device.passes(for_compiler=False))
-        if not tape.suits(lowered.main.graph):
+        if not operators.are_called_by(lowered.main.graph):
             return LoweredProgram(lowered)
+        if not tape.suits(lowered.main.graph):
+            return LoweredProgram(lowered, recycling.Recycler(lowered.main.forward))
         arguments = lowered.arguments(example)
         program = LoweredProgram(
             lowered, tape.Tape(lowered.main.forward, lowered.constants, arguments, lowered.held_values)

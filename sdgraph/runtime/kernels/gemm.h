@@ -9,8 +9,8 @@
 #define PANEL (2 * LANES)
 
 /* Left alone, GCC reloads the panel's row for every product rather than keeping it in registers. */
-#if LANES == 8 && defined(__AVX__)
-#define KEEP_IN_REGISTER(x) __asm__("" : "+x"(x))
+#ifdef AVX_REGISTERS
+#define KEEP_IN_REGISTER(x) __asm__("" : "+v"(x))
 #else
 #define KEEP_IN_REGISTER(x)
 #endif

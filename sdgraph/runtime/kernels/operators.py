@@ -7,7 +7,9 @@ import math
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
+
+from . import recycling
 
 NO_MEMORY = "out of memory: a CPU kernel can't allocate its working space"
 _HUGE_PAGES_FROM = 1 << 20  # elements
@@ -25,6 +27,10 @@ def in_use() -> Any:
     return _kernels
 
 
+def are_called_by(graph: fx.Graph) -> bool:
+    return any(getattr(node.target, "__module__", None) == __name__ for node in graph.nodes)
+
+
 def panel() -> int:
     return int(_kernels.panel)
 
@@ -35,6 +41,11 @@ def _run(status: int) -> None:
 
 
 def _empty(*shape: int) -> Tensor:
+    count = math.prod(shape)
+    return _allocate(*shape) if count < recycling.SMALLEST else recycling.take(count, _allocate).view(shape)
+
+
+def _allocate(*shape: int) -> Tensor:
     tensor = torch.empty(shape, dtype=torch.float32, device="cpu")
     if (count := tensor.numel()) >= _HUGE_PAGES_FROM:
         _kernels.prefer_huge_pages(tensor.data_ptr(), 4 * count)

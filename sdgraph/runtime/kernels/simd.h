@@ -14,6 +14,10 @@
 #endif
 #endif
 
+#if LANES == 8 && defined(__AVX__) || LANES == 16 && defined(__AVX512F__)
+#define AVX_REGISTERS
+#endif
+
 #define INLINE static inline __attribute__((always_inline))
 
 typedef int64_t idx;
@@ -55,8 +59,9 @@ INLINE void store_some(float *to, vec x, idx left) {
 
 /* The larger of the two; `x` if either is NaN, so that a NaN is never hidden. */
 INLINE vec at_least(vec x, vec floor) {
-#if LANES == 8 && defined(__AVX__)
-    return __builtin_ia32_maxps256(floor, x);
+#ifdef AVX_REGISTERS
+    __asm__("vmaxps %0, %1, %0" : "+v"(x) : "v"(floor)); /* immintrin.h would double the time to compile */
+    return x;
 #else
     ivec below = x < floor;
     return (vec)((below & (ivec)floor) | (~below & (ivec)x));

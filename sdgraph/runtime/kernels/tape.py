@@ -24,12 +24,11 @@ Step = Callable[[], Any]
 
 def suits(graph: fx.Graph) -> bool:
     nodes = [node for node in graph.nodes if node.op == "call_function"]
-    is_native = any(getattr(node.target, "__module__", None) == operators.__name__ for node in nodes)
     reads_values = any(
         node.target in (torch.ops.aten.item.default, torch.ops.aten._local_scalar_dense.default) for node in nodes
     )
     size = sum(info(node).nbytes for node in nodes if "info" in node.meta)
-    return is_native and not reads_values and size <= _LARGEST_BYTES and not torch.is_autocast_enabled("cpu")
+    return not reads_values and size <= _LARGEST_BYTES and not torch.is_autocast_enabled("cpu")
 
 
 def _tensors(value: Any) -> list[Tensor]:

@@ -8,6 +8,8 @@
 #define SPAN (SIDE + 2)
 #define POINTS (SPAN * SPAN)
 #define CHUNK_TILES 96
+#define OWN_CHUNK_TILES 72
+#define WEIGHTS_TO_WORK_ALONE (320 * 320)
 #define BLOCK_COLUMNS 320
 #define BLOCK_DEPTH 160 /* short sums round less, and the output transform magnifies their error */
 
@@ -45,25 +47,35 @@ INLINE Tile tile_at(const Picture *in, idx number) {
 
 static void read_tile(const Picture *in, Tile tile, float *to, idx plane) {
     const float *pixels[POINTS];
+    idx next_tile = (SIDE >> in->doubled) * in->channels;
     for (int i = 0; i < POINTS; i++)
         pixels[i] = pixel_at(in, tile.sample, tile.top + i / SPAN - 1, tile.left + i % SPAN - 1);
     for (idx c = 0; c < in->channels; c += LANES) {
         Affine affine = affine_at(in, tile.sample, c);
         vec d[POINTS], columns[POINTS];
-        for (int i = 0; i < POINTS; i++) d[i] = read_channels(in, pixels[i], c, affine);
+        for (int i = 0; i < POINTS; i++) {
+            if (i % SPAN >= 2 && pixels[i]) __builtin_prefetch(pixels[i] + next_tile + c, 0, 2);
+            d[i] = read_channels(in, pixels[i], c, affine);
+        }
         for (int y = 0; y < SPAN; y++) transform_input(d + SPAN * y, columns + y, SPAN);
         for (int x = 0; x < SPAN; x++)
             transform_input(columns + SPAN * x, (vec *)(to + x * plane + c), SPAN * plane / LANES);
     }
 }
 
-static void write_tile(const Picture *in, Tile tile, const float *from, idx plane, idx outputs, const float *bias,
-                       const float *sample_bias, const float *residual, float *out) {
+typedef struct {
+    float *pixels;
+    const float *bias, *sample_bias, *residual;
+    idx channels;
+} Result;
+
+static void write_tile(const Picture *in, Tile tile, const float *from, idx plane, Result out) {
+    idx outputs = out.channels;
     idx rows = least(SIDE, in->height - tile.top), columns = least(SIDE, in->width - tile.left);
     idx corner = ((tile.sample * in->height + tile.top) * in->width + tile.left) * outputs;
     for (idx c = 0; c < outputs; c += LANES) {
-        vec half[SIDE * SPAN], y[SIDE], offset = bias ? load_some(bias + c, outputs - c) : splat(0);
-        if (sample_bias) offset += load_some(sample_bias + tile.sample * outputs + c, outputs - c);
+        vec half[SIDE * SPAN], y[SIDE], offset = out.bias ? load_some(out.bias + c, outputs - c) : splat(0);
+        if (out.sample_bias) offset += load_some(out.sample_bias + tile.sample * outputs + c, outputs - c);
         for (int x = 0; x < SPAN; x++)
             transform_output((const vec *)(from + x * plane + c), SPAN * plane / LANES, half + x, SPAN);
         for (idx row = 0; row < rows; row++) {
@@ -71,39 +83,63 @@ static void write_tile(const Picture *in, Tile tile, const float *from, idx plan
             for (idx x = 0; x < columns; x++) {
                 idx at = corner + (row * in->width + x) * outputs + c;
                 vec value = y[x] + offset;
-                store_some(out + at, residual ? value + load_some(residual + at, outputs - c) : value, outputs - c);
+                __builtin_prefetch(out.pixels + at + SIDE * outputs, 1, 2);
+                if (out.residual) __builtin_prefetch(out.residual + at + SIDE * outputs, 0, 2);
+                if (out.residual) value += load_some(out.residual + at, outputs - c);
+                store_some(out.pixels + at, value, outputs - c);
             }
         }
     }
 }
 
+/* Rows and planes are an odd number of cache lines apart, or they would evict each other. */
+INLINE idx row_floats(idx channels) { return round_up(channels, 32) + 16; }
+INLINE idx plane_floats(idx tiles, idx channels) { return tiles * row_floats(channels) + 16; }
+
+/* Up to `chunk` tiles from `first` on, shared among the threads of the enclosing parallel region. */
+static void convolve_chunk(const Picture *in, const float *packed, Result out, idx first, idx chunk, idx tiles,
+                           float *scratch) {
+    idx channels = in->channels, padded = round_up(out.channels, PANEL), count = least(chunk, tiles - first);
+    idx block = even_piece(padded, BLOCK_COLUMNS, PANEL), blocks = divide_up(padded, block);
+    idx v_row = row_floats(channels), v_plane = plane_floats(chunk, channels);
+    idx m_row = row_floats(padded), m_plane = plane_floats(chunk, padded);
+    float *v = scratch, *m = v + POINTS * v_plane;
+#pragma omp for
+    for (idx t = 0; t < count; t++) read_tile(in, tile_at(in, first + t), v + t * v_row, v_plane);
+#pragma omp for schedule(guided)
+    for (idx task = 0; task < POINTS * blocks; task++) {
+        idx point = task / blocks, left = task % blocks * block;
+        multiply_block(count, least(block, padded - left) / PANEL, channels, BLOCK_DEPTH, v + point * v_plane, v_row,
+                       packed + (point * padded + left) * channels, m + point * m_plane + left, m_row);
+    }
+#pragma omp for nowait
+    for (idx t = 0; t < count; t++) write_tile(in, tile_at(in, first + t), m + t * m_row, m_plane, out);
+}
+
 idx CONVOLVE(const float *x, const float *affine, const float *packed, const float *bias, const float *sample_bias,
-             const float *residual, float *out, idx batch, idx height, idx width, idx channels, idx outputs,
+             const float *residual, float *result, idx batch, idx height, idx width, idx channels, idx outputs,
              idx activated, idx doubled, idx threads) {
     const Picture in = {x, affine, height, width, channels, activated, doubled};
+    const Result out = {result, bias, sample_bias, residual, outputs};
     idx tiles = batch * divide_up(height, SIDE) * divide_up(width, SIDE), padded = round_up(outputs, PANEL);
-    idx chunk = even_piece(tiles, tiles <= 3 * CHUNK_TILES / 2 ? tiles : CHUNK_TILES, TILE_ROWS);
-    idx block = even_piece(padded, BLOCK_COLUMNS, PANEL), blocks = divide_up(padded, block);
-    /* Rows and planes are an odd number of cache lines apart, or they would evict each other. */
-    idx v_row = round_up(channels, 32) + 16, m_row = round_up(padded, 32) + 16;
-    idx v_plane = chunk * v_row + 16, m_plane = chunk * m_row + 16;
-    float *v = scratch_acquire(POINTS * (v_plane + m_plane));
-    if (!v) return 1;
-    float *m = v + POINTS * v_plane;
-#pragma omp parallel num_threads(threads_for(tiles * POINTS * channels * padded, threads))
-    for (idx first = 0; first < tiles; first += chunk) {
-        idx count = least(chunk, tiles - first);
-#pragma omp for
-        for (idx t = 0; t < count; t++) read_tile(&in, tile_at(&in, first + t), v + t * v_row, v_plane);
-#pragma omp for schedule(guided)
-        for (idx task = 0; task < POINTS * blocks; task++) {
-            idx point = task / blocks, left = task % blocks * block;
-            multiply_block(count, least(block, padded - left) / PANEL, channels, BLOCK_DEPTH, v + point * v_plane,
-                           v_row, packed + (point * padded + left) * channels, m + point * m_plane + left, m_row);
-        }
-#pragma omp for nowait
-        for (idx t = 0; t < count; t++)
-            write_tile(&in, tile_at(&in, first + t), m + t * m_row, m_plane, outputs, bias, sample_bias, residual, out);
+    threads = threads_for(tiles * POINTS * channels * padded, threads);
+    /* Passing a chunk between cores' caches is slow, so each takes its own unless rereading the weights costs more. */
+    int alone = tiles >= threads * OWN_CHUNK_TILES && channels * padded <= WEIGHTS_TO_WORK_ALONE;
+    idx chunk = alone ? round_up(divide_up(tiles, round_up(divide_up(tiles, OWN_CHUNK_TILES), threads)), TILE_ROWS)
+                      : even_piece(tiles, tiles <= 3 * CHUNK_TILES / 2 ? tiles : CHUNK_TILES, TILE_ROWS);
+    idx floats = POINTS * (plane_floats(chunk, channels) + plane_floats(chunk, padded));
+    float *scratch = scratch_acquire(alone ? threads * floats : floats);
+    if (!scratch) return 1;
+#pragma omp parallel num_threads(threads)
+    if (alone) {
+        float *own = scratch + omp_get_thread_num() * floats;
+#pragma omp for schedule(dynamic)
+        for (idx first = 0; first < tiles; first += chunk)
+#pragma omp parallel num_threads(1)
+            convolve_chunk(&in, packed, out, first, chunk, tiles, own);
+    } else {
+        for (idx first = 0; first < tiles; first += chunk)
+            convolve_chunk(&in, packed, out, first, chunk, tiles, scratch);
     }
     scratch_release();
     return 0;
