@@ -8,7 +8,6 @@ import shutil
 import subprocess
 import sys
 import threading
-import threading
 from pathlib import Path
 
 import numpy as np
