@@ -14,7 +14,6 @@ from ..jobs.logs import log_to_stderr
 from ..pipeline.options import ModelOptions
 from ..runtime.disk_cache import DiskCache
 
-STAGES = ("text_encoder", "unet_step", "vae_decode")
 _NOT_ARTIFACTS = ("verdict", "speed", "kernels", "vendor", "hash")
 
 

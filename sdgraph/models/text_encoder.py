@@ -45,7 +45,7 @@ class TextEncoder(nn.Module):
 
     def __init__(self, clip: Any, spec: TextSpec, used: int, projection: Tensor | None) -> None:
         super().__init__()
-        self.used, self.norms_context = used, spec.final_norm
+        self.used = used
         self.padding = END if spec.kind == "clip" else 0
         self.token_embedding = clip.embeddings.token_embedding
         self.position_embedding = clip.embeddings.position_embedding

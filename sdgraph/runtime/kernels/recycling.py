@@ -6,7 +6,6 @@ convolution that fills it.
 
 from __future__ import annotations
 
-import threading
 import weakref
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
@@ -24,21 +23,18 @@ _idle_blocks: ContextVar[list[np.ndarray] | None] = ContextVar("idle_blocks", de
 
 
 class _Spare:
-    """The blocks kept between runs. All graphs share one, and it goes with the last of them."""
+    """The blocks kept between runs. All graphs share one, under the CPU device's lock; it goes with the last."""
 
     def __init__(self) -> None:
         self._blocks: list[np.ndarray] = []
-        self._lock = threading.Lock()
 
     def borrow(self) -> list[np.ndarray]:
-        with self._lock:
-            blocks, self._blocks = self._blocks, []
+        blocks, self._blocks = self._blocks, []
         return blocks
 
     def give_back(self, blocks: list[np.ndarray]) -> None:
         if blocks and sum(block.nbytes for block in blocks) <= host_memory()[0] * _SHARE_OF_FREE_MEMORY:
-            with self._lock:
-                self._blocks = blocks
+            self._blocks = blocks
 
 
 _shared: weakref.WeakValueDictionary[None, _Spare] = weakref.WeakValueDictionary()

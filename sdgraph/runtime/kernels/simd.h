@@ -60,7 +60,7 @@ INLINE void store_some(float *to, vec x, idx left) {
 /* The larger of the two; `x` if either is NaN, so that a NaN is never hidden. */
 INLINE vec at_least(vec x, vec floor) {
 #ifdef AVX_REGISTERS
-    __asm__("vmaxps %0, %1, %0" : "+v"(x) : "v"(floor)); /* immintrin.h would double the time to compile */
+    __asm__("vmaxps %0, %1, %0" : "+v"(x) : "v"(floor)); /* immintrin.h is slow to compile */
     return x;
 #else
     ivec below = x < floor;
