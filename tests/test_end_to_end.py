@@ -76,7 +76,9 @@ def test_warmup_fills_the_cache_and_cache_clears_it(tmp_path, empty_cache):
     assert "unet_step" in sdgraph("cache").stdout
     (tmp_path / "p.txt").write_text("a red circle\n" * 3)
     flags = ["--use_graph", "--H", 64, "--W", 64, "--n_samples", 2, "--n_iter", 1, "--from-file", tmp_path / "p.txt"]
-    stages = Run(tmp_path / "out", *flags, "--steps", 4).finish().report["stages"]
+    report = Run(tmp_path / "out", *flags, "--steps", 4).finish().report
+    reference.assert_ran_on(report, "fx")
+    stages = report["stages"]
     assert [(stage["graph"], stage["check"], stage["captures"]) for stage in stages] == [("cache", "cached", 1)] * 3
     (empty_cache / "mine.txt").write_text("not sdgraph's")
     sdgraph("cache", "clear")

@@ -80,6 +80,7 @@ def test_public_clients_get_the_librarys_pictures(server, eager):
     redrawn = webui.img2img([picture], prompt="blue", seed=4, denoising_strength=0.5, **SHARED).image
     assert_same(redrawn, eager("blue", seed=4, scale=7, sampler="euler", init_image=picture, strength=0.5, **SHARED)[0])
     assert worker(server)["pid"] == pid, "a model of the same architecture keeps the worker and its graphs"
+    assert worker(server)["fallbacks"] == []
 
 
 def test_the_page_shows_pictures_and_backends(server, tmp_path):
