@@ -17,6 +17,8 @@ sys.path.insert(0, str(ROOT))
 
 # Cheap parts first; the two that wait for Inductor share what is left.
 PARTS = ("diffusers", "sdgraph eager", "sdgraph auto", "sdgraph compile", "diffusers reduce-overhead")
+# A trained eps model in each half type, strongly guided and under --strict: seeded weights hide what it shows.
+EPS_PARTS = ("eps fp16", "eps bf16")
 PROMPT, FEW, MANY = "a red circle", 10, 50
 
 
@@ -57,6 +59,16 @@ def time_part(options):
     sys.exit(bool(result.get("fallbacks")))
 
 
+def check_eps(options):
+    import sdgraph
+
+    precision = options.child.split()[1]
+    pipe = sdgraph.load(ROOT / "ckpt/demo-eps.safetensors", device=options.device, precision=precision, strict=True)
+    pipe(PROMPT, steps=2, scale=30, sampler="euler")
+    errors = {stage["stage"]: stage["error_against_eager"] for stage in pipe.runner.report()["stages"]}
+    print(json.dumps({"part": options.child, "error_against_eager": errors}), flush=True)
+
+
 def run(name, command, seconds):
     try:
         status = subprocess.run([sys.executable, *map(str, command)], cwd=ROOT, timeout=max(seconds, 1)).returncode
@@ -72,12 +84,12 @@ def main():
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--seconds", type=float, default=570)
     parser.add_argument("--demo", action="store_true", help="use the demo model")
-    parser.add_argument("--parts", nargs="+", default=["selftest", *PARTS])
+    parser.add_argument("--parts", nargs="+", default=["selftest", *EPS_PARTS, *PARTS])
     for name in ("--child", "--ckpt", "--config", "--folder"):
         parser.add_argument(name, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.child:
-        return time_part(options)
+        return check_eps(options) if options.child in EPS_PARTS else time_part(options)
     deadline, passed = time.monotonic() + options.seconds, []
     with tempfile.TemporaryDirectory() as folder:
         ckpt, config = ROOT / "ckpt/demo.safetensors", ROOT / "configs/demo.yaml"

@@ -1,6 +1,8 @@
 import logging
+import multiprocessing
 import os
 import signal
+import traceback
 
 import pytest
 from hypothesis import settings
@@ -39,3 +41,42 @@ def undo_command_line_settings():
     log.handlers, log.propagate = [], True
     log.setLevel(logging.NOTSET)
     signal.signal(signal.SIGTERM, handler)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    """A process can register one simulated device, for good, so each such test runs in a fork."""
+    if not pyfuncitem.get_closest_marker("simulated"):
+        return None
+    import diffusers.models.unets.unet_2d_condition  # noqa: F401  # once, and not in every fork
+    import open_clip  # noqa: F401
+    import torch
+
+    from tests.doubles import simulated
+
+    if not simulated.AVAILABLE:
+        pytest.skip("this torch can't register a device from Python")
+    context = multiprocessing.get_context("fork")
+    reader, writer = context.Pipe(duplex=False)
+
+    def run():
+        torch.set_num_threads(1)  # OpenMP's threads don't survive a fork
+        try:
+            with torch.no_grad():
+                pyfuncitem.obj(**{name: pyfuncitem.funcargs[name] for name in pyfuncitem._fixtureinfo.argnames})
+        except BaseException:
+            writer.send(traceback.format_exc())
+        else:
+            writer.send("")
+
+    child = context.Process(target=run)
+    child.start()
+    writer.close()
+    try:
+        failure = reader.recv()
+    except EOFError:
+        failure = "the test's process died"
+    child.join()
+    if failure:
+        pytest.fail(failure, pytrace=False)
+    return True

@@ -52,17 +52,21 @@ def test_a_missing_package_says_what_to_install(device, backend, module, advice,
         sdgraph.GraphRunner(device, backend)
 
 
-@pytest.mark.slow
+@pytest.mark.simulated
 def test_selftest_confirms_a_working_device(monkeypatch):
-    doubles.install("cuda", monkeypatch)
+    doubles.simulate("cuda", monkeypatch)
     result = CliRunner().invoke(selftest, ["--device", "cuda"], catch_exceptions=False)
     assert result.exit_code == 0, result.output
-    assert all(words in result.output for words in ("cuda double", "unet_step on cuda (13 replays)", "15 of 15"))
+    assert all(
+        words in result.output
+        for words in ("cuda double", "unet_step on cuda (13 replays)", "unet_step on cuda in fp16", "16 of 16")
+    )
 
 
 def test_selftest_fails_a_device_that_cannot_capture(monkeypatch):
     doubles.install("hpu", monkeypatch).fail("begin", gaudi.STATUS_26, times=None)
-    monkeypatch.setattr("sdgraph.bench.selftest._demo_model", lambda device, backend: "")  # slow, and tested above
+    for slow in ("_demo_model", "_eps_model"):  # tested above
+        monkeypatch.setattr(f"sdgraph.bench.selftest.{slow}", lambda *arguments: "")
     result = CliRunner().invoke(selftest, ["--device", "hpu"], catch_exceptions=False)
     assert result.exit_code == 1
     assert re.search(r"\| cache key \| FAILED \|.*synStatus 26.*GC_KERNEL_PATH", result.output)

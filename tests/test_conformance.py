@@ -65,8 +65,28 @@ def test_trap(setup, check, monkeypatch):
             assert (card.count("capture"), card.count("replay")) == (1, 3)
 
 
+@pytest.mark.simulated
+@pytest.mark.parametrize(
+    "double, backend, top",
+    [
+        ("cuda", "auto", "cuda"),
+        ("cuda", "cuda:plain", "cuda:plain"),
+        ("cuda", "compile", "compile"),
+        ("hpu", "auto", "hpu"),
+        ("hpu", "hpu:plain", "hpu:plain"),
+        ("hpu", "eager", "eager"),
+        ("hpu-eager", "auto", "compile:hpu_backend"),
+    ],
+)
+def test_every_trap_on_the_simulated_card(double, backend, top, monkeypatch):
+    card = doubles.simulate(double, monkeypatch)
+    for check in conformance.CHECKS:
+        assert conformance.run_check(check, doubles.device_of(double), backend).top == top
+        card.assert_clean()
+
+
 def keep_the_graphs_outputs(monkeypatch):
-    monkeypatch.setattr(device_graph, "copy_with_strides", lambda tensor, strides: tensor)
+    monkeypatch.setattr("sdgraph.runtime.lowering.Lowered.copies", lambda self, outputs: outputs)
 
 
 def never_refresh(monkeypatch):
@@ -74,7 +94,7 @@ def never_refresh(monkeypatch):
 
 
 def never_compare(monkeypatch):
-    monkeypatch.setattr("sdgraph.runtime.verify.compare", lambda *args: 0.0)
+    monkeypatch.setattr("sdgraph.runtime.check.Check.compare", lambda *args: 0.0)
 
 
 def allow_host_reads(monkeypatch):

@@ -2,9 +2,12 @@
 
 import gc
 import logging
+import sys
+import types
 
 import pytest
 import torch
+import torch._inductor.config
 from torch import nn
 
 import sdgraph
@@ -64,7 +67,7 @@ def test_the_first_error_is_reported_when_the_end_fails_too(device, monkeypatch)
     runner = sdgraph.GraphRunner(device)
     assert_right(runner.wrap(module), module)
     card.assert_clean()
-    assert moves(runner) == [(device, f"{device}:plain"), (f"{device}:plain", "eager")]
+    assert moves(runner) == [(device, f"{device}:plain"), (f"{device}:plain", "fx" if device == "xpu" else "eager")]
     assert {entry["error"] for entry in runner.report()["fallbacks"]} == {"RuntimeError: the first error"}
 
 
@@ -110,7 +113,8 @@ def test_a_host_read_is_named_even_where_the_vendor_would_freeze_it(double, monk
     runner = sdgraph.GraphRunner(doubles.device_of(double), f"{doubles.device_of(double)}:plain")
     fast = runner.wrap(lambda x, count: x * int(count))
     assert [fast(torch.ones(()), torch.tensor(count)).item() for count in (2, 3)] == [2, 3]
-    assert [entry["kind"] for entry in runner.report()["fallbacks"]] == ["capture_unsupported_op"]
+    below = ["graph_break"] if double == "xpu" else []  # its `fx` rung
+    assert [entry["kind"] for entry in runner.report()["fallbacks"]] == ["capture_unsupported_op", *below]
 
 
 def test_a_sync_that_only_the_driver_sees_is_cleaned_up(monkeypatch):
@@ -287,10 +291,75 @@ def test_auto_picks_the_accelerator_and_it_reports_its_memory(double, monkeypatc
         sdgraph.GraphRunner(f"{double}:7")
 
 
-def test_tenstorrent_has_its_trace_and_timeout_on_before_it_starts(monkeypatch):
+@pytest.mark.parametrize("tracing", [{}, {"enable_trace": "true"}])
+def test_tenstorrent_has_its_options_and_timeout_before_it_starts(tracing, monkeypatch):
     card, module = doubles.install("tt", monkeypatch), network()
+    if tracing:
+        monkeypatch.setenv("TT_RUNTIME_TRACE_REGION_SIZE", "90000000")
     runner = sdgraph.GraphRunner("tt")
-    assert card.settings == {"type": "TT", "started as": "TT", "enable_trace": "true", "timeout": "300"}
+    assert card.settings == {"type": "TT", "started as": "TT", "optimization_level": 1, "timeout": "300"} | tracing
     card.fail("compile")
     assert_right(runner.wrap(module), module)
     assert moves(runner) == [("tt", "xla")]
+
+
+@pytest.mark.parametrize("double, backend", [("tt", "tt"), ("rocm", "compile:migraphx")])
+@torch._inductor.config.patch(freezing=True)  # as torch_migraphx sets it: Dynamo leaves parameters in the module
+def test_a_folding_compiler_gets_parameters_and_compiles_again_for_new_weights(double, backend, monkeypatch):
+    card, module = doubles.install(double, monkeypatch), network()
+    compiler = backend.rpartition(":")[2]
+    card.stand_in_for_compiler(monkeypatch, [compiler]) if double == "rocm" else None
+    monkeypatch.setitem(sys.modules, "torch_migraphx", types.ModuleType("torch_migraphx"))
+    fast = sdgraph.GraphRunner(doubles.device_of(double), backend, strict=True).wrap(module)
+    for compiles in (1, 2):
+        assert_right(fast, module)
+        assert card.count(f"compile {compiler}") == compiles
+        module[0].weight.mul_(-2)
+    graph = card.compiled_modules[0]
+    assert len(list(graph.parameters())) == 4 and len(graph.graph.find_nodes(op="placeholder")) == 1
+
+
+def test_tenstorrents_compiler_gets_the_functions_that_it_has_kernels_for(monkeypatch):
+    card, x = doubles.install("tt", monkeypatch), torch.randn(1, 2, 4, 8)
+    layers = nn.Sequential(nn.GroupNorm(1, 2), nn.LayerNorm(8), nn.GELU("tanh")).eval()
+
+    def stage(x):
+        return nn.functional.scaled_dot_product_attention(layers(x), x, x, is_causal=True, scale=0.2)
+
+    torch.testing.assert_close(sdgraph.GraphRunner("tt", strict=True).wrap(stage)(x), stage(x))
+    names = ("group_norm", "layer_norm", "gelu", "scaled_dot_product_attention")
+    called = [node.target for node in card.compiled_modules[0].graph.nodes if node.op == "call_function"]
+    assert called == [getattr(nn.functional, name) for name in names]
+
+
+def test_closing_one_graph_leaves_the_others_their_workspace(monkeypatch):
+    card, layer = doubles.install("cuda", monkeypatch), nn.Linear(8, 8).eval()
+
+    def use_three_shapes():
+        fast = sdgraph.GraphRunner("cuda", strict=True, max_graphs=2).wrap(layer)
+        for rows in (1, 2, 3, 2):
+            x = torch.randn(rows, 8)
+            torch.testing.assert_close(fast(x), layer(x))
+
+    use_three_shapes()
+    assert card.count("capture") == 3
+    monkeypatch.setattr("sdgraph.runtime.devices.cuda.Cuda.drop_workspaces", lambda self: None)
+    with pytest.raises(DeviceLostError, match="illegal memory access"):
+        use_three_shapes()
+
+
+def test_a_second_card_leaves_the_first_alone(monkeypatch):
+    card, module = doubles.install("cuda", monkeypatch), network()
+    card.cards = 2
+    runner = sdgraph.GraphRunner("cuda:1", strict=True)
+    assert_right(runner.wrap(module), module)
+    assert card.opened == {1} and card.current == 0
+
+
+@pytest.mark.parametrize("oneapi, flash", [("20250302", False), ("20260000", True)])
+def test_xpu_records_flash_attention_only_where_oneapi_can(oneapi, flash, monkeypatch):
+    card, seen = doubles.install("xpu", monkeypatch), []
+    monkeypatch.setattr(torch.version, "xpu", oneapi)
+    monkeypatch.setattr(card, "on_record", lambda *args: seen.append(torch.backends.cuda.flash_sdp_enabled()))
+    sdgraph.GraphRunner("xpu", strict=True).wrap(torch.tanh)(torch.ones(2))
+    assert set(seen) == {flash} and torch.backends.cuda.flash_sdp_enabled()

@@ -127,7 +127,7 @@ def habana_command(checkpoint, tmp_path):
         for name in ("prompt", "H", "W", "steps", "scale", "seed", "n_samples"):
             command += [f"--{name}", case[name]]
         variables = {name: value for name, value in os.environ.items() if not name.startswith(("PT_HPU", "GC_KERNEL"))}
-        variables |= doubles.environment("hpu", **double)
+        variables |= doubles.environment("hpu", torch_version=gaudi.INTELS_TORCH, **double)
         done = subprocess.run(list(map(str, command)), env=variables, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
         pictures = [Image.open(path) for path in tmp_path.glob("samples/*.png")]

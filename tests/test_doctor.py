@@ -132,7 +132,7 @@ def test_gaudi(machine, monkeypatch):
     monkeypatch.setattr(versions, "library_versions", lambda: {"torch": "2.6.0+cpu"})
     machine.write("habana_frameworks/torch/required_version.txt", "2.5.1\n")
     monkeypatch.setenv("PT_HPU_LAZY_MODE", "0")
-    assert problems("hpu") == [("fail", "version_skew"), ("warn", "hpu_kernel_path"), ("warn", "hpu_lazy_mode")]
+    assert problems("hpu") == [("fail", "version_skew"), ("warn", "hpu_kernel_path")]  # it has no other mode
     machine.write("habana_frameworks/torch/required_version.txt", "2.6.0\n")
     monkeypatch.setenv("PT_HPU_LAZY_MODE", "1")
     monkeypatch.setenv("GC_KERNEL_PATH", str(machine.root / "libtpc_kernels.so"))
@@ -140,6 +140,14 @@ def test_gaudi(machine, monkeypatch):
     machine.write("libtpc_kernels.so")
     monkeypatch.setattr(versions, "library_versions", lambda: {"torch": "2.6.0+hpu.1.21"})
     assert problems("hpu") == []
+    monkeypatch.setenv("PT_HPU_LAZY_MODE", "0")
+    assert problems("hpu") == [("warn", "hpu_lazy_mode")]
+
+
+def test_tenstorrents_own_pair_of_torch_and_torch_xla_is_no_conflict(monkeypatch):
+    monkeypatch.setattr(versions, "_requirements", lambda name: [])
+    pair = {"torch": "2.11.0+cpu", "torch-xla": "2.9.0+gited8a445"}
+    assert len(versions.conflicts(pair)) == 1 and versions.conflicts(pair | {"pjrt-plugin-tt": "1.0"}) == []
 
 
 def test_version_skew(machine):

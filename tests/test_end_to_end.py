@@ -111,7 +111,7 @@ def test_the_wheel_runs_outside_the_checkout(tmp_path):
     for name in ("sdgraph", "configs"):
         shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__"))
     (source / "ckpt").mkdir()
-    for name in ("setup.cfg", "pyproject.toml", "README.md", "ckpt/demo.safetensors"):
+    for name in ("setup.cfg", "pyproject.toml", "README.md", "ckpt/demo.safetensors", "ckpt/demo-eps.safetensors"):
         shutil.copy(ROOT / name, source / name)
     wanted = {path.relative_to(source) for path in (source / "sdgraph").rglob("*") if path.is_file()}
     install = ["-m", "pip", "install", "-q", "--no-deps", "--no-build-isolation", "--target", site, source]

@@ -9,11 +9,12 @@ from torch import nn
 
 import sdgraph
 from sdgraph._errors import RestartNeeded
+from sdgraph.diagnosis.preflight import cheap_checks
 from sdgraph.runtime import environment
 from tests import doubles
 from tests.doubles import gaudi
 
-VARIABLES = ("PT_HPU_LAZY_MODE", "GC_KERNEL_PATH", "PT_HPU_RECIPE_CACHE_CONFIG")
+VARIABLES = ("PT_HPU_LAZY_MODE", "GC_KERNEL_PATH", "PT_HPU_RECIPE_CACHE_CONFIG", "HLS_MODULE_ID")
 
 
 @pytest.fixture(autouse=True)
@@ -24,10 +25,15 @@ def bare_machine(monkeypatch, tmp_path):
         monkeypatch.delenv(name)
     monkeypatch.syspath_prepend(os.path.join(os.path.dirname(gaudi.__file__), "gaudi_package"))
     monkeypatch.setattr(environment, "GAUDI_KERNELS", str(tmp_path / "libtpc_kernels.so"))
+    use_torch(gaudi.INTELS_TORCH, monkeypatch)
     with torch.no_grad():
         yield
     if hasattr(sys.modules.get("habana_frameworks"), "__path__"):
         del sys.modules["habana_frameworks"]
+
+
+def use_torch(version, monkeypatch):
+    monkeypatch.setattr("sdgraph.diagnosis.versions.library_versions", lambda: {"torch": version})
 
 
 def moves(runner):
@@ -50,6 +56,24 @@ def test_lazy_mode_is_set_for_graphs_unless_the_user_chose(users, device, use_gr
         monkeypatch.setenv("PT_HPU_LAZY_MODE", users)
     environment.prepare(device, use_graph, backend)
     assert os.environ.get("PT_HPU_LAZY_MODE") == expected
+
+
+@pytest.mark.parametrize("use_graph", [True, False])
+@pytest.mark.parametrize("version", ["2.13.0", "2.13.0+cpu"])
+def test_an_upstream_torch_gets_eager_mode_and_no_warning(version, use_graph, monkeypatch):
+    use_torch(version, monkeypatch)
+    environment.prepare("auto", use_graph)
+    assert os.environ["PT_HPU_LAZY_MODE"] == "0"
+    assert [finding.status for finding in cheap_checks("hpu") if finding.name == "Gaudi mode"] == ["ok"]
+
+
+@pytest.mark.parametrize("visible, users, expected", [("5", None, "5"), ("4,5", None, None), ("5", "2", "2")])
+def test_the_one_visible_card_is_the_one_that_the_bridge_acquires(visible, users, expected, monkeypatch):
+    monkeypatch.setenv("HABANA_VISIBLE_MODULES", visible)
+    if users:
+        monkeypatch.setenv("HLS_MODULE_ID", users)
+    environment.prepare("hpu", True)
+    assert os.environ.get("HLS_MODULE_ID") == expected
 
 
 def test_a_bridge_that_is_loaded_keeps_its_mode(monkeypatch):
@@ -129,11 +153,18 @@ def test_software_that_does_not_load_is_bad_input_unless_the_device_is_auto(capl
 @pytest.mark.parametrize(
     "flavor, dtype, mode", [("1", torch.bfloat16, "fast"), ("0", torch.bfloat16, "None"), ("1", torch.float32, "None")]
 )
-@pytest.mark.parametrize("options", [{}, {"is_causal": True, "scale": 0.3}])
-def test_attention_is_fused_with_the_chosen_softmax(flavor, dtype, mode, options, monkeypatch):
-    card, inputs = doubles.install("hpu", monkeypatch), torch.randn(3, 1, 2, 5, 4, dtype=dtype).unbind()
-    runner = sdgraph.GraphRunner("hpu", strict=True)
+@pytest.mark.parametrize(
+    "options", [{}, {"is_causal": True, "scale": 0.3}, {"attn_mask": torch.ones(5, 5, dtype=torch.bool).tril(-1)}]
+)
+@pytest.mark.parametrize(
+    "double, backend", [("hpu", "hpu"), ("hpu", "hpu:plain"), ("hpu", "eager"), ("hpu-eager", "auto")]
+)
+def test_attention_is_fused_with_the_chosen_softmax(double, backend, flavor, dtype, mode, options, monkeypatch):
+    card, inputs = doubles.install(double, monkeypatch), torch.randn(3, 1, 2, 5, 4, dtype=dtype).unbind()
+    runner = sdgraph.GraphRunner("hpu", backend, strict=True)
     runner._device.softmax_flavor = flavor
     attend = nn.functional.scaled_dot_product_attention
-    torch.testing.assert_close(runner.wrap(attend)(*inputs, **options), attend(*inputs, **options))
+    fast = runner.wrap(attend)
+    fast(*inputs, **options)
+    torch.testing.assert_close(fast(*inputs, **options), attend(*inputs, **options))
     assert card.softmax_modes == {mode}

@@ -31,6 +31,7 @@ def test_each_gaudi_worker_sees_one_card_of_those_visible(monkeypatch):
     assert modules("hpu:0,hpu:5") == [("hpu:0", "hpu", "0"), ("hpu:5", "hpu", "5")]
     monkeypatch.setenv("HABANA_VISIBLE_MODULES", "6,7")
     assert modules("hpu:1, hpu:0") == [("hpu:1", "hpu", "7"), ("hpu:0", "hpu", "6")]
+    assert [card.variables["HLS_MODULE_ID"] for card in cards("hpu:1,hpu:0", "auto")] == ["7", "6"]
     with pytest.raises(InputError, match="no hpu:2"):
         modules("hpu:2")
 

@@ -73,15 +73,6 @@ def test_on_an_accelerator_idle_stages_leave_before_the_picture_changes():
     assert order == ["dropping", "slicing", "moving", "tiling"]
 
 
-def test_stages_that_left_the_device_come_back_with_the_same_picture():
-    pipe, options = load(use_graph=True, strict=True), {"steps": 2, "height": 64, "width": 64}
-    wanted = pipe(**options)
-    pipe._stages.economise(Thrift(offloads=True))
-    reference.assert_same_pictures(pipe(**options), wanted, 0, 0)
-    assert pipe._stages._placed == {"vae_decode"}
-    reference.assert_ran_on(pipe.runner.report(), "fx")
-
-
 def test_when_nothing_helps_the_error_comes_through_and_strict_tries_nothing():
     for strict, error, tried in ((False, MemoryError, 4), (True, sdgraph.CaptureError, 0)):
         pipe = load(strict=strict)

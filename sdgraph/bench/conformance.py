@@ -10,7 +10,7 @@ import io
 import logging
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, redirect_stderr
+from contextlib import contextmanager, nullcontext, redirect_stderr
 from typing import Any
 
 import torch
@@ -67,7 +67,7 @@ class Subject:
         stages = self.runner.report()["stages"]
         _require({stage["backend"] for stage in stages} == {self.top}, f"it didn't all run on {self.top}")
         if self.top not in (EAGER, HOST):
-            captures = sum(stage["captures"] for stage in stages)
+            captures = sum(stage["captures"] - stage["rebuilds"] for stage in stages)
             _require(captures == programs, f"{captures} captures, not {programs}")
             _require(not any(stage["eager_calls"] for stage in stages), "some calls ran eagerly")
 
@@ -180,7 +180,8 @@ def weights_moved_or_swapped(subject: Subject) -> None:
     for what, edit in edits.items():
         edit(layer)
         edit(fast.sdgraph_target)
-        subject.same(fast(subject.up(x)), layer(x), f"the result after {what}")
+        with subject.expecting_fallbacks() if ".data" in what else nullcontext():  # a lazy graph may be built again
+            subject.same(fast(subject.up(x)), layer(x), f"the result after {what}")
     subject.captured(2)  # only the new parameter needs a new program
 
 
@@ -213,11 +214,11 @@ def threads_and_streams(subject: Subject) -> None:
 
 def failed_capture(subject: Subject) -> None:
     def branch(x: Tensor, index: Tensor) -> Tensor:
-        return x * 2 if index.item() else -x  # an integer, which no perturbed check would notice frozen
+        return x * 2 if index.item() else -x  # 0 stays 0 when perturbed, so the check can't notice it frozen
 
     fast, x = subject.wrap(branch), subject.random(8)
     with subject.expecting_fallbacks():
-        for index in map(torch.tensor, (1, 0, 1)):
+        for index in map(torch.tensor, (0, 1, 0)):
             subject.same(fast(subject.up(x), subject.up(index)), branch(x, index), "a stage that branches on data")
     left = [entry["from"] for entry in subject.runner.report()["fallbacks"]]
     _require(len(left) == len(set(left)), "a rung that had failed was tried again")

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from .. import __version__
+from .._paths import bundled
 from ..diagnosis.matcher import diagnose_error
 from ..diagnosis.versions import library_versions
 from ..jobs.library import load
@@ -38,6 +39,7 @@ def run_selftest(device: str, backend: str, write: Callable[[str], None]) -> boo
         check.__name__.replace("_", " "): functools.partial(run_check, check, device, backend) for check in CHECKS
     }
     steps["demo model"] = functools.partial(_demo_model, device, backend)
+    steps["eps model"] = functools.partial(_eps_model, device, backend, runner._device.half_dtype)
     write("\n| Check | Result | Seconds | Detail |\n|---|---|---|---|")
     passed = sum(_report(name, step, runner._device.kind, write) for name, step in steps.items())
     write(f"\n{passed} of {len(steps)} checks passed.")
@@ -71,3 +73,17 @@ def _demo_model(device: str, backend: str) -> str:
     if len({stage["stage"] for stage in stages}) < len(stages) or any(stage["captures"] > 1 for stage in stages):
         raise ConformanceError(f"the second picture was captured again: {detail}")
     return detail
+
+
+def _eps_model(device: str, backend: str, dtype: torch.dtype) -> str:
+    """The hardest case for the check: a trained eps model's first steps in half precision, strongly guided."""
+    precision = "fp16" if dtype == torch.float16 or backend.startswith("iree") else "bf16"  # IREE has no bfloat16
+    pipe = load(
+        bundled("ckpt", "demo-eps.safetensors"), device=device, backend=backend, precision=precision, strict=True
+    )
+    pipe("a red circle", steps=2, scale=30.0, sampler="euler")
+    (step,) = (stage for stage in pipe.runner.report()["stages"] if stage["stage"] == "unet_step")
+    if step["check"] == "unchecked":
+        raise ConformanceError("there was no memory to check the step")
+    error = "" if step["check"] is None else f", {step['error_against_eager']:.1e} from eager"
+    return f"unet_step on {step['backend']} in {precision}{error}"

@@ -107,10 +107,10 @@ def _gaudi(installed: dict[str, str], severity: Status) -> Iterator[Finding]:
         yield Finding("Gaudi kernels", "ok", ", ".join(libraries))
 
     mode = os.environ.get("PT_HPU_LAZY_MODE")
-    if mode == "0":
+    if mode == "0" and versions.is_intels_torch(torch):
         fix = "For HPU graphs unset PT_HPU_LAZY_MODE, or set it to 1."
         yield problem("Gaudi mode", "warn", "PT_HPU_LAZY_MODE=0: eager mode has no HPU graphs", "hpu_lazy_mode", fix)
-    elif mode == "1" and not re.search(r"\+(git|hpu)", torch):  # The bridge's own test for Intel's build.
+    elif mode == "1" and not versions.is_intels_torch(torch):
         yield problem("Gaudi mode", "warn", f"lazy mode needs Intel's build of torch, not {torch}", "hpu_lazy_mode")
     else:
         yield Finding("Gaudi mode", "ok", f"PT_HPU_LAZY_MODE={mode}" if mode else "left to sdgraph")

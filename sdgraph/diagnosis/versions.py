@@ -31,6 +31,11 @@ def release_of(version: str) -> str:
     return ".".join(version.split(".")[:2])
 
 
+def is_intels_torch(version: str) -> bool:
+    """Whether it is the build that comes with Gaudi's software, the only one with a lazy mode."""
+    return version.partition("+")[2].startswith(("git", "hpu"))
+
+
 def conflicts(versions: dict[str, str]) -> list[str]:
     """Describe each requirement that one of these libraries has of another and that is not met."""
     found = [
@@ -39,8 +44,9 @@ def conflicts(versions: dict[str, str]) -> list[str]:
         for requirement in _requirements(name)
         if (needed := canonicalize_name(requirement.name)) in versions and not _meets(versions[needed], requirement)
     ]
-    # torch_xla declares no dependency on torch, yet works only with its own release.
-    if {"torch", "torch-xla"} <= versions.keys() and release_of(versions["torch"]) != release_of(versions["torch-xla"]):
+    # torch_xla declares no dependency on torch, yet works only with its own release. Tenstorrent builds its own.
+    is_upstream = {"torch", "torch-xla"} <= versions.keys() and "pjrt-plugin-tt" not in versions
+    if is_upstream and release_of(versions["torch"]) != release_of(versions["torch-xla"]):
         found.append(f"torch-xla {versions['torch-xla']} was not built for torch {versions['torch']}")
     return found
 

@@ -63,6 +63,8 @@ def _card(name: str) -> Card:
     if visible and index >= len(visible):
         raise InputError(f"there is no {name}: {variable} shows {len(visible)} cards, numbered from 0")
     variables = {variable: visible[index] if visible else str(index)}
+    if kind == "hpu":  # the bridge acquires its card by this one
+        variables["HLS_MODULE_ID"] = variables[variable]
     return Card(name, kind, variables | (_ONE_TPU_CHIP if kind == "xla" else {}))
 
 

@@ -52,8 +52,11 @@ class _Place:
 
 
 class _Death(Exception):
-    def __init__(self, what: str, cause: Cause | None = None, trace: str = "", out_of_memory: bool = False) -> None:
-        self.what, self.cause, self.trace, self.out_of_memory = what, cause, trace, out_of_memory
+    def __init__(
+        self, what: str, cause: Cause | None = None, trace: str = "", out_of_memory: bool = False, planned: bool = False
+    ) -> None:
+        self.what, self.cause, self.trace = what, cause, trace
+        self.out_of_memory, self.planned = out_of_memory, planned
 
 
 class SupervisedWorker:
@@ -69,6 +72,7 @@ class SupervisedWorker:
         self.device = options.device
         self._options, self._supervision, self._report_folder = options, supervision, report_folder
         self._variables = dict(variables or {}) | (debug_variables(options.device) if supervision.debug else {})
+        self._switches: dict[str, str] = {}  # the vendor's debug switches, for the call that is being tried again
         self._process: WorkerProcess | None = None
         self._lifecycle, self._closed, self._numbers = threading.Lock(), False, itertools.count()
         self._number, self._info, self._place = -1, None, _Place()
@@ -121,12 +125,16 @@ class SupervisedWorker:
                 self._past_fallbacks, self._live_fallbacks = self._past_fallbacks + self._live_fallbacks, []
 
     def _supervise(self, method: str | None, *arguments: Any, progress: Progress | None = None, batch: int = 1) -> Any:
+        if self._switches and method:  # they make a device many times slower
+            self._stop()
+            self._switches = {}
         restarts = 0
         while True:
             process, is_new = self._running()
             try:
                 if is_new:
-                    self._info = self._call(process, "load", (self._options, self._banned, self._thrift), None)
+                    state = (self._options, self._banned, self._thrift, restarts > 0)
+                    self._info = self._call(process, "load", state, None)
                     is_new = False
                 return method and self._call(process, method, arguments, progress)
             except _Death as death:
@@ -146,7 +154,7 @@ class SupervisedWorker:
             if self._closed:
                 raise CancelledError("the worker was closed")
             is_new = self._process is None
-            self._process = self._process or WorkerProcess(self._variables, self._supervision.debug)
+            self._process = self._process or WorkerProcess(self._switches | self._variables, self._supervision.debug)
             return self._process, is_new
 
     def _call(self, process: WorkerProcess, method: str, arguments: tuple[Any, ...], progress: Progress | None) -> Any:
@@ -204,7 +212,8 @@ class SupervisedWorker:
             if outcome == "restart":  # the new process has other rungs
                 self._rungs.clear()
                 self._options = replace(self._options, backend="eager" if self._options.backend == "eager" else "auto")
-            return _Death(f"lost its device ({message['message']})", message["cause"], message["traceback"])
+            what = f"lost its device ({message['message']})"
+            return _Death(what, message["cause"], message["traceback"], planned=outcome == "restart")
         saved = self._save(message["message"], message["traceback"], message["cause"], output)
         if outcome == "strict":
             return CaptureError(f"{message['message']}{saved}")
@@ -233,8 +242,8 @@ class SupervisedWorker:
         else:
             log.warning("%s%s", _explained(f"{error}; restarting it", cause), saved)
         self._restarts = [*self._restarts[-999:], {"stage": place.stage, "kind": cause.kind, "error": error}]
-        if not death.out_of_memory:
-            self._variables = debug_variables(device) | self._variables
+        is_unexplained = not (death.out_of_memory or death.planned or self._supervision.debug)
+        self._switches = debug_variables(device) if is_unexplained else {}
 
     def _note(self, entry: dict[str, str], saved: str) -> None:
         if self._options.strict:

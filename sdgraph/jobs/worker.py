@@ -56,7 +56,7 @@ class _Worker:
         else:
             self.send(event="done", value=value, report=self._report())
 
-    def load(self, options: ModelOptions, banned: set[tuple[str, str]], thrift: Thrift) -> Any:
+    def load(self, options: ModelOptions, banned: set[tuple[str, str]], thrift: Thrift, is_retry: bool) -> Any:
         from ..runtime import environment
         from ..runtime.runner import GraphRunner
 
@@ -65,7 +65,9 @@ class _Worker:
             if finding.status != "ok":
                 log.warning("%s: %s %s", finding.name, finding.detail, finding.fix)
         self._runner = runner = GraphRunner(options.device, options.backend, options.strict)
+        runner._device.make_default()
         runner._banned = banned
+        runner._ladder.is_retry = is_retry
         runner._ladder.observer = lambda event: self.send(**event)
         self.send(event="opened", device=runner._device.name)
         from ..pipeline.pipeline import Pipeline

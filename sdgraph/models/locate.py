@@ -44,8 +44,8 @@ def locate(ckpt: str | None, config: str | None) -> Located:
     sniff(path)
     if spec is None:
         beside = [path.with_suffix(".yaml"), path.with_suffix(".yml")]
-        if path.resolve() == bundled("ckpt", "demo.safetensors"):
-            beside.append(bundled("configs", "demo.yaml"))
+        if path.stem in ("demo", "demo-eps") and path.resolve() == bundled("ckpt", path.name):
+            beside.append(bundled("configs", f"{path.stem}.yaml"))
         if found := next(filter(Path.is_file, beside), None):
             spec = read_config(found)
     return Located(path, spec)

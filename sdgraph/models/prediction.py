@@ -2,25 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
-from torch.overrides import TorchFunctionMode
 
+from .._float32 import InFloat32
 from . import tokenizer
 from .model import Model
 from .spec import Prediction
-
-
-class _InFloat32(TorchFunctionMode):
-    """Widens half weights one operator at a time: CPUs are slow at half, and a whole copy is large."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        def widen(value: Any) -> Any:
-            is_half = isinstance(value, torch.Tensor) and value.dtype in (torch.float16, torch.bfloat16)
-            return value.float() if is_half else value
-
-        return func(*map(widen, args), **{name: widen(value) for name, value in (kwargs or {}).items()})
 
 
 @torch.no_grad()
@@ -38,7 +25,7 @@ def observed_prediction(model: Model) -> Prediction | None:
     noisy = torch.cat([noise * float(1 - model.alphas_cumprod[step]) ** 0.5 for step in steps])
     noisy = torch.nn.functional.pad(noisy, (0, 0, 0, 0, 0, spec.unet.in_channels - spec.unet.out_channels))
     tokens = torch.tensor([tokenizer.frame([], encoder.padding)] * 2)
-    with _InFloat32():
+    with InFloat32():  # CPUs are slow at half
         outputs = model.unet(noisy, torch.tensor(steps), encoder(tokens, tokens == tokenizer.END)[0]).sample
     noisiest, middle = (_correlation(output, noise[0]) for output in outputs)
     if noisiest > 0.9 and middle > 0.6:

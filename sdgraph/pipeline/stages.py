@@ -13,6 +13,7 @@ from ..models.model import Model
 from ..runtime.backends.registry import EAGER
 from ..runtime.devices.base import Device
 from ..runtime.runner import GraphRunner
+from ..sampling.probe import step_probes
 from ..sampling.step import Denoiser, ForecastStep, SamplerStep
 from .stage_modules import DecodeStage, EncodeStage, TextStage
 from .thrift import Thrift
@@ -53,9 +54,14 @@ class Stages:
             module.eval().to(device.home)
             self._placed.add(name)
         if name not in self._wrapped:
-            # The text encoder runs once per request: too seldom to pay for a packed copy of its weights.
-            options = {"held": int(name.endswith("_step")), "pack": name != "text_encoder"}
-            self._wrapped[name] = self._runner._wrap(module, name, device=device, **options)  # type: ignore[arg-type]
+            self._wrapped[name] = self._runner._wrap(
+                module,
+                name,
+                device=device,
+                held=int(name.endswith("_step")),
+                pack=name != "text_encoder",  # it runs too seldom to pay for a packed copy of its weights
+                probes=step_probes if name == "unet_step" else None,
+            )
         return self._wrapped[name]
 
     def encode_text(self, ids: list[int]) -> tuple[list[Tensor], Tensor | None]:
@@ -103,7 +109,7 @@ class Stages:
 
     def _offload(self) -> None:
         for name, (module, device) in self._modules.items():
-            module.cpu()
+            module.to("cpu")  # not `.cpu()`: Gaudi's bridge lets go of a parameter only in `to`
             if name in self._wrapped:
                 self._wrapped[name]._follow_changes()  # lets go of the graphs, and of the weights on the device
             device.release_memory()

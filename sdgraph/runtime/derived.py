@@ -19,7 +19,7 @@ class Budget:
     """One per runner and device."""
 
     def __init__(self, device: Device) -> None:
-        self._device = device
+        self.device = device
         self.values: weakref.WeakSet[Derived] = weakref.WeakSet()
         setting = os.environ.get("SDGRAPH_PACKED_MB", "")
         self.limit: int | None = int(setting) << 20 if setting.isdigit() else None
@@ -31,7 +31,7 @@ class Budget:
     def room(self) -> int:
         if self.limit is not None:
             return self.limit - self.spent
-        free, total = self._device.memory()
+        free, total = self.device.memory()
         spare = max(free - total * _LEFT_FOR_ACTIVATIONS, free * _LEAST_SHARE_OF_FREE_MEMORY)
         return int(min(total * _SHARE_OF_MEMORY - self.spent, spare))
 
@@ -39,20 +39,15 @@ class Budget:
 class Derived:
     """Lives as long as a program uses it."""
 
-    def __init__(self, compute: Callable[[], Tensor], nbytes: int) -> None:
-        self._compute, self.nbytes = compute, nbytes
+    def __init__(self, compute: Callable[[], Tensor], nbytes: int, device: Device) -> None:
+        self._compute, self.nbytes, self._device = compute, nbytes, device
         self._value = compute()
         self.stale = False
 
     @property
     def value(self) -> Tensor:
         if self.stale:
-            fresh, old = self._compute(), self._value
-            if old.is_mkldnn or old.device.type in ("lazy", "xla"):
-                self._value = fresh
-            elif old.device.type == "hpu" or fresh.data_ptr() != old.data_ptr():  # else a view of a live weight
-                # Device graphs hold the address. `.data` leaves alone a version counter shared with a weight.
-                old.data.copy_(fresh)
+            self._value = self._device.refreshed(self._value, self._compute())
             self.stale = False
         return self._value
 
@@ -70,7 +65,7 @@ class DerivedWeights:
     def get(self, key: str, compute: Callable[[], Tensor], nbytes: int) -> Derived:
         derived = self._by_key.get(key)
         if derived is None:
-            derived = self._by_key[key] = Derived(compute, nbytes)
+            derived = self._by_key[key] = Derived(compute, nbytes, self.budget.device)
             self.budget.values.add(derived)
         return derived
 

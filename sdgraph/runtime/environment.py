@@ -9,6 +9,7 @@ import re
 import sys
 
 from .._errors import InputError
+from ..diagnosis import versions
 from .disk_cache import DiskCache
 
 log = logging.getLogger("sdgraph")
@@ -17,10 +18,6 @@ KINDS = ("auto", "cpu", "cuda", "hpu", "xpu", "mps", "lazy", "xla", "tt")
 GAUDI_KERNELS = "/usr/lib/habanalabs/libtpc_kernels.so"
 
 _RECIPE_CACHE_MB = 1024
-_TENSTORRENT = {
-    "TT_METAL_OPERATION_TIMEOUT_SECONDS": "300",  # the default is to hang for ever
-    "TT_RUNTIME_TRACE_REGION_SIZE": "10000000",
-}
 
 
 def parse_device(name: str) -> tuple[str, int | None]:
@@ -46,17 +43,21 @@ def prepare(device: str, use_graph: bool, backend: str = "auto") -> None:
         os.environ.setdefault("XLA_NO_SPECIAL_SCALARS", "1")  # else the values 0 and 1 each compile a new graph
         _point_into_cache("XLA_PERSISTENT_CACHE_PATH", kind)
     if kind == "tt":
-        for name, value in _TENSTORRENT.items():
-            os.environ.setdefault(name, value)
+        os.environ.setdefault("TT_METAL_OPERATION_TIMEOUT_SECONDS", "300")  # the default is to hang for ever
 
 
 def _prepare_gaudi(use_graph: bool, backend: str) -> None:
     if not os.environ.get("GC_KERNEL_PATH") and os.path.isfile(GAUDI_KERNELS):
         os.environ["GC_KERNEL_PATH"] = GAUDI_KERNELS
         log.warning("GC_KERNEL_PATH was not set, and Gaudi compiles nothing without it; set it to %s", GAUDI_KERNELS)
+    # The bridge takes any free card unless this one is set too. A launcher or the user may show it just one.
+    if (module := os.environ.get("HABANA_VISIBLE_MODULES", "").strip()).isdecimal():
+        os.environ.setdefault("HLS_MODULE_ID", module)
     if "habana_frameworks.torch" in sys.modules:
         return  # its mode is fixed, and a variable that now said otherwise would mislead the bridge itself
-    if use_graph:
+    if not versions.is_intels_torch(versions.library_versions().get("torch", "")):
+        os.environ.setdefault("PT_HPU_LAZY_MODE", "0")  # older bridges default to lazy mode, and refuse this torch
+    elif use_graph:
         os.environ.setdefault("PT_HPU_LAZY_MODE", "0" if backend.startswith("compile") else "1")
     if "," not in str(DiskCache().root):
         _point_into_cache("PT_HPU_RECIPE_CACHE_CONFIG", "gaudi", f",false,{_RECIPE_CACHE_MB}")

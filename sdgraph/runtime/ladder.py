@@ -6,21 +6,21 @@ import contextlib
 import gc
 import logging
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
-
-import torch
 
 from .._errors import CaptureError, DeviceLostError, RestartNeeded
 from ..diagnosis.matcher import Cause, diagnose_error, is_out_of_memory, needs_new_process
 from .backends.base import Backend
 from .backends.registry import EAGER, HOST, make_backend
+from .check import Check
 from .devices.base import Device
+from .eager_call import EagerCall
 from .report import describe_fallback, fallback_entry, summarise
-from .slot import FirstCall, Slot
+from .slot import Slot
 from .stage import Tensors
 from .structure import OpaqueValueError
-from .verify import ImpureStageError
+from .verify import ImpureStageError, MissedWriteError
 
 log = logging.getLogger("sdgraph")
 
@@ -31,6 +31,11 @@ _UNCAPTURABLE = Cause(
     "Only a pure function of tensors, plain values and containers of them can be replayed.",
     "Call .eval(), pass noise in as a tensor, and return new tensors; or leave this call eager.",
 )
+_MISSED_WRITE = Cause(
+    "unknown",
+    "The weights were edited, and the captured graph went on reading the old ones.",
+    "Edit weights in place under torch.no_grad(), and not through .data.",
+)
 _MOST_FALLBACKS_KEPT = 1000
 
 
@@ -39,22 +44,31 @@ class Ladder:
         self.strict, self._make_room = strict, make_room
         self.fallbacks: list[dict[str, str]] = []
         self.observer: Observer | None = None  # set in a supervised worker
+        self.is_retry = False  # whether that worker replaces one that failed
         self._backends: dict[tuple[str, str], Backend] = {}
 
     def run(self, slot: Slot, inputs: Tensors) -> Any:
-        first = FirstCall(slot.stage, inputs)
+        first = EagerCall(slot.stage, inputs)
+        check = Check(slot.stage, first)
         while True:
             phase = "capture" if slot.program is None and not slot.is_eager else "replay"
             try:
+                if slot.needs_recheck:
+                    with self._capturing(slot):
+                        slot.recheck()
+                    continue
                 if slot.program is not None:
                     return slot.replay(inputs)
                 if not slot.is_eager:
-                    return self._capture(slot, first)
+                    return self._capture(slot, first, check)
                 if first.results:  # running it again would repeat its side effects
                     slot.record.eager_calls += 1
-                    on_host = slot.stage.device.traces_on_host
+                    on_host = slot.stage.device.weights_on_host
                     return slot.returned_to(inputs, first.results[0]) if on_host else first.results[0]
                 return slot.run_eagerly(inputs)
+            except MissedWriteError as error:  # it is built again on the same rung
+                move = (slot.record.stage, slot.record.shape, slot.rungs[0], "a new capture")
+                self.note(fallback_entry(*move, summarise(error), _MISSED_WRITE), error)
             except Exception as error:
                 slot.close()
                 # The caller can split its batch, which beats moving to the CPU.
@@ -75,19 +89,22 @@ class Ladder:
     def note_uncapturable(self, stage: str, rungs: list[str], error: Exception) -> None:
         self.note(fallback_entry(stage, "", rungs[0], EAGER, summarise(error), _UNCAPTURABLE), error)
 
-    def _capture(self, slot: Slot, first: FirstCall) -> Any:
+    @contextlib.contextmanager
+    def _capturing(self, slot: Slot) -> Iterator[None]:
+        """A supervisor allows more time for this, and knows what to blame."""
+        record = slot.record
+        self._tell(event="capture", stage=record.stage, shape=record.shape, backend=slot.rungs[0], below=slot.rungs[1])
+        try:
+            yield
+        finally:
+            self._tell(event="captured")
+
+    def _capture(self, slot: Slot, first: EagerCall, check: Check) -> Any:
         device, record, name = slot.stage.device, slot.record, slot.rungs[0]
         if (device.name, name) not in self._backends:
             self._backends[device.name, name] = make_backend(name, device)
-        dtypes = {tensor.dtype for tensor in (*first.inputs, *slot.stage.source.weights)}
-        if torch.is_autocast_enabled(kind := device.home.type):
-            dtypes.add(torch.get_autocast_dtype(kind))
-        below = slot.rungs[1]
-        self._tell(event="capture", stage=record.stage, shape=record.shape, backend=name, below=below)
-        try:
-            result = slot.capture(self._backends[device.name, name], first, dtypes)
-        finally:
-            self._tell(event="captured")
+        with self._capturing(slot):
+            result = slot.capture(self._backends[device.name, name], first, check)
         log.debug("%s [%s] is ready on %s after %.1f s", record.stage, record.shape, name, record.capture_seconds)
         if record.check == "unchecked":
             log.warning("%s [%s] is unchecked: there is no memory to run it eagerly", record.stage, record.shape)
@@ -105,7 +122,9 @@ class Ladder:
             gc.collect()
             device.release_memory()
         elif needs_new_process(error) or not _still_works(device):
-            if HOST not in rungs or (self.observer and needs_new_process(error)):
+            # The card worked when it was opened, so one new process is a better bet than the CPU.
+            may_recover = needs_new_process(error) or not (self.is_retry or device.restart_variables)
+            if HOST not in rungs or (self.observer and may_recover):
                 message = f"{device.name} stopped working in {record.stage} on {slot.rungs[0]}: {summarise(error)}"
                 raise DeviceLostError(f"{message}. Only a new process cures this.") from error
             rungs = [HOST]
@@ -124,10 +143,10 @@ class Ladder:
             self.observer(event)
 
 
-def _the_modules_own_error(error: Exception, slot: Slot, first: FirstCall) -> Exception | None:
+def _the_modules_own_error(error: Exception, slot: Slot, first: EagerCall) -> Exception | None:
     """What the untouched module raises on this call, if anything: no lower rung would do better."""
     device = slot.stage.device
-    if is_out_of_memory(error) or needs_new_process(error) or not (slot.rungs[-1] == EAGER or device.traces_on_host):
+    if is_out_of_memory(error) or needs_new_process(error) or not (slot.rungs[-1] == EAGER or device.weights_on_host):
         return None  # on Gaudi, eager goes through the same compiler and proves nothing
     if first.failure is None:
         with contextlib.suppress(Exception):

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, fx, nn
 
 from .disk_cache import digest
-from .nodes import info
+from .nodes import aten, calls, info
 from .passes.deduplicate import deduplicate
-from .passes.hoist import hoist
+from .passes.hoist import VIEWS, hoist
 from .passes.plan import Pass, Plan
 from .passes.simplify import reads_strides, simplify
 from .source import Source
@@ -29,31 +29,37 @@ class Lowered:
         self._held = stage.held if stage.device.holds_values else 0
         graph = fx.Graph()
         graph.output(graph.graph_copy(trace.graph, {}))
-        store = stage.source.derived
+        device, store, literals = stage.device, stage.source.derived, trace.literals
+        if device.traces_on_host and not device.weights_on_host:  # constants are computed on the device too
+            _move(graph, device.torch_device)
+            literals = [device.upload(literal) for literal in literals]
         plan = Plan(store.budget.room() if stage.source.pack else 0, store, salt=uuid.uuid4().hex)
         for rewrite in () if reads_strides(graph) else (simplify, deduplicate, *passes):
             plan.survey(graph)
             rewrite(graph, plan)
         parts = hoist(graph, plan, self._held)
-        if stage.device.traces_on_host:
+        if device.weights_on_host:
             for part in (parts.prologue, parts.main):
-                _move(part, stage.device.torch_device)
+                _move(part, device.torch_device)
         self.prologue, self.main = (fx.GraphModule(nn.Module(), part) for part in (parts.prologue, parts.main))
         self.operators = sum(node.op == "call_function" for node in parts.main.nodes)
         self.fingerprint = digest(self.prologue.code, self.main.code, [info(node) for node in parts.constants])
+        self._constant_nodes = parts.constants
+        self._compute = functools.partial(_place_constant, stage.source, literals)
         self._derived = [
             store.get(
                 str(plan.key(node)),
-                functools.partial(_place_constant, stage.source, trace.literals, node),
+                functools.partial(self._compute, node),
                 0 if node.op == "placeholder" else info(node).nbytes,
             )
             for node in parts.constants
         ]
         self.refresh()
+        stage.lowered = self
 
     def refresh(self) -> None:
         self.constants = [derived.value for derived in self._derived]
-        self._constant_storages = {_storage(constant) for constant in self.constants}
+        self._constant_storages = {self._storage(constant) for constant in self.constants}
         self._held_inputs: Tensors | None = None
         self._held_values: Tensors = ()
 
@@ -67,6 +73,13 @@ class Lowered:
             self._stage.device.launch(self._held_values)
         return [*self._held_values, *self._placed(inputs[count:])]
 
+    def run_afresh(self, inputs: Tensors) -> Tensors:
+        """Run both graphs with nothing kept from before that was rounded."""
+        pairs = zip(self._constant_nodes, self.constants, strict=True)
+        constants = [value if _only_moves_weights(node) else self._compute(node) for node, value in pairs]
+        held = self.prologue.forward(*constants, *inputs[: self._held])
+        return self.main.forward(*constants, *held, *inputs[self._held :])
+
     @property
     def held_values(self) -> int:
         """How many of `arguments` stay the same objects until the held inputs change."""
@@ -74,16 +87,25 @@ class Lowered:
 
     def own(self, outputs: Tensors, arguments: Tensors) -> list[Tensor]:
         """Give each output its own memory, and the strides that eager gives it."""
-        if self._stage.device.traces_on_host:
-            return [output.clone() for output in outputs]  # free in a lazy graph
-        taken, owned = {_storage(argument) for argument in arguments}, []
+        if not self._stage.device.has_addresses:
+            return self.copies(outputs)
+        taken, owned = {self._storage(argument) for argument in arguments}, []
         for output, strides in zip(outputs, self.output_strides, strict=True):
-            storage = _storage(output)
+            storage = self._storage(output)
             if storage in taken or storage in self._constant_storages or output.stride() != strides:
                 output = copy_with_strides(output, strides)
             taken.add(storage)
             owned.append(output)
         return owned
+
+    def copies(self, outputs: Tensors) -> list[Tensor]:
+        if not self._stage.device.has_addresses:
+            return [output.clone() for output in outputs]  # free in a lazy graph, which can't write into a view
+        return list(map(copy_with_strides, outputs, self.output_strides))
+
+    def _storage(self, tensor: Tensor) -> int:
+        is_opaque = tensor.is_mkldnn or not self._stage.device.has_addresses
+        return 0 if is_opaque else tensor.untyped_storage()._cdata
 
     def _placed(self, inputs: Tensors) -> Tensors:
         device = self._stage.device
@@ -91,30 +113,36 @@ class Lowered:
 
 
 def copy_with_strides(tensor: Tensor, strides: tuple[int, ...]) -> Tensor:
-    if tensor.stride() == strides or 0 in strides or tensor.device.type == "hpu":  # Gaudi can't write into a view
+    if tensor.stride() == strides or 0 in strides:
         return tensor.clone()
     return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
 
 
-def _storage(tensor: Tensor) -> int:
-    is_opaque = tensor.is_mkldnn or tensor.device.type in ("lazy", "xla", "hpu")
-    return 0 if is_opaque else tensor.untyped_storage()._cdata
-
-
 def _place_constant(source: Source, literals: list[Tensor], node: fx.Node) -> Tensor:
-    value = _evaluate(node, source.traced_weights(), literals, {})
-    if not value.is_mkldnn and 0 in value.stride():
-        value = value.contiguous()  # an expanded tensor can't be refreshed in place
-    return source.device.upload(value) if source.device.traces_on_host else value
+    device, weights = source.device, source.traced_weights()
+    if device.has_addresses or device.weights_on_host:
+        value = _evaluate(node, weights, literals, {}).detach()
+        if not value.is_mkldnn and 0 in value.stride():
+            value = value.contiguous()  # an expanded tensor can't be refreshed in place
+        return device.upload(value) if device.weights_on_host else value
+    # A lazy graph follows the very tensor that it was given: a weight stays itself, and the rest get their own memory.
+    value = _evaluate(node, weights, literals, {})
+    return value if "weight" in node.meta else value.clone(memory_format=torch.contiguous_format)
 
 
 def _evaluate(node: fx.Node, weights: list[Tensor], literals: list[Tensor], known: dict[fx.Node, Any]) -> Any:
+    if node in known:
+        return known[node]
     if node.op == "placeholder":
-        return (weights[node.meta["weight"]] if "weight" in node.meta else literals[node.meta["literal"]]).detach()
-    if node not in known:
-        args, kwargs = fx.map_arg((node.args, node.kwargs), lambda source: _evaluate(source, weights, literals, known))
-        known[node] = node.target(*args, **kwargs)  # type: ignore[operator]
+        return weights[node.meta["weight"]] if "weight" in node.meta else literals[node.meta["literal"]]
+    args, kwargs = fx.map_arg((node.args, node.kwargs), lambda source: _evaluate(source, weights, literals, known))
+    known[node] = node.target(*args, **kwargs)  # type: ignore[operator]
     return known[node]
+
+
+def _only_moves_weights(node: fx.Node) -> bool:
+    moves = calls(node, *VIEWS, aten.cat.default, aten.contiguous.default)
+    return node.op == "placeholder" or (moves and all(map(_only_moves_weights, node.all_input_nodes)))
 
 
 def _move(graph: fx.Graph, device: torch.device) -> None:

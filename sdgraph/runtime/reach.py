@@ -14,7 +14,10 @@ import torch
 from torch import Tensor, nn
 
 _LIBRARIES = frozenset({"torch", "diffusers", "transformers", "sdgraph"})
-_UNEXPLORED = _LIBRARIES | {"peft", "accelerate", "numpy"} | set(sys.stdlib_module_names)
+# Gaudi's bridge patches nn.Module, hooks every submodule and wraps every parameter. None of that changes a result.
+_BRIDGE = "habana_frameworks"
+_BRIDGES_NOTES = ("custom_name", "names_hook", "checked_parameters", "_forward_hooks_always_called")
+_UNEXPLORED = _LIBRARIES | {"peft", "accelerate", "numpy", _BRIDGE} | set(sys.stdlib_module_names)
 _LIBRARY_HELPERS = {"None", "huggingface_hub", "kernels", "typing_extensions"}  # their decorators are imported all over
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, enum.Enum, torch.dtype, torch.device, range)
 _PROVENANCE = ("_name_or_path", "name_or_path", "_commit_hash", "_use_default_values")  # differ between fine-tunes
@@ -31,6 +34,12 @@ def _is_foreign_function(value: Any) -> bool:
     if isinstance(value, (types.FunctionType, types.BuiltinFunctionType)):
         return _package(value) not in _UNEXPLORED | _LIBRARY_HELPERS
     return isinstance(value, (functools.partial, functools.partialmethod))
+
+
+def _shapes_results(name: Any, value: Any) -> bool:
+    if name in _PROVENANCE or (name in _BRIDGES_NOTES and _BRIDGE in sys.modules):
+        return False
+    return not (isinstance(value, types.FunctionType) and _package(value) == _BRIDGE)
 
 
 def _is_stock(kind: type) -> bool:
@@ -79,12 +88,13 @@ class Reach:
             return
         if not isinstance(value, (tuple, types.MethodType)):  # short-lived, so their ids recur
             self._seen[id(value)] = len(self._seen)
-        self.description.append(type(value).__qualname__)
+        kind = nn.Parameter if isinstance(value, nn.Parameter) and _package(type(value)) == _BRIDGE else type(value)
+        self.description.append(kind.__qualname__)
         if isinstance(value, Tensor):
             self.tensors.append(value)
             self.identities.append(value)
             self.description.append((tuple(value.shape), str(value.dtype), str(value.device)))
-            self._foreign |= type(value) not in (Tensor, nn.Parameter)
+            self._foreign |= kind not in (Tensor, nn.Parameter)
             return
         if isinstance(value, nn.Module) and not inside_module:
             self.modules.append(value)
@@ -117,7 +127,7 @@ class Reach:
     def _items(self, container: Any) -> list[Any]:
         if isinstance(container, dict):
             self.dicts.append(container)
-            return [part for pair in container.items() if pair[0] not in _PROVENANCE for part in pair]
+            return [part for pair in container.items() if _shapes_results(*pair) for part in pair]
         if isinstance(container, (list, set)):
             self.sequences.append(container)
         self.description.append(len(container))

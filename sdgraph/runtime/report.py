@@ -15,6 +15,7 @@ class StageRecord:
     device: str
     backend: str
     captures: int = 0
+    rebuilds: int = 0  # captures that were repeated because a change of weights may have been missed
     replays: int = 0
     eager_calls: int = 0
     capture_seconds: float = 0.0

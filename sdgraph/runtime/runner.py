@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
     from .derived import Budget
     from .devices.base import Device
+    from .source import Probes
     from .wrapped import Wrapped
 
 
@@ -74,7 +75,14 @@ class GraphRunner:
         }
 
     def _wrap(
-        self, target: Callable[..., Any], name: str, *, held: int = 0, pack: bool = True, device: Device | None = None
+        self,
+        target: Callable[..., Any],
+        name: str,
+        *,
+        held: int = 0,
+        pack: bool = True,
+        probes: Probes | None = None,
+        device: Device | None = None,
     ) -> Wrapped:
         from .derived import Budget
         from .source import Source
@@ -82,7 +90,7 @@ class GraphRunner:
 
         device = device or self._device
         budget = self._budgets.setdefault(device.name, Budget(device))
-        source = Source(target, name, device, budget, held, pack)
+        source = Source(target, name, device, budget, held, pack, probes)
         return Wrapped(source, lambda: self._rungs(source.name, source.device), self._slots, self._ladder, self._cache)
 
     def _rungs(self, stage: str, device: Device) -> list[str]:

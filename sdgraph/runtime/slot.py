@@ -10,11 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..diagnosis.matcher import is_out_of_memory
 from . import structure, verify
 from .backends.base import Backend, Program
 from .backends.registry import EAGER, HOST
+from .check import Check
 from .disk_cache import digest
+from .eager_call import EagerCall
 from .report import StageRecord
 from .stage import Stage, Tensors
 
@@ -26,47 +27,8 @@ def _graph_mode() -> Iterator[None]:
         yield
 
 
-class FirstCall:
-    """The eager answer to a slot's first call, computed at most once however many rungs are tried."""
-
-    def __init__(self, stage: Stage, inputs: Tensors) -> None:
-        self._stage, self.inputs = stage, inputs
-        self.results: list[Any] = []  # empty until eager has answered
-        self.failure: Exception | None = None
-
-    def expected(self) -> list[Tensor] | None:
-        """Return None if there is no memory to run eagerly."""
-        if self.failure is not None and is_out_of_memory(self.failure):
-            return None
-        if not self.results:
-            try:
-                self._run()
-            except Exception as error:
-                if self.results:
-                    raise
-                self.failure = error
-                if not is_out_of_memory(error):
-                    raise
-                error.__traceback__ = None  # its frames hold the tensors that did fit
-                return None
-        outputs: list[Tensor] = []
-        self._stage.result = structure.flatten(self.results[0], outputs)
-        return outputs
-
-    def _run(self) -> None:
-        stage, watch = self._stage, self._stage.source.watch
-        on_host = stage.device.traces_on_host
-        inputs = [tensor.cpu() for tensor in self.inputs] if on_host else self.inputs
-        before, random_state = [tensor.clone() for tensor in inputs], stage.device.random_state()
-        with stage.source.on_host() if on_host else contextlib.nullcontext():
-            result = stage.call_plain(inputs)
-        stage.device.synchronize()
-        self.results.append(result)
-        same = all(torch.allclose(a.cpu(), b.cpu(), 0, 0, equal_nan=True) for a, b in zip(before, inputs, strict=True))
-        if not same or watch.weights_were_written():
-            raise verify.ImpureStageError("the stage changes its inputs or buffers in place")
-        if not torch.equal(random_state, stage.device.random_state()):
-            raise verify.ImpureStageError("the stage draws random numbers")
+def _host_copies(tensors: Tensors) -> list[Tensor]:
+    return [tensor.to("cpu", copy=True) for tensor in tensors]
 
 
 class Slot:
@@ -75,6 +37,8 @@ class Slot:
         self.program: Program | None = None
         self.stale = False
         self._eager_works = False
+        self._distrusts_verdict = False
+        self._last_checked: tuple[Tensors, Tensors] | None = None  # inputs, and the program's answer
 
     @property
     def is_eager(self) -> bool:
@@ -82,10 +46,9 @@ class Slot:
 
     def replay(self, inputs: Tensors) -> Any:
         assert self.program is not None
+        if self.stale:
+            self._refresh()
         with _graph_mode():
-            if self.stale:
-                self.program.refresh()
-                self.stale = False
             outputs = self.program(inputs)
         self.record.replays += 1
         return self._answer(outputs, inputs)
@@ -94,7 +57,7 @@ class Slot:
         stage, device = self.stage, self.stage.device
         if self.rungs[0] == HOST:
             with stage.source.on_host():
-                result = self.returned_to(inputs, stage.call_plain([tensor.cpu() for tensor in inputs]))
+                result = self.returned_to(inputs, stage.call_plain([tensor.cpu() for tensor in inputs], on_host=True))
         else:
             result = stage.call_plain(inputs)
             # The first call waits, so that a lazy device's compile error is laid at the right door.
@@ -111,8 +74,8 @@ class Slot:
         outline = structure.flatten(result, outputs)
         return structure.rebuild(outline, map(self.stage.device.upload, outputs))
 
-    def capture(self, backend: Backend, first: FirstCall, dtypes: set[torch.dtype]) -> Any:
-        """Build a program on other values, check it on the real ones, and return its answer."""
+    def capture(self, backend: Backend, first: EagerCall, check: Check) -> Any:
+        """Build a program on other values, check it, and return its answer."""
         stage, record, inputs = self.stage, self.record, first.inputs
         started = time.perf_counter()
         try:
@@ -120,43 +83,99 @@ class Slot:
             if stage.identity is None:
                 first.expected()  # unknown code may be impure, which must show before any warm-up repeats it
             with _graph_mode():
-                # On a lazy device the perturbation would join the stage's graph, and be compiled with it.
-                example = [tensor.cpu() for tensor in inputs] if stage.device.traces_on_host else inputs
-                self.program = program = backend.build(stage, verify.perturbed(example))
+                self.program = program = backend.build(stage, stage.perturbed(inputs))
                 stage.device.synchronize()
-                outputs = program(inputs)
-                stage.device.synchronize()
-            self._check(backend.name, outputs, first, dtypes)
+                outputs = self._run(inputs)
+            self._check(backend.name, check, inputs, outputs)
         finally:
+            stage.lowered = None
             record.capture_seconds += time.perf_counter() - started
-        self.stale = False
+        self.stale = self._distrusts_verdict = False
         record.captures += 1
         record.graph, record.facts = stage.origin, dict(getattr(program, "facts", {}))
         return self._answer(outputs, inputs)
 
-    def _check(self, backend: str, outputs: Tensors, first: FirstCall, dtypes: set[torch.dtype]) -> None:
+    def _check(self, backend: str, check: Check, inputs: Tensors, outputs: Tensors) -> None:
         stage, record = self.stage, self.record
         fingerprint = getattr(self.program, "fingerprint", None)
-        key = digest(stage.identity, backend, fingerprint) if stage.identity and fingerprint else None
-        if key and (error := stage.cache.read_json("verdict", key, float)) is not None:
-            record.check, record.error_against_eager = "cached", error
-        elif (expected := first.expected()) is None:
+        key = stage.identity and fingerprint and digest(stage.identity, backend, fingerprint, stage.device.arithmetic)
+        cached = stage.cache.read_json("verdict", key, float) if key and not self._distrusts_verdict else None
+        expected = check.expected() if cached is None else None
+        if (expected is not None or self._may_miss_writes) and check.inputs is not inputs:
+            outputs = self._run(check.inputs)
+        if cached is not None:
+            record.check, record.error_against_eager = "cached", cached
+        elif expected is None:
             record.check, record.error_against_eager = "unchecked", None
         else:
-            if not stage.device.traces_on_host and [t.device for t in outputs] != [t.device for t in expected]:
-                raise verify.MismatchError("the outputs are not on the devices where eager leaves them")
-            error = verify.compare(outputs, expected, verify.tolerance(dtypes, stage.device.float32_tolerance))
+            with _graph_mode():
+                error = check.judge(self._run, outputs)
             record.check, record.error_against_eager = "passed", error
-            if key and all(bool(tensor.cpu().isfinite().all()) for tensor in expected):  # NaN proves nothing
+            if key and verify.are_finite(expected):  # NaN proves nothing
                 stage.cache.write_json("verdict", key, error, f"{record.stage} {record.shape} on {backend}")
+        if self._may_miss_writes:
+            self._last_checked = [tensor.clone() for tensor in check.inputs], _host_copies(outputs)
+
+    @property
+    def _may_miss_writes(self) -> bool:
+        return self.stage.device.may_miss_writes or not getattr(self.program, "follows_weights", False)
+
+    @property
+    def needs_recheck(self) -> bool:
+        return self.program is not None and self.stale and self._may_miss_writes
+
+    def recheck(self) -> None:
+        """Refresh the program, and drop it if it may have missed the new weights. Raise if it surely did."""
+        assert self._last_checked is not None
+        inputs, before = self._last_checked
+        self._refresh()
+        check = Check(self.stage, EagerCall(self.stage, inputs), probing=False)
+        after = self._run(inputs)
+        if (expected := check.expected()) is not None:
+            try:
+                check.compare(after)
+            except verify.MismatchError as error:
+                self._start_over()
+                raise verify.MissedWriteError(f"after a change of weights, {error}") from error
+        # A small edit hides in the rounding, so the program stays only on better evidence.
+        if unrecorded := getattr(self.program, "run_unrecorded", None):
+            with _graph_mode():
+                is_current = verify.are_identical(after, unrecorded(inputs))
+        else:
+            has_moved = not verify.are_identical(after, before)
+            is_current = expected is not None and (has_moved or verify.are_identical(after, expected))
+        if is_current:
+            self._last_checked = inputs, _host_copies(after)
+        else:
+            self._start_over()
+
+    def _start_over(self) -> None:
+        self.close()
+        self.stage.source.derived.clear()
+        self._distrusts_verdict = True
+        self.record.rebuilds += 1
+
+    def _refresh(self) -> None:
+        assert self.program is not None
+        with _graph_mode():
+            self.program.refresh()
+        self.stale = False
+
+    def _run(self, inputs: Tensors) -> Tensors:
+        assert self.program is not None
+        with _graph_mode():
+            outputs = self.program(inputs)
+            self.stage.device.synchronize()
+        return outputs
 
     def _answer(self, outputs: Tensors, inputs: Tensors) -> Any:
-        if self.stage.device.traces_on_host and all(tensor.is_cpu for tensor in inputs):
+        if self.stage.device.weights_on_host and all(tensor.is_cpu for tensor in inputs):
             outputs = [tensor.cpu() for tensor in outputs]
         return self.stage.unflatten(outputs)
 
     def close(self) -> None:
         program, self.program = self.program, None
+        self._last_checked = None
         if program is not None:
             with contextlib.suppress(Exception):  # a broken device must not hide the error that broke it
                 program.close()

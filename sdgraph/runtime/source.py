@@ -7,23 +7,35 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from .derived import Budget, DerivedWeights
 from .devices.base import Device
 from .watch import Watch
 
+# From a call's arguments to host arguments of the same form: those to check on, then variants of them.
+Probes = Callable[..., list[tuple[Any, ...]]]
+
 _serials = itertools.count()
 
 
 class Source:
     def __init__(
-        self, target: Callable[..., Any], name: str, device: Device, budget: Budget, held: int, pack: bool
+        self,
+        target: Callable[..., Any],
+        name: str,
+        device: Device,
+        budget: Budget,
+        held: int,
+        pack: bool,
+        probes: Probes | None,
     ) -> None:
         self.target, self.name, self.device = target, name, device
         self.serial = next(_serials)
         self.held = held  # leading arguments that stay the same over many calls
         self.pack = pack  # False where a second copy of the weights would buy too little
+        self.probes = probes
         self.watch = Watch(target)
         self.derived = DerivedWeights(budget)
         self._host_weights: list[Tensor] | None = None
@@ -38,20 +50,27 @@ class Source:
 
     def traced_weights(self) -> list[Tensor]:
         """The tensors that a trace's weight inputs refer to."""
-        return self._weights_on_host() if self.device.traces_on_host else self.weights
+        return self._weights_on_host() if self.device.weights_on_host else self.weights
 
-    def _weights_on_host(self) -> list[Tensor]:
-        if self._host_weights is None:
-            self._host_weights = [weight if weight.is_cpu else _host_copy(weight) for weight in self.weights]
-        return self._host_weights
+    def blank_weights(self) -> list[Tensor]:
+        """Host tensors shaped like the weights, to trace with. Their memory is never touched, and so costs nothing."""
+        return [w if w.is_cpu else _standing_for(w, torch.empty(w.shape, dtype=w.dtype)) for w in self.weights]
 
     def on_host(self) -> AbstractContextManager[None]:
         """For the duration, the target computes with CPU copies of its weights."""
-        pairs = zip(self.weights, self._weights_on_host(), strict=True)
-        stand_ins = {id(weight): copy for weight, copy in pairs if copy is not weight}
+        return self.using(self._weights_on_host())
+
+    def using(self, others: list[Tensor]) -> AbstractContextManager[None]:
+        """For the duration, the target has these in place of its weights."""
+        pairs = zip(self.weights, others, strict=True)
+        stand_ins = {id(weight): other for weight, other in pairs if other is not weight}
         return self.watch.replaced(stand_ins) if stand_ins else nullcontext()
 
+    def _weights_on_host(self) -> list[Tensor]:
+        if self._host_weights is None:
+            self._host_weights = [w if w.is_cpu else _standing_for(w, w.detach().cpu()) for w in self.weights]
+        return self._host_weights
 
-def _host_copy(weight: Tensor) -> Tensor:
-    copy = weight.detach().cpu()
-    return nn.Parameter(copy, requires_grad=False) if isinstance(weight, nn.Parameter) else copy
+
+def _standing_for(weight: Tensor, tensor: Tensor) -> Tensor:
+    return nn.Parameter(tensor, requires_grad=False) if isinstance(weight, nn.Parameter) else tensor

@@ -5,20 +5,20 @@ from __future__ import annotations
 import functools
 import json
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor
 
-from . import structure, tracing
+from . import structure, tracing, verify
 from .disk_cache import DiskCache, digest
 from .source import Source
+from .verify import Tensors
 
 if TYPE_CHECKING:
     from .lowering import Lowered
-
-Tensors = Sequence[Tensor]
 
 _thread = threading.local()
 
@@ -45,17 +45,47 @@ class Stage:
         self._arguments, self._signature = arguments, signature
         self._trace: tracing.Trace | None = None
         self.origin = "not traced"
+        self.lowered: Lowered | None = None  # what the backend at work made of it, until that is checked
 
     def __call__(self, inputs: Tensors) -> list[Tensor]:
         """Run the untouched module or function."""
+        return self._flattened(self.call_plain(inputs))
+
+    def call_where_weights_are(self, inputs: Tensors) -> list[Tensor]:
+        if not self.device.weights_on_host:
+            return self(inputs)
+        with self.source.on_host():
+            return self._call_on_host(inputs)
+
+    def call_plain(self, inputs: Tensors, on_host: bool = False) -> Any:
+        args, kwargs = structure.rebuild(self._arguments, iter(inputs))
+        with running_inline(), nullcontext() if on_host else self.device.own_kernels():
+            return self.source.target(*args, **kwargs)
+
+    def _call_on_host(self, inputs: Tensors) -> list[Tensor]:
+        return self._flattened(self.call_plain(inputs, on_host=True))
+
+    def _flattened(self, result: Any) -> list[Tensor]:
         outputs: list[Tensor] = []
-        self.result = structure.flatten(self.call_plain(inputs), outputs)
+        self.result = structure.flatten(result, outputs)
         return outputs
 
-    def call_plain(self, inputs: Tensors) -> Any:
-        args, kwargs = structure.rebuild(self._arguments, iter(inputs))
-        with running_inline():
-            return self.source.target(*args, **kwargs)
+    def perturbed(self, inputs: Tensors) -> list[Tensor]:
+        # On a lazy device the perturbation would join the stage's graph, and be compiled with it.
+        return [verify.perturbed(tensor.cpu() if self.device.weights_on_host else tensor) for tensor in inputs]
+
+    def probes(self, inputs: Tensors) -> list[Tensors]:
+        """The source's own inputs for a check, placed as these are; none if it has none."""
+        if self.source.probes is None:
+            return []
+        args, _ = structure.rebuild(self._arguments, iter(inputs))
+        found: list[Tensors] = []
+        for probe in self.source.probes(*args):
+            tensors: list[Tensor] = []
+            structure.flatten(probe, tensors)
+            pairs = zip(tensors, inputs, strict=True)
+            found.append([tensor if given.is_cpu else self.device.upload(tensor) for tensor, given in pairs])
+        return found
 
     def unflatten(self, outputs: Tensors) -> Any:
         assert self.result is not None
@@ -89,10 +119,13 @@ class Stage:
 
     def _make_trace(self, example: Tensors) -> tracing.Trace:
         self.origin = "traced"
-        on_host = self.device.traces_on_host
-        with self.source.on_host() if on_host else nullcontext():
-            inputs = [tensor.cpu() for tensor in example] if on_host else example
-            trace = tracing.trace(self, inputs, self.source.watch.reach.modules, self.source.traced_weights())
+        source, modules = self.source, self.source.watch.reach.modules
+        if self.device.traces_on_host:
+            weights = source.traced_weights() if self.device.weights_on_host else source.blank_weights()
+            with source.using(weights), _autocast_on_host(self.device.home.type):
+                trace = tracing.trace(self._call_on_host, [tensor.cpu() for tensor in example], modules, weights)
+        else:
+            trace = tracing.trace(self, example, modules, source.weights)
         assert self.result is not None
         trace.result = self.result
         if self.identity and (data := trace.to_json()) is not None:
@@ -102,6 +135,13 @@ class Stage:
                 trace = tracing.Trace.from_json(json.loads(json.dumps(data)))
                 self.cache.write_json("graph", self.identity, data, label)
         return trace
+
+
+def _autocast_on_host(device_type: str) -> AbstractContextManager[Any]:
+    """A trace records each result's type, which autocast changes."""
+    if not torch.is_autocast_enabled(device_type):
+        return nullcontext()
+    return torch.autocast("cpu", torch.get_autocast_dtype(device_type))
 
 
 def describe_shapes(tensors: Tensors) -> str:

@@ -1,16 +1,20 @@
-"""Checks a new program against the untouched module."""
+"""The arithmetic of the check against eager: other inputs, and distances between results."""
 
 from __future__ import annotations
+
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from .stage import Tensors
-
-_HALF_TOLERANCES = {torch.bfloat16: 0.25, torch.float16: 0.05}
+Tensors = Sequence[Tensor]
 
 
 class MismatchError(RuntimeError):
+    pass
+
+
+class MissedWriteError(RuntimeError):
     pass
 
 
@@ -18,30 +22,36 @@ class ImpureStageError(RuntimeError):
     pass
 
 
-def perturbed(inputs: Tensors) -> list[Tensor]:
-    """Copies with other floating values, so that a value frozen at capture shows in the check."""
-    # Far enough to exceed even bfloat16's tolerance, and with no round number left as it was.
-    return [tensor * 0.4 + 0.173 if tensor.is_floating_point() else tensor.clone() for tensor in inputs]
+def perturbed(tensor: Tensor) -> Tensor:
+    """A copy with other values, so that a value frozen at capture shows. An index stays in range."""
+    if tensor.is_floating_point():
+        return tensor * 0.4 + 0.173  # no round number stays as it was
+    if tensor.dtype in (torch.int32, torch.int64) and tensor.dim() <= 1:  # a timestep, or a class
+        return torch.div(tensor, 3, rounding_mode="trunc")
+    if tensor.dim() > 1:  # tokens, or a mask
+        return torch.empty_like(tensor).copy_(tensor.roll(1, -1))
+    return tensor.clone()
 
 
-def tolerance(dtypes: set[torch.dtype], float32_tolerance: float) -> float:
-    """The relative L2 error allowed, by the coarsest type that takes part."""
-    return max([float32_tolerance, *(_HALF_TOLERANCES.get(dtype, 0.0) for dtype in dtypes)])
-
-
-def compare(actual: Tensors, expected: Tensors, limit: float) -> float:
-    """Return the worst relative L2 error, or raise if it passes the limit."""
-    worst = 0.0
+def require_same_form(actual: Tensors, expected: Tensors) -> None:
     for position, (got, wanted) in enumerate(zip(actual, expected, strict=True)):
         if got.shape != wanted.shape or got.dtype != wanted.dtype:
             raise MismatchError(
                 f"output {position} is {got.dtype} {tuple(got.shape)}; eager gives {wanted.dtype} {tuple(wanted.shape)}"
             )
-        error = _relative_error(got.cpu(), wanted.cpu())
-        if not error <= limit:
-            raise MismatchError(f"output {position} differs from eager: relative error {error:.2g}, limit {limit:g}")
-        worst = max(worst, error)
-    return worst
+
+
+def are_identical(left: Tensors, right: Tensors) -> bool:
+    return all(torch.allclose(a.cpu(), b.cpu(), 0, 0, equal_nan=True) for a, b in zip(left, right, strict=True))
+
+
+def are_finite(tensors: Tensors) -> bool:
+    return all(bool(tensor.cpu().isfinite().all()) for tensor in tensors)
+
+
+def errors(actual: Tensors, expected: Tensors) -> list[float]:
+    """The relative L2 error of each output."""
+    return [_relative_error(got.cpu(), wanted.cpu()) for got, wanted in zip(actual, expected, strict=True)]
 
 
 def _relative_error(got: Tensor, wanted: Tensor) -> float:

@@ -123,7 +123,7 @@ class Wrapped:
                 log.warning("%s needs gradients and so runs eagerly; call it under torch.no_grad()", source.name)
         record.eager_calls += 1
         try:
-            with running_inline():
+            with running_inline(), source.device.own_kernels():
                 return source.target(*args, **kwargs)
         finally:
             self._absorb_own_changes()

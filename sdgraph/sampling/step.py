@@ -81,7 +81,8 @@ def advance(held: dict[str, Tensor], x: Tensor, history: Tensor, noise: Tensor, 
     d, clean = row[2] * x + row[3] * out, row[5] * x + row[6] * out
     terms = torch.cat([x.unsqueeze(0), d.unsqueeze(0), history, noise.unsqueeze(0)])
     # Multiply and sum: a matrix product would be rounded by TF32 or autocast.
-    mixed = (row[8:].reshape(4, 6, 1, 1, 1, 1) * terms).sum(1).contiguous()
+    # The latents are flattened, since Gaudi takes five dimensions at most.
+    mixed = (row[8:].reshape(4, 6, 1) * terms.flatten(1)).sum(1).reshape(4, *x.shape)
     x = mixed[0]
     if "keep" in held:
         x = x + held["keep"] * (held["known"] + row[4] * held["known_noise"] - x)

@@ -8,6 +8,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from . import simulated
+
 aten = torch.ops.aten
 
 _SYNCING_OPERATORS = {aten._local_scalar_dense.default, aten.nonzero.default, aten.equal.default}
@@ -19,7 +21,11 @@ def _address(tensor):
 
 
 def _tensors(tree):
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+    return (
+        [tree]
+        if isinstance(tree, torch.Tensor)
+        else [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+    )
 
 
 class Tape(TorchDispatchMode):
@@ -37,6 +43,7 @@ class Tape(TorchDispatchMode):
 
     def launch(self, function, args, kwargs, writes=False):
         self.card.trip("during")
+        self.card.on_record(self, function)
         if torch.Tag.inplace_view in getattr(function, "tags", ()):
             return function(*args, **kwargs)
         # Aliases stand for addresses: they don't follow a tensor whose storage is swapped later.
@@ -55,6 +62,15 @@ class Tape(TorchDispatchMode):
                 results = _tensors(function(*args, **kwargs))
                 for position, buffer in fresh:
                     buffer.copy_(results[position])
+
+    def keep_old_values(self, tensor):
+        """From now on, replays don't see what is written to this tensor."""
+        address = _address(tensor)
+
+        def snapshot(operand):
+            return operand.clone() if _address(operand) == address else operand
+
+        self.steps = [(f, *tree_map_only(torch.Tensor, snapshot, step[:2]), step[2]) for f, *step in self.steps]
 
     def scramble(self):
         for tensor in self.made:
@@ -84,10 +100,11 @@ class Card:
     out_of_memory = ""
 
     def __init__(self):
-        self.events, self.faults, self.tape = [], [], None
+        self.events, self.faults, self.tape, self.silicon = [], [], None, None
+        self.compiled_modules = []
 
     def fail(self, at, message="injected fault", times=1, after=0):
-        """Raise at "begin", "during", "end", "replay", "sync" or "compile"; `times=None` is for ever."""
+        """Raise at "begin", "during", "end", "replay", "sync", "compile" or "kernel"; `times=None` is for ever."""
         self.faults.append(Fault(at, message, float("inf") if times is None else times, after))
 
     def trip(self, at):
@@ -100,6 +117,18 @@ class Card:
 
     def error(self, message):
         return RuntimeError(message)
+
+    def on_record(self, tape, function):
+        """Called for each operator in a capture."""
+
+    def admit(self, operator, tensors):
+        """Called for each kernel on the simulated device."""
+
+    def memory(self):
+        """Bytes in use, at most so far, and in all."""
+        if self.silicon:
+            return self.silicon.used, self.silicon.peak, self.silicon.capacity
+        return 4 << 30, 8 << 30, 16 << 30
 
     def count(self, event):
         return self.events.count(event)
@@ -121,6 +150,10 @@ class Card:
         with Refusal():
             yield
 
+    def compile_graph_module(self, module, example):
+        self.compiled_modules.append(module)
+        return module.forward
+
     def stand_in_for_compiler(self, monkeypatch, names, check=lambda: None):
         """Compiled kernels bypass the dispatcher, but a capture records them: as one launch, here."""
         real = torch.compile
@@ -137,7 +170,7 @@ class Card:
                     assert self.tape is None, "compiling inside a capture"
                     self.trip("compile")
                     self.events.append(f"compile {backend}")
-                    compiled.append(real(function, backend="eager", **settings))
+                    compiled.append(real(function, backend=self.compile_graph_module, **settings))
                 if self.tape is None:
                     return compiled[0](*args)
                 with _disable_current_modes(), torch._C.DisableTorchFunction():
@@ -150,5 +183,10 @@ class Card:
         monkeypatch.setattr(torch.compiler, "list_backends", lambda **kwargs: [*listed(**kwargs), *names])
 
 
-def keep_tensors_on_the_cpu(monkeypatch, device_class):
-    monkeypatch.setattr(device_class, "torch_device", property(lambda self: torch.device("cpu")))
+def place_tensors(monkeypatch, device_class, card):
+    """On the simulated device if this process has one, and otherwise on the CPU."""
+    card.silicon = simulated.silicon
+    place = card.silicon.device if card.silicon else torch.device("cpu")
+    monkeypatch.setattr(device_class, "torch_device", property(lambda self: place))
+    if card.silicon:
+        card.silicon.card = card

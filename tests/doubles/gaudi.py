@@ -1,17 +1,40 @@
 """habana_frameworks.torch, in lazy or eager mode."""
 
 import importlib.machinery
+import importlib.util
 import os
 import sys
 import types
 import weakref
 
 import torch
+from torch import Tensor
 
-from .card import Card, Tape, keep_tensors_on_the_cpu
+from . import simulated
+from .card import Card, Tape, place_tensors
 
 STATUS_26 = "Graph compile failed. synStatus=synStatus 26 [Generice failure]. "
-_MEMORY = 32 << 30
+INTELS_TORCH = "2.11.0+hpu.1.24.1"
+_MOST_DIMENSIONS = 5
+_export, _data = torch.export.export, torch._C.TensorBase.data
+
+
+@torch.library.custom_op("gaudi_double::fused_attention", mutates_args=())
+def _fused_attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool, scale: float | None
+) -> Tensor:
+    """One kernel, which holds no score matrix on the card."""
+
+    def attend(query, key, value, mask):
+        return torch.nn.functional.scaled_dot_product_attention(query, key, value, mask, 0.0, causal, scale=scale)
+
+    run = simulated.silicon.run if simulated.silicon and not query.is_cpu else lambda function, *args: function(*args)
+    return run(attend, query, key, value, mask).contiguous()
+
+
+@_fused_attention.register_fake
+def _(query, key, value, mask, causal, scale):
+    return query.new_empty(*query.shape[:-1], value.shape[-1])
 
 
 class HPUGraph:
@@ -99,14 +122,33 @@ class Gaudi(Card):
     def fused_attention(self, query, key, value, mask=None, dropout=0.0, causal=False, scale=None, mode="None", /):
         assert query.dim() == 4 and (mode == "None" or (mode, query.dtype) == ("fast", torch.bfloat16))
         self.softmax_modes.add(mode)
-        return torch.nn.functional.scaled_dot_product_attention(query, key, value, mask, dropout, causal, scale=scale)
+        return _fused_attention(query, key, value, mask, causal, scale)
+
+    def admit(self, operator, tensors):
+        if any(tensor.dim() > _MOST_DIMENSIONS for tensor in tensors):
+            raise RuntimeError(f"{STATUS_26}{operator} has more than {_MOST_DIMENSIONS} dimensions")
+        if "softmax" in operator:
+            self.events.append("math attention")
+
+    def export(self, module, example, **options):
+        tensors = [*example, *module.parameters(), *module.buffers()]
+        if self.lazy and not all(tensor.is_cpu for tensor in tensors):
+            raise RuntimeError("torch.export is not supported in lazy mode")
+        self.events.append("export")
+        return _export(module, example, **options)
+
+    def data_of(self, tensor):
+        """`.data` is another lazy tensor: what is written through it doesn't reach a graph that is recorded."""
+        for graph in self.graphs if not tensor.is_cpu else ():
+            graph.tape.keep_old_values(tensor)
+        return _data.__get__(tensor)
 
     def modules(self):
         hpu = {
             "is_available": lambda: True,
             "get_device_name": lambda: "GAUDI2 double",
             "synchronize": self.synchronize,
-            "memory_stats": lambda: {"Limit": _MEMORY, "InUse": _MEMORY // 4, "MaxInUse": _MEMORY // 2},
+            "memory_stats": lambda: dict(zip(("InUse", "MaxInUse", "Limit"), self.memory(), strict=True)),
             "HPUGraph": lambda: HPUGraph(self),
         }
         return {
@@ -117,6 +159,15 @@ class Gaudi(Card):
             ".torch.utils.internal": {"is_lazy": lambda: self.lazy},
             ".torch.hpex.kernels": {"FusedSDPA": types.SimpleNamespace(apply=self.fused_attention)},
         }
+
+
+def _load_module_patches():
+    """Under the bridge's own package name, by which sdgraph knows its code."""
+    path = os.path.join(os.path.dirname(__file__), "gaudi_package", "habana_frameworks", "module_patches.py")
+    spec = importlib.util.spec_from_file_location("habana_frameworks.module_patches", path)
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
 
 
 def install(monkeypatch, lazy):
@@ -132,7 +183,12 @@ def install(monkeypatch, lazy):
         module.__spec__ = importlib.machinery.ModuleSpec(module.__name__, None)
         vars(module).update(members)
         monkeypatch.setitem(sys.modules, module.__name__, module)
-    keep_tensors_on_the_cpu(monkeypatch, Hpu)
-    if not card.lazy:
+    place_tensors(monkeypatch, Hpu, card)
+    monkeypatch.setattr(torch.export, "export", card.export)
+    if card.lazy:
+        _load_module_patches().install(monkeypatch)
+        if card.silicon:
+            monkeypatch.setattr(Tensor, "data", property(card.data_of, _data.__set__), raising=False)
+    else:
         card.stand_in_for_compiler(monkeypatch, ["hpu_backend"], card.compile_graph)
     return card

@@ -8,14 +8,22 @@ from types import SimpleNamespace
 
 import torch
 
-from .card import Card, HostReads, Tape, keep_tensors_on_the_cpu
+from .card import Card, HostReads, Tape, place_tensors
 
-_MEMORY = 16 << 30
+ILLEGAL_ADDRESS = "CUDA error: an illegal memory access was encountered"
+_PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "linear", "matmul")
+
+
+class Workspace:
+    """cuBLAS's scratch memory. It lasts while its stream keeps it, or while the pool that it came from is in use."""
+
+    def __init__(self, pool):
+        self.pool = pool
 
 
 class Stream:
     def __init__(self, card):
-        self.card = card
+        self.card, self.workspace = card, None
 
     def wait_stream(self, other):
         if self.card.last_replay_stream is other:
@@ -25,6 +33,7 @@ class Stream:
 class Graph:
     def __init__(self, card):
         self.card, self.tape, self.pool, self.invalid, self.ready = card, None, None, False, False
+        self.stream = None
 
     def capture_begin(self, pool=None, **options):
         card = self.card
@@ -40,6 +49,7 @@ class Graph:
         card.events.append("capture")
         card.pools.setdefault(pool, weakref.WeakSet()).add(self)
         card.routed_to = self.pool = pool
+        self.stream = card.current_stream()
         card.generator_is_capturing = True
         card.tape = self.tape = Tape(card, self.host_sync)
         self.modes = contextlib.ExitStack()
@@ -68,6 +78,10 @@ class Graph:
         card = self.card
         assert self.ready, "replay without a preceding successful capture"
         assert card.last_replay_stream in (None, card.current_stream()), "two streams use one pool at once"
+        workspace = getattr(self.tape, "workspace", None)
+        if workspace and workspace is not self.stream.workspace and workspace.pool != self.pool:
+            card.fail("sync", ILLEGAL_ADDRESS, times=None)
+            raise RuntimeError(ILLEGAL_ADDRESS)
         card.trip("replay")
         card.events.append("replay")
         card.last_replay_stream = card.current_stream()
@@ -77,6 +91,8 @@ class Graph:
         self.tape.replay()
 
     def reset(self):
+        if self.stream:
+            self.stream.workspace = None  # whatever other graphs use it
         self.card.pools.get(self.pool, set()).discard(self)
         self.pool, self.tape, self.ready = None, None, False
 
@@ -88,12 +104,23 @@ class Gpu(Card):
         self.default_stream, self._thread, self._handles = Stream(self), threading.local(), itertools.count(1)
         self.last_replay_stream, self.last_replayed = None, lambda: None
         self.generator_is_capturing = False
+        self.streams, self.cards, self.current, self.opened = [], 1, 0, set()
         self.CUDAGraph = self.XPUGraph = lambda: Graph(self)
         vendor = {"cuda": "CUDA", "rocm": "HIP", "xpu": "XPU"}[name]
         self.out_of_memory = f"{vendor} out of memory. Tried to allocate 2.50 GiB. GPU 0 has a total capacity of 16 GiB"
 
     def error(self, message):
         return (torch.OutOfMemoryError if "out of memory" in message else RuntimeError)(message)
+
+    def on_record(self, tape, function):
+        name = getattr(function, "__name__", "").partition(".")[0]
+        if name in _PRODUCTS and self.name != "xpu":
+            stream = self.current_stream()
+            tape.workspace = stream.workspace = stream.workspace or Workspace(self.routed_to)
+
+    def drop_workspaces(self):
+        for stream in self.streams:
+            stream.workspace = None
 
     @property
     def live_graphs(self):
@@ -107,23 +134,42 @@ class Gpu(Card):
         return True
 
     def device_count(self):
-        return 1
+        return self.cards
 
     def current_device(self):
-        return 0
+        return self.current
+
+    def set_device(self, index):
+        self.current = index
+
+    @contextlib.contextmanager
+    def device(self, index):
+        before, self.current = self.current, index
+        try:
+            yield
+        finally:
+            self.current = before
+
+    def pin(self, tensor):
+        self.events.append("pin")
+        self.opened.add(self.current)
+        return tensor.clone()
 
     def get_device_properties(self, index):
-        return SimpleNamespace(name=f"{self.name} double", total_memory=_MEMORY, driver_version="1")
+        return SimpleNamespace(name=f"{self.name} double", total_memory=self.memory()[2], driver_version="1")
 
     def Stream(self, device=None):
-        return Stream(self)
+        self.streams.append(Stream(self))
+        return self.streams[-1]
 
     def current_stream(self, device=None):
         return getattr(self._thread, "stream", self.default_stream)
 
     @contextlib.contextmanager
     def stream(self, stream):
+        self.opened.add(self.current)  # torch looks up the current card's stream too
         before, self._thread.stream = self.current_stream(), stream
+        stream.workspace = stream.workspace or Workspace(None)  # the first product on a stream takes one
         try:
             yield
         finally:
@@ -145,6 +191,7 @@ class Gpu(Card):
     def empty_cache(self):
         assert self.routed_to is None, "captures_underway.empty() would abort the process"
         self.events.append("empty_cache")
+        self.opened.add(self.current)
 
     def end_allocate_to_pool(self, device, pool):
         if self.routed_to != pool:
@@ -155,12 +202,16 @@ class Gpu(Card):
         return torch.zeros(16, dtype=torch.uint8)
 
     def mem_get_info(self, device):
-        return _MEMORY // 2, _MEMORY
+        used, _, total = self.memory()
+        return total - used, total
 
     def memory_reserved(self, device):
-        return _MEMORY // 4
+        return self.memory()[0]
 
-    memory_allocated = max_memory_allocated = memory_reserved
+    memory_allocated = memory_reserved
+
+    def max_memory_allocated(self, device):
+        return self.memory()[1]
 
 
 def install(monkeypatch, name):
@@ -169,8 +220,9 @@ def install(monkeypatch, name):
 
     card, device_class = Gpu(name), Xpu if name == "xpu" else Cuda
     monkeypatch.setattr(device_class, "api", card)
-    keep_tensors_on_the_cpu(monkeypatch, device_class)
-    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda self: card.events.append("pin") or self.clone())
+    place_tensors(monkeypatch, device_class, card)
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda self: card.pin(self))
+    monkeypatch.setattr(torch._C, "_cuda_clearCublasWorkspaces", card.drop_workspaces, raising=False)
     monkeypatch.setattr(torch._C, f"_{device_class.kind}_endAllocateToPool", card.end_allocate_to_pool, raising=False)
     monkeypatch.setattr(torch._C, f"_{device_class.kind}_releasePool", lambda device, pool: None, raising=False)
     card.stand_in_for_compiler(monkeypatch, ["inductor"])

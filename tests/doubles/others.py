@@ -5,7 +5,7 @@ import types
 
 import torch
 
-from .card import Card, keep_tensors_on_the_cpu
+from .card import Card, place_tensors
 
 
 def _waiting(card):
@@ -30,7 +30,7 @@ def mps(monkeypatch):
         driver_allocated_memory=lambda: 2 << 30,
     )
     monkeypatch.setattr(Mps, "api", api)
-    keep_tensors_on_the_cpu(monkeypatch, Mps)
+    place_tensors(monkeypatch, Mps, card)
     return card
 
 
@@ -66,6 +66,6 @@ def tt(monkeypatch):
         monkeypatch.setenv(name, "")
         monkeypatch.delenv(name)
     monkeypatch.setattr("sdgraph.runtime.devices.base._lazy_core_users", [])
-    keep_tensors_on_the_cpu(monkeypatch, Tt)
+    place_tensors(monkeypatch, Tt, card)
     card.stand_in_for_compiler(monkeypatch, ["tt"])
     return card

@@ -10,7 +10,12 @@ from ..stage import Stage, Tensors
 
 
 class Program(Protocol):
-    """A program may also have `fingerprint` (it lets a verdict be cached) and `facts` (a dict for the report)."""
+    """A program may also have these:
+
+    `fingerprint` lets its verdict be cached; `facts` is a dict for the report; `follows_weights` says that
+    `refresh` can't miss a change, so that no new check is needed; `run_unrecorded` launches a recording's kernels
+    one by one, on the present weights.
+    """
 
     def __call__(self, inputs: Tensors) -> Tensors:
         """The caller owns the result. It doesn't wait for the device."""
@@ -35,7 +40,7 @@ class LoweredProgram:
 
     def __init__(self, lowered: Lowered, main: Callable[..., Tensors] | None = None) -> None:
         self.lowered, self._main = lowered, main or lowered.main.forward
-        self.fingerprint = lowered.fingerprint
+        self.fingerprint, self.follows_weights = lowered.fingerprint, True
         self.facts: dict[str, object] = {"operators": lowered.operators}
 
     def __call__(self, inputs: Tensors) -> Tensors:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ..lowering import Lowered, copy_with_strides
+from ..lowering import Lowered
 from ..stage import Stage, Tensors
 from .base import Program
 
@@ -110,10 +110,13 @@ def on_device(device: Device, inputs: Tensors) -> list[Tensor]:
 class LoweredGraph:
     """The rewritten stage. `main` stands in for its main graph, such as a compiled copy of it."""
 
+    follows_weights = True
+
     def __init__(
         self, device: Device, lowered: Lowered, example: Tensors, main: Callable[..., Tensors] | None = None
     ) -> None:
-        self._device, self._lowered, run = device, lowered, main or lowered.main.forward
+        self._device, self._lowered = device, lowered
+        self._main = run = main or lowered.main.forward
         arguments = lowered.arguments(on_device(device, example))
         self._replay = _Replayer(device, lambda given: run(*lowered.constants, *given), arguments, lowered.held_values)
         self.fingerprint = lowered.fingerprint
@@ -121,23 +124,29 @@ class LoweredGraph:
 
     def __call__(self, inputs: Tensors) -> Tensors:
         outputs = self._replay(self._lowered.arguments(on_device(self._device, inputs)))
-        owned = list(map(copy_with_strides, outputs, self._lowered.output_strides))
+        owned = self._lowered.copies(outputs)
         self._device.flush()
         return owned
+
+    def run_unrecorded(self, inputs: Tensors) -> Tensors:
+        return self._main(*self._lowered.constants, *self._lowered.arguments(on_device(self._device, inputs)))
 
     def refresh(self) -> None:
         self._lowered.refresh()
 
     def close(self) -> None:
-        del self._lowered
+        del self._lowered, self._main
         self._replay.close()
 
 
 class PlainGraph:
     """The untouched stage. It needs no trace."""
 
+    fingerprint, follows_weights = "plain", True
+
     def __init__(self, stage: Stage, example: Tensors) -> None:
         self._device = device = stage.device
+        self.run_unrecorded = stage
         self._weights = [weight.detach() for weight in stage.source.weights]  # the graph holds only their addresses
 
         def run(inputs: Tensors) -> Tensors:

@@ -61,7 +61,7 @@ class IreeProgram:
         self._main = runtime.load_vm_module(module, config).main
         self._held: list[tuple[Tensor, Any]] = []
         self._constants = [self._upload(constant) for constant in lowered.constants]
-        self.fingerprint = ""
+        self.fingerprint, self.follows_weights = "", True
         self.facts: dict[str, object] = {"operators": lowered.operators, "binary_bytes": len(binary)}
 
     def __call__(self, inputs: Tensors) -> Tensors:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 from ..devices.base import Device
 from ..lowering import Lowered
 from ..stage import Stage, Tensors
@@ -11,8 +9,8 @@ from .base import LoweredProgram, Program
 
 
 class FlushedProgram(LoweredProgram):
-    def __init__(self, lowered: Lowered, device: Device, main: Callable[..., Tensors] | None = None) -> None:
-        super().__init__(lowered, main)
+    def __init__(self, lowered: Lowered, device: Device) -> None:
+        super().__init__(lowered)
         self._device = device
         device.flush()
 

@@ -60,10 +60,12 @@ class StreamRecorder:
         neighbour = next(iter(self.in_pool), None)
         pool = neighbour.pool if neighbour else self._api.graph_pool_handle()
         self.device.synchronize()
-        with self._api.stream(self._stream):
+        with self.device.selected(), self.device.capturable_kernels(), self._api.stream(self._stream):
             for _ in range(_WARM_UP_RUNS):  # on this very stream: libraries make a handle for each
                 work()
             self.device.synchronize()
+            # Closing any graph frees its stream's workspace, so each takes one from the pool, which outlives them all.
+            self.device.drop_workspaces()
             self.device.release_memory()  # the pool can't use what the warm-up left cached
             try:
                 graph, outputs = self._capture(work, pool)
@@ -71,6 +73,8 @@ class StreamRecorder:
                 self.in_pool.clear()  # retires the pool; its graphs live on
                 self._release_generator()
                 raise
+            finally:
+                self.device.drop_workspaces()
         recording = StreamRecording(self, graph, pool, outputs)
         self.in_pool.add(recording)
         return recording

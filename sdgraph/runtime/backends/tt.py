@@ -6,10 +6,9 @@ from ..devices.base import Device
 from ..lowering import Lowered
 from ..stage import Stage, Tensors
 from .base import Program
-from .compile import compile_main
-from .lazy import FlushedProgram
+from .compile import FoldedProgram
 
-_RUNS_UNTIL_REPLAY = 3  # the card compiles, records its trace, and only then replays
+_RUNS_UNTIL_REPLAY = 3  # with tracing on, the card compiles, records its trace, and only then replays
 
 
 class TtBackend:
@@ -20,7 +19,7 @@ class TtBackend:
 
     def build(self, stage: Stage, example: Tensors) -> Program:
         lowered = Lowered(stage, example, self._device.passes(for_compiler=True))
-        program = FlushedProgram(lowered, self._device, compile_main(lowered, "tt"))
+        program = FoldedProgram(lowered, self._device, "tt")
         for _ in range(_RUNS_UNTIL_REPLAY):
             program(example)
         return program

@@ -6,7 +6,8 @@ import platform
 import threading
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -18,6 +19,8 @@ from ..host_memory import host_memory, peak_resident_bytes
 if TYPE_CHECKING:
     from ..backends.device_graph import Recorder
     from ..passes.plan import Pass
+
+EXACT_TOLERANCE = 5e-4  # relative L2, where float32 really is float32
 
 _LOCKS: defaultdict[str, threading.RLock] = defaultdict(threading.RLock)
 _DEVICE_BACKENDS = ("hpu", "cuda", "xpu", "lazy", "xla", "tt")
@@ -38,12 +41,16 @@ class Device:
     rungs: tuple[str, ...] = ("fx", EAGER)  # the ladder of `--backend auto`, best first
     default_dtype = torch.float16
     half_dtype = torch.float16  # what `--precision autocast` means
+    traces_on_host = False  # torch.export can't take this device's tensors
     # Stock modules can't run here: weights stay on the CPU, and only lowered graphs reach the device.
-    traces_on_host = False
+    weights_on_host = False
+    has_addresses = True  # a lazy tensor has none, and a view of one is a computation of its own
+    may_miss_writes = False  # a program may go on reading a weight's old values
     holds_values = True  # what depends only on held inputs is computed once per request
     # Variables with which a supervised worker is worth restarting, before the work moves to the CPU.
     restart_variables: dict[str, str] | None = None
-    float32_tolerance = 5e-4
+    float32_tolerance = EXACT_TOLERANCE
+    rounding_allowance = 2.0  # in half precision, a program may be this many times as far from float32 as eager
 
     def __init__(self, index: int | None = None) -> None:
         self.index = index
@@ -62,12 +69,17 @@ class Device:
     @property
     def home(self) -> torch.device:
         """Where a module's weights belong."""
-        return torch.device("cpu") if self.traces_on_host else self.torch_device
+        return torch.device("cpu") if self.weights_on_host else self.torch_device
 
     @property
     def description(self) -> str:
         """The hardware model and driver, for cache keys and golden files."""
         return f"{self.kind} {platform.machine()}"
+
+    @property
+    def arithmetic(self) -> str:
+        """What else decides the results here, for the key of a verdict."""
+        return ""
 
     @property
     def recorder(self) -> Recorder:
@@ -83,13 +95,29 @@ class Device:
         if backend == EAGER:
             return [self.rungs[-1]]
         family = backend.partition(":")[0]
-        if family in _DEVICE_BACKENDS or self.traces_on_host or (family == "iree" and self.kind != "cpu"):
+        if family in _DEVICE_BACKENDS or self.weights_on_host or (family == "iree" and self.kind != "cpu"):
             raise InputError(f"backend {backend} doesn't run on device {self.name}; change --backend or --device")
         return [backend, *self.rungs]
 
     def passes(self, for_compiler: bool) -> list[Pass]:
         """The rewrites that pay here. A compiler takes only ATen operators."""
         return []
+
+    def own_kernels(self) -> AbstractContextManager[Any]:
+        """For the duration, an untouched module gets the kernels that torch wouldn't choose by itself."""
+        return nullcontext()
+
+    def make_default(self) -> None:
+        """Make this the process's current card. Only a worker may: the process is its own."""
+
+    def refreshed(self, old: Tensor, fresh: Tensor) -> Tensor:
+        """Bring a program's constant up to date, and return the tensor to use from now on."""
+        if old.is_mkldnn or not self.has_addresses:
+            return fresh
+        if fresh.data_ptr() != old.data_ptr():  # else a view of a live weight
+            # Device graphs hold the address. `.data` leaves alone a version counter shared with a weight.
+            old.data.copy_(fresh)
+        return old
 
     def upload(self, tensor: Tensor) -> Tensor:
         """Bring a host tensor here, without waiting for work already queued."""

@@ -26,6 +26,9 @@ class Cuda(Gpu):
     def new_graph(self) -> Any:
         return self.api.CUDAGraph()
 
+    def drop_workspaces(self) -> None:
+        torch._C._cuda_clearCublasWorkspaces()
+
     def begin_capture(self, graph: Any, pool: Any) -> None:
         # Other threads, such as a server's, may go on using the device.
         graph.capture_begin(pool=pool, capture_error_mode="thread_local")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -43,7 +44,22 @@ class Gpu(Device):
 
     @functools.cached_property
     def recorder(self) -> StreamRecorder:
-        return StreamRecorder(self)
+        with self.selected():
+            return StreamRecorder(self)
+
+    def selected(self) -> AbstractContextManager[Any]:
+        """Calls that name no card act on the current one, and would open card 0."""
+        return self.api.device(self.ordinal)
+
+    def make_default(self) -> None:
+        self.api.set_device(self.ordinal)
+
+    def capturable_kernels(self) -> AbstractContextManager[Any]:
+        """Covers a recording and its warm-up."""
+        return nullcontext()
+
+    def drop_workspaces(self) -> None:
+        """Make libraries let go of the scratch memory that they keep for each stream."""
 
     def new_graph(self) -> Any:
         raise NotImplementedError
@@ -57,7 +73,8 @@ class Gpu(Device):
     def upload(self, tensor: Tensor) -> Tensor:
         # A copy from pageable memory would wait for everything queued before it.
         if tensor.is_cpu:
-            tensor = tensor.contiguous().pin_memory()
+            with self.selected():
+                tensor = tensor.contiguous().pin_memory()
         return tensor.to(self.torch_device, non_blocking=True)
 
     def synchronize(self) -> None:
@@ -67,7 +84,8 @@ class Gpu(Device):
         return torch.cat([torch.get_rng_state(), self.api.get_rng_state(self.ordinal)])
 
     def release_memory(self) -> None:
-        self.api.empty_cache()
+        with self.selected():
+            self.api.empty_cache()
 
     def memory(self) -> tuple[int, int]:
         total = self.api.get_device_properties(self.ordinal).total_memory

@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from ..._errors import InputError
+from ...diagnosis.versions import library_versions
 from ..backends.hpu_capture import HpuRecorder
 from ..backends.registry import EAGER, HOST
 from ..passes.fuse_projections import fuse_projections
-from ..passes.gaudi_attention import gaudi_attention
+from ..passes.gaudi_attention import FusedAttention, gaudi_attention
 from ..passes.plan import Pass
 from .base import Device
 
@@ -29,12 +30,16 @@ class Hpu(Device):
     kind = "hpu"
     default_dtype = half_dtype = torch.bfloat16
     float32_tolerance = 2e-2  # its matrix engine may round float32 inputs
+    traces_on_host = True
+    has_addresses = False
+    may_miss_writes = True
     softmax_flavor = "1"
 
     def __init__(self, index: int | None = None) -> None:
         super().__init__(index)
         try:
             self._core, self.api = _bridge("core"), _bridge("hpu")
+            self._attention = _bridge("hpex.kernels").FusedSDPA
         except ModuleNotFoundError as error:
             raise InputError(
                 f"device hpu needs Intel's Gaudi software and its build of torch ({error}); "
@@ -59,6 +64,10 @@ class Hpu(Device):
         release = getattr(importlib.import_module("habana_frameworks.torch"), "__version__", "")
         return f"hpu {self.api.get_device_name()}, {'lazy' if self.is_lazy else 'eager'} mode {release}".strip()
 
+    @property
+    def arithmetic(self) -> str:
+        return f"bridge {library_versions().get('habana-torch-plugin')}, softmax {self.softmax_flavor}"
+
     @functools.cached_property
     def recorder(self) -> HpuRecorder:
         return HpuRecorder(self)
@@ -71,10 +80,14 @@ class Hpu(Device):
         return super().ladder(backend)
 
     def passes(self, for_compiler: bool) -> list[Pass]:
-        if for_compiler:  # hpu_backend picks its own attention kernel
-            return [fuse_projections]
-        kernel, mode = _bridge("hpex.kernels").FusedSDPA, _SOFTMAX_MODES[self.softmax_flavor]
-        return [fuse_projections, gaudi_attention(kernel, mode)]
+        return [fuse_projections, gaudi_attention(self._attention, _SOFTMAX_MODES[self.softmax_flavor])]
+
+    def own_kernels(self) -> FusedAttention:
+        return FusedAttention(self._attention, _SOFTMAX_MODES[self.softmax_flavor], self.torch_device.type)
+
+    def refreshed(self, old: Tensor, fresh: Tensor) -> Tensor:
+        # Not through `.data`: that is another lazy tensor, which a recorded graph doesn't read.
+        return old if fresh is old else old.copy_(fresh)
 
     def upload(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.torch_device, non_blocking=True)

@@ -21,7 +21,8 @@ class Lazy(Device):
     rungs = ("lazy", HOST)
     default_dtype = torch.float32
     half_dtype = torch.bfloat16
-    traces_on_host = True
+    traces_on_host = weights_on_host = True
+    has_addresses = False
 
     def __init__(self, index: int | None = None) -> None:
         super().__init__(index)

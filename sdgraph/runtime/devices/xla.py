@@ -17,7 +17,8 @@ class Xla(Device):
     kind = "xla"
     rungs: tuple[str, ...] = ("xla", HOST)
     default_dtype = half_dtype = torch.bfloat16
-    traces_on_host = True
+    traces_on_host = weights_on_host = True
+    has_addresses = False
     holds_values = False  # a prologue would be a second compile, and a compile takes minutes
     float32_tolerance = 5e-2  # these chips multiply in bfloat16
     install_line = "pip install torch==2.9.1 torchvision==0.24.1 torch_xla==2.9.0"

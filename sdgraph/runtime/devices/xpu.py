@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..._errors import InputError
 from ..backends.registry import EAGER
 from .gpu import Gpu
 
+_ONEAPI_THAT_CAPTURES_FLASH_ATTENTION = 20260000
+
 
 class Xpu(Gpu):
     kind = "xpu"
-    rungs: tuple[str, ...] = ("xpu", "xpu:plain", EAGER)
+    rungs: tuple[str, ...] = ("xpu", "xpu:plain", "fx", EAGER)
     api: Any = torch.xpu
     install_hint = "Install Intel's GPU driver and the XPU build of torch"
     float32_tolerance = 2e-3
@@ -32,6 +36,11 @@ class Xpu(Gpu):
         if backend.startswith("xpu") and backend not in self.rungs:
             raise InputError(f"XPU graphs need torch 2.11 or later, not {torch.__version__}; leave --backend out")
         return super().ladder(backend)
+
+    def capturable_kernels(self) -> AbstractContextManager[Any]:
+        if int(torch.version.xpu or 0) >= _ONEAPI_THAT_CAPTURES_FLASH_ATTENTION:
+            return nullcontext()
+        return sdpa_kernel([SDPBackend.OVERRIDEABLE, SDPBackend.MATH])  # the first is oneDNN's
 
     def new_graph(self) -> Any:
         return self.api.XPUGraph()

@@ -10,7 +10,7 @@ from torch import fx
 from ..nodes import aten, calls
 from .plan import Plan, is_random
 
-_VIEWS = (aten.t.default, aten.transpose.int, aten.permute.default, aten.slice.Tensor, aten.unsqueeze.default)
+VIEWS = (aten.t.default, aten.transpose.int, aten.permute.default, aten.slice.Tensor, aten.unsqueeze.default)
 
 
 class _Changes(enum.IntEnum):
@@ -41,7 +41,7 @@ def hoist(graph: fx.Graph, plan: Plan, held: int) -> Hoisted:
     for node in reversed(nodes):
         needed = max((changes[user] for user in node.users), default=_Changes.WITH_WEIGHTS)
         if node.op == "call_function" and changes[node] == _Changes.WITH_WEIGHTS and needed > changes[node]:
-            is_free = calls(node, *_VIEWS) and node.all_input_nodes[0].op == "placeholder"
+            is_free = calls(node, *VIEWS) and node.all_input_nodes[0].op == "placeholder"
             if not ("info" in node.meta and (is_free or plan.keep(node))):
                 _demote(node, changes)
 

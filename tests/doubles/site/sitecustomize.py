@@ -6,21 +6,32 @@ import os
 import sys
 
 SETTING = json.loads(os.environ.get("SDGRAPH_TEST_DOUBLE", "{}"))
+WATCHED = ("CUDA_LAUNCH_BLOCKING", "ENABLE_CONSOLE", "PT_HPU_LAZY_MODE")
 
 
 def set_kernel_place(module):
     module.GAUDI_KERNELS = SETTING["kernels"] or os.devnull
+    if SETTING["torch"]:
+        installed = module.versions.library_versions
+        module.versions.library_versions = lambda: installed() | {"torch": SETTING["torch"]}
 
 
 def install_double(module):
     import pytest
 
     from tests import doubles
-    from tests.doubles import gaudi
+    from tests.doubles import gaudi, simulated
 
     patch, device = pytest.MonkeyPatch(), SETTING["device"]
+    if SETTING["simulated"]:
+        simulated.register("hpu" if device == "hpu" else "card")
     card = gaudi.install(patch, lazy=None) if device == "hpu" else doubles.install(device, patch)
-    for fault in SETTING["faults"]:
+    faults = SETTING["faults"]
+    if journal := SETTING["journal"]:
+        faults = [] if os.path.exists(journal) else faults
+        with open(journal, "a") as file:
+            print(json.dumps({name: os.environ[name] for name in WATCHED if name in os.environ}), file=file)
+    for fault in faults:
         card.fail(**fault)
 
 

@@ -1,0 +1,32 @@
+"""Runs half-precision code in float32, without a float32 copy of its weights."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+HALF_TYPES = (torch.float16, torch.bfloat16)
+
+
+def widen(value: Any) -> Any:
+    """Half tensors and types as float32, in lists too; anything else as it is."""
+    if type(value) in (list, tuple):
+        return type(value)(map(widen, value))
+    if isinstance(value, Tensor):
+        return value.float() if value.dtype in HALF_TYPES else value
+    return torch.float32 if isinstance(value, torch.dtype) and value in HALF_TYPES else value
+
+
+class InFloat32(TorchFunctionMode):
+    """Widens the operands of one operator at a time, and skips casts to a half type."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        if name in ("half", "bfloat16"):
+            return args[0].float()
+        if name == "__get__":  # reading a weight's shape must not copy it
+            return func(*args)
+        return func(*map(widen, args), **{key: widen(value) for key, value in (kwargs or {}).items()})

@@ -1,0 +1,53 @@
+"""The inputs on which a captured step is checked.
+
+A request's own first step tells little: an eps model returns its input there whatever the prompt, the clean
+estimate is a difference of two near-equal terms, and guidance multiplies the rounding. These inputs depend on no
+request, and every result is mostly what the network computed.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+_TIMESTEPS = (131.0, 877.0)
+_GUIDANCE = 2.0  # both halves count, and unequally
+_SIDE_TERMS = 0.25
+
+
+def step_probes(held: dict[str, Tensor], x: Tensor, *others: Tensor) -> list[tuple[Any, ...]]:
+    """Arguments shaped like these, on the host; then the same at another timestep, and with another prompt."""
+    generator = torch.Generator().manual_seed(0)
+
+    def noise(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator)
+
+    def latent(like: Tensor) -> Tensor:
+        """Smooth, as a picture is: the network must then tell it from noise, and not just pass it on."""
+        smooth = nn.functional.interpolate(noise(*like.shape[:2], 3, 3), like.shape[2:], mode="bilinear")
+        return smooth + 0.1 * noise(*like.shape)
+
+    def prompt(like: Tensor) -> Tensor:
+        """Attention would average independent tokens away, so each prompt's tokens share a part."""
+        return 1.5 * (noise(*like.shape) + noise(len(like), 1, like.shape[2]))
+
+    def held_value(name: str, like: Tensor) -> Tensor:
+        if name == "scale":
+            return torch.full(like.shape, _GUIDANCE)
+        if name == "context":
+            return prompt(like)
+        return noise(*like.shape) * (_SIDE_TERMS if like.dim() == 4 else 1)
+
+    held = {name: held_value(name, like) for name, like in held.items()}
+    state = [latent(x), *(_SIDE_TERMS * noise(*like.shape) for like in others[:-1])]
+    mixing = _SIDE_TERMS * noise(4, 6)
+    mixing[:, 1] = 1
+    # See Row.coefficients: the network's output has weight 1 in both estimates.
+    row, other_row = (
+        torch.tensor([1, timestep, _SIDE_TERMS, 1, 0.5, -_SIDE_TERMS, 1, 0, *mixing.flatten().tolist()])
+        for timestep in _TIMESTEPS
+    )
+    other_held = held | {"context": prompt(held["context"])}
+    return [(held, *state, row), (held, *state, other_row), (other_held, *state, row)]
