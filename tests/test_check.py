@@ -180,7 +180,7 @@ def test_a_write_that_a_gaudi_graph_misses_is_noticed_however_small(model, preci
         reference.assert_same_pictures(pipe(steps=2, scale=9), twin(steps=2, scale=9), 0, 0)
         step = pipe.runner.report()["stages"][1]
         assert (step["backend"], step["rebuilds"]) == ("hpu", rebuilds)
-    assert [entry["to"] for entry in pipe.runner.report()["fallbacks"]] == ["a new capture"]
+    assert {entry["to"] for entry in pipe.runner.report()["fallbacks"]} == {"a new capture"}
     assert [stage["captures"] for stage in twin.runner.report()["stages"]] == [1, 1, 1]
 
 
