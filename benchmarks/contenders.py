@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 import sdgraph
-from sdgraph.models.config import read_config
+from sdgraph.formats.config import read_config
 from sdgraph.models.loader import Dtypes, load_checkpoint
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from sdgraph.runtime.host_memory import peak_resident_bytes
+from sdgraph.host.memory import peak_resident_bytes
 
 
 def peak(options):

@@ -6,8 +6,8 @@ from pathlib import Path
 import diffusers
 import torch
 
+from sdgraph.formats.config import read_config
 from sdgraph.models import tokenizer
-from sdgraph.models.config import read_config
 from sdgraph.models.loader import Dtypes, load_checkpoint
 
 

@@ -11,19 +11,19 @@ from typing import TYPE_CHECKING, Any
 from ._errors import CaptureError, InputError, SdgraphError
 
 if TYPE_CHECKING:
-    from .jobs.library import load
     from .pipeline.accelerate import accelerate, decelerate
-    from .runtime.runner import GraphRunner
+    from .runtime.dispatch.runner import GraphRunner
+    from .workers.library import load
 
 __version__ = "0.1.0"
 __all__ = ["CaptureError", "GraphRunner", "InputError", "SdgraphError", "accelerate", "decelerate", "load"]
 
 # Imported on first use: torch takes seconds, and Gaudi's variables must be set before it.
 _HOMES = {
-    "load": ".jobs.library",
+    "load": ".workers.library",
     "accelerate": ".pipeline.accelerate",
     "decelerate": ".pipeline.accelerate",
-    "GraphRunner": ".runtime.runner",
+    "GraphRunner": ".runtime.dispatch.runner",
 }
 
 

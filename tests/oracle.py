@@ -8,9 +8,9 @@ import open_clip.tokenizer
 import torch
 import transformers
 
+from sdgraph.formats.config import read_config
 from sdgraph.models import keymap
 from sdgraph.models.checkpoint import read_weights
-from sdgraph.models.config import read_config
 from sdgraph.models.infer import count_numbered, text_weights
 from sdgraph.models.loader import Dtypes, assemble
 from tests import reference

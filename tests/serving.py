@@ -16,14 +16,14 @@ import httpx
 import uvicorn
 from PIL import Image
 
-from sdgraph.jobs.cards import Card
-from sdgraph.jobs.supervision import Supervision
-from sdgraph.pipeline.options import ModelOptions
+from sdgraph.api.options import ModelOptions
 from sdgraph.serve.access import Access
 from sdgraph.serve.app import make_app
 from sdgraph.serve.limits import Limits
+from sdgraph.serve.model_store import Shelf
 from sdgraph.serve.service import Service
-from sdgraph.serve.shelf import Shelf
+from sdgraph.workers.placement import Card
+from sdgraph.workers.supervision import Supervision
 from tests.doubles.painter import Studio
 
 
@@ -46,7 +46,10 @@ def painted_server(
     studio, shelf = Studio(), Shelf(ModelOptions(lora_dir=lora_dir), ckpt_dir)
     if held:
         studio.open.clear()
-    with mock.patch("sdgraph.serve.lane.CardWorker", studio), socket.create_server(("127.0.0.1", 0)) as listener:
+    with (
+        mock.patch("sdgraph.serve.model_worker.CardWorker", studio),
+        socket.create_server(("127.0.0.1", 0)) as listener,
+    ):
         cards = [Card(name, name, {}) for name in devices]
         service = Service(shelf, cards, Supervision(), list(shapes), Limits(**limits))
         app = make_app(service, Access("127.0.0.1", key))

@@ -8,7 +8,7 @@ import pytest
 from click.testing import CliRunner
 
 import sdgraph
-from sdgraph.bench import conformance
+from sdgraph.checks import conformance
 from sdgraph.cli.selftest import selftest
 from tests import doubles
 from tests.doubles import gaudi
@@ -66,7 +66,7 @@ def test_selftest_confirms_a_working_device(monkeypatch):
 def test_selftest_fails_a_device_that_cannot_capture(monkeypatch):
     doubles.install("hpu", monkeypatch).fail("begin", gaudi.STATUS_26, times=None)
     for slow in ("_demo_model", "_eps_model"):  # tested above
-        monkeypatch.setattr(f"sdgraph.bench.selftest.{slow}", lambda *arguments: "")
+        monkeypatch.setattr(f"sdgraph.checks.selftest.{slow}", lambda *arguments: "")
     result = CliRunner().invoke(selftest, ["--device", "hpu"], catch_exceptions=False)
     assert result.exit_code == 1
     assert re.search(r"\| cache key \| FAILED \|.*synStatus 26.*GC_KERNEL_PATH", result.output)

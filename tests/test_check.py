@@ -4,12 +4,12 @@ import pytest
 import torch
 
 import sdgraph
-from sdgraph._paths import bundled
+from sdgraph.host.disk_cache import DiskCache
+from sdgraph.host.paths import bundled
 from sdgraph.runtime.backends.device_graph import DeviceGraphBackend
-from sdgraph.runtime.devices.base import Device
-from sdgraph.runtime.devices.gpu import Gpu
-from sdgraph.runtime.disk_cache import DiskCache
-from sdgraph.runtime.nodes import aten, find, forward, info
+from sdgraph.runtime.core.device import Device
+from sdgraph.runtime.graph.nodes import aten, find, forward, info
+from sdgraph.runtime.targets.gpu.device import Gpu
 from tests import doubles, reference
 
 MODELS = {"eps": "demo-eps.safetensors", "v": "demo.safetensors"}
@@ -204,7 +204,7 @@ class Copying:
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("factor, moves", [(1.01, None), (-2, ["a new capture"])])
 def test_a_plug_in_that_misses_new_weights_is_built_again(dtype, factor, moves, monkeypatch):
-    monkeypatch.setattr("sdgraph.runtime.ladder.make_backend", lambda name, device: Copying())
+    monkeypatch.setattr("sdgraph.runtime.dispatch.ladder.make_backend", lambda name, device: Copying())
     runner, layer = sdgraph.GraphRunner("cpu"), torch.nn.Linear(16, 16, dtype=dtype).eval()
     fast, x = runner.wrap(layer), torch.randn(8, 16, dtype=dtype)
     fast(x)
@@ -228,7 +228,7 @@ def test_a_frozen_integer_input_fails(dtype, whole, monkeypatch):
     def stage(x, whole):
         return x + whole.to(dtype).sin() * 0.02
 
-    monkeypatch.setattr("sdgraph.runtime.ladder.make_backend", lambda name, device: Freezing())
+    monkeypatch.setattr("sdgraph.runtime.dispatch.ladder.make_backend", lambda name, device: Freezing())
     x = torch.randn(64, 3, generator=torch.Generator().manual_seed(0)).to(dtype)
     with pytest.raises(sdgraph.CaptureError, match="differs from eager"):
         sdgraph.GraphRunner("cpu", strict=True).wrap(stage)(x, whole)

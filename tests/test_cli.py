@@ -15,12 +15,12 @@ import pytest
 import torch
 from PIL import Image
 
+from sdgraph.api.options import ModelInfo
 from sdgraph.cli import generation
 from sdgraph.cli.main import main
+from sdgraph.formats.locate import locate
+from sdgraph.host.files import write_new
 from sdgraph.jobs import outputs
-from sdgraph.jobs.files import write_new
-from sdgraph.models.locate import locate
-from sdgraph.pipeline.options import ModelInfo
 from tests import reference
 
 ROOT = Path(__file__).parents[1]

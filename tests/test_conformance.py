@@ -5,7 +5,7 @@ import importlib.util
 import pytest
 import torch
 
-from sdgraph.bench import conformance
+from sdgraph.checks import conformance
 from sdgraph.runtime.backends import device_graph
 from tests import doubles
 
@@ -86,15 +86,15 @@ def test_every_trap_on_the_simulated_card(double, backend, top, monkeypatch):
 
 
 def keep_the_graphs_outputs(monkeypatch):
-    monkeypatch.setattr("sdgraph.runtime.lowering.Lowered.copies", lambda self, outputs: outputs)
+    monkeypatch.setattr("sdgraph.runtime.core.lowering.Lowered.copies", lambda self, outputs: outputs)
 
 
 def never_refresh(monkeypatch):
-    monkeypatch.setattr("sdgraph.runtime.watch.Watch.poll", lambda self: None)
+    monkeypatch.setattr("sdgraph.runtime.weights.watch.Watch.poll", lambda self: None)
 
 
 def never_compare(monkeypatch):
-    monkeypatch.setattr("sdgraph.runtime.check.Check.compare", lambda *args: 0.0)
+    monkeypatch.setattr("sdgraph.runtime.dispatch.check.Check.compare", lambda *args: 0.0)
 
 
 def allow_host_reads(monkeypatch):
@@ -102,7 +102,7 @@ def allow_host_reads(monkeypatch):
 
 
 def key_on_type_alone(monkeypatch):
-    monkeypatch.setattr("sdgraph.runtime.wrapped._layout", lambda tensor: tensor.dtype)
+    monkeypatch.setattr("sdgraph.runtime.dispatch.wrapped._layout", lambda tensor: tensor.dtype)
 
 
 @pytest.mark.parametrize(

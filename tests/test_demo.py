@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import sdgraph
-from sdgraph._paths import bundled
+from sdgraph.host.paths import bundled
 from sdgraph.models.prediction import observed_prediction
 from tests import reference
 from tests.running import ROOT
@@ -101,7 +101,7 @@ def test_an_eps_model_is_told_from_a_v_model_and_an_untrained_one_gets_no_verdic
 @pytest.mark.slow
 def test_training_resumes_to_the_same_weights_and_lightning_files_load_without_it(tmp_path, monkeypatch):
     pytest.importorskip("pytorch_lightning")
-    from sdgraph.models.config import read_config
+    from sdgraph.formats.config import read_config
     from training import export, fit, phases
 
     spec, whole_step = read_config(bundled("configs", "demo.yaml")), phases.Denoiser.training_step

@@ -9,7 +9,7 @@ import pytest
 from sdgraph.diagnosis.failure_report import write_failure_report
 from sdgraph.diagnosis.matcher import cause_of, diagnose
 from sdgraph.diagnosis.redaction import redact
-from sdgraph.diagnosis.vendor_logs import debug_variables, vendor_log_tail
+from sdgraph.workers.vendor_logs import debug_variables, vendor_log_tail
 
 
 def write(folder, **changes):

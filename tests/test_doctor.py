@@ -11,12 +11,13 @@ import pytest
 from click.testing import CliRunner
 
 from sdgraph._errors import InputError
+from sdgraph.checks import doctor as examination
+from sdgraph.checks import probe
+from sdgraph.checks.toolchain import check_compiler
 from sdgraph.cli.doctor import doctor
-from sdgraph.diagnosis import doctor as examination
-from sdgraph.diagnosis import hardware, probe, versions
+from sdgraph.diagnosis import hardware, versions
 from sdgraph.diagnosis.matcher import diagnose_error
-from sdgraph.diagnosis.preflight import cheap_checks
-from sdgraph.diagnosis.toolchain import check_compiler
+from sdgraph.workers.preflight import cheap_checks
 
 PCI = {"nvidia": "0x10de", "amd": "0x1002", "intel": "0x8086", "gaudi": "0x1da3"}
 DISCRETE, INTEGRATED = 110000, 100306
@@ -85,7 +86,7 @@ def test_silent_on_a_machine_without_a_gpu(machine):
 
 
 def test_cheap_checks_import_no_torch():
-    code = "import sys, sdgraph.cli.doctor, sdgraph.diagnosis.doctor as d; d.cheap_checks('auto'); print(*sys.modules)"
+    code = "import sys, sdgraph.cli.doctor, sdgraph.checks.doctor as d; d.cheap_checks('auto'); print(*sys.modules)"
     output = subprocess.check_output([sys.executable, "-c", code], cwd=Path(__file__).parents[1], text=True)
     assert "torch" not in output.split()
 

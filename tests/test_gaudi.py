@@ -9,8 +9,8 @@ from torch import nn
 
 import sdgraph
 from sdgraph._errors import RestartNeeded
-from sdgraph.diagnosis.preflight import cheap_checks
-from sdgraph.runtime import environment
+from sdgraph.runtime.targets import platforms
+from sdgraph.workers.preflight import cheap_checks
 from tests import doubles
 from tests.doubles import gaudi
 
@@ -24,7 +24,7 @@ def bare_machine(monkeypatch, tmp_path):
         monkeypatch.setenv(name, "")
         monkeypatch.delenv(name)
     monkeypatch.syspath_prepend(os.path.join(os.path.dirname(gaudi.__file__), "gaudi_package"))
-    monkeypatch.setattr(environment, "GAUDI_KERNELS", str(tmp_path / "libtpc_kernels.so"))
+    monkeypatch.setattr(platforms, "GAUDI_KERNELS", str(tmp_path / "libtpc_kernels.so"))
     use_torch(gaudi.INTELS_TORCH, monkeypatch)
     with torch.no_grad():
         yield
@@ -54,7 +54,7 @@ def moves(runner):
 def test_lazy_mode_is_set_for_graphs_unless_the_user_chose(users, device, use_graph, backend, expected, monkeypatch):
     if users:
         monkeypatch.setenv("PT_HPU_LAZY_MODE", users)
-    environment.prepare(device, use_graph, backend)
+    platforms.prepare(device, use_graph, backend)
     assert os.environ.get("PT_HPU_LAZY_MODE") == expected
 
 
@@ -62,7 +62,7 @@ def test_lazy_mode_is_set_for_graphs_unless_the_user_chose(users, device, use_gr
 @pytest.mark.parametrize("version", ["2.13.0", "2.13.0+cpu"])
 def test_an_upstream_torch_gets_eager_mode_and_no_warning(version, use_graph, monkeypatch):
     use_torch(version, monkeypatch)
-    environment.prepare("auto", use_graph)
+    platforms.prepare("auto", use_graph)
     assert os.environ["PT_HPU_LAZY_MODE"] == "0"
     assert [finding.status for finding in cheap_checks("hpu") if finding.name == "Gaudi mode"] == ["ok"]
 
@@ -72,29 +72,29 @@ def test_the_one_visible_card_is_the_one_that_the_bridge_acquires(visible, users
     monkeypatch.setenv("HABANA_VISIBLE_MODULES", visible)
     if users:
         monkeypatch.setenv("HLS_MODULE_ID", users)
-    environment.prepare("hpu", True)
+    platforms.prepare("hpu", True)
     assert os.environ.get("HLS_MODULE_ID") == expected
 
 
 def test_a_bridge_that_is_loaded_keeps_its_mode(monkeypatch):
     gaudi.install(monkeypatch, lazy=None)
-    environment.prepare("hpu", True)
+    platforms.prepare("hpu", True)
     assert "PT_HPU_LAZY_MODE" not in os.environ
 
 
 def test_the_kernel_library_in_its_usual_place_is_used_and_announced(caplog, empty_cache, monkeypatch):
-    open(environment.GAUDI_KERNELS, "w").close()
-    environment.prepare("hpu", True)
-    assert os.environ["GC_KERNEL_PATH"] == environment.GAUDI_KERNELS and environment.GAUDI_KERNELS in caplog.text
+    open(platforms.GAUDI_KERNELS, "w").close()
+    platforms.prepare("hpu", True)
+    assert os.environ["GC_KERNEL_PATH"] == platforms.GAUDI_KERNELS and platforms.GAUDI_KERNELS in caplog.text
     assert os.environ["PT_HPU_RECIPE_CACHE_CONFIG"] == f"{empty_cache}/vendor-caches/gaudi,false,1024"
     monkeypatch.setenv("GC_KERNEL_PATH", "mine.so")
-    environment.prepare("hpu", True)
+    platforms.prepare("hpu", True)
     assert os.environ["GC_KERNEL_PATH"] == "mine.so"
 
 
 @pytest.mark.parametrize("backend", ["auto", "hpu", "hpu:plain", "eager", "compile"])
 def test_without_kernels_the_probe_names_the_fix_and_moves_to_the_cpu(backend, monkeypatch, caplog):
-    environment.prepare("hpu", True, backend)
+    platforms.prepare("hpu", True, backend)
     gaudi.install(monkeypatch, lazy=None)
     runner = sdgraph.GraphRunner("hpu", backend)
     assert runner.report()["device"] == "cpu" and moves(runner) == [("hpu", "cpu", "hpu_kernel_path")]

@@ -10,8 +10,8 @@ from PIL import Image
 from safetensors.torch import save_file
 
 import sdgraph
-from sdgraph.pipeline.input_pictures import open_mask, open_picture
-from sdgraph.pipeline.request import Settings
+from sdgraph.api.input_pictures import open_mask, open_picture
+from sdgraph.api.request import Settings
 from tests import oracle, reference
 
 INIT = Image.open(reference.FOLDER / "sd1" / "init.png").convert("RGB")

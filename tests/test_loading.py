@@ -15,10 +15,10 @@ from hypothesis import strategies as st
 from safetensors.torch import save, save_file
 
 import sdgraph
-from sdgraph._paths import bundled
 from sdgraph.bench import seeded
+from sdgraph.formats.config import read_config
+from sdgraph.host.paths import bundled
 from sdgraph.models.checkpoint import read_weights
-from sdgraph.models.config import read_config
 from sdgraph.models.infer import identify, infer_spec
 from sdgraph.models.loader import Dtypes, assemble
 from sdgraph.models.text_encoder import layers_used

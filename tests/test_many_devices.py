@@ -13,11 +13,11 @@ import psutil
 import pytest
 
 from sdgraph._errors import InputError
-from sdgraph.jobs.cards import cards
-from sdgraph.jobs.crew import hire
-from sdgraph.jobs.ray_workers import plan
-from sdgraph.jobs.supervision import Supervision
-from sdgraph.pipeline.options import ModelOptions
+from sdgraph.api.options import ModelOptions
+from sdgraph.workers.placement import cards
+from sdgraph.workers.pool import hire
+from sdgraph.workers.ray_workers import plan
+from sdgraph.workers.supervision import Supervision
 
 PICTURES = 24
 JOB = ("--H", "64", "--W", "64", "--steps", "8", "--n_samples", "2", "--n_iter", str(PICTURES // 2))
@@ -119,7 +119,7 @@ def single(tmp_path_factory):
 def test_two_workers_share_the_run_and_outlive_a_kill(single, tmp_path):
     with txt2img(tmp_path, "--devices", "cpu,cpu") as process:
         first_picture(tmp_path, process)
-        workers = descendants(process, "sdgraph.jobs.worker")
+        workers = descendants(process, "sdgraph.workers.worker")
         assert len(workers) == 2
         for worker in workers:
             worker.kill()
@@ -154,7 +154,7 @@ def test_ray_restarts_killed_actors_and_stays_on_loopback(single, tmp_path):
 def test_joining_a_running_cluster(single, tmp_path, monkeypatch):
     monkeypatch.setenv("RAY_AUTH_MODE", "token")
     code = (
-        "from sdgraph.jobs.ray_cluster import connect; connect('local')\n"
+        "from sdgraph.workers.ray_cluster import connect; connect('local')\n"
         "import ray, sys; print(ray.get_runtime_context().gcs_address, flush=True); sys.stdin.read()"
     )
     with subprocess.Popen([sys.executable, "-c", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as cluster:

@@ -12,20 +12,21 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
 
 import sdgraph
-from sdgraph.runtime.kernels import calibration, library, operators
-from sdgraph.runtime.nodes import Info, aten
-from sdgraph.runtime.passes import lazy_operators, onednn
-from sdgraph.runtime.passes.channels_last import channels_last
-from sdgraph.runtime.passes.deduplicate import deduplicate
-from sdgraph.runtime.passes.fuse_projections import fuse_projections
-from sdgraph.runtime.passes.hoist import hoist
-from sdgraph.runtime.passes.native_attention import native_attention
-from sdgraph.runtime.passes.native_conv import patch_conv, winograd
-from sdgraph.runtime.passes.native_fusion import native_fusion
-from sdgraph.runtime.passes.native_linear import native_linear
-from sdgraph.runtime.passes.native_norm import native_norm
-from sdgraph.runtime.passes.plan import Plan
-from sdgraph.runtime.passes.simplify import simplify
+from sdgraph.runtime.graph.channels_last import channels_last
+from sdgraph.runtime.graph.deduplicate import deduplicate
+from sdgraph.runtime.graph.fuse_projections import fuse_projections
+from sdgraph.runtime.graph.hoist import hoist
+from sdgraph.runtime.graph.nodes import Info, aten
+from sdgraph.runtime.graph.plan import Plan
+from sdgraph.runtime.graph.simplify import simplify
+from sdgraph.runtime.targets.cpu.kernels import calibration, library, operators
+from sdgraph.runtime.targets.cpu.passes import onednn
+from sdgraph.runtime.targets.cpu.passes.native_attention import native_attention
+from sdgraph.runtime.targets.cpu.passes.native_conv import patch_conv, winograd
+from sdgraph.runtime.targets.cpu.passes.native_fusion import native_fusion
+from sdgraph.runtime.targets.cpu.passes.native_linear import native_linear
+from sdgraph.runtime.targets.cpu.passes.native_norm import native_norm
+from sdgraph.runtime.targets.lazy import lazy_operators
 
 NATIVE = [winograd, native_linear, patch_conv, native_attention, native_norm, native_fusion]
 batches, flags, layouts = st.integers(1, 3), st.booleans(), st.sampled_from(["dense", "reversed", "gaps"])

@@ -6,10 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import sdgraph
+from sdgraph.api.prompt_syntax import weighted_chunks, weighted_text
 from sdgraph.jobs.job import prompts_in
 from sdgraph.models import tokenizer
 from sdgraph.pipeline.conditioning import prompt_chunks
-from sdgraph.pipeline.prompt_syntax import weighted_chunks, weighted_text
 from tests import oracle, reference
 
 LONG = reference.facts("sd1")["prompts"]["long"]

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import sdgraph
-from sdgraph.runtime.kernels import operators, recycling, tape
+from sdgraph.runtime.targets.cpu.kernels import operators, recycling, tape
 
 
 @pytest.fixture

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import sdgraph
+from sdgraph.api.request import Item, Settings
 from sdgraph.models import tokenizer
 from sdgraph.pipeline.conditioning import condition
-from sdgraph.pipeline.request import Item, Settings
 from tests import reference
 
 CASES = [(name, case["name"]) for name in reference.MODELS for case in reference.facts(name)["cases"]]

@@ -5,7 +5,7 @@ import torch
 from torch.nn import functional
 
 import sdgraph
-from sdgraph.pipeline.thrift import Thrift
+from sdgraph.host.memory_plan import Thrift
 from tests import reference
 
 OPTIONS = {"steps": 3, "n_samples": 3}

@@ -12,8 +12,8 @@ import torch
 from torch import nn
 
 import sdgraph
-from sdgraph.runtime.backends.base import LoweredProgram
 from sdgraph.runtime.backends.fx import FxBackend
+from sdgraph.runtime.core.program import LoweredProgram
 
 Pair = collections.namedtuple("Pair", "left right")
 

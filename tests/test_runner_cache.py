@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 import sdgraph
-from sdgraph.runtime import environment
-from sdgraph.runtime.disk_cache import DiskCache
+from sdgraph.host.disk_cache import DiskCache
+from sdgraph.runtime.targets import platforms
 
 pytestmark = pytest.mark.usefixtures("empty_cache")
 
@@ -39,7 +39,7 @@ def warnings(caplog):
 
 def test_one_entry_serves_other_weights_without_running_the_module(monkeypatch):
     assert first_call(network()) == FRESH
-    monkeypatch.setattr("sdgraph.runtime.stage.Stage.call_plain", None)
+    monkeypatch.setattr("sdgraph.runtime.core.stage.Stage.call_plain", None)
     assert first_call(network()) == CACHED
 
 
@@ -121,10 +121,10 @@ def test_inductors_cache_follows_ours_unless_the_user_set_it(monkeypatch, tmp_pa
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", default_cache_dir())  # as an earlier torch.compile leaves it
     for name in ("one", "two"):
         monkeypatch.setenv("SDGRAPH_CACHE_DIR", str(tmp_path / name))
-        environment.prepare("cpu", True)
+        platforms.prepare("cpu", True)
         assert cache_dir() == str(tmp_path / name / "vendor-caches" / "inductor")
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "mine"))
-    environment.prepare("cpu", True)
+    platforms.prepare("cpu", True)
     assert cache_dir() == str(tmp_path / "mine")
 
 

@@ -6,11 +6,11 @@ import pytest
 import torch
 
 import sdgraph
+from sdgraph.api.request import Item, Request, Settings
 from sdgraph.models.model import alphas_cumprod
 from sdgraph.pipeline.noise import NoiseSource
-from sdgraph.pipeline.request import Item, Request, Settings
 from sdgraph.sampling.forecast import with_forecasts
-from sdgraph.sampling.names import SAMPLERS, TAKE_KARRAS
+from sdgraph.sampling.samplers import SAMPLERS, TAKE_KARRAS
 from sdgraph.sampling.schedule import Schedule
 from sdgraph.sampling.solvers import solver_rows
 from tests import oracle, reference

@@ -13,7 +13,7 @@ import webuiapi
 from PIL import Image
 
 from sdgraph._errors import InputError
-from sdgraph._paths import bundled
+from sdgraph.host.paths import bundled
 from sdgraph.serve.access import Access
 from tests.doubles.painter import seed_of
 from tests.serving import decoded, painted_server

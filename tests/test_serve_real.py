@@ -15,7 +15,7 @@ import pytest
 import webuiapi
 
 import sdgraph
-from sdgraph._paths import bundled
+from sdgraph.host.paths import bundled
 from tests.browsing import Page, chromium
 from tests.serving import decoded, real_server, until
 

@@ -155,7 +155,7 @@ def test_a_second_start_on_gaudi_traces_and_checks_nothing(double, backend, monk
     card = doubles.simulate(double, monkeypatch)
     wanted = sdgraph.load(backend=backend, strict=True)(steps=2)
     card.events.clear()
-    monkeypatch.setattr("sdgraph.runtime.eager_call.EagerCall.expected", None)
+    monkeypatch.setattr("sdgraph.runtime.dispatch.eager_call.EagerCall.expected", None)
     pipe = sdgraph.load(backend=backend, strict=True)
     reference.assert_same_pictures(pipe(steps=2), wanted, 0, 0)
     assert [stage["check"] for stage in pipe.runner.report()["stages"]] == ["cached"] * 3 and not card.count("export")

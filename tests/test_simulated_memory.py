@@ -5,7 +5,7 @@ import gc
 import pytest
 
 import sdgraph
-from sdgraph.pipeline.thrift import Thrift
+from sdgraph.host.memory_plan import Thrift
 from tests import doubles, reference
 
 pytestmark = [pytest.mark.simulated, pytest.mark.parametrize("double", ["cuda", "hpu", "hpu-eager"])]

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import click
 
-from sdgraph._paths import bundled
-from sdgraph.models.config import read_config
+from sdgraph.formats.config import read_config
+from sdgraph.host.paths import bundled
 
 from .export import export
 from .fit import train

@@ -12,7 +12,7 @@ from pytorch_lightning.callbacks import ModelCheckpoint
 from torch import Tensor
 from torch.utils.data import DataLoader, TensorDataset
 
-from sdgraph.models.spec import ModelSpec
+from sdgraph.formats.spec import ModelSpec
 
 from . import scenes
 from .phases import Autoencoder, Denoiser, Phase

@@ -15,8 +15,8 @@ from open_clip.transformer import TextTransformer
 from torch import Tensor
 from torch.nn import functional
 
+from sdgraph.formats.spec import ModelSpec
 from sdgraph.models.networks import build_unet, build_vae
-from sdgraph.models.spec import ModelSpec
 
 from . import scenes
 from .optimizer import MuonAdam

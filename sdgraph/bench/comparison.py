@@ -10,7 +10,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..pipeline.options import ModelOptions
+from sdgraph.api.options import ModelOptions
+
 from .golden import Results
 from .measure import Workload, measure
 
@@ -29,7 +30,7 @@ def build_seeded(name: str, path: Path) -> str:
 
 def backends_of(device: str) -> list[str]:
     """Eager, the device's own best, and Inductor where it runs."""
-    from ..runtime.runner import GraphRunner
+    from sdgraph.runtime.dispatch.runner import GraphRunner
 
     opened = GraphRunner(device)._device
     return ["eager", opened.rungs[0], *(["compile"] if opened.kind in ("cpu", "cuda", "xpu") else [])]

@@ -6,8 +6,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from .._errors import InputError
-from ..jobs.files import write_over
+from sdgraph._errors import InputError
+from sdgraph.host.files import write_over
 
 FORMAT = 1
 _CAPS = ("operators", "artifact_bytes")

@@ -10,9 +10,9 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-from ..jobs.logs import log_to_stderr
-from ..pipeline.options import ModelOptions
-from ..runtime.disk_cache import DiskCache
+from sdgraph.api.options import ModelOptions
+from sdgraph.host.disk_cache import DiskCache
+from sdgraph.host.logs import log_to_stderr
 
 _NOT_ARTIFACTS = ("verdict", "speed", "kernels", "vendor", "hash")
 
@@ -43,10 +43,10 @@ def measure(options: ModelOptions, work: Workload) -> dict[str, Any]:
     log_to_stderr()
     with tempfile.TemporaryDirectory(prefix="sdgraph-bench-") as cache:
         os.environ["SDGRAPH_CACHE_DIR"] = cache
-        from ..runtime.runner import GraphRunner
+        from sdgraph.runtime.dispatch.runner import GraphRunner
 
         runner = GraphRunner(options.device, options.backend, options.strict)
-        from ..pipeline.pipeline import Pipeline
+        from sdgraph.pipeline.pipeline import Pipeline
 
         pipe = Pipeline(options, runner)
         shape: dict[str, Any] = {"width": work.width, "height": work.height, "n_samples": work.batch}

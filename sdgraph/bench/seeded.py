@@ -8,13 +8,13 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
-from .._paths import bundled
-from ..models import keymap
-from ..models.config import read_config
-from ..models.networks import build_unet, build_vae
-from ..models.spec import ModelSpec
-from ..models.text_encoder import build_clip
-from ..models.tokenizer import END
+from sdgraph.formats.config import read_config
+from sdgraph.formats.spec import ModelSpec
+from sdgraph.host.paths import bundled
+from sdgraph.models import keymap
+from sdgraph.models.networks import build_unet, build_vae
+from sdgraph.models.text_encoder import build_clip
+from sdgraph.models.tokenizer import END
 
 # Each model's yaml, and its text encoders' width and depth.
 MODELS = {

@@ -9,7 +9,8 @@ from typing import Any
 
 import click
 
-from .._errors import InputError, SdgraphError
+from sdgraph._errors import InputError, SdgraphError
+
 from .flags import model_flags, model_options, switch
 
 
@@ -30,11 +31,11 @@ from .flags import model_flags, model_options, switch
 @model_flags
 def bench(**flags: Any) -> None:
     """Time each stage and the whole image, for each backend on this machine."""
-    from ..bench import comparison, golden
-    from ..bench.measure import Workload
-    from ..jobs.logs import log_to_stderr
-    from ..pipeline.request import Request, Settings
-    from ..runtime.backends.registry import check_name
+    from sdgraph.api.request import Request, Settings
+    from sdgraph.bench import comparison, golden
+    from sdgraph.bench.measure import Workload
+    from sdgraph.host.logs import log_to_stderr
+    from sdgraph.runtime.targets.backend_names import check_name
 
     log_to_stderr(flags["debug"])
     work = Workload(flags["width"], flags["height"], flags["n_samples"], flags["steps"], flags["repeats"])

@@ -7,7 +7,8 @@ from typing import Any
 
 import click
 
-from ..runtime.disk_cache import DiskCache
+from sdgraph.host.disk_cache import DiskCache
+
 from .flags import model_flags, model_options, parse_shapes, supervision, supervision_flags
 
 
@@ -19,9 +20,9 @@ from .flags import model_flags, model_options, parse_shapes, supervision, superv
 @supervision_flags
 def warmup(shapes: tuple[str, ...], listed: str | None, n_samples: int | None, **flags: Any) -> None:
     """Fill the disk cache for SHAPES, such as 512x512,768x768x3 (width, height, batch size)."""
-    from ..jobs.logs import log_to_stderr
-    from ..jobs.supervisor import SupervisedWorker
-    from ..pipeline.request import Item, Request, Settings
+    from sdgraph.api.request import Item, Request, Settings
+    from sdgraph.host.logs import log_to_stderr
+    from sdgraph.workers.supervisor import SupervisedWorker
 
     log_to_stderr(flags["debug"])
     wanted: list[Any] = [shape for text in (*shapes, listed) if text for shape in parse_shapes(text)]

@@ -8,7 +8,7 @@ import json
 import click
 
 from sdgraph._errors import InputError
-from sdgraph.runtime.environment import parse_device
+from sdgraph.runtime.targets.platforms import parse_device
 
 _LONGEST_TIMEOUT = 86_400
 
@@ -20,7 +20,7 @@ _LONGEST_TIMEOUT = 86_400
 @click.option("--json", "as_json", is_flag=True, help="Print the checks as JSON.")
 def doctor(device: str, full: bool, timeout: float, as_json: bool) -> None:
     """Check torch, the devices and the compiler, with a tiny capture on each backend."""
-    from sdgraph.diagnosis.doctor import examine
+    from sdgraph.checks.doctor import examine
 
     parse_device(device)
     if not 0 < timeout <= _LONGEST_TIMEOUT:

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from .._errors import InputError
-from ..jobs.supervision import Supervision
+from sdgraph._errors import InputError
+from sdgraph.workers.supervision import Supervision
 
 if TYPE_CHECKING:
-    from ..pipeline.options import ModelOptions
+    from sdgraph.api.options import ModelOptions
 
 log = logging.getLogger("sdgraph")
 
@@ -87,8 +87,8 @@ def split_lora(text: str) -> tuple[str, float]:
 
 def model_options(flags: Flags) -> ModelOptions:
     """Check the model flags, and announce the demo model if that is what they mean."""
-    from ..models.locate import locate
-    from ..pipeline.options import ModelOptions
+    from sdgraph.api.options import ModelOptions
+    from sdgraph.formats.locate import locate
 
     same = ("ckpt", "config", "vae", "lora_dir", "clip_skip", "device", "softmax_flavor", "strict")
     options = ModelOptions(

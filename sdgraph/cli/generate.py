@@ -6,7 +6,8 @@ from typing import Any
 
 import click
 
-from ..sampling.names import SAMPLERS
+from sdgraph.sampling.samplers import SAMPLERS
+
 from .flags import Decorator, model_flags, supervision_flags, switch, together
 
 _COUNT = click.IntRange(min=1)

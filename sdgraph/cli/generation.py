@@ -10,20 +10,21 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from .._errors import InputError
-from .._text import mend_encoding
-from ..jobs.crew import hire
-from ..jobs.dispatch import Dispatch
-from ..jobs.files import write_over
-from ..jobs.job import Job
-from ..jobs.logs import log_to_stderr
-from ..jobs.model_hash import ModelHash
-from ..jobs.outputs import Outputs
-from ..jobs.record import Record, RunFolder
-from ..models.locate import locate
-from ..pipeline.input_pictures import open_mask, open_picture
-from ..pipeline.options import ModelInfo, ModelOptions
-from ..pipeline.request import Item, Settings
+from sdgraph._errors import InputError
+from sdgraph.api.input_pictures import open_mask, open_picture
+from sdgraph.api.options import ModelInfo, ModelOptions
+from sdgraph.api.request import Item, Settings
+from sdgraph.formats.locate import locate
+from sdgraph.formats.model_hash import ModelHash
+from sdgraph.host.files import write_over
+from sdgraph.host.logs import log_to_stderr
+from sdgraph.host.text import mend_encoding
+from sdgraph.jobs.dispatch import Dispatch
+from sdgraph.jobs.job import Job
+from sdgraph.jobs.outputs import Outputs
+from sdgraph.jobs.record import Record, RunFolder
+from sdgraph.workers.pool import hire
+
 from .flags import Flags, model_options, supervision
 from .resume import flags_to_record, run_to_resume
 

@@ -11,8 +11,8 @@ from typing import NoReturn
 
 import click
 
-from .. import __version__
-from .._errors import InputError, SdgraphError
+from sdgraph import __version__
+from sdgraph._errors import InputError, SdgraphError
 
 _COMMANDS = {
     "txt2img": "generate",
@@ -61,9 +61,9 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
 
 
 def _diagnosed(error: Exception) -> str:
-    from ..diagnosis.failure_report import write_failure_report
-    from ..diagnosis.matcher import diagnose_error
-    from ..runtime.report import summarise
+    from sdgraph.diagnosis.failure_report import write_failure_report
+    from sdgraph.diagnosis.matcher import diagnose_error
+    from sdgraph.reporting.report import summarise
 
     cause, trace = diagnose_error(error, phase="load", device="auto"), "".join(traceback.format_exception(error))
     path = write_failure_report(

@@ -8,8 +8,9 @@ import os
 import click
 from click.core import ParameterSource
 
-from .._errors import InputError
-from ..jobs.record import Record, RunFolder
+from sdgraph._errors import InputError
+from sdgraph.jobs.record import Record, RunFolder
+
 from .flags import Flags, split_lora
 
 log = logging.getLogger("sdgraph")

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import click
 
-from ..runtime import environment
-from ..runtime.backends.registry import check_name
+from sdgraph.runtime.targets import platforms
+from sdgraph.runtime.targets.backend_names import check_name
 
 
 @click.command()
@@ -14,8 +14,8 @@ from ..runtime.backends.registry import check_name
 def selftest(device: str, backend: str) -> None:
     """Check a device and backend against the CPU, and print a report to paste into an issue."""
     check_name(backend)
-    environment.prepare(device, use_graph=backend != "eager", backend=backend)
-    from ..bench.selftest import run_selftest
+    platforms.prepare(device, use_graph=backend != "eager", backend=backend)
+    from sdgraph.checks.selftest import run_selftest
 
     if not run_selftest(device, backend, click.echo):
         raise click.exceptions.Exit(1)

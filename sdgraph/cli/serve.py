@@ -7,8 +7,9 @@ from typing import Any
 
 import click
 
-from .._errors import InputError
-from ..serve.limits import Limits
+from sdgraph._errors import InputError
+from sdgraph.serve.limits import Limits
+
 from .flags import model_flags, model_options, parse_shapes, supervision, supervision_flags, switch
 
 _COUNT = click.IntRange(min=1)
@@ -36,12 +37,12 @@ def serve(**flags: Any) -> None:
     """Serve a web page, and the OpenAI and A1111 picture APIs. Graphs are captured unless --backend is eager."""
     if not all(map(importlib.util.find_spec, ("fastapi", "gradio", "prometheus_client", "uvicorn"))):
         raise InputError("the server needs more packages; install them with: pip install 'sdgraph[serve]'")
-    from ..jobs.crew import local_cards
-    from ..jobs.logs import log_to_stderr
-    from ..serve.access import Access
-    from ..serve.server import run
-    from ..serve.service import Service
-    from ..serve.shelf import Shelf
+    from sdgraph.host.logs import log_to_stderr
+    from sdgraph.serve.access import Access
+    from sdgraph.serve.model_store import Shelf
+    from sdgraph.serve.server import run
+    from sdgraph.serve.service import Service
+    from sdgraph.workers.pool import local_cards
 
     log_to_stderr(flags["debug"])
     access = Access(flags["host"], flags["api_key"], flags["no_auth"])

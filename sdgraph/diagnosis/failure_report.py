@@ -14,10 +14,11 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from sdgraph._paths import cache_dir
-from sdgraph.diagnosis import hardware, versions
-from sdgraph.diagnosis.matcher import Cause
-from sdgraph.diagnosis.redaction import MASK, is_secret_name, mask_command, redact
+from sdgraph.host.paths import cache_dir
+
+from . import hardware, versions
+from .matcher import Cause
+from .redaction import MASK, is_secret_name, mask_command, redact
 
 _log = logging.getLogger("sdgraph")
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
-from sdgraph.diagnosis.matcher import cause_of
+from .matcher import cause_of
 
 Status = Literal["ok", "warn", "fail"]
 

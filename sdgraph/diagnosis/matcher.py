@@ -8,8 +8,8 @@ import traceback
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from sdgraph.diagnosis import hardware
-from sdgraph.diagnosis.catalogue import Entry, count_found, entries
+from . import hardware
+from .catalogue import Entry, count_found, entries
 
 _MOST_CAUSES = 3
 _MEMORY_KINDS = ("out_of_memory", "xpu_alloc_limit")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 import textwrap
 
-from sdgraph.diagnosis.catalogue import TOPICS, entries
+from .catalogue import TOPICS, entries
 
 _HEAD = """\
 <!-- Generated from sdgraph/diagnosis/*.yaml: python -m sdgraph.diagnosis.troubleshooting > docs/troubleshooting.md -->

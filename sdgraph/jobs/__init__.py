@@ -1,1 +1,1 @@
-"""Output files and supervised workers. Private."""
+"""Runs of many pictures: scheduling, saving and resuming. No torch."""

@@ -13,12 +13,13 @@ from typing import Any, Protocol
 from PIL import Image
 from tqdm import tqdm
 
-from .._errors import CaptureError, InputError, SdgraphError
-from ..pipeline.infotext import parameters_text
-from ..pipeline.options import ModelInfo
-from ..pipeline.request import Request
+from sdgraph._errors import CaptureError, InputError, SdgraphError
+from sdgraph.api.infotext import parameters_text
+from sdgraph.api.options import ModelInfo
+from sdgraph.api.request import Request
+from sdgraph.formats.model_hash import ModelHash
+
 from .job import Job
-from .model_hash import ModelHash
 from .outputs import Outputs
 
 log = logging.getLogger("sdgraph")

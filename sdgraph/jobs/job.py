@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from .._errors import InputError
-from .._text import read_lines
-from ..pipeline.options import ModelInfo
-from ..pipeline.request import LONGEST_PROMPT, Item, Request, Settings
+from sdgraph._errors import InputError
+from sdgraph.api.options import ModelInfo
+from sdgraph.api.request import LONGEST_PROMPT, Item, Request, Settings
+from sdgraph.host.text import read_lines
 
 MOST_PICTURES = 100_000_000
 GRID_PAGE = 64

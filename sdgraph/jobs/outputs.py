@@ -13,7 +13,8 @@ from pathlib import Path
 from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 
-from .files import write_new
+from sdgraph.host.files import write_new
+
 from .job import GRID_PAGE, Job
 from .record import GRID_NAME, PICTURE_NAME, Record, RunFolder, numbered
 

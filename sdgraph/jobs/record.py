@@ -19,8 +19,9 @@ from typing import Any
 
 import filelock
 
-from .._errors import InputError
-from .files import write_over
+from sdgraph._errors import InputError
+from sdgraph.host.files import write_over
+
 from .job import Job, prompts_in
 
 log = logging.getLogger("sdgraph")

@@ -13,9 +13,9 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from .._errors import InputError
-from ..diagnosis.matcher import is_out_of_memory
-from .files import sniff
+from sdgraph._errors import InputError
+from sdgraph.diagnosis.matcher import is_out_of_memory
+from sdgraph.formats.weight_files import sniff
 
 Weights = dict[str, Tensor]
 

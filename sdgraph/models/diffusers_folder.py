@@ -9,10 +9,11 @@ from typing import Any
 
 import torch
 
-from .._errors import InputError
+from sdgraph._errors import InputError
+from sdgraph.formats.spec import Family, ModelSpec, TextSpec, UNetSpec, VaeSpec, family_defaults
+
 from .loader import Dtypes
 from .model import Model, alphas_cumprod
-from .spec import Family, ModelSpec, TextSpec, UNetSpec, VaeSpec, family_defaults
 from .text_encoder import TextEncoder, layers_used
 
 

@@ -5,10 +5,11 @@ from __future__ import annotations
 import re
 from pathlib import Path
 
-from .._errors import InputError
+from sdgraph._errors import InputError
+from sdgraph.formats.spec import Family, ModelSpec, TextSpec, UNetSpec, VaeSpec, family_defaults
+
 from .checkpoint import Weights
 from .keymap import UNET_PREFIX, VAE_PREFIX
-from .spec import Family, ModelSpec, TextSpec, UNetSpec, VaeSpec, family_defaults
 
 _TEXT: dict[Family, tuple[TextSpec, ...]] = {
     "sd1": (TextSpec("clip"),),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from .spec import UNetSpec, VaeSpec
+from sdgraph.formats.spec import UNetSpec, VaeSpec
 
 UNET_PREFIX, VAE_PREFIX = "model.diffusion_model.", "first_stage_model."
 

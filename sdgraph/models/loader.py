@@ -11,13 +11,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .._errors import InputError
+from sdgraph._errors import InputError
+from sdgraph.formats.spec import ModelSpec, TextSpec, VaeSpec
+
 from . import keymap
 from .checkpoint import Weights, read_weights
 from .infer import count_numbered, identify, infer_spec, text_weights, under
 from .model import Model, alphas_cumprod
 from .networks import build_unet, build_vae
-from .spec import ModelSpec, TextSpec, VaeSpec
 from .text_encoder import TextEncoder, build_clip, layers_used
 
 log = logging.getLogger("sdgraph")

@@ -16,10 +16,11 @@ import safetensors
 import torch
 from torch import Tensor, nn
 
-from .._errors import InputError
+from sdgraph._errors import InputError
+from sdgraph.formats.weight_files import sniff
+
 from . import keymap
 from .checkpoint import Weights, read_weights
-from .files import sniff
 from .model import Model
 
 log = logging.getLogger("sdgraph")

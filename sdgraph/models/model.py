@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from .spec import ModelSpec
+from sdgraph.formats.spec import ModelSpec
+
 from .text_encoder import TextEncoder
 
 

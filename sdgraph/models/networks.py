@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from .spec import UNetSpec, VaeSpec
+from sdgraph.formats.spec import UNetSpec, VaeSpec
 
 
 def build_unet(spec: UNetSpec) -> nn.Module:

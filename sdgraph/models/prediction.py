@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import torch
 
-from .._float32 import InFloat32
+from sdgraph._float32 import InFloat32
+from sdgraph.formats.spec import Prediction
+
 from . import tokenizer
 from .model import Model
-from .spec import Prediction
 
 
 @torch.no_grad()

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._errors import InputError
-from .spec import TextSpec
+from sdgraph._errors import InputError
+from sdgraph.formats.spec import TextSpec
+
 from .tokenizer import CONTEXT_LENGTH, END
 
 

@@ -7,9 +7,9 @@ import logging
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from .._errors import InputError
-from ..runtime.runner import GraphRunner
-from ..runtime.stage import inside_stage
+from sdgraph._errors import InputError
+from sdgraph.runtime.core.stage import inside_stage
+from sdgraph.runtime.dispatch.runner import GraphRunner
 
 log = logging.getLogger("sdgraph")
 

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..models import tokenizer
-from ..models.spec import ModelSpec
-from .prompt_syntax import CHUNK_TOKENS, Chunk, weighted_chunks, without_lora_tags
-from .request import Item, Settings
+from sdgraph.api.prompt_syntax import CHUNK_TOKENS, Chunk, weighted_chunks, without_lora_tags
+from sdgraph.api.request import Item, Settings
+from sdgraph.formats.spec import ModelSpec
+from sdgraph.models import tokenizer
 
 log = logging.getLogger("sdgraph")
 

@@ -8,14 +8,14 @@ from pathlib import Path
 
 import torch
 
-from ..models.diffusers_folder import load_folder
-from ..models.loader import Dtypes, load_checkpoint, load_vae
-from ..models.locate import locate
-from ..models.model import Model
-from ..models.prediction import observed_prediction
-from ..models.spec import ModelSpec
-from ..runtime.devices.base import Device
-from .options import ModelOptions
+from sdgraph.api.options import ModelOptions
+from sdgraph.formats.locate import locate
+from sdgraph.formats.spec import ModelSpec
+from sdgraph.models.diffusers_folder import load_folder
+from sdgraph.models.loader import Dtypes, load_checkpoint, load_vae
+from sdgraph.models.model import Model
+from sdgraph.models.prediction import observed_prediction
+from sdgraph.runtime.core.device import Device
 
 log = logging.getLogger("sdgraph")
 

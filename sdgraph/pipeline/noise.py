@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .request import Request
+from sdgraph.api.request import Request
 
 Draw = Callable[[], Tensor]
 

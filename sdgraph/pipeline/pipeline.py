@@ -16,20 +16,21 @@ from typing import Any
 import torch
 from PIL import Image
 
-from .._errors import InputError, SdgraphError
-from ..diagnosis.matcher import cause_of, diagnose_error, is_out_of_memory
-from ..models.lora import Loras
-from ..runtime.report import fallback_entry, summarise
-from ..runtime.runner import GraphRunner
+from sdgraph._errors import InputError, SdgraphError
+from sdgraph.api.frontend import Frontend
+from sdgraph.api.options import ModelInfo, ModelOptions, checked_loras
+from sdgraph.api.prompt_syntax import lora_tags
+from sdgraph.api.request import Request
+from sdgraph.diagnosis.matcher import cause_of, diagnose_error, is_out_of_memory
+from sdgraph.host.memory_plan import Thrift
+from sdgraph.models.lora import Loras
+from sdgraph.reporting.report import fallback_entry, summarise
+from sdgraph.runtime.dispatch.runner import GraphRunner
+
 from .conditioning import prompt_chunks
-from .frontend import Frontend
 from .loading import load_model
-from .options import ModelInfo, ModelOptions, checked_loras
-from .prompt_syntax import lora_tags
-from .request import Request
 from .sampler import NotFiniteError, Progress, Sampler, require_finite
 from .stages import Stages
-from .thrift import Thrift
 
 log = logging.getLogger("sdgraph")
 

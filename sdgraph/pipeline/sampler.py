@@ -10,15 +10,16 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from ..models.model import Model
-from ..sampling.forecast import with_forecasts
-from ..sampling.schedule import Schedule
-from ..sampling.solvers import Row, solver_rows
-from ..sampling.step import ForecastStep, advance
+from sdgraph.api.request import Request, Settings
+from sdgraph.models.model import Model
+from sdgraph.sampling.forecast import with_forecasts
+from sdgraph.sampling.schedule import Schedule
+from sdgraph.sampling.solvers import Row, solver_rows
+
 from .conditioning import condition
 from .noise import Draw, NoiseSource
-from .request import Request, Settings
 from .stages import Stages
+from .step import ForecastStep, advance
 
 Progress = Callable[[int, int], None]  # steps done, and steps in all
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..sampling.step import attention_scope
+from .step import attention_scope
 
 
 class TextStage(nn.Module):

@@ -8,15 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..models import tokenizer
-from ..models.model import Model
-from ..runtime.backends.registry import EAGER
-from ..runtime.devices.base import Device
-from ..runtime.runner import GraphRunner
-from ..sampling.probe import step_probes
-from ..sampling.step import Denoiser, ForecastStep, SamplerStep
+from sdgraph.host.memory_plan import Thrift
+from sdgraph.models import tokenizer
+from sdgraph.models.model import Model
+from sdgraph.runtime.core.device import Device
+from sdgraph.runtime.dispatch.runner import GraphRunner
+from sdgraph.runtime.targets.backend_names import EAGER
+
 from .stage_modules import DecodeStage, EncodeStage, TextStage
-from .thrift import Thrift
+from .step import Denoiser, ForecastStep, SamplerStep
+from .step_probes import step_probes
 
 _TILE_LATENTS = 32
 

@@ -1,1 +1,1 @@
-"""Noise schedules, solver tables and the sampler step. Private."""
+"""Samplers and schedules as tables of coefficients. No torch."""

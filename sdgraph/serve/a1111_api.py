@@ -9,9 +9,11 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
-from ..models.spec import Defaults
-from ..pipeline.request import Item, Settings
-from ..sampling.names import SAMPLERS
+from sdgraph.api.request import Item, Settings
+from sdgraph.formats.spec import Defaults
+from sdgraph.jobs.task import Ticket
+from sdgraph.sampling.samplers import SAMPLERS
+
 from .a1111_canvas import Canvas, prepare
 from .a1111_fields import (
     SCHEDULERS,
@@ -24,7 +26,6 @@ from .a1111_fields import (
 )
 from .replies import encoded, wait_for
 from .service import Service, chosen_seed
-from .ticket import Ticket
 
 API = "a1111"
 

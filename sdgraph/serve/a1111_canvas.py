@@ -9,9 +9,10 @@ from dataclasses import dataclass
 
 from PIL import Image, ImageChops, ImageFilter, ImageOps
 
-from .._errors import InputError
-from ..pipeline.input_pictures import open_mask, open_picture
-from ..pipeline.request import LARGEST_SIDE
+from sdgraph._errors import InputError
+from sdgraph.api.input_pictures import open_mask, open_picture
+from sdgraph.api.request import LARGEST_SIDE
+
 from .a1111_fields import Img2Img
 from .errors import Refusal, unsupported
 

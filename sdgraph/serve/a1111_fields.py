@@ -6,9 +6,10 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from ..sampling.names import SAMPLERS, TAKE_KARRAS
+from sdgraph.sampling.samplers import SAMPLERS, TAKE_KARRAS
+
 from .errors import Refusal, unsupported
-from .shelf import Shelf
+from .model_store import Shelf
 
 # Each of these acts only together with a field that is refused, or not on the picture at all.
 _INERT = frozenset(

@@ -9,7 +9,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
-from .._errors import InputError
+from sdgraph._errors import InputError
+
 from .errors import Refusal
 
 

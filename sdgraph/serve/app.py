@@ -13,8 +13,9 @@ from starlette.datastructures import Headers
 from starlette.middleware.body_limit import RequestBodyLimitMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from .. import __version__
-from .._errors import SdgraphError
+from sdgraph import __version__
+from sdgraph._errors import SdgraphError
+
 from . import a1111_api, openai_api
 from .access import Access
 from .errors import Refusal

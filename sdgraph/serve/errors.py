@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from .._errors import InputError
+from sdgraph._errors import InputError
 
 
 class Refusal(InputError):

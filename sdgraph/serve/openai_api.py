@@ -10,11 +10,12 @@ from typing import Any, Literal
 from fastapi import APIRouter, Request
 from pydantic import BaseModel, ConfigDict, Field
 
-from ..pipeline.request import Item, Settings
+from sdgraph.api.request import Item, Settings
+from sdgraph.jobs.task import Ticket
+
 from .errors import Refusal, unsupported
 from .replies import encoded, wait_for
 from .service import Service, chosen_seed
-from .ticket import Ticket
 
 # These clients insist on one of OpenAI's names, which then means the server's current model.
 _OPENAI_MODEL = re.compile(r"dall-e-\d|gpt-image-[\w.-]+")

@@ -13,13 +13,14 @@ from typing import Any
 import gradio as gr
 from fastapi import FastAPI
 
-from .._errors import SdgraphError
-from ..jobs.outputs import png_bytes
-from ..models.spec import Defaults
-from ..pipeline.request import Item, Settings
-from ..sampling.names import SAMPLERS
+from sdgraph._errors import SdgraphError
+from sdgraph.api.request import Item, Settings
+from sdgraph.formats.spec import Defaults
+from sdgraph.jobs.outputs import png_bytes
+from sdgraph.jobs.task import Ticket
+from sdgraph.sampling.samplers import SAMPLERS
+
 from .service import Service, chosen_seed
-from .ticket import Ticket
 
 _KEPT_FILES, _GALLERY_LENGTH = 512, 48
 _UPDATE_SECONDS, _PANEL_SECONDS = 0.2, 2

@@ -10,11 +10,12 @@ from fastapi import Request
 from fastapi.responses import JSONResponse
 from PIL import ExifTags, Image
 
-from .._errors import InputError
-from ..jobs.outputs import png_bytes
+from sdgraph._errors import InputError
+from sdgraph.jobs.outputs import png_bytes
+from sdgraph.jobs.task import Ticket
+
 from .errors import Refusal
 from .service import Service
-from .ticket import Ticket
 
 _HEADERS = {401: {"WWW-Authenticate": 'Basic realm="sdgraph", charset="UTF-8"'}, 429: {"Retry-After": "1"}}
 

@@ -12,7 +12,8 @@ from pathlib import Path
 
 import uvicorn
 
-from .._errors import InputError
+from sdgraph._errors import InputError
+
 from .access import Access
 from .app import make_app
 from .service import Service

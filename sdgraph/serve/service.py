@@ -8,19 +8,20 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from .._errors import CaptureError, InputError, SdgraphError
-from ..jobs.cards import Card
-from ..jobs.supervision import Supervision
-from ..jobs.supervisor import CancelledError
-from ..pipeline.prompt_syntax import weighted_text
-from ..pipeline.request import Item, Request, Settings
+from sdgraph._errors import CaptureError, InputError, SdgraphError
+from sdgraph.api.prompt_syntax import weighted_text
+from sdgraph.api.request import Item, Request, Settings
+from sdgraph.jobs.scheduler import WaitingRoom
+from sdgraph.jobs.task import Ticket
+from sdgraph.workers.placement import Card
+from sdgraph.workers.supervision import Supervision
+from sdgraph.workers.supervisor import CancelledError
+
 from .errors import Refusal
-from .lane import Lane
 from .limits import Limits
 from .metrics import Metrics
-from .shelf import Model, Shelf
-from .ticket import Ticket
-from .waiting import WaitingRoom
+from .model_store import Model, Shelf
+from .model_worker import Lane
 
 log = logging.getLogger("sdgraph")
 

@@ -172,7 +172,7 @@ def _load_module_patches():
 
 def install(monkeypatch, lazy):
     """With `lazy=None` the variables are left as they are; otherwise they are those of a working machine."""
-    from sdgraph.runtime.devices.hpu import Hpu
+    from sdgraph.runtime.targets.gaudi.device import Hpu
 
     if lazy is not None:
         monkeypatch.setenv("PT_HPU_LAZY_MODE", str(int(lazy)))

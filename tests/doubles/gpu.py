@@ -215,8 +215,8 @@ class Gpu(Card):
 
 
 def install(monkeypatch, name):
-    from sdgraph.runtime.devices.cuda import Cuda
-    from sdgraph.runtime.devices.xpu import Xpu
+    from sdgraph.runtime.targets.gpu.cuda import Cuda
+    from sdgraph.runtime.targets.gpu.xpu import Xpu
 
     card, device_class = Gpu(name), Xpu if name == "xpu" else Cuda
     monkeypatch.setattr(device_class, "api", card)

@@ -17,7 +17,7 @@ def _waiting(card):
 
 
 def mps(monkeypatch):
-    from sdgraph.runtime.devices.mps import Mps
+    from sdgraph.runtime.targets.gpu.mps import Mps
 
     card = Card()
     api = types.SimpleNamespace(
@@ -35,7 +35,7 @@ def mps(monkeypatch):
 
 
 def tt(monkeypatch):
-    from sdgraph.runtime.devices.tt import Tt
+    from sdgraph.runtime.targets.lazy.tt import Tt
 
     card = Card()
     card.settings = {}
@@ -60,12 +60,12 @@ def tt(monkeypatch):
     }
     made = {name: types.SimpleNamespace(**members) for name, members in modules.items()}
     # Only the device sees these: torch and diffusers act on any torch_xla that they find.
-    monkeypatch.setattr("sdgraph.runtime.devices.xla.import_module", made.__getitem__)
-    monkeypatch.setattr("sdgraph.runtime.devices.tt.import_module", made.__getitem__)
+    monkeypatch.setattr("sdgraph.runtime.targets.lazy.xla.import_module", made.__getitem__)
+    monkeypatch.setattr("sdgraph.runtime.targets.lazy.tt.import_module", made.__getitem__)
     for name in ("TT_METAL_OPERATION_TIMEOUT_SECONDS", "TT_RUNTIME_TRACE_REGION_SIZE", "XLA_PERSISTENT_CACHE_PATH"):
         monkeypatch.setenv(name, "")
         monkeypatch.delenv(name)
-    monkeypatch.setattr("sdgraph.runtime.devices.base._lazy_core_users", [])
+    monkeypatch.setattr("sdgraph.runtime.core.device._lazy_core_users", [])
     place_tensors(monkeypatch, Tt, card)
     card.stand_in_for_compiler(monkeypatch, ["tt"])
     return card

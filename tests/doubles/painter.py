@@ -5,9 +5,9 @@ import threading
 from PIL import Image
 
 from sdgraph._errors import InputError, SdgraphError
-from sdgraph.jobs.supervisor import CancelledError
-from sdgraph.models.locate import locate
-from sdgraph.pipeline.options import ModelInfo
+from sdgraph.api.options import ModelInfo
+from sdgraph.formats.locate import locate
+from sdgraph.workers.supervisor import CancelledError
 
 
 def seed_of(picture):

@@ -11,10 +11,11 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from ..devices.base import Device
-from ..lowering import Lowered
-from ..stage import Stage, Tensors
-from .base import LoweredProgram, Program
+from sdgraph.runtime.core.device import Device
+from sdgraph.runtime.core.lowering import Lowered
+from sdgraph.runtime.core.program import LoweredProgram, Program
+from sdgraph.runtime.core.stage import Stage, Tensors
+
 from .device_graph import LoweredGraph, on_device
 
 # These prepare weights once, at compile time, but only those that are a module's parameters.

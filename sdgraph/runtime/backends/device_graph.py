@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ..lowering import Lowered
-from ..stage import Stage, Tensors
-from .base import Program
+from sdgraph.runtime.core.lowering import Lowered
+from sdgraph.runtime.core.program import Program
+from sdgraph.runtime.core.stage import Stage, Tensors
 
 if TYPE_CHECKING:
-    from ..devices.base import Device
+    from sdgraph.runtime.core.device import Device
 
 _HOST_READS = frozenset(
     {"item", "tolist", "numpy", "cpu", "equal", "allclose", "is_nonzero"}

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from ..devices.base import Device
-from ..kernels import operators, recycling, tape
-from ..lowering import Lowered
-from ..stage import Stage, Tensors
-from .base import LoweredProgram, Program
+from sdgraph.runtime.core.device import Device
+from sdgraph.runtime.core.lowering import Lowered
+from sdgraph.runtime.core.program import LoweredProgram, Program
+from sdgraph.runtime.core.stage import Stage, Tensors
+from sdgraph.runtime.targets.cpu.kernels import operators, recycling, tape
 
 
 class FxBackend:

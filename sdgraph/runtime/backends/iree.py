@@ -14,13 +14,13 @@ import torch
 from iree import runtime
 from torch import Tensor
 
-from ..._errors import InputError
-from ..devices.base import Device
-from ..disk_cache import DiskCache, digest
-from ..lowering import Lowered, copy_with_strides
-from ..stage import Stage, Tensors, describe_shapes
-from ..tracing import EXPORT_LOCK
-from .base import Program
+from sdgraph._errors import InputError
+from sdgraph.host.disk_cache import DiskCache, digest
+from sdgraph.runtime.core.device import Device
+from sdgraph.runtime.core.lowering import Lowered, copy_with_strides
+from sdgraph.runtime.core.program import Program
+from sdgraph.runtime.core.stage import Stage, Tensors, describe_shapes
+from sdgraph.runtime.graph.tracing import EXPORT_LOCK
 
 log = logging.getLogger("sdgraph")
 

@@ -54,7 +54,7 @@ class AfterImport:
 
 
 if SETTING:
-    device_module = f"sdgraph.runtime.devices.{SETTING['device']}"
+    device_module = f"sdgraph.runtime.targets.{'gaudi.device' if SETTING['device'] == 'hpu' else 'gpu.cuda'}"
     sys.meta_path.insert(
-        0, AfterImport({device_module: install_double, "sdgraph.runtime.environment": set_kernel_place})
+        0, AfterImport({device_module: install_double, "sdgraph.runtime.targets.platforms": set_kernel_place})
     )

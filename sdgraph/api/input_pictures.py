@@ -1,0 +1,63 @@
+"""Input pictures as people have them: rotated, transparent, 16-bit, CMYK, of any size."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import math
+import warnings
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageCms, ImageOps
+
+from sdgraph._errors import InputError
+
+from .options import ModelInfo
+
+_FORMATS = ("PNG", "JPEG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF")  # not those that start other programs
+_ROUNDING = 64  # as in the original script
+
+
+def open_picture(source: Any, background: str = "white") -> Image.Image:
+    """Return a path, a file object or a PIL image as upright RGB, with transparency over `background`."""
+    name = source if isinstance(source, str) or hasattr(source, "__fspath__") else "the input picture"
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", Image.DecompressionBombWarning)
+            Image.init()
+            formats = [known for known in _FORMATS if known in Image.OPEN]
+            picture = source if isinstance(source, Image.Image) else Image.open(source, formats=formats)
+            picture = _eight_bit(ImageOps.exif_transpose(picture)).convert("RGBA")
+    except (OSError, ValueError, SyntaxError, AttributeError, Image.DecompressionBombError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise InputError(f"can't read {name} as a picture ({reason}); pass a PNG, JPEG, WebP or TIFF file") from error
+    return Image.alpha_composite(Image.new("RGBA", picture.size, background), picture).convert("RGB")
+
+
+def open_mask(source: Any) -> Image.Image:
+    """White is repainted; black and transparent are kept."""
+    return open_picture(source, background="black").convert("L")
+
+
+def _eight_bit(picture: Image.Image) -> Image.Image:
+    if picture.mode.startswith("I") or picture.mode == "F":  # Pillow would clip these rather than scale them
+        values = np.nan_to_num(np.asarray(picture, dtype=np.float64))
+        sixteen_bit = picture.mode.startswith("I;16") or values.max() > 255
+        white = 65535 if sixteen_bit else 1 if picture.mode == "F" and values.max() <= 1 else 255
+        return Image.fromarray((values * 255 / white).round().clip(0, 255).astype(np.uint8))
+    if picture.mode in ("CMYK", "RGB") and (profile := picture.info.get("icc_profile")):
+        with contextlib.suppress(ImageCms.PyCMSError, OSError):
+            target = ImageCms.createProfile("sRGB")
+            return ImageCms.profileToProfile(picture, io.BytesIO(profile), target, outputMode="RGB") or picture
+    return picture
+
+
+def working_size(size: tuple[int, int], width: int | None, height: int | None, info: ModelInfo) -> tuple[int, int]:
+    """The size asked for; else the picture's own, at most twice the model's, rounded down to 64."""
+    if width or height:
+        factor = width / size[0] if width else (height or 0) / size[1]
+    else:
+        factor = min(1.0, 2 * info.defaults.size / math.sqrt(size[0] * size[1]), 4096 / max(size))
+    fitted = [max(round(side * factor) // _ROUNDING, 1) * _ROUNDING for side in size]
+    return width or fitted[0], height or fitted[1]

@@ -1,0 +1,1 @@
+"""`sdgraph doctor` and `sdgraph selftest`."""

@@ -1,0 +1,111 @@
+"""From `--ckpt` and `--config` to files on disk. It imports no torch."""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+from sdgraph._errors import InputError
+from sdgraph.host.paths import bundled
+
+from .config import read_config
+from .spec import ModelSpec
+from .weight_files import sniff
+
+log = logging.getLogger("sdgraph")
+
+HUB_PREFIX = "hf:"
+_PARTS = ("unet", "vae", "text_encoder", "text_encoder_2")
+
+
+@dataclass(frozen=True)
+class Located:
+    path: Path
+    spec: ModelSpec | None  # None for a diffusers folder, or a checkpoint without a yaml
+
+
+def locate(ckpt: str | None, config: str | None) -> Located:
+    """Find and check the files. Only a name that starts with `hf:` reaches the network."""
+    spec = read_config(_config_path(config)) if config else None
+    if ckpt is None:
+        demo = read_config(bundled("configs", "demo.yaml"))
+        if spec is not None and (spec.unet, spec.vae) != (demo.unet, demo.vae):
+            raise InputError(f"{config} is not the demo model's yaml; pass its checkpoint with --ckpt")
+        return Located(bundled("ckpt", "demo.safetensors"), spec or demo)
+    path = fetch(ckpt)
+    if path.is_dir():
+        if not (path / "model_index.json").is_file():
+            raise InputError(f"{path} is a folder without model_index.json; pass a checkpoint or a diffusers folder")
+        if spec is not None:
+            raise InputError(f"{path} is a diffusers folder, which has its own configuration; leave --config out")
+        for file in (file for part in _PARTS for file in (path / part).glob("*.safetensors")):
+            sniff(file)
+        return Located(path, None)
+    sniff(path)
+    if spec is None:
+        beside = [path.with_suffix(".yaml"), path.with_suffix(".yml")]
+        if path.stem in ("demo", "demo-eps") and path.resolve() == bundled("ckpt", path.name):
+            beside.append(bundled("configs", f"{path.stem}.yaml"))
+        if found := next(filter(Path.is_file, beside), None):
+            spec = read_config(found)
+    return Located(path, spec)
+
+
+def _config_path(config: str) -> Path:
+    """`configs/...` also works outside a checkout: it falls back to the bundled yamls."""
+    path = Path(config).expanduser()
+    if not path.exists() and path.parts[:1] == ("configs",):
+        shipped = bundled("configs", str(Path(*path.parts[1:])))
+        return shipped if shipped.is_file() else path
+    return path
+
+
+def fetch(name: str) -> Path:
+    """Return a local path as it is; download `hf:owner/repo[/file]`."""
+    if not name.startswith(HUB_PREFIX):
+        return Path(name).expanduser()
+    owner, repository, file = [*name.removeprefix(HUB_PREFIX).split("/", 2), "", ""][:3]
+    if not (owner and repository):
+        raise InputError(f"{name} must be hf:owner/repo or hf:owner/repo/file")
+    import huggingface_hub
+
+    try:
+        if file:
+            return Path(huggingface_hub.hf_hub_download(f"{owner}/{repository}", file))
+        return _fetch_repository(f"{owner}/{repository}")
+    except InputError:
+        raise
+    except Exception as error:  # the client raises its own, its HTTP library's and the system's errors
+        reason = " ".join(str(error).split())[:200]
+        raise InputError(f"can't download {name}: {reason}. Check the name, the network and `hf auth login`") from error
+
+
+def _fetch_repository(repository: str) -> Path:
+    import huggingface_hub
+
+    try:
+        files = huggingface_hub.list_repo_files(repository)
+    except Exception as error:
+        try:
+            return Path(huggingface_hub.hf_hub_download(repository, "model_index.json", local_files_only=True)).parent
+        except OSError:
+            raise error from None
+    if "model_index.json" not in files:
+        singles = [file for file in files if file.endswith((".safetensors", ".ckpt"))]
+        if len(singles) != 1:
+            raise InputError(f"name one file, as hf:{repository}/FILE; it has {', '.join(singles[:10]) or 'none'}")
+        return Path(huggingface_hub.hf_hub_download(repository, singles[0]))
+    wanted = ["model_index.json", "scheduler/scheduler_config.json"]
+    for part in _PARTS:
+        wanted += [f"{part}/config.json", *_one_copy_of_weights([f for f in files if f.startswith(f"{part}/")])]
+    return Path(huggingface_hub.snapshot_download(repository, allow_patterns=wanted))
+
+
+def _one_copy_of_weights(files: list[str]) -> list[str]:
+    """Repositories hold each network several times over."""
+    for suffix, variant in ((".safetensors", False), (".safetensors", True), (".bin", False), (".bin", True)):
+        chosen = [f for f in files if suffix in f and "ema" not in f and (".fp16" in f) == variant]
+        if chosen:
+            return chosen
+    return []

@@ -1,0 +1,192 @@
+"""Graphs, verdicts and compiled kernels on disk. It imports no torch.
+
+An entry is one file: a line of JSON with a label and the payload's checksum, then the payload.
+Files appear by rename, so readers need no lock. Trouble with the cache costs time and one warning.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import importlib.metadata
+import json
+import logging
+import os
+import shutil
+import stat
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+from .paths import cache_dir
+
+log = logging.getLogger("sdgraph")
+T = TypeVar("T")
+
+FORMAT = 1
+DEFAULT_LIMIT_MB = 2048
+_ENTRIES, _VENDORS = "graph-cache", "vendor-caches"
+_warned: set[Path] = set()
+
+
+class Entry(NamedTuple):
+    path: Path
+    kind: str
+    label: str
+    size: int
+
+
+@functools.cache
+def _versions() -> str:
+    """Everything that decides what a graph means: the libraries, and sdgraph's own source."""
+    found = []
+    for name in ("torch", "diffusers", "transformers"):
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            found.append(importlib.metadata.version(name))
+    package, source = Path(__file__).parents[1], hashlib.sha256()
+    for file in sorted(package.rglob("*")):
+        if file.suffix in (".py", ".c", ".h"):
+            source.update(file.read_bytes())
+    return f"{FORMAT} {found} {source.hexdigest()}"
+
+
+def digest(*parts: Any) -> str:
+    return hashlib.sha256(repr((_versions(), parts)).encode(errors="replace")).hexdigest()[:32]
+
+
+class DiskCache:
+    def __init__(self) -> None:
+        self.root = cache_dir()
+
+    def read(self, kind: str, key: str) -> bytes | None:
+        try:
+            path = self._private(_ENTRIES) / f"{kind}-{key}"
+            header, _, payload = path.read_bytes().partition(b"\n")
+            if json.loads(header)["sha256"] != _checksum(path.name, payload):
+                raise ValueError(f"{path.name} is damaged")
+        except FileNotFoundError:
+            return None
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            self._warn(error)
+            return None
+        with contextlib.suppress(OSError):
+            os.utime(path)  # eviction goes by last use
+        return payload
+
+    def write(self, kind: str, key: str, payload: bytes, label: str) -> None:
+        name = f"{kind}-{key}"
+        header = json.dumps({"format": FORMAT, "label": label, "sha256": _checksum(name, payload)})
+        try:
+            folder = self._private(_ENTRIES)
+            with tempfile.TemporaryDirectory(dir=folder, prefix=".partial-") as scratch:
+                partial = Path(scratch, name)
+                partial.touch(0o600)
+                partial.write_bytes(header.encode() + b"\n" + payload)
+                partial.replace(folder / name)
+            self._trim(folder)
+        except OSError as error:
+            self._warn(error)
+
+    def read_json(self, kind: str, key: str, parse: Callable[[Any], T]) -> T | None:
+        payload = self.read(kind, key)
+        try:
+            return None if payload is None else parse(json.loads(payload))
+        except Exception as error:  # whatever it is, building afresh cures it
+            self._warn(error)
+            return None
+
+    def write_json(self, kind: str, key: str, data: Any, label: str) -> None:
+        self.write(kind, key, json.dumps(data, separators=(",", ":")).encode(), label)
+
+    def vendor_path(self, name: str) -> Path:
+        return self.root / _VENDORS / name
+
+    @staticmethod
+    def is_vendor_folder(path: str) -> bool:
+        """Whether the path is a vendor's folder in this cache or in any other of ours."""
+        return Path(path).parent.name == _VENDORS
+
+    def vendor_folder(self, name: str) -> Path | None:
+        """Return a folder for a vendor's own cache, or None if there can't be one."""
+        try:
+            folder = self._private(_VENDORS) / name
+            if _usage(folder)[1] > _limit():  # its files depend on each other, so it goes whole
+                shutil.rmtree(folder, ignore_errors=True)
+            folder.mkdir(exist_ok=True)
+        except OSError as error:
+            self._warn(error)
+            return None
+        return folder
+
+    def scratch_folder(self) -> tempfile.TemporaryDirectory[str]:
+        """A private temporary folder, under the cache if possible: /tmp often forbids loading code."""
+        try:
+            return tempfile.TemporaryDirectory(dir=self._private(_ENTRIES), prefix=".partial-")
+        except OSError as error:
+            self._warn(error)
+            return tempfile.TemporaryDirectory(prefix="sdgraph-")
+
+    def entries(self) -> list[Entry]:
+        found = []
+        for path in sorted(self.root.glob(f"{_ENTRIES}/[!.]*")):
+            try:
+                with path.open("rb") as file:
+                    label = str(json.loads(file.readline())["label"])
+            except (OSError, ValueError, KeyError, TypeError):
+                label = "(damaged)"
+            found.append(Entry(path, path.name.partition("-")[0], label, _usage(path)[1]))
+        vendors = sorted(self.root.glob(f"{_VENDORS}/*"))
+        return found + [Entry(path, "vendor", path.name, _usage(path)[1]) for path in vendors]
+
+    def clear(self) -> None:
+        """Remove what sdgraph put here, and nothing else: the folder may be shared."""
+        for name in (_ENTRIES, _VENDORS):
+            with contextlib.suppress(FileNotFoundError):
+                shutil.rmtree(self.root / name)
+
+    def _private(self, name: str) -> Path:
+        folder = self.root / name
+        self.root.mkdir(0o700, parents=True, exist_ok=True)
+        folder.mkdir(0o700, exist_ok=True)
+        status = folder.stat()
+        # Kernels are loaded from here, so nobody else may be able to write to it.
+        if hasattr(os, "getuid") and (status.st_uid != os.getuid() or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)):
+            raise PermissionError(f"{folder} is writable by other users")
+        return folder
+
+    def _trim(self, folder: Path) -> None:
+        total = 0
+        for (_, size), path in sorted(((_usage(path), path) for path in folder.glob("[!.]*")), reverse=True):
+            total += size
+            if total > _limit():
+                path.unlink(missing_ok=True)
+
+    def _warn(self, error: Exception) -> None:
+        if self.root not in _warned:
+            _warned.add(self.root)
+            log.warning(
+                "the cache in %s is damaged or can't be used (%s), which only costs time. "
+                "`sdgraph cache clear` empties it; SDGRAPH_CACHE_DIR moves it.",
+                self.root,
+                error,
+            )
+
+
+def _limit() -> int:
+    setting = os.environ.get("SDGRAPH_CACHE_MB", "")
+    return (int(setting) if setting.isdigit() else DEFAULT_LIMIT_MB) << 20
+
+
+def _checksum(name: str, payload: bytes) -> str:
+    return hashlib.sha256(name.encode() + payload).hexdigest()
+
+
+def _usage(path: Path) -> tuple[float, int]:
+    """Last use and size of a file or folder, which another process may be deleting."""
+    try:
+        files = [file for file in path.rglob("*") if file.is_file()] if path.is_dir() else [path]
+        return path.stat().st_mtime, sum(file.stat().st_size for file in files)
+    except OSError:
+        return 0.0, 0

@@ -1,0 +1,57 @@
+"""What a runner did, as data."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from sdgraph.diagnosis.matcher import Cause
+
+
+@dataclass
+class StageRecord:
+    stage: str
+    shape: str
+    device: str
+    backend: str
+    captures: int = 0
+    rebuilds: int = 0  # captures that were repeated because a change of weights may have been missed
+    replays: int = 0
+    eager_calls: int = 0
+    capture_seconds: float = 0.0
+    check: str | None = None  # "passed", "cached" or "unchecked"
+    error_against_eager: float | None = None
+    graph: str | None = None  # "traced", "cache" or "not traced"
+    facts: dict[str, object] = field(default_factory=dict)
+
+    def as_json(self) -> dict[str, Any]:
+        fields = dict(vars(self))
+        return fields.pop("facts") | fields
+
+
+def fallback_entry(stage: str, shape: str, old: str, new: str, error: str, cause: Cause) -> dict[str, str]:
+    return {
+        "stage": stage,
+        "shape": shape,
+        "from": old,
+        "to": new,
+        "kind": cause.kind,
+        "error": error,
+        "cause": cause.cause,
+        "fix": cause.fix,
+    }
+
+
+def describe_fallback(entry: dict[str, str], strict: bool = False) -> str:
+    where = f"{entry['stage']} [{entry['shape']}]" if entry["shape"] else entry["stage"]
+    destination = "THE CPU, which is much slower" if entry["to"] == "cpu" else entry["to"]
+    action = f"--strict forbids moving to {entry['to']}" if strict else f"moving to {destination}"
+    return (
+        f"{where}: {entry['from']} failed; {action}.\n"
+        f"  error: {entry['error']}\n  cause: {entry['cause']}\n  fix:   {entry['fix']}"
+    )
+
+
+def summarise(error: BaseException) -> str:
+    """An error's type and the start of its message, on one line."""
+    return f"{type(error).__name__}: {' '.join(str(error).strip().splitlines()[:3])}"[:500]

@@ -1,0 +1,1 @@
+"""What backends and targets build on: device, source, stage, lowering and program."""

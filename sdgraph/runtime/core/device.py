@@ -1,0 +1,156 @@
+"""A device as the runner sees it. Each kind overrides what differs."""
+
+from __future__ import annotations
+
+import platform
+import threading
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from sdgraph._errors import InputError
+from sdgraph.host.memory import host_memory, peak_resident_bytes
+from sdgraph.runtime.targets.backend_names import EAGER
+
+if TYPE_CHECKING:
+    from sdgraph.runtime.backends.device_graph import Recorder
+    from sdgraph.runtime.graph.plan import Pass
+
+EXACT_TOLERANCE = 5e-4  # relative L2, where float32 really is float32
+
+_LOCKS: defaultdict[str, threading.RLock] = defaultdict(threading.RLock)
+_DEVICE_BACKENDS = ("hpu", "cuda", "xpu", "lazy", "xla", "tt")
+
+
+_lazy_core_users: list[str] = []
+
+
+def claim_lazy_core(user: str) -> None:
+    """torch's lazy-tensor core serves one backend per process, and a second would crash it."""
+    if _lazy_core_users not in ([], [user]):
+        raise InputError(f"device {user} can't share a process with device {_lazy_core_users[0]}")
+    _lazy_core_users[:] = [user]
+
+
+class Device:
+    kind: str
+    rungs: tuple[str, ...] = ("fx", EAGER)  # the ladder of `--backend auto`, best first
+    default_dtype = torch.float16
+    half_dtype = torch.float16  # what `--precision autocast` means
+    traces_on_host = False  # torch.export can't take this device's tensors
+    # Stock modules can't run here: weights stay on the CPU, and only lowered graphs reach the device.
+    weights_on_host = False
+    has_addresses = True  # a lazy tensor has none, and a view of one is a computation of its own
+    may_miss_writes = False  # a program may go on reading a weight's old values
+    holds_values = True  # what depends only on held inputs is computed once per request
+    # Variables with which a supervised worker is worth restarting, before the work moves to the CPU.
+    restart_variables: dict[str, str] | None = None
+    float32_tolerance = EXACT_TOLERANCE
+    rounding_allowance = 2.0  # in half precision, a program may be this many times as far from float32 as eager
+
+    def __init__(self, index: int | None = None) -> None:
+        self.index = index
+        self.name = self.kind if index is None else f"{self.kind}:{index}"
+        self.lock = _LOCKS[self.kind]  # one capture or replay at a time, whatever the runner
+
+    @classmethod
+    def is_present(cls) -> bool:
+        """Whether `--device auto` may choose it."""
+        return False
+
+    @property
+    def torch_device(self) -> torch.device:
+        return torch.device(self.name)
+
+    @property
+    def home(self) -> torch.device:
+        """Where a module's weights belong."""
+        return torch.device("cpu") if self.weights_on_host else self.torch_device
+
+    @property
+    def description(self) -> str:
+        """The hardware model and driver, for cache keys and golden files."""
+        return f"{self.kind} {platform.machine()}"
+
+    @property
+    def arithmetic(self) -> str:
+        """What else decides the results here, for the key of a verdict."""
+        return ""
+
+    @property
+    def recorder(self) -> Recorder:
+        """Makes device graphs. Only a device with a `:plain` rung has one."""
+        raise NotImplementedError(f"{self.name} has no device graphs")
+
+    def ladder(self, backend: str) -> list[str]:
+        """The rungs to try when `backend` is the top one."""
+        if backend in self.rungs:
+            return list(self.rungs[self.rungs.index(backend) :])
+        if backend == "auto":
+            return list(self.rungs)
+        if backend == EAGER:
+            return [self.rungs[-1]]
+        family = backend.partition(":")[0]
+        if family in _DEVICE_BACKENDS or self.weights_on_host or (family == "iree" and self.kind != "cpu"):
+            raise InputError(f"backend {backend} doesn't run on device {self.name}; change --backend or --device")
+        return [backend, *self.rungs]
+
+    def passes(self, for_compiler: bool) -> list[Pass]:
+        """The rewrites that pay here. A compiler takes only ATen operators."""
+        return []
+
+    def own_kernels(self) -> AbstractContextManager[Any]:
+        """For the duration, an untouched module gets the kernels that torch wouldn't choose by itself."""
+        return nullcontext()
+
+    def make_default(self) -> None:
+        """Make this the process's current card. Only a worker may: the process is its own."""
+
+    def refreshed(self, old: Tensor, fresh: Tensor) -> Tensor:
+        """Bring a program's constant up to date, and return the tensor to use from now on."""
+        if old.is_mkldnn or not self.has_addresses:
+            return fresh
+        if fresh.data_ptr() != old.data_ptr():  # else a view of a live weight
+            # Device graphs hold the address. `.data` leaves alone a version counter shared with a weight.
+            old.data.copy_(fresh)
+        return old
+
+    def upload(self, tensor: Tensor) -> Tensor:
+        """Bring a host tensor here, without waiting for work already queued."""
+        return tensor.to(self.torch_device)
+
+    def flush(self) -> None:
+        """Start any work that is recorded but not yet launched."""
+
+    def launch(self, results: Sequence[Tensor]) -> None:
+        """Start the work that leads to these tensors."""
+        self.flush()
+
+    def synchronize(self) -> None:
+        """Flush, and wait. Late errors surface here."""
+
+    def random_state(self) -> Tensor:
+        """Changes when a stage draws random numbers."""
+        return torch.get_rng_state()
+
+    def probe(self) -> None:
+        """Raise if the device can't do a tiny computation."""
+        ones = self.upload(torch.ones(4, 4))
+        total = (ones @ ones).sum()
+        self.synchronize()
+        if total.item() != 64:
+            raise RuntimeError(f"{self.name} computed a wrong result for a 4x4 matrix product")
+
+    def release_memory(self) -> None:
+        """Hand cached, unused memory back."""
+
+    def memory(self) -> tuple[int, int]:
+        """Free and total bytes."""
+        return host_memory()
+
+    def peak_memory(self) -> int:
+        return peak_resident_bytes()

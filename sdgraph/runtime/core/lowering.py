@@ -1,0 +1,154 @@
+"""A stage after its passes: constants, a per-request prologue, and the graph that runs on every call."""
+
+from __future__ import annotations
+
+import functools
+import uuid
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from sdgraph.host.disk_cache import digest
+from sdgraph.runtime.graph.deduplicate import deduplicate
+from sdgraph.runtime.graph.hoist import VIEWS, hoist
+from sdgraph.runtime.graph.nodes import aten, calls, info
+from sdgraph.runtime.graph.plan import Pass, Plan
+from sdgraph.runtime.graph.simplify import reads_strides, simplify
+
+from .source import Source
+from .stage import Stage, Tensors
+
+
+class Lowered:
+    """Run it as `main(*constants, *arguments(inputs))`, then pass the outputs through `own`."""
+
+    def __init__(self, stage: Stage, example: Tensors, passes: Sequence[Pass]) -> None:
+        trace = stage.trace(example)
+        self._stage, self.output_strides = stage, trace.output_strides
+        self._held = stage.held if stage.device.holds_values else 0
+        graph = fx.Graph()
+        graph.output(graph.graph_copy(trace.graph, {}))
+        device, store, literals = stage.device, stage.source.derived, trace.literals
+        if device.traces_on_host and not device.weights_on_host:  # constants are computed on the device too
+            _move(graph, device.torch_device)
+            literals = [device.upload(literal) for literal in literals]
+        plan = Plan(store.budget.room() if stage.source.pack else 0, store, salt=uuid.uuid4().hex)
+        for rewrite in () if reads_strides(graph) else (simplify, deduplicate, *passes):
+            plan.survey(graph)
+            rewrite(graph, plan)
+        parts = hoist(graph, plan, self._held)
+        if device.weights_on_host:
+            for part in (parts.prologue, parts.main):
+                _move(part, device.torch_device)
+        self.prologue, self.main = (fx.GraphModule(nn.Module(), part) for part in (parts.prologue, parts.main))
+        self.operators = sum(node.op == "call_function" for node in parts.main.nodes)
+        self.fingerprint = digest(self.prologue.code, self.main.code, [info(node) for node in parts.constants])
+        self._constant_nodes = parts.constants
+        self._compute = functools.partial(_place_constant, stage.source, literals)
+        self._derived = [
+            store.get(
+                str(plan.key(node)),
+                functools.partial(self._compute, node),
+                0 if node.op == "placeholder" else info(node).nbytes,
+            )
+            for node in parts.constants
+        ]
+        self.refresh()
+        stage.lowered = self
+
+    def refresh(self) -> None:
+        self.constants = [derived.value for derived in self._derived]
+        self._constant_storages = {self._storage(constant) for constant in self.constants}
+        self._held_inputs: Tensors | None = None
+        self._held_values: Tensors = ()
+
+    def arguments(self, inputs: Tensors) -> list[Tensor]:
+        """Swap the held inputs for what depends on them. It is computed again only for other tensors."""
+        count, last = self._held, self._held_inputs
+        if count and (last is None or any(new is not old for new, old in zip(inputs, last, strict=False))):
+            self._held_inputs = None
+            self._held_values = self.prologue.forward(*self.constants, *self._placed(inputs[:count]))
+            self._held_inputs = inputs[:count]
+            self._stage.device.launch(self._held_values)
+        return [*self._held_values, *self._placed(inputs[count:])]
+
+    def run_afresh(self, inputs: Tensors) -> Tensors:
+        """Run both graphs with nothing kept from before that was rounded."""
+        pairs = zip(self._constant_nodes, self.constants, strict=True)
+        constants = [value if _only_moves_weights(node) else self._compute(node) for node, value in pairs]
+        held = self.prologue.forward(*constants, *inputs[: self._held])
+        return self.main.forward(*constants, *held, *inputs[self._held :])
+
+    @property
+    def held_values(self) -> int:
+        """How many of `arguments` stay the same objects until the held inputs change."""
+        return len(self._held_values)
+
+    def own(self, outputs: Tensors, arguments: Tensors) -> list[Tensor]:
+        """Give each output its own memory, and the strides that eager gives it."""
+        if not self._stage.device.has_addresses:
+            return self.copies(outputs)
+        taken, owned = {self._storage(argument) for argument in arguments}, []
+        for output, strides in zip(outputs, self.output_strides, strict=True):
+            storage = self._storage(output)
+            if storage in taken or storage in self._constant_storages or output.stride() != strides:
+                output = copy_with_strides(output, strides)
+            taken.add(storage)
+            owned.append(output)
+        return owned
+
+    def copies(self, outputs: Tensors) -> list[Tensor]:
+        if not self._stage.device.has_addresses:
+            return [output.clone() for output in outputs]  # free in a lazy graph, which can't write into a view
+        return list(map(copy_with_strides, outputs, self.output_strides))
+
+    def _storage(self, tensor: Tensor) -> int:
+        is_opaque = tensor.is_mkldnn or not self._stage.device.has_addresses
+        return 0 if is_opaque else tensor.untyped_storage()._cdata
+
+    def _placed(self, inputs: Tensors) -> Tensors:
+        device = self._stage.device
+        return [device.upload(tensor) for tensor in inputs] if device.traces_on_host else inputs
+
+
+def copy_with_strides(tensor: Tensor, strides: tuple[int, ...]) -> Tensor:
+    if tensor.stride() == strides or 0 in strides:
+        return tensor.clone()
+    return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
+
+
+def _place_constant(source: Source, literals: list[Tensor], node: fx.Node) -> Tensor:
+    device, weights = source.device, source.traced_weights()
+    if device.has_addresses or device.weights_on_host:
+        value = _evaluate(node, weights, literals, {}).detach()
+        if not value.is_mkldnn and 0 in value.stride():
+            value = value.contiguous()  # an expanded tensor can't be refreshed in place
+        return device.upload(value) if device.weights_on_host else value
+    # A lazy graph follows the very tensor that it was given: a weight stays itself, and the rest get their own memory.
+    value = _evaluate(node, weights, literals, {})
+    return value if "weight" in node.meta else value.clone(memory_format=torch.contiguous_format)
+
+
+def _evaluate(node: fx.Node, weights: list[Tensor], literals: list[Tensor], known: dict[fx.Node, Any]) -> Any:
+    if node in known:
+        return known[node]
+    if node.op == "placeholder":
+        return weights[node.meta["weight"]] if "weight" in node.meta else literals[node.meta["literal"]]
+    args, kwargs = fx.map_arg((node.args, node.kwargs), lambda source: _evaluate(source, weights, literals, known))
+    known[node] = node.target(*args, **kwargs)  # type: ignore[operator]
+    return known[node]
+
+
+def _only_moves_weights(node: fx.Node) -> bool:
+    moves = calls(node, *VIEWS, aten.cat.default, aten.contiguous.default)
+    return node.op == "placeholder" or (moves and all(map(_only_moves_weights, node.all_input_nodes)))
+
+
+def _move(graph: fx.Graph, device: torch.device) -> None:
+    """A trace names the device that it was made on, in every `arange` and `to`."""
+    for node in graph.nodes:
+        node.args, node.kwargs = fx.node.map_aggregate(
+            (node.args, node.kwargs), lambda value: device if isinstance(value, torch.device) else value
+        )

@@ -1,0 +1,1 @@
+"""Tracing, and the passes that suit any device."""

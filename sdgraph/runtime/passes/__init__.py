@@ -1,1 +1,0 @@
-"""Graph rewrites that keep the result, up to rounding. Private."""

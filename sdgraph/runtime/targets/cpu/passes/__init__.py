@@ -1,0 +1,1 @@
+"""Rewrites onto the C kernels and oneDNN."""

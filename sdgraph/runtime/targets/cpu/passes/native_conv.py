@@ -1,0 +1,61 @@
+"""Runs convolutions on the C kernels: Winograd where it pays, else as a linear layer over patches."""
+
+from __future__ import annotations
+
+import math
+
+from torch import fx
+
+from sdgraph.runtime.graph.nodes import arguments, aten, find, info, is_float32, replace
+from sdgraph.runtime.graph.plan import Plan
+from sdgraph.runtime.targets.cpu.kernels import operators
+
+from .native_packing import packed_weight
+
+# With few tiles, reading a larger weight costs what the multiplications saved, unless it stays in cache.
+_FEWEST_TILES, _FEWEST_TILES_IF_CACHED, _CACHED_WEIGHTS = 16, 6, 1 << 15
+_TILES_TO_REPACK, _ROWS_TO_REPACK = 256, 512
+_FEWEST_CHANNELS = 16  # below this the transforms outweigh the products
+_LARGEST_PATCHES = 1 << 26
+
+
+def _candidates(graph: fx.Graph, plan: Plan) -> list[tuple[fx.Node, tuple[int, int, int]]]:
+    """Plain square convolutions and their side, stride and padding; the best gain per packed byte first."""
+    found = []
+    for node in find(graph, aten.conv2d.default):
+        named = arguments(node)
+        x, weight = named["input"], named["weight"]
+        pairs = [set(info(weight).shape[2:]), set(named["stride"]), set(named["padding"]), set(named["dilation"])]
+        is_plain = named["groups"] == 1 and len(info(x).shape) == 4 and pairs[3] == {1}
+        is_layer = plan.is_constant(weight) and not plan.is_constant(x) and is_float32(node, x, weight, named["bias"])
+        if is_plain and is_layer and all(len(pair) == 1 for pair in pairs):
+            found.append((node, (min(pairs[0]), min(pairs[1]), min(pairs[2]))))
+    return sorted(found, key=lambda pair: -_rows(pair[0]))
+
+
+def _rows(conv: fx.Node) -> int:
+    batch, _, height, width = info(conv).shape
+    return batch * height * width
+
+
+def winograd(graph: fx.Graph, plan: Plan) -> None:
+    for node, geometry in _candidates(graph, plan):
+        (batch, outputs, height, width), channels = info(node).shape, info(node.args[0]).shape[1]
+        if geometry != (3, 1, 1) or channels < _FEWEST_CHANNELS:
+            continue
+        fewest = _FEWEST_TILES_IF_CACHED if channels * outputs <= _CACHED_WEIGHTS else _FEWEST_TILES
+        for side in (4, 2):
+            tiles = batch * math.ceil(height / side) * math.ceil(width / side)
+            shape, repack = ((side + 2) ** 2, *operators.packed_shape(outputs, channels)), tiles >= _TILES_TO_REPACK
+            if tiles >= fewest and (packed := packed_weight(node, operators.pack_winograd, shape, plan, repack, side)):
+                replace(node, operators.winograd_conv, node.args[0], packed, arguments(node)["bias"], outputs)
+                break
+
+
+def patch_conv(graph: fx.Graph, plan: Plan) -> None:
+    for node, geometry in _candidates(graph, plan):
+        outputs, depth = info(node).shape[1], math.prod(info(node.args[1]).shape[1:])
+        if geometry == (1, 1, 0) or _rows(node) * depth <= _LARGEST_PATCHES:
+            shape = operators.packed_shape(outputs, depth)
+            if packed := packed_weight(node, operators.pack_linear, shape, plan, _rows(node) >= _ROWS_TO_REPACK):
+                replace(node, operators.patch_conv, node.args[0], packed, arguments(node)["bias"], outputs, geometry)

@@ -1,0 +1,108 @@
+"""Intel Gaudi. Its bridge is in lazy or in eager mode for the whole process."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sdgraph._errors import InputError
+from sdgraph.diagnosis.versions import library_versions
+from sdgraph.runtime.core.device import Device
+from sdgraph.runtime.graph.fuse_projections import fuse_projections
+from sdgraph.runtime.graph.plan import Pass
+from sdgraph.runtime.targets.backend_names import EAGER, HOST
+
+from .attention import FusedAttention, gaudi_attention
+from .recorder import HpuRecorder
+
+_COMPILED = "compile:hpu_backend"
+_SOFTMAX_MODES = {"0": "None", "1": "fast"}
+
+
+def _bridge(name: str) -> Any:
+    return importlib.import_module(f"habana_frameworks.torch.{name}")
+
+
+class Hpu(Device):
+    kind = "hpu"
+    default_dtype = half_dtype = torch.bfloat16
+    float32_tolerance = 2e-2  # its matrix engine may round float32 inputs
+    traces_on_host = True
+    has_addresses = False
+    may_miss_writes = True
+    softmax_flavor = "1"
+
+    def __init__(self, index: int | None = None) -> None:
+        super().__init__(index)
+        try:
+            self._core, self.api = _bridge("core"), _bridge("hpu")
+            self._attention = _bridge("hpex.kernels").FusedSDPA
+        except ModuleNotFoundError as error:
+            raise InputError(
+                f"device hpu needs Intel's Gaudi software and its build of torch ({error}); "
+                "install them, or choose --device cpu"
+            ) from error
+        except (AssertionError, ImportError, OSError) as error:  # it asserts that torch is the one it was built for
+            raise InputError(
+                f"Gaudi's bridge refused to load: {error}. Install the torch that came with it; "
+                "with a stock torch, set PT_HPU_LAZY_MODE=0."
+            ) from error
+        if not self.api.is_available():
+            raise InputError("Gaudi's software finds no card; see `hl-smi`, or choose --device cpu")
+        if index:
+            raise InputError(f"a process has one Gaudi card: use --device hpu with HABANA_VISIBLE_MODULES={index}")
+        self.is_lazy = bool(_bridge("utils.internal").is_lazy())
+        # In lazy mode the eager rung is the untouched module with one mark_step per stage.
+        self.rungs = ("hpu", "hpu:plain", EAGER, HOST) if self.is_lazy else (_COMPILED, EAGER, HOST)
+        self.restart_variables = {"PT_HPU_LAZY_MODE": "0"} if self.is_lazy else None
+
+    @property
+    def description(self) -> str:
+        release = getattr(importlib.import_module("habana_frameworks.torch"), "__version__", "")
+        return f"hpu {self.api.get_device_name()}, {'lazy' if self.is_lazy else 'eager'} mode {release}".strip()
+
+    @property
+    def arithmetic(self) -> str:
+        return f"bridge {library_versions().get('habana-torch-plugin')}, softmax {self.softmax_flavor}"
+
+    @functools.cached_property
+    def recorder(self) -> HpuRecorder:
+        return HpuRecorder(self)
+
+    def ladder(self, backend: str) -> list[str]:
+        if self.is_lazy and backend.startswith("compile"):
+            raise InputError("torch.compile doesn't run in Gaudi's lazy mode; set PT_HPU_LAZY_MODE=0")
+        if not self.is_lazy and backend in ("hpu", "hpu:plain", "compile"):
+            backend = _COMPILED
+        return super().ladder(backend)
+
+    def passes(self, for_compiler: bool) -> list[Pass]:
+        return [fuse_projections, gaudi_attention(self._attention, _SOFTMAX_MODES[self.softmax_flavor])]
+
+    def own_kernels(self) -> FusedAttention:
+        return FusedAttention(self._attention, _SOFTMAX_MODES[self.softmax_flavor], self.torch_device.type)
+
+    def refreshed(self, old: Tensor, fresh: Tensor) -> Tensor:
+        # Not through `.data`: that is another lazy tensor, which a recorded graph doesn't read.
+        return old if fresh is old else old.copy_(fresh)
+
+    def upload(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.torch_device, non_blocking=True)
+
+    def flush(self) -> None:
+        self._core.mark_step()
+
+    def synchronize(self) -> None:
+        self.flush()
+        self.api.synchronize()
+
+    def memory(self) -> tuple[int, int]:
+        statistics = self.api.memory_stats()
+        return statistics["Limit"] - statistics["InUse"], statistics["Limit"]
+
+    def peak_memory(self) -> int:
+        return self.api.memory_stats()["MaxInUse"]

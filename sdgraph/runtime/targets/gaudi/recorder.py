@@ -1,0 +1,49 @@
+"""HPU graph capture, in Gaudi's lazy mode."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from sdgraph.runtime.backends.device_graph import collector_paused
+from sdgraph.runtime.core.stage import Tensors
+
+if TYPE_CHECKING:
+    from .device import Hpu
+
+
+class HpuRecording:
+    def __init__(self, graph: Any, outputs: Tensors) -> None:
+        self._graph, self.outputs = graph, outputs
+
+    def replay(self) -> None:
+        self._graph.replay()
+
+    def close(self) -> None:
+        self.outputs = ()
+        self._graph.reset()
+
+
+class HpuRecorder:
+    """It needs no warm-up and no side stream. It never uses `dry_run`, which `reset` can't undo."""
+
+    def __init__(self, device: Hpu) -> None:
+        self._device = device
+
+    def record(self, work: Callable[[], Tensors]) -> HpuRecording:
+        self._device.synchronize()
+        with collector_paused():
+            graph = self._device.api.HPUGraph()
+            try:
+                graph.capture_begin()
+                # A replay refreshes the tensors that the graph computed, and a mere view isn't one.
+                outputs = [output.clone() for output in work()]
+                graph.capture_end()
+            except BaseException:
+                # A failed end leaves the whole device marked as capturing, until the reset.
+                for step in (graph.capture_end, graph.reset, self._device.synchronize):
+                    with suppress(Exception):
+                        step()
+                raise
+        return HpuRecording(graph, outputs)

@@ -1,0 +1,1 @@
+"""CUDA, ROCm, XPU and MPS."""

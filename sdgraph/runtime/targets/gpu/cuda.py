@@ -1,0 +1,35 @@
+"""NVIDIA GPUs, and AMD's through ROCm."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from sdgraph.runtime.targets.backend_names import EAGER
+
+from .device import Gpu
+
+
+class Cuda(Gpu):
+    kind = "cuda"
+    rungs = ("cuda", "cuda:plain", EAGER)
+    api: Any = torch.cuda
+    install_hint = "Install the driver and the CUDA or ROCm build of torch"
+    # Convolutions use TF32 by default, which rounds as float16 does, and another layout picks another algorithm.
+    float32_tolerance = 2e-2
+
+    @property
+    def description(self) -> str:
+        toolkit = f"ROCm {torch.version.hip}" if torch.version.hip else f"CUDA {torch.version.cuda}"
+        return f"cuda {self.api.get_device_properties(self.ordinal).name}, {toolkit}"
+
+    def new_graph(self) -> Any:
+        return self.api.CUDAGraph()
+
+    def drop_workspaces(self) -> None:
+        torch._C._cuda_clearCublasWorkspaces()
+
+    def begin_capture(self, graph: Any, pool: Any) -> None:
+        # Other threads, such as a server's, may go on using the device.
+        graph.capture_begin(pool=pool, capture_error_mode="thread_local")

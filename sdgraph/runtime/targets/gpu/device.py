@@ -1,0 +1,101 @@
+"""What CUDA, ROCm and XPU share: torch gives them the same streams, graphs and allocator."""
+
+from __future__ import annotations
+
+import functools
+from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from sdgraph._errors import InputError
+from sdgraph.runtime.core.device import Device
+from sdgraph.runtime.graph.channels_last import channels_last
+from sdgraph.runtime.graph.fuse_projections import fuse_projections
+
+from .recorder import StreamRecorder
+
+if TYPE_CHECKING:
+    from sdgraph.runtime.graph.plan import Pass
+
+
+class Gpu(Device):
+    api: Any  # torch.cuda or torch.xpu
+    install_hint: str
+
+    def __init__(self, index: int | None = None) -> None:
+        super().__init__(index)
+        if not self.api.is_available():
+            raise InputError(
+                f"torch {torch.__version__} finds no {self.kind} device. "
+                f"{self.install_hint}, or choose --device cpu; `sdgraph doctor` says more."
+            )
+        self.ordinal = self.api.current_device() if index is None else index
+        if self.ordinal >= (count := self.api.device_count()):
+            raise InputError(f"there is no device {self.name}: torch finds {count}, numbered from 0")
+
+    @classmethod
+    def is_present(cls) -> bool:
+        return cls.api.is_available()
+
+    @property
+    def torch_device(self) -> torch.device:
+        return torch.device(self.kind, self.ordinal)
+
+    @functools.cached_property
+    def recorder(self) -> StreamRecorder:
+        with self.selected():
+            return StreamRecorder(self)
+
+    def selected(self) -> AbstractContextManager[Any]:
+        """Calls that name no card act on the current one, and would open card 0."""
+        return self.api.device(self.ordinal)
+
+    def make_default(self) -> None:
+        self.api.set_device(self.ordinal)
+
+    def capturable_kernels(self) -> AbstractContextManager[Any]:
+        """Covers a recording and its warm-up."""
+        return nullcontext()
+
+    def drop_workspaces(self) -> None:
+        """Make libraries let go of the scratch memory that they keep for each stream."""
+
+    def new_graph(self) -> Any:
+        raise NotImplementedError
+
+    def begin_capture(self, graph: Any, pool: Any) -> None:
+        graph.capture_begin(pool=pool)
+
+    def passes(self, for_compiler: bool) -> list[Pass]:
+        return [fuse_projections, channels_last]
+
+    def upload(self, tensor: Tensor) -> Tensor:
+        # A copy from pageable memory would wait for everything queued before it.
+        if tensor.is_cpu:
+            with self.selected():
+                tensor = tensor.contiguous().pin_memory()
+        return tensor.to(self.torch_device, non_blocking=True)
+
+    def synchronize(self) -> None:
+        self.api.synchronize(self.ordinal)
+
+    def random_state(self) -> Tensor:
+        return torch.cat([torch.get_rng_state(), self.api.get_rng_state(self.ordinal)])
+
+    def release_memory(self) -> None:
+        with self.selected():
+            self.api.empty_cache()
+
+    def memory(self) -> tuple[int, int]:
+        total = self.api.get_device_properties(self.ordinal).total_memory
+        reserved = self.api.memory_reserved(self.ordinal)
+        try:
+            free = self.api.mem_get_info(self.ordinal)[0]
+        except RuntimeError:  # some Intel GPUs can't say
+            free = total - reserved
+        return free + reserved - self.api.memory_allocated(self.ordinal), total
+
+    def peak_memory(self) -> int:
+        return self.api.max_memory_allocated(self.ordinal)

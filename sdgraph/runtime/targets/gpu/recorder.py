@@ -1,0 +1,111 @@
+"""Stream capture on CUDA, ROCm and XPU.
+
+It calls begin and end itself: torch's context managers leave the wrong stream current when the end fails.
+"""
+
+from __future__ import annotations
+
+import warnings
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from sdgraph.runtime.backends.device_graph import collector_paused
+from sdgraph.runtime.core.stage import Tensors
+
+if TYPE_CHECKING:
+    from .device import Gpu
+
+_WARM_UP_RUNS = 2  # the first compiles and picks kernels; the second runs what it picked
+
+
+class StreamRecording:
+    def __init__(self, recorder: StreamRecorder, graph: Any, pool: Any, outputs: Tensors) -> None:
+        self._recorder, self._graph, self.pool, self.outputs = recorder, graph, pool, outputs
+
+    def replay(self) -> None:
+        self._recorder.wait_for_last_replay()
+        self._graph.replay()
+
+    def close(self) -> None:
+        self._recorder.in_pool.discard(self)
+        self.outputs = ()
+        try:
+            self._recorder.device.synchronize()  # a replay may still be running
+        finally:
+            self._graph.reset()
+
+
+class StreamRecorder:
+    """All of its graphs share one memory pool, so they must never run at the same time."""
+
+    def __init__(self, device: Gpu) -> None:
+        self.device, self._api = device, device.api
+        self.in_pool: weakref.WeakSet[StreamRecording] = weakref.WeakSet()
+        self._stream = self._api.Stream(device.ordinal)
+        self._last_stream = self._api.current_stream(device.ordinal)
+
+    def wait_for_last_replay(self) -> None:
+        """A lock orders the threads' calls, but not the work on their streams."""
+        current = self._api.current_stream(self.device.ordinal)
+        if current != self._last_stream:
+            current.wait_stream(self._last_stream)
+            self._last_stream = current
+
+    def record(self, work: Callable[[], Tensors]) -> StreamRecording:
+        # A pool's handle may not be used again once its last graph is gone.
+        neighbour = next(iter(self.in_pool), None)
+        pool = neighbour.pool if neighbour else self._api.graph_pool_handle()
+        self.device.synchronize()
+        with self.device.selected(), self.device.capturable_kernels(), self._api.stream(self._stream):
+            for _ in range(_WARM_UP_RUNS):  # on this very stream: libraries make a handle for each
+                work()
+            self.device.synchronize()
+            # Closing any graph frees its stream's workspace, so each takes one from the pool, which outlives them all.
+            self.device.drop_workspaces()
+            self.device.release_memory()  # the pool can't use what the warm-up left cached
+            try:
+                graph, outputs = self._capture(work, pool)
+            except BaseException:
+                self.in_pool.clear()  # retires the pool; its graphs live on
+                self._release_generator()
+                raise
+            finally:
+                self.device.drop_workspaces()
+        recording = StreamRecording(self, graph, pool, outputs)
+        self.in_pool.add(recording)
+        return recording
+
+    def _capture(self, work: Callable[[], Tensors], pool: Any) -> tuple[Any, Tensors]:
+        with collector_paused():
+            graph = self.device.new_graph()
+            try:
+                self.device.begin_capture(graph, pool)
+                outputs = work()
+                graph.capture_end()
+            except BaseException:
+                self._unwind(graph, pool)
+                raise
+        return graph, outputs
+
+    def _release_generator(self) -> None:
+        """In older torch the random generator refuses to work until some capture ends well."""
+        with suppress(Exception), warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # that the graph is empty
+            self._capture(tuple, self._api.graph_pool_handle())[0].reset()
+
+    def _unwind(self, graph: Any, pool: Any) -> None:
+        """Each step may fail in turn, and none may hide the first error."""
+        with suppress(Exception):
+            if self._api.is_current_stream_capturing():
+                graph.capture_end()
+        with suppress(Exception):
+            graph.reset()
+        with suppress(Exception):  # before torch 2.14 a failed end leaves allocations routed to the pool
+            getattr(torch._C, f"_{self.device.kind}_endAllocateToPool")(self.device.ordinal, pool)
+            getattr(torch._C, f"_{self.device.kind}_releasePool")(self.device.ordinal, pool)
+        with suppress(Exception):
+            self.device.synchronize()

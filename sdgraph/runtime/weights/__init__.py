@@ -1,0 +1,1 @@
+"""Finding a module's weights, noticing changes, and packed copies."""

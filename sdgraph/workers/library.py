@@ -1,0 +1,69 @@
+"""`sdgraph.load`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from typing import Any
+
+from sdgraph.api.options import ModelOptions, checked_loras
+
+from .supervision import Supervision
+
+PathLike = str | os.PathLike[str]
+
+
+def load(
+    ckpt: PathLike | None = None,
+    config: PathLike | None = None,
+    *,
+    device: Any = "auto",
+    use_graph: bool = True,
+    backend: str = "auto",
+    precision: str = "auto",
+    strict: bool = False,
+    vae: PathLike | None = None,
+    loras: Iterable[Any] = (),
+    lora_dir: PathLike | None = None,
+    clip_skip: int | None = None,
+    text_device: str | None = None,
+    vae_device: str | None = None,
+    solver_device: str | None = None,
+    supervised: bool = False,
+    capture_timeout: float = Supervision.capture_timeout,
+    step_timeout: float = Supervision.step_timeout,
+) -> Any:
+    """Load a checkpoint, a diffusers folder or `hf:owner/repo[/file]`; the demo model if there is none.
+
+    With `supervised`, the model lives in a worker process, which is restarted if it crashes or hangs.
+    """
+    options = ModelOptions(
+        ckpt=_name(ckpt),
+        config=_name(config),
+        vae=_name(vae),
+        loras=tuple((str(path), strength) for path, strength in checked_loras(loras)),
+        lora_dir=_name(lora_dir),
+        clip_skip=clip_skip,
+        device=str(device),
+        text_device=text_device,
+        vae_device=vae_device,
+        solver_device=solver_device,
+        backend=backend if use_graph or backend != "auto" else "eager",
+        precision=precision,
+        strict=strict,
+    ).checked()
+    if supervised:
+        from .remote import RemotePipeline
+
+        return RemotePipeline(options, Supervision(capture_timeout, step_timeout))
+    from sdgraph.runtime.dispatch.runner import GraphRunner
+
+    # The runner comes first: it sets the device's variables, and then imports torch.
+    runner = GraphRunner(options.device, options.backend, options.strict)
+    from sdgraph.pipeline.pipeline import Pipeline
+
+    return Pipeline(options, runner)
+
+
+def _name(path: PathLike | None) -> str | None:
+    return None if path is None else os.fspath(path)

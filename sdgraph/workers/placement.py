@@ -1,0 +1,120 @@
+"""From `--devices` to what each worker's process needs to get its own card."""
+
+from __future__ import annotations
+
+import json
+import os
+import subprocess
+import sys
+from dataclasses import dataclass, replace
+
+import psutil
+
+from sdgraph._errors import InputError
+from sdgraph.api.options import ModelOptions
+from sdgraph.runtime.targets.platforms import parse_device
+
+MOST_WORKERS = 256
+_COUNTING_SECONDS = 300
+# These runtimes claim every card that they can see, so each worker is shown only its own.
+_VISIBILITY = {"hpu": "HABANA_VISIBLE_MODULES", "xla": "TPU_VISIBLE_CHIPS", "tt": "TT_VISIBLE_DEVICES"}
+_ONE_TPU_CHIP = {"TPU_CHIPS_PER_HOST_BOUNDS": "1,1,1", "TPU_HOST_BOUNDS": "1,1,1"}
+_COUNT = (
+    "import json, sys; sys.path[:] = json.loads(sys.argv[1]); from sdgraph.workers.placement import _count; _count()"
+)
+
+
+@dataclass(frozen=True)
+class Card:
+    name: str  # as the user knows it
+    device: str  # as its own process knows it
+    variables: dict[str, str]
+
+
+def device_names(text: str) -> list[str]:
+    names = [name.strip() for name in text.split(",")]
+    if len(names) > MOST_WORKERS:
+        raise InputError(f"--devices names {len(names)} devices; the limit is {MOST_WORKERS}")
+    for name in names:
+        if parse_device(name)[0] == "auto":
+            raise InputError("--devices can't hold auto; name each device, as in cuda:0,cuda:1, or pass all")
+    return names
+
+
+def cards(text: str, device: str) -> list[Card]:
+    """`all` is every card of the kind that `device` means."""
+    found = [_card(name) for name in (_all_of(device) if text == "all" else device_names(text))]
+    exclusive = [card.variables for card in found if card.variables]
+    for card in found:
+        if exclusive.count(card.variables) > 1:
+            raise InputError(f"--devices names {card.name} twice, but only one process can have that card")
+    return [replace(card, variables=card.variables | _thread_share(found)) for card in found]
+
+
+def on_device(options: ModelOptions, device: str) -> ModelOptions:
+    solver = "cpu" if options.solver_device == "cpu" else None
+    return replace(options, device=device, solver_device=solver)
+
+
+def _card(name: str) -> Card:
+    kind, index = parse_device(name)
+    if kind not in _VISIBILITY:
+        return Card(name, name, {})
+    variable, index = _VISIBILITY[kind], index or 0
+    visible = _visible(kind)
+    if visible and index >= len(visible):
+        raise InputError(f"there is no {name}: {variable} shows {len(visible)} cards, numbered from 0")
+    variables = {variable: visible[index] if visible else str(index)}
+    if kind == "hpu":  # the bridge acquires its card by this one
+        variables["HLS_MODULE_ID"] = variables[variable]
+    return Card(name, kind, variables | (_ONE_TPU_CHIP if kind == "xla" else {}))
+
+
+def _visible(kind: str) -> list[str]:
+    listed = os.environ.get(_VISIBILITY[kind], "") if kind in _VISIBILITY else ""
+    return [number.strip() for number in listed.split(",") if number.strip()]
+
+
+def _thread_share(found: list[Card]) -> dict[str, str]:
+    """Workers that each took every core would spend their time waiting for each other."""
+    if len(found) == 1 or "OMP_NUM_THREADS" in os.environ:
+        return {}
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = min(allowed, psutil.cpu_count(logical=False) or allowed)
+    on_cpu = sum(card.device == "cpu" for card in found)
+    return {"OMP_NUM_THREADS": str(max(cores // (on_cpu or len(found)), 1))}
+
+
+def _all_of(device: str) -> list[str]:
+    kind, _ = parse_device(device)
+    if kind in ("cpu", "mps", "lazy"):
+        return [kind]
+    # Another process counts, because this one must neither import torch nor hold a card.
+    command = [sys.executable, "-c", _COUNT, json.dumps(list(map(str, sys.path))), kind]
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=_COUNTING_SECONDS)
+    except subprocess.TimeoutExpired:
+        raise InputError("counting the devices hung; run `sdgraph doctor`, or list them in --devices") from None
+    answers = [line.split()[1:] for line in done.stdout.splitlines() if line.startswith("sdgraph-cards ")]
+    if not answers:
+        raise InputError(f"can't count the devices: {''.join(done.stderr.strip().splitlines()[-1:])}")
+    kind, count = answers[0]
+    total = len(_visible(kind)) or int(count)
+    return [f"{kind}:{index}" for index in range(total)] if total else [kind]
+
+
+def _count() -> None:
+    from sdgraph.runtime.targets import platforms
+    from sdgraph.runtime.targets.selection import open_device
+
+    platforms.prepare(sys.argv[2], use_graph=False)
+    try:
+        device = open_device(sys.argv[2])
+    except InputError as error:
+        sys.exit(str(error))
+    count = 0
+    if device.kind in ("cuda", "xpu", "hpu"):
+        count = device.api.device_count()  # type: ignore[attr-defined]
+    elif device.kind in ("xla", "tt"):
+        count = sys.modules["torch_xla.runtime"].addressable_runtime_device_count()
+    print(f"\nsdgraph-cards {device.kind} {count}", flush=True)

@@ -1,0 +1,132 @@
+"""One worker process, seen from outside: its messages, its output, and its death."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import pickle
+import queue
+import re
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections import deque
+from typing import Any
+
+from tqdm import tqdm
+
+from sdgraph.host.memory import oom_kills
+
+_BOOT = "import json, sys; sys.path[:] = json.loads(sys.argv[1]); from sdgraph.workers.worker import main; main()"
+GREETING = b"sdgraph worker ready\n"
+_STACK_WAIT_SECONDS = 0.5
+_STACK_LINE = re.compile(r'(Current t|T)hread 0x|  File "|  <no Python|Extension modules:|Stack \(most|$')
+
+Message = dict[str, Any]
+
+
+class WorkerProcess:
+    def __init__(self, variables: dict[str, str], debug: bool) -> None:
+        self._messages: queue.Queue[Message | None] = queue.Queue()
+        self._tail: deque[str] = deque(maxlen=300)
+        self._oom_kills, self._sending, self._dumping = oom_kills(), threading.Lock(), False
+        command = [sys.executable, "-c", _BOOT, json.dumps(list(map(str, sys.path))), *["--debug"] * debug]
+        started: queue.Queue[Any] = queue.Queue()
+        # Linux kills the worker when the thread that started it ends, so that must be the one that outlives it.
+        threading.Thread(target=self._run, args=(command, variables, started), daemon=True).start()
+        if isinstance(process := started.get(), OSError):
+            raise process
+        self._process: subprocess.Popen[bytes] = process
+        self._relay = threading.Thread(target=self._relay_output, daemon=True)
+        self._relay.start()
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    @property
+    def output(self) -> str:
+        return "\n".join(list(self._tail))
+
+    def send(self, call: int, method: str, *arguments: Any) -> None:
+        """Never blocks: a stopped worker must meet its deadline, not stall the writer."""
+        data = pickle.dumps((call, method, arguments))
+
+        def write() -> None:
+            with self._sending, contextlib.suppress(OSError, ValueError):
+                assert self._process.stdin
+                self._process.stdin.write(data)
+                self._process.stdin.flush()
+
+        threading.Thread(target=write, daemon=True).start()
+
+    def receive(self, timeout: float) -> Message | None:
+        """Return None once the worker is dead. Raises queue.Empty if it is silent."""
+        return self._messages.get(timeout=timeout)
+
+    def dump_stack(self) -> None:
+        if hasattr(signal, "SIGUSR1"):
+            self._dumping = True
+            self._process.send_signal(signal.SIGUSR1)
+            self._process.send_signal(signal.SIGCONT)
+            time.sleep(_STACK_WAIT_SECONDS)
+
+    def kill(self) -> None:
+        """End the worker and whatever it started."""
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.pid, signal.SIGKILL) if hasattr(os, "killpg") else self._process.kill()
+        with contextlib.suppress(subprocess.TimeoutExpired):  # stuck in a driver
+            self._process.wait(10)
+        self._relay.join(2)
+        with contextlib.suppress(OSError, ValueError):
+            assert self._process.stdin
+            self._process.stdin.close()
+
+    def ending(self) -> tuple[str, bool]:
+        """How the worker died, and whether the kernel killed it for memory."""
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(2)
+        code = self._process.returncode
+        if code is None or code >= 0:
+            return f"exited with status {code}", False
+        if -code == signal.SIGKILL and oom_kills() > self._oom_kills:
+            return "was killed by the kernel: out of memory", True
+        return f"was killed by {next((s.name for s in signal.Signals if s == -code), f'signal {-code}')}", False
+
+    def _run(self, command: list[str], variables: dict[str, str], started: queue.Queue[Any]) -> None:
+        pipe = subprocess.PIPE
+        try:
+            process = subprocess.Popen(
+                command, stdin=pipe, stdout=pipe, stderr=pipe, env=os.environ | variables, start_new_session=True
+            )
+        except OSError as error:
+            started.put(error)
+            return
+        started.put(process)
+        assert process.stdout
+        with process.stdout, contextlib.suppress(Exception):  # a worker can die in the middle of a message
+            _skip_start_up_output(process.stdout)
+            while True:
+                self._messages.put(pickle.load(process.stdout))
+        self._messages.put(None)
+        process.wait()
+
+    def _relay_output(self) -> None:
+        assert self._process.stderr
+        with self._process.stderr as lines:
+            for raw in lines:
+                line = raw.decode(errors="replace").rstrip()
+                self._tail.append(line)
+                self._dumping |= line.startswith("Fatal Python error")
+                if not (self._dumping and _STACK_LINE.match(line)):  # stacks go to the failure report
+                    with contextlib.suppress(OSError, ValueError):
+                        tqdm.write(line, file=sys.stderr)
+
+
+def _skip_start_up_output(replies: Any) -> None:
+    """A site hook may print before the worker takes the channel over."""
+    while (line := replies.readline()) and not line.endswith(GREETING):
+        sys.stderr.write(line.decode(errors="replace"))

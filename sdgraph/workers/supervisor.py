@@ -1,0 +1,272 @@
+"""Keeps one worker alive: deadlines, restarts, and a lower rung or less memory for the next try."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+import queue
+import sys
+import threading
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from sdgraph._errors import CaptureError, InputError, SdgraphError
+from sdgraph.api.options import ModelInfo, ModelOptions
+from sdgraph.api.request import Request
+from sdgraph.diagnosis.failure_report import write_failure_report
+from sdgraph.diagnosis.matcher import Cause, cause_of, diagnose_error
+from sdgraph.host.memory_plan import Thrift
+from sdgraph.reporting.report import describe_fallback, fallback_entry
+
+from .process import Message, WorkerProcess
+from .supervision import Supervision
+from .vendor_logs import debug_variables, vendor_log_tail
+
+log = logging.getLogger("sdgraph")
+
+MOST_RESTARTS = 5  # for one call; those that bring a memory remedy are bounded by the remedies
+_CALLS_THAT_CLEAR_A_STRIKE = 100
+
+Progress = Callable[[int, int], None]
+
+
+class CancelledError(SdgraphError):
+    pass
+
+
+@dataclass
+class _Place:
+    """Where the worker is, by its last messages."""
+
+    stage: str = "loading"
+    step: str = ""
+    shape: str = ""
+    capturing: bool = False
+
+    def __str__(self) -> str:
+        return f"{'the capture of ' * self.capturing}{self.stage}{self.step}"
+
+
+class _Death(Exception):
+    def __init__(
+        self, what: str, cause: Cause | None = None, trace: str = "", out_of_memory: bool = False, planned: bool = False
+    ) -> None:
+        self.what, self.cause, self.trace = what, cause, trace
+        self.out_of_memory, self.planned = out_of_memory, planned
+
+
+class SupervisedWorker:
+    """Calls block, and come from one thread at a time. `cancel`, `report` and `close` may come from any."""
+
+    def __init__(
+        self,
+        options: ModelOptions,
+        supervision: Supervision,
+        report_folder: Path | None = None,
+        variables: dict[str, str] | None = None,
+    ) -> None:
+        self.device = options.device
+        self._options, self._supervision, self._report_folder = options, supervision, report_folder
+        self._variables = dict(variables or {}) | (debug_variables(options.device) if supervision.debug else {})
+        self._switches: dict[str, str] = {}  # the vendor's debug switches, for the call that is being tried again
+        self._process: WorkerProcess | None = None
+        self._lifecycle, self._closed, self._numbers = threading.Lock(), False, itertools.count()
+        self._number, self._info, self._place = -1, None, _Place()
+        self._thrift, self._banned = Thrift(), set[tuple[str, str]]()
+        self._rungs: dict[str, tuple[str, str]] = {}  # per stage: its backend, and the one below
+        self._strikes, self._last_strike = Counter[str](), 0
+        self._latest: dict[str, Any] = {"format": 1, "device": options.device, "stages": [], "fallbacks": []}
+        self._live_fallbacks: list[dict[str, str]] = []
+        self._past_fallbacks: list[dict[str, str]] = []
+        self._restarts: list[dict[str, Any]] = []
+
+    @property
+    def pid(self) -> int | None:
+        return self._process.pid if self._process else None
+
+    def start(self) -> ModelInfo:
+        """Load the model, if that isn't done yet."""
+        self._supervise(None)
+        assert self._info
+        return self._info
+
+    def render(self, request: Request, progress: Progress | None = None) -> list[Image.Image]:
+        return self._supervise("render", request, progress=progress, batch=max(request.batch_size, len(request.items)))
+
+    def change_weights(self, method: str, *arguments: Any) -> Any:
+        """Call `set_loras` or `load_weights`. A restarted worker gets the same weights."""
+        value, self._info, options = self._supervise(method, *arguments)
+        self._options = replace(options, loras=self.start().loras)
+        return value
+
+    def cancel(self) -> None:
+        """Make the running `render` raise CancelledError at its next step."""
+        if process := self._process:
+            process.send(self._number, "cancel")
+
+    def report(self) -> dict[str, Any]:
+        """The live worker's report, with the fallbacks of those before it, and the restarts."""
+        fallbacks = [*self._past_fallbacks, *self._live_fallbacks]
+        return {**self._latest, "fallbacks": fallbacks, "restarts": list(self._restarts)}
+
+    def close(self) -> None:
+        self._closed = True
+        self._stop()
+
+    def _stop(self) -> None:
+        with self._lifecycle:
+            if process := self._process:
+                process.kill()
+                self._process = None
+                self._past_fallbacks, self._live_fallbacks = self._past_fallbacks + self._live_fallbacks, []
+
+    def _supervise(self, method: str | None, *arguments: Any, progress: Progress | None = None, batch: int = 1) -> Any:
+        if self._switches and method:  # they make a device many times slower
+            self._stop()
+            self._switches = {}
+        restarts = 0
+        while True:
+            process, is_new = self._running()
+            try:
+                if is_new:
+                    state = (self._options, self._banned, self._thrift, restarts > 0)
+                    self._info = self._call(process, "load", state, None)
+                    is_new = False
+                return method and self._call(process, method, arguments, progress)
+            except _Death as death:
+                self._stop()
+                if self._closed:
+                    raise CancelledError("the worker was closed") from None
+                restarts += not death.out_of_memory
+                self._prepare_restart(death, process.output, batch, restarts)
+            except BaseException as error:
+                # After Ctrl-C or a failed callback the worker is in mid-call, and its replies would be misread.
+                if is_new or not isinstance(error, SdgraphError):
+                    self._stop()
+                raise
+
+    def _running(self) -> tuple[WorkerProcess, bool]:
+        with self._lifecycle:
+            if self._closed:
+                raise CancelledError("the worker was closed")
+            is_new = self._process is None
+            self._process = self._process or WorkerProcess(self._switches | self._variables, self._supervision.debug)
+            return self._process, is_new
+
+    def _call(self, process: WorkerProcess, method: str, arguments: tuple[Any, ...], progress: Progress | None) -> Any:
+        self._number, self._place = next(self._numbers), _Place("waiting" if method == "render" else "loading")
+        process.send(self._number, method, *arguments)
+        while True:
+            is_slow = self._place.capturing or self._place.stage == "loading"
+            limit = self._supervision.capture_timeout if is_slow else self._supervision.step_timeout
+            try:
+                message = process.receive(limit)
+            except queue.Empty:
+                process.dump_stack()
+                flag = "--capture_timeout" if is_slow else "--step_timeout"
+                raise _Death(f"hung: it was silent for {limit:g} s ({flag})", cause_of("device_hang")) from None
+            if message is None:
+                what, out_of_memory = process.ending()
+                raise _Death(what, cause_of("out_of_memory") if out_of_memory else None, "", out_of_memory)
+            if message.get("report"):
+                self._latest, self._live_fallbacks = message["report"], message["report"]["fallbacks"]
+            if message["event"] == "done":
+                return message["value"]
+            if message["event"] in ("failed", "cancelled"):
+                raise self._as_exception(message, process.output)
+            self._follow(message, progress)
+
+    def _follow(self, message: Message, progress: Progress | None) -> None:
+        place, event = self._place, message["event"]
+        if event == "stage":
+            self._place = _Place(message["stage"])
+        elif event == "step":
+            place.step = f", step {min(message['done'] + 1, message['total'])} of {message['total']}"
+            if progress:
+                progress(message["done"], message["total"])
+        elif event == "capture":
+            place.capturing, place.stage, place.shape = True, message["stage"], message["shape"]
+            self._rungs[place.stage] = (message["backend"], message["below"])
+            log.debug("capturing %s [%s] on %s", place.stage, place.shape, message["backend"])
+        elif event == "captured":
+            place.capturing = False
+        elif event == "fallback":
+            self._live_fallbacks = [*self._live_fallbacks, message["entry"]]
+        elif event == "thrift":
+            self._thrift = message["thrift"]
+        elif event == "opened":
+            self._latest = {**self._latest, "device": message["device"]}
+
+    def _as_exception(self, message: Message, output: str) -> Exception:
+        outcome = message.get("outcome")
+        if outcome is None:
+            return CancelledError("cancelled")
+        if outcome == "input":
+            return InputError(message["message"])
+        if outcome in ("restart", "lost"):
+            self._variables |= message["variables"]
+            if outcome == "restart":  # the new process has other rungs
+                self._rungs.clear()
+                self._options = replace(self._options, backend="eager" if self._options.backend == "eager" else "auto")
+            what = f"lost its device ({message['message']})"
+            return _Death(what, message["cause"], message["traceback"], planned=outcome == "restart")
+        saved = self._save(message["message"], message["traceback"], message["cause"], output)
+        if outcome == "strict":
+            return CaptureError(f"{message['message']}{saved}")
+        return SdgraphError(_explained(f"{self._place} failed: {message['message']}", message["cause"]) + saved)
+
+    def _prepare_restart(self, death: _Death, output: str, batch: int, restarts: int) -> None:
+        place, device = self._place, self._latest["device"].partition(":")[0]
+        error = f"the worker {death.what}, in {place}"
+        phase = "load" if place.stage == "loading" else "capture" if place.capturing else "replay"
+        cause = death.cause or diagnose_error(f"{output[-4000:]}\n{error}", phase=phase, device=device)
+        saved = self._save(error, death.trace, cause, output)
+        remedy = self._thrift.next(place.stage, batch, device == "cpu") if death.out_of_memory else None
+        if restarts > MOST_RESTARTS or (death.out_of_memory and remedy is None):
+            raise SdgraphError(_explained(f"{error}; giving up after {len(self._restarts)} restarts", cause) + saved)
+        if self._number - self._last_strike > _CALLS_THAT_CLEAR_A_STRIKE:
+            self._strikes.clear()
+        self._last_strike = self._number
+        self._strikes[place.stage] += not death.out_of_memory
+        if remedy:
+            self._note(fallback_entry(place.stage, place.shape, "this memory plan", remedy[1], error, cause), saved)
+            self._thrift = remedy[0]
+        elif place.stage in self._rungs and (place.capturing or self._strikes[place.stage] > 1):
+            backend, below = self._rungs.pop(place.stage)
+            self._note(fallback_entry(place.stage, place.shape, backend, below, error, cause), saved)
+            self._banned.add((place.stage, backend))
+        else:
+            log.warning("%s%s", _explained(f"{error}; restarting it", cause), saved)
+        self._restarts = [*self._restarts[-999:], {"stage": place.stage, "kind": cause.kind, "error": error}]
+        is_unexplained = not (death.out_of_memory or death.planned or self._supervision.debug)
+        self._switches = debug_variables(device) if is_unexplained else {}
+
+    def _note(self, entry: dict[str, str], saved: str) -> None:
+        if self._options.strict:
+            raise CaptureError(describe_fallback(entry, strict=True) + saved)
+        self._past_fallbacks.append(entry)
+        log.warning("%s%s", describe_fallback(entry), saved)
+
+    def _save(self, error: str, trace: str, cause: Cause, output: str) -> str:
+        device = self._latest["device"]
+        path = write_failure_report(
+            self._report_folder,
+            error=error,
+            traceback=trace or output,  # a crash's or a hang's stack is in the output
+            cause=cause,
+            device=device,
+            stage=str(self._place),
+            shapes=self._place.shape or "; ".join(f"{s['stage']} {s['shape']}" for s in self._latest["stages"]) or None,
+            command=sys.argv,
+            log_tail=f"{output if trace else ''}\n{vendor_log_tail(device)}".strip(),
+        )
+        return f"\n  report: {path}" if path else ""
+
+
+def _explained(text: str, cause: Cause) -> str:
+    return text if cause.kind == "unknown" else f"{text}\n  cause: {cause.cause}\n  fix:   {cause.fix}"
