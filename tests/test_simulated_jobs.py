@@ -197,7 +197,7 @@ DEBUGGING, LAZY, EAGER = {"ENABLE_CONSOLE": "true"}, {"PT_HPU_LAZY_MODE": "1"}, 
 def test_a_poisoned_context_costs_no_picture_and_debug_switches_do_not_stay(
     tmp_path, double, torch_version, message, variables, top
 ):
-    poison = {"at": "kernel", "message": message, "times": None, "after": 15_000}  # in the first picture's loop
+    poison = {"at": "sin", "message": message, "after": 12, "poisons": True}  # each step embeds its time once
     run, workers = command(tmp_path, double, *SMALL_JOB, faults=[poison], torch_version=torch_version)
     plain = sdgraph.load(device="cpu", use_graph=False)
     reference.assert_same_pictures(run.pictures, [plain(steps=20, seed=seed)[0] for seed in (42, 43)])

@@ -94,6 +94,7 @@ class Fault:
     message: str
     times: float
     after: int
+    poisons: bool
 
 
 class Card:
@@ -103,9 +104,12 @@ class Card:
         self.events, self.faults, self.tape, self.silicon = [], [], None, None
         self.compiled_modules = []
 
-    def fail(self, at, message="injected fault", times=1, after=0):
-        """Raise at "begin", "during", "end", "replay", "sync", "compile" or "kernel"; `times=None` is for ever."""
-        self.faults.append(Fault(at, message, float("inf") if times is None else times, after))
+    def fail(self, at, message="injected fault", times=1, after=0, poisons=False):
+        """Raise at "begin", "during", "end", "replay", "sync" or "compile"; `times=None` is for ever.
+
+        On the simulated device, also at any "kernel" or at one by its name. After a fault that `poisons`, all fail.
+        """
+        self.faults.append(Fault(at, message, float("inf") if times is None else times, after, poisons))
 
     def trip(self, at):
         for fault in self.faults:
@@ -113,6 +117,8 @@ class Card:
                 fault.after -= 1
                 if fault.after < 0:
                     fault.times -= 1
+                    if fault.poisons:
+                        self.fail("kernel", fault.message, times=None)
                     raise self.error(fault.message)
 
     def error(self, message):

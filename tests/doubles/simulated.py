@@ -73,6 +73,7 @@ class Silicon:
 
         args, kwargs = _map_tensors(lower, args), _map_tensors(lower, kwargs)
         self.card.trip("kernel")
+        self.card.trip(name)
         self.card.admit(name, given.values())
         self.counts["host reads"] += name in _HOST_READS
         if "device" in kwargs:
