@@ -9,13 +9,13 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from ._errors import CaptureError, InputError, SdgraphError
+from ._version import __version__ as __version__
 
 if TYPE_CHECKING:
     from .pipeline.accelerate import accelerate, decelerate
     from .runtime.dispatch.runner import GraphRunner
     from .workers.library import load
 
-__version__ = "0.1.0"
 __all__ = ["CaptureError", "GraphRunner", "InputError", "SdgraphError", "accelerate", "decelerate", "load"]
 
 # Imported on first use: torch takes seconds, and Gaudi's variables must be set before it.

@@ -20,7 +20,7 @@ from sdgraph.api.options import ModelOptions
 from sdgraph.serve.access import Access
 from sdgraph.serve.app import make_app
 from sdgraph.serve.limits import Limits
-from sdgraph.serve.model_store import Shelf
+from sdgraph.serve.model_store import ModelStore
 from sdgraph.serve.service import Service
 from sdgraph.workers.placement import Card
 from sdgraph.workers.supervision import Supervision
@@ -43,7 +43,7 @@ def decoded(text):
 def painted_server(
     devices=("cpu",), shapes=(), key=None, ckpt_dir=None, lora_dir=None, page=None, held=False, **limits
 ):
-    studio, shelf = Studio(), Shelf(ModelOptions(lora_dir=lora_dir), ckpt_dir)
+    studio, store = Studio(), ModelStore(ModelOptions(lora_dir=lora_dir), ckpt_dir)
     if held:
         studio.open.clear()
     with (
@@ -51,7 +51,7 @@ def painted_server(
         socket.create_server(("127.0.0.1", 0)) as listener,
     ):
         cards = [Card(name, name, {}) for name in devices]
-        service = Service(shelf, cards, Supervision(), list(shapes), Limits(**limits))
+        service = Service(store, cards, Supervision(), list(shapes), Limits(**limits))
         app = make_app(service, Access("127.0.0.1", key))
         if page:
             page(app, service)

@@ -31,7 +31,7 @@ def load(model, precision, **options):
 
 def capture_step(pipe, scale):
     """Return the error of a new program."""
-    pipe._stages.enter("unet_step")._drop_programs()
+    pipe._stages.enter("unet_step").drop_programs()
     pipe("a red circle on a white background", steps=1, scale=scale, sampler="euler")
     steps = [stage for stage in pipe.runner.report()["stages"] if stage["stage"] == "unet_step"]
     assert steps[-1]["check"] == "passed"
@@ -174,7 +174,7 @@ def test_a_write_that_a_gaudi_graph_misses_is_noticed_however_small(model, preci
     pipe, twin = load(model, precision, strict=False), load(model, precision)
     pipe(steps=2, scale=9), twin(steps=2, scale=9)
     writing_through_data = {"refreshed": lambda old, fresh: old if old is fresh else (old.data.copy_(fresh), old)[1]}
-    vars(pipe.runner._device).update(writing_through_data)
+    vars(pipe.runner._dispatcher.device).update(writing_through_data)
     for rebuilds, amount in enumerate((0.02, 3.0), 1):
         edit_attention(pipe, amount), edit_attention(twin, amount)
         reference.assert_same_pictures(pipe(steps=2, scale=9), twin(steps=2, scale=9), 0, 0)

@@ -51,7 +51,7 @@ class Cli:
     def __init__(self, out, capsys):
         self.out, self._capsys, self.requests, self.options = out, capsys, [], None
 
-    def hire(self, options, *args, **kwargs):
+    def make_workers(self, options, *args, **kwargs):
         self.options = options
         return [SeedPainter(options, self.requests)]
 
@@ -74,7 +74,7 @@ class Cli:
 @pytest.fixture
 def cli(tmp_path, capsys, monkeypatch):
     runner = Cli(tmp_path / "out", capsys)
-    monkeypatch.setattr(generation, "hire", runner.hire)
+    monkeypatch.setattr(generation, "make_workers", runner.make_workers)
     return runner
 
 

@@ -102,7 +102,7 @@ def allow_host_reads(monkeypatch):
 
 
 def key_on_type_alone(monkeypatch):
-    monkeypatch.setattr("sdgraph.runtime.dispatch.wrapped._layout", lambda tensor: tensor.dtype)
+    monkeypatch.setattr("sdgraph.runtime.dispatch.stage_runner._layout", lambda tensor: tensor.dtype)
 
 
 @pytest.mark.parametrize(

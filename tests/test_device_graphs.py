@@ -133,7 +133,7 @@ def test_graphs_share_a_pool_and_a_dead_pool_is_not_used_again(monkeypatch):
     for size in (6, 7, 8):
         assert_right(fast, module, size)
     assert [len(graphs) for graphs in card.pools.values()] == [3]
-    runner._release()
+    runner._dispatcher.stop_packing()
     assert_right(fast, module)
     assert [len(graphs) for graphs in card.pools.values()] == [0, 1]
 
@@ -167,7 +167,9 @@ def test_the_collector_cannot_cut_a_gaudi_capture_short(monkeypatch):
 def test_held_values_are_copied_once_per_request(backend, monkeypatch):
     doubles.install("cuda", monkeypatch)
     layer, x = nn.Linear(8, 8).eval(), torch.randn(8)
-    fast = sdgraph.GraphRunner("cuda", backend, strict=True)._wrap(lambda held, x: layer(held) * x, "step", held=1)
+    fast = sdgraph.GraphRunner("cuda", backend, strict=True)._dispatcher.wrap(
+        lambda held, x: layer(held) * x, "step", held=1
+    )
     first, second = torch.randn(2, 5, 8).unbind()
     fast(first, x)
     copied, copy = [], torch.Tensor.copy_
@@ -202,7 +204,7 @@ def test_fused_and_repacked_weights_follow_an_edit_without_a_capture(device, mon
 
     fast = sdgraph.GraphRunner(device, strict=True).wrap(stage)
     fast(x)
-    (slot,) = fast._slots._live.values()
+    (slot,) = fast._stage._programs._live.values()
     assert slot.program._lowered.main.code.count("linear.default") == 1
     for module in (conv, layers[1]):
         module.weight.mul_(3)
@@ -268,7 +270,7 @@ def test_out_of_memory_reaches_the_caller_rather_than_move_to_the_cpu(device, mo
 
 def test_uploads_go_through_pinned_memory(monkeypatch):
     card = doubles.install("cuda", monkeypatch)
-    device = sdgraph.GraphRunner("cuda")._device
+    device = sdgraph.GraphRunner("cuda")._dispatcher.device
     card.events.clear()
     assert device.upload(torch.ones(1).expand(3)).tolist() == [1, 1, 1]
     assert card.events == ["pin"]
@@ -276,7 +278,7 @@ def test_uploads_go_through_pinned_memory(monkeypatch):
 
 def test_an_xpu_without_graphs_runs_fx(monkeypatch):
     del doubles.install("xpu", monkeypatch).XPUGraph
-    assert sdgraph.GraphRunner("xpu")._device.ladder("auto") == ["fx", "eager"]
+    assert sdgraph.GraphRunner("xpu")._dispatcher.device.ladder("auto") == ["fx", "eager"]
     with pytest.raises(sdgraph.InputError, match="torch 2.11"):
         sdgraph.GraphRunner("xpu", "xpu")
 
@@ -284,7 +286,7 @@ def test_an_xpu_without_graphs_runs_fx(monkeypatch):
 @pytest.mark.parametrize("double", ["cuda", "xpu", "mps", "hpu"])
 def test_auto_picks_the_accelerator_and_it_reports_its_memory(double, monkeypatch):
     doubles.install(double, monkeypatch)
-    device = sdgraph.GraphRunner()._device
+    device = sdgraph.GraphRunner()._dispatcher.device
     free, total = device.memory()
     assert device.kind == double and 0 < free < total and 0 < device.peak_memory() < total
     with pytest.raises(sdgraph.InputError, match="7"):

@@ -52,17 +52,17 @@ def test_reference_pictures_with_no_host_sync_in_the_loop(load, double, backend,
     pipe = load(doubles.device_of(double), backend=backend)
     draw(pipe, "ddim")
     draw(pipe, "ddim-prompt")
-    loop = type(pipe._sampler)._loop
+    loop = type(pipe._loop).sample
 
-    def watched_loop(sampler, rows, held, x, noise, progress):
+    def watched_loop(sampler, rows, held, x, noise):
         card.events.clear()
         with card.watching_host_reads():
-            result = loop(sampler, rows, held, x, noise, progress)
+            result = loop(sampler, rows, held, x, noise)
         events.extend(card.events)
         return result
 
     events = []
-    monkeypatch.setattr(type(pipe._sampler), "_loop", watched_loop)
+    monkeypatch.setattr(type(pipe._loop), "sample", watched_loop)
     pipe("another prompt", steps=3, scale=2, sampler="euler_a", height=64, width=64)
     waits = [event for event in events if event in ("sync", "host read", "capture")]
     if double == "tt":  # its tensors look like the host's, whose results are handed back at each step

@@ -62,7 +62,7 @@ class InThisProcess:
 @pytest.mark.parametrize("command", COMMANDS)
 def test_command(files, command, monkeypatch, tmp_path):
     monkeypatch.chdir(files)
-    monkeypatch.setattr(generation, "hire", lambda options, *args, **kwargs: [InThisProcess(options)])
+    monkeypatch.setattr(generation, "make_workers", lambda options, *args, **kwargs: [InThisProcess(options)])
     small = ["--steps", "2", "--H", "64", "--W", "64", "--n_samples", "1", "--n_iter", "1", "--outdir", str(tmp_path)]
     with pytest.raises(SystemExit) as stop:
         main([*shlex.split(command)[1:], *small])

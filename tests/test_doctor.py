@@ -17,6 +17,7 @@ from sdgraph.checks.toolchain import check_compiler
 from sdgraph.cli.doctor import doctor
 from sdgraph.diagnosis import hardware, versions
 from sdgraph.diagnosis.matcher import diagnose_error
+from sdgraph.runtime.targets.gpu.examine import covers
 from sdgraph.workers.preflight import cheap_checks
 
 PCI = {"nvidia": "0x10de", "amd": "0x1002", "intel": "0x8086", "gaudi": "0x1da3"}
@@ -179,7 +180,7 @@ def test_unusable_cache_folder(machine):
     ],
 )
 def test_architectures(built, card, expected):
-    assert probe.covers(built.split(), card) == expected
+    assert covers(built.split(), card) == expected
 
 
 def test_a_card_without_kernels_gets_no_capture(monkeypatch):
@@ -222,7 +223,7 @@ def test_doctor_carries_on_after_a_failed_import_and_a_crash(machine, monkeypatc
     machine.write("transformers.py", "import os; os._exit(3)")
     machine.write("diffusers.py", "raise ImportError(\"cannot import name 'cached_download' from 'huggingface_hub'\")")
     machine.write("open_clip.py", "__version__ = '7'")
-    monkeypatch.setattr(examination, "BACKENDS", {"cpu": ()})
+    monkeypatch.setattr("sdgraph.runtime.targets.cpu.platform.CPU.doctor_backends", ())
     result = CliRunner().invoke(doctor, ["--device", "cpu"])
     words = " ".join(result.stdout.split())
     assert result.exit_code == 1

@@ -10,6 +10,7 @@ from torch import nn
 import sdgraph
 from sdgraph._errors import RestartNeeded
 from sdgraph.runtime.targets import platforms
+from sdgraph.runtime.targets.gaudi import platform
 from sdgraph.workers.preflight import cheap_checks
 from tests import doubles
 from tests.doubles import gaudi
@@ -24,7 +25,7 @@ def bare_machine(monkeypatch, tmp_path):
         monkeypatch.setenv(name, "")
         monkeypatch.delenv(name)
     monkeypatch.syspath_prepend(os.path.join(os.path.dirname(gaudi.__file__), "gaudi_package"))
-    monkeypatch.setattr(platforms, "GAUDI_KERNELS", str(tmp_path / "libtpc_kernels.so"))
+    monkeypatch.setattr(platform, "GAUDI_KERNELS", str(tmp_path / "libtpc_kernels.so"))
     use_torch(gaudi.INTELS_TORCH, monkeypatch)
     with torch.no_grad():
         yield
@@ -83,9 +84,9 @@ def test_a_bridge_that_is_loaded_keeps_its_mode(monkeypatch):
 
 
 def test_the_kernel_library_in_its_usual_place_is_used_and_announced(caplog, empty_cache, monkeypatch):
-    open(platforms.GAUDI_KERNELS, "w").close()
+    open(platform.GAUDI_KERNELS, "w").close()
     platforms.prepare("hpu", True)
-    assert os.environ["GC_KERNEL_PATH"] == platforms.GAUDI_KERNELS and platforms.GAUDI_KERNELS in caplog.text
+    assert os.environ["GC_KERNEL_PATH"] == platform.GAUDI_KERNELS and platform.GAUDI_KERNELS in caplog.text
     assert os.environ["PT_HPU_RECIPE_CACHE_CONFIG"] == f"{empty_cache}/vendor-caches/gaudi,false,1024"
     monkeypatch.setenv("GC_KERNEL_PATH", "mine.so")
     platforms.prepare("hpu", True)
@@ -99,7 +100,7 @@ def test_without_kernels_the_probe_names_the_fix_and_moves_to_the_cpu(backend, m
     runner = sdgraph.GraphRunner("hpu", backend)
     assert runner.report()["device"] == "cpu" and moves(runner) == [("hpu", "cpu", "hpu_kernel_path")]
     assert all(words in caplog.text for words in ("synStatus 26", "THE CPU", "Set GC_KERNEL_PATH="))
-    assert runner._rungs("any", runner._device)[0] in ("fx", backend)
+    assert runner._dispatcher.rungs("any", runner._dispatcher.device)[0] in ("fx", backend)
     with pytest.raises(sdgraph.CaptureError, match="GC_KERNEL_PATH"):
         sdgraph.GraphRunner("hpu", backend, strict=True)
 
@@ -131,7 +132,7 @@ def test_a_compiler_that_breaks_later_is_no_way_out(double, top, monkeypatch):
 def test_a_supervised_worker_tries_eager_mode_before_the_cpu(monkeypatch):
     card = doubles.install("hpu", monkeypatch)
     runner = sdgraph.GraphRunner("hpu")
-    runner._ladder.observer = lambda event: None
+    runner._dispatcher.ladder.can_restart = True
     card.fail("mark_step", gaudi.STATUS_26, times=None)
     with pytest.raises(RestartNeeded) as raised:
         runner.wrap(torch.tanh)(torch.ones(2))
@@ -162,7 +163,7 @@ def test_software_that_does_not_load_is_bad_input_unless_the_device_is_auto(capl
 def test_attention_is_fused_with_the_chosen_softmax(double, backend, flavor, dtype, mode, options, monkeypatch):
     card, inputs = doubles.install(double, monkeypatch), torch.randn(3, 1, 2, 5, 4, dtype=dtype).unbind()
     runner = sdgraph.GraphRunner("hpu", backend, strict=True)
-    runner._device.softmax_flavor = flavor
+    runner._dispatcher.device.softmax_flavor = flavor
     attend = nn.functional.scaled_dot_product_attention
     fast = runner.wrap(attend)
     fast(*inputs, **options)

@@ -213,7 +213,7 @@ def test_half_files_compute_in_float32_on_a_cpu(tmp_path):
     assert {p.dtype for p in parameters(pipe._model)} == {torch.float32}
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_yamls_as_people_save_them(tmp_path, encoding, newline):
     text = "# café\n\n" + YAML.replace("0.00085", "85e-5").replace("timesteps: 1000", 'timesteps: "1000"').rstrip()

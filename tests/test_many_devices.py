@@ -15,7 +15,7 @@ import pytest
 from sdgraph._errors import InputError
 from sdgraph.api.options import ModelOptions
 from sdgraph.workers.placement import cards
-from sdgraph.workers.pool import hire
+from sdgraph.workers.pool import make_workers
 from sdgraph.workers.ray_workers import plan
 from sdgraph.workers.supervision import Supervision
 
@@ -59,7 +59,7 @@ def test_cpu_workers_share_the_cores_unless_the_user_decides(monkeypatch):
 def test_bad_lists_are_refused(device, devices, ray, message, monkeypatch):
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
     with pytest.raises(InputError, match=message):
-        hire(ModelOptions(device=device), Supervision(), None, devices, ray)
+        make_workers(ModelOptions(device=device), Supervision(), None, devices, ray)
 
 
 def test_actors_ask_for_rays_own_resources():

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 import sdgraph
 from sdgraph.api.prompt_syntax import weighted_chunks, weighted_text
+from sdgraph.host.text import decode
 from sdgraph.jobs.job import prompts_in
 from sdgraph.models import tokenizer
 from sdgraph.pipeline.conditioning import prompt_chunks
@@ -61,7 +62,7 @@ def test_chunks_and_weights_match_embeddings_built_by_hand(checkpoint, pipe):
 
 
 LINES = st.lists(st.text("abc ,é€“", max_size=12).map(lambda text: f"a {text}".strip()), min_size=1, max_size=5)
-ENCODINGS = st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+ENCODINGS = st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
 
 
 @given(LINES, ENCODINGS, st.sampled_from(["\n", "\r\n", "\r", "\n \n", " \r\n\r\n"]), st.booleans())
@@ -71,8 +72,19 @@ def test_prompt_files_as_people_save_them(tmp_path_factory, lines, encoding, new
     assert list(prompts_in(path)) == lines
 
 
+@given(st.text(st.characters(codec="utf-8", exclude_characters="\ufeff")))
+def test_any_utf8_is_read_as_utf8(text):
+    assert decode(text.encode()) == text
+
+
 @pytest.mark.parametrize(
-    "data, message", [(b"\x89PNG\r\n\x1a\nabcdefgh\0", "not a text"), (b"a\n" + b"x" * 10_001, "line 2")]
+    "data, message",
+    [
+        (b"\x89PNG\r\n\x1a\nabcdefgh\0", "not a text"),
+        (b"a\n" + b"x" * 10_001, "line 2"),
+        ("a café".encode("utf-16-le"), "without a byte-order mark"),
+        ("a café".encode("utf-16-be"), "without a byte-order mark"),
+    ],
 )
 def test_bad_prompt_files(tmp_path, data, message):
     (tmp_path / "prompts.txt").write_bytes(data)

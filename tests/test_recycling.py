@@ -55,7 +55,7 @@ def test_a_block_is_not_reused_while_a_view_of_it_lives(blocks):
         operators._empty(2000).fill_(2)
         return [view]
 
-    assert recycling.Recycler(graph)()[0].eq(1).all() and len(blocks) == 2
+    assert recycling.Recycler(graph, lambda nbytes: True)()[0].eq(1).all() and len(blocks) == 2
 
 
 def test_blocks_that_are_too_small_are_freed(blocks):
@@ -66,7 +66,7 @@ def test_blocks_that_are_too_small_are_freed(blocks):
 
 
 def test_nothing_is_kept_where_memory_is_short(blocks, monkeypatch):
-    monkeypatch.setattr(recycling, "host_memory", lambda: (100_000, 1 << 30))
+    monkeypatch.setattr("sdgraph.runtime.core.device.host_memory", lambda: (100_000, 1 << 30))
     _, wrapped, _ = chain()
     wrapped(torch.randn(40, 64))
     assert (len(blocks), alive(blocks)) == (2, 0)
@@ -76,5 +76,5 @@ def test_dropping_the_graphs_frees_the_blocks(blocks):
     _, wrapped, runner = chain()
     wrapped(torch.randn(40, 64))
     assert alive(blocks) == 2
-    runner._release()
+    runner._dispatcher.stop_packing()
     assert alive(blocks) == 0

@@ -27,8 +27,8 @@ def pipelines(checkpoint):
 
 def check_case(pipe, name, case_name, monkeypatch):
     case, limits, seen = reference.case(name, case_name), reference.facts(name)["tolerances"], []
-    sample = type(pipe._sampler).latents
-    monkeypatch.setattr(type(pipe._sampler), "latents", lambda *args: seen.append(sample(*args)) or seen[-1])
+    sample = type(pipe._loop).latents
+    monkeypatch.setattr(type(pipe._loop), "latents", lambda *args: seen.append(sample(*args)) or seen[-1])
     pictures = pipe(**reference.options(name, case))
     monkeypatch.undo()
     wanted = reference.expected(name)[f"case.{case_name}.latents"]
@@ -80,7 +80,9 @@ def test_components(pipelines, name):
             ids = tokenizer.frame(tokenizer.encode(prompt), encoder.padding)
             assert ids == wanted[f"text.{label}.{key}"].flatten().tolist()
         held = condition([Item(prompt, 0, scale=1)], settings, model.spec, stages.encode_text)
-        errors |= {f"{label} {key}": reference.error(held[key], wanted[f"text.{label}.{key}"]) for key in held}
+        for key, tensor in held._asdict().items():
+            if tensor is not None:
+                errors[f"{label} {key}"] = reference.error(tensor, wanted[f"text.{label}.{key}"])
     extra = {"text_embeds": wanted["unet.y"], "time_ids": wanted["unet.y"][:, :0]} if "unet.y" in wanted else None
     for suffix in ("", "_fractional"):
         if f"unet.t{suffix}" in wanted:

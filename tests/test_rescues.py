@@ -5,7 +5,9 @@ import torch
 from torch.nn import functional
 
 import sdgraph
-from sdgraph.host.memory_plan import Thrift
+from sdgraph.api.options import ModelOptions
+from sdgraph.host.memory_plan import MemoryPlan
+from sdgraph.pipeline.pipeline import Pipeline
 from tests import reference
 
 OPTIONS = {"steps": 3, "n_samples": 3}
@@ -43,6 +45,14 @@ def test_a_batch_that_does_not_fit_is_split_and_gives_the_same_pictures(error):
     assert remedies(pipe) == ["dropping", "splitting", "splitting"]
 
 
+@pytest.mark.parametrize("packs", [True, False])
+def test_a_restarted_worker_follows_its_plan_from_the_start(packs):
+    pipe = Pipeline(ModelOptions(), sdgraph.GraphRunner("cpu", strict=True), MemoryPlan(packs_weights=packs))
+    pipe(steps=1)
+    weights = sum(weight.nbytes for weight in pipe._model.unet.parameters())
+    assert (pipe.runner.report()["packed_bytes"] > weights / 2) == packs
+
+
 def test_sliced_attention_gives_the_same_picture(monkeypatch):
     pipe, options = load(), {"steps": 2, "height": 384, "width": 384}
     wanted, whole = pipe(**options), torch._C._nn.scaled_dot_product_attention
@@ -67,9 +77,9 @@ def test_tiling_comes_last_and_says_that_it_changes_the_picture(caplog):
 
 
 def test_on_an_accelerator_idle_stages_leave_before_the_picture_changes():
-    thrift, order = Thrift(), []
-    while remedy := thrift.next("vae_decode", 4, on_cpu=False):
-        thrift, order = remedy[0], [*order, remedy[1].split()[0]]
+    plan, order = MemoryPlan(), []
+    while remedy := plan.next("vae_decode", 4, on_host=False):
+        plan, order = remedy[0], [*order, remedy[1].split()[0]]
     assert order == ["dropping", "slicing", "moving", "tiling"]
 
 

@@ -55,7 +55,7 @@ def test_the_cache_is_bounded_and_drops_the_longest_unused():
     for size in (1, 2, 1, 3, 1, 2):
         fast(torch.ones(size))
     assert [stage["captures"] for stage in runner.report()["stages"]] == [1, 2, 1]
-    assert len(runner._slots._live) == 2
+    assert len(runner._dispatcher.programs._live) == 2
 
 
 def test_threads_share_one_capture_per_shape(runner):
@@ -198,7 +198,7 @@ def test_a_hoisted_result_belongs_to_the_caller():
     weight = torch.ones(3)
     for device in ("cpu", "lazy"):
         fast = sdgraph.GraphRunner(device, strict=True).wrap(lambda x: (weight * 2, x))
-        x = fast._source.device.upload(torch.ones(1))
+        x = fast._stage.source.device.upload(torch.ones(1))
         fast(x)[0].zero_()
         assert fast(x)[0].tolist() == [2, 2, 2]
 

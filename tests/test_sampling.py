@@ -12,7 +12,6 @@ from sdgraph.pipeline.noise import NoiseSource
 from sdgraph.sampling.forecast import with_forecasts
 from sdgraph.sampling.samplers import SAMPLERS, TAKE_KARRAS
 from sdgraph.sampling.schedule import Schedule
-from sdgraph.sampling.solvers import solver_rows
 from tests import oracle, reference
 
 
@@ -49,9 +48,9 @@ def test_every_step_count_works_with_every_sampler(pipe, steps, whole):
     schedule = Schedule(alphas_cumprod(pipe._model.spec), whole)
     for sampler in set(SAMPLERS) - ({"lms"} if steps > 200 else set()):
         for karras in {False, sampler in TAKE_KARRAS}:
-            grid = schedule.grid(sampler, steps, karras)
+            grid = SAMPLERS[sampler].grid(schedule, steps, karras)
             assert (np.diff(grid.sigmas) < 0).all() and len(grid.timesteps) >= min(steps, 999)
-            rows = with_forecasts(solver_rows(sampler, grid, 0.0))
+            rows = with_forecasts(list(SAMPLERS[sampler].rows(grid, SAMPLERS[sampler].fixed_eta or 0.0)))
             assert np.isfinite([row.coefficients("v") for row in rows]).all()
             assert rows[-1].forecast is None
 

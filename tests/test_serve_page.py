@@ -29,7 +29,7 @@ def test_progress_cancel_gallery_download_and_fallbacks(tmp_path, monkeypatch):
         until(lambda: "step 1 of 9" in page.status, 60)
         page.click("#cancel")
         until(lambda: page.status == "Cancelled", 60)
-        assert not server.service.room.tickets()
+        assert not server.service.scheduler.tasks()
 
         server.studio.open.set()
         page.click("#generate")

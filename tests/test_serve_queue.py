@@ -24,7 +24,7 @@ def queue_up(server, pool, bodies):
     replies = []
     for body in bodies:
         replies.append(pool.submit(server.http.post, TXT2IMG, json={"width": 64, "height": 64, **body}))
-        until(lambda: len(server.service.room.tickets()) == len(replies) and server.studio.requests)
+        until(lambda: len(server.service.scheduler.tasks()) == len(replies) and server.studio.requests)
     return replies
 
 
@@ -35,7 +35,7 @@ def seeds(replies):
 def test_health_waits_for_the_warm_up_and_early_requests_are_kept(pool):
     with painted_server(shapes=[(64, 64, 1), (64, 64, 2)], held=True) as server:
         early = pool.submit(server.http.post, TXT2IMG, json={"seed": 3})
-        until(server.service.room.tickets)
+        until(server.service.scheduler.tasks)
         assert server.http.get("/health").status_code == 503
         server.studio.open.set()
         assert seeds([early]) == [3] and server.http.get("/health").json() == {"status": "ready"}
@@ -108,4 +108,4 @@ def test_a_client_that_hangs_up_frees_the_worker():
         with pytest.raises(httpx.ReadTimeout):
             server.http.post(TXT2IMG, json={}, timeout=httpx.Timeout(60, read=0.3))
         until(lambda: 'outcome="cancelled"} 1.0' in server.http.get("/metrics").text)
-        assert not server.service.room.tickets()
+        assert not server.service.scheduler.tasks()

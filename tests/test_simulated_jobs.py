@@ -131,7 +131,7 @@ def test_accelerate(checkpoint, double, dtype, monkeypatch):
 def test_eviction_frees_memory_and_spares_the_other_graphs(double, monkeypatch):
     silicon = doubles.simulate(double, monkeypatch).silicon
     plain, pipe = (sdgraph.load(device=d, precision="fp32", strict=True, use_graph=d != "cpu") for d in ("cpu", "auto"))
-    pipe.runner._slots._limit, used = 4, []
+    pipe.runner._dispatcher.programs._limit, used = 4, []
     for size in (64, 128, 64, 128):
         options = {"steps": 2, "height": size, "width": size}
         reference.assert_same_pictures(pipe(**options), plain(**options))

@@ -5,7 +5,7 @@ import gc
 import pytest
 
 import sdgraph
-from sdgraph.host.memory_plan import Thrift
+from sdgraph.host.memory_plan import MemoryPlan
 from tests import doubles, reference
 
 pytestmark = [pytest.mark.simulated, pytest.mark.parametrize("double", ["cuda", "hpu", "hpu-eager"])]
@@ -15,10 +15,10 @@ def load(**options):
     return sdgraph.load(precision="fp32", **options)
 
 
-def peak_of(silicon, thrift, request):
+def peak_of(silicon, plan, request):
     """What the request needs without graphs, under this plan."""
     pipe = load(use_graph=False)
-    pipe._economise(thrift)
+    pipe._follow(plan)
     gc.collect()
     silicon.peak = silicon.used
     pictures = pipe(**request)
@@ -35,7 +35,7 @@ def remedies(pipe):
 
 def squeeze(silicon, request, without, helped):
     """Run with graphs on a card between the two plans' needs, and return the remedies that it took."""
-    (more, _), (less, wanted) = (peak_of(silicon, thrift, request) for thrift in (without, helped))
+    (more, _), (less, wanted) = (peak_of(silicon, plan, request) for plan in (without, helped))
     assert less < 0.97 * more
     silicon.capacity = (less + more) // 2
     pipe = load()
@@ -52,7 +52,7 @@ def test_dropping_graphs_and_packed_weights_gives_their_memory_back(double, monk
     wanted = pipe(steps=2)
     weights = sum(t.nbytes for module, _ in pipe._stages._modules.values() for t in module.parameters() if not t.is_cpu)
     before, packed = silicon.used, pipe.runner.report()["packed_bytes"]
-    pipe._economise(Thrift(packs_weights=False))
+    pipe._follow(MemoryPlan(packs_weights=False))
     gc.collect()
     assert silicon.used <= min(before - packed, weights) and packed > 0 == pipe.runner.report()["packed_bytes"]
     reference.assert_same_pictures(pipe(steps=2), wanted)
@@ -61,31 +61,34 @@ def test_dropping_graphs_and_packed_weights_gives_their_memory_back(double, monk
 def test_splitting_the_batch(double, monkeypatch):
     silicon = doubles.simulate(double, monkeypatch).silicon
     request = {"steps": 1, "n_samples": 32, "height": 64, "width": 64}
-    assert squeeze(silicon, request, Thrift(), Thrift(batch_limit=16)) == ["dropping", "splitting"]
+    assert squeeze(silicon, request, MemoryPlan(), MemoryPlan(batch_limit=16)) == ["dropping", "splitting"]
 
 
 def test_slicing_attention(double, monkeypatch):
     card = doubles.simulate(double, monkeypatch)
     request = {"steps": 1, "height": 512, "width": 512}
     if double == "cuda":
-        assert squeeze(card.silicon, request, Thrift(), Thrift(slices_attention=True)) == ["dropping", "slicing"]
+        assert squeeze(card.silicon, request, MemoryPlan(), MemoryPlan(slices_attention=True)) == [
+            "dropping",
+            "slicing",
+        ]
         return
     # Fused attention holds no scores, so slicing must only do no harm.
-    (_, wanted), (_, sliced) = (peak_of(card.silicon, Thrift(slices_attention=on), request) for on in (False, True))
+    (_, wanted), (_, sliced) = (peak_of(card.silicon, MemoryPlan(slices_attention=on), request) for on in (False, True))
     reference.assert_same_pictures(sliced, wanted)
     assert not card.count("math attention")
 
 
 def test_moving_idle_stages_off_the_device(double, monkeypatch):
     silicon = doubles.simulate(double, monkeypatch).silicon
-    assert squeeze(silicon, {"steps": 2}, Thrift(), Thrift(offloads=True)) == ["dropping", "slicing", "moving"]
+    assert squeeze(silicon, {"steps": 2}, MemoryPlan(), MemoryPlan(offloads=True)) == ["dropping", "slicing", "moving"]
 
 
 def test_offloaded_stages_keep_their_graphs_rung_and_leave_nothing_behind(double, monkeypatch):
     silicon = doubles.simulate(double, monkeypatch).silicon
     pipe = load(strict=True)
     wanted, top = pipe(steps=2), pipe.runner.report()["stages"][0]["backend"]
-    pipe._economise(Thrift(offloads=True))
+    pipe._follow(MemoryPlan(offloads=True))
     assert silicon.used == 0
     reference.assert_same_pictures(pipe(steps=2), wanted, 0, 0)
     assert pipe._model.unet.device.type == "cpu" and pipe._model.vae.device == silicon.device
@@ -96,5 +99,5 @@ def test_tiling_the_vae(double, monkeypatch):
     silicon = doubles.simulate(double, monkeypatch).silicon
     frugal = {"slices_attention": True, "offloads": True}
     request = {"steps": 1, "height": 384, "width": 384}
-    taken = squeeze(silicon, request, Thrift(**frugal), Thrift(**frugal, tiles_vae=True))
+    taken = squeeze(silicon, request, MemoryPlan(**frugal), MemoryPlan(**frugal, tiles_vae=True))
     assert taken == ["dropping", "slicing", "moving", "tiling"]

@@ -108,6 +108,21 @@ def test_library_users_can_opt_in(undisturbed):
     assert_gone(worker)
 
 
+def test_a_reply_goes_only_to_its_own_call(undisturbed):
+    with sdgraph.load(device="cpu", supervised=True) as pipe:
+        worker = pipe._worker.pid
+        for error, step in ((sdgraph.InputError, 0), (KeyError, 1), (sdgraph.SdgraphError, 2)):
+
+            def fail(done, total, error=error, step=step):
+                if done == step:
+                    raise error("from the callback")
+
+            with pytest.raises(error, match="from the callback"):
+                pipe("a blue square", steps=2, seed=7, progress=fail)
+            reference.assert_same_pictures(pipe(steps=40), undisturbed[:1], 0, 0)
+        assert pipe._worker.pid == worker
+
+
 @pytest.fixture
 def memory_cgroup():
     """A new memory cgroup below this process's own."""

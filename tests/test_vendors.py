@@ -82,7 +82,7 @@ def first_call(backend, dtype=torch.float32):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 def test_one_cached_iree_binary_serves_other_weights(dtype, empty_cache, monkeypatch):
     (built,) = first_call("iree", dtype)["stages"]
-    monkeypatch.setattr("sdgraph.runtime.backends.iree.IreeBackend._compile", None)
+    monkeypatch.setattr("sdgraph.runtime.targets.cpu.iree.IreeBackend._compile", None)
     (loaded,) = first_call("iree", dtype)["stages"]
     assert (loaded["backend"], loaded["dispatches"]) == ("iree", built["dispatches"])
     assert loaded["binary_bytes"] < 512 * 512 * dtype.itemsize / 4

@@ -12,8 +12,7 @@ from sdgraph._errors import InputError
 from sdgraph.formats.locate import fetch, locate
 from sdgraph.formats.spec import Defaults, ModelSpec
 from sdgraph.formats.weight_files import sniff
-from sdgraph.runtime.targets.backend_names import check_name
-from sdgraph.runtime.targets.platforms import parse_device
+from sdgraph.runtime.targets.platforms import check_backend_name, parse_device
 
 PRECISIONS = ("auto", "full", "autocast", "fp32", "fp16", "bf16")
 
@@ -41,7 +40,7 @@ class ModelOptions:
             parse_device(device or "auto")
         if self.solver_device not in (None, "cpu", self.device):
             raise InputError("--solver_device must be cpu, or the same as --device")
-        check_name(self.backend)
+        check_backend_name(self.backend)
         if self.precision not in PRECISIONS:
             raise InputError(f"unknown precision {self.precision!r}; choose from {', '.join(PRECISIONS)}")
         if self.clip_skip is not None and self.clip_skip < 1:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import numbers
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,21 +11,15 @@ from PIL import Image
 from sdgraph._errors import InputError
 from sdgraph.sampling.samplers import SAMPLERS, TAKE_KARRAS
 
-from .input_pictures import working_size
+from .fields import check_range, declarations, declare
+from .input_pictures import open_mask, open_picture, working_size
 from .options import ModelInfo
 
 LARGEST_SIDE = 4096
 MOST_STEPS = 1000
 LARGEST_BATCH = 64
 LONGEST_PROMPT = 10_000
-PROMPT_SYNTAXES = ("plain", "a1111")
 SEED_MODES = ("image", "stream")
-
-
-def check_range(name: str, value: Any, low: float, high: float, whole: bool = True) -> None:
-    is_number = isinstance(value, numbers.Integral if whole else numbers.Real) and not isinstance(value, bool)
-    if not (is_number and low <= value <= high):
-        raise InputError(f"{name} must be a {'whole ' * whole}number from {low:,} to {high:,}, not {value!r}")
 
 
 @dataclass(frozen=True)
@@ -53,39 +46,64 @@ class Item:
 class Settings:
     """What the pictures of one batch share. None takes the model's default."""
 
-    steps: int = 50
-    sampler: str | None = None
-    karras: bool = False
-    eta: float = 0.0
-    height: int | None = None
-    width: int | None = None
-    fast: bool = False
-    prompt_syntax: str = "plain"
-    init_image: Image.Image | None = None  # RGB
-    mask: Image.Image | None = None  # greyscale; white is repainted
-    strength: float | None = None
-    original_size: tuple[int, int] | None = None  # SDXL's conditioning, height first
-    crop_top_left: tuple[int, int] = (0, 0)
-    target_size: tuple[int, int] | None = None
+    steps: int = declare(
+        50, "the step count", "--steps", "--ddim_steps", help="Sampling steps.", kind=int, limits=(1, MOST_STEPS)
+    )
+    sampler: str | None = declare(
+        None, "sampler", "--sampler", help="[default: ddim; SDXL euler]", choices=tuple(SAMPLERS)
+    )
+    karras: bool = declare(False, "karras", "--karras", help="Use the Karras noise levels.", kind=bool)
+    eta: float = declare(
+        0.0, "eta", "--ddim_eta", help="Noise added by DDIM at each step.", kind=float, limits=(0, 1), png="Eta DDIM"
+    )
+    height: int | None = declare(
+        None, "the height", "--H", kind=int, limits=(1, LARGEST_SIDE),
+        help="Height in pixels.  [default: 512; SDXL 1024; or the input's]",
+    )  # fmt: skip
+    width: int | None = declare(None, "the width", "--W", help="Width in pixels.", kind=int, limits=(1, LARGEST_SIDE))
+    fast: bool = declare(
+        False, "fast", "--fast", kind=bool, png="Fast",
+        help="Skip most UNet calls and extrapolate. Changes the picture a little.",
+    )  # fmt: skip
+    prompt_syntax: str = declare(
+        "plain", "prompt syntax", "--prompt_syntax", choices=("plain", "a1111"),
+        help="a1111 adds (word:1.2) weights, <lora:name:0.8>, and prompts past 75 tokens.",
+    )  # fmt: skip
+    init_image: Image.Image | None = declare(
+        None, "a picture", "--init-img", "--init_img", open=open_picture, needs_picture=True,
+        help="The picture to start from.",
+    )  # fmt: skip
+    mask: Image.Image | None = declare(
+        None, "a mask", "--mask", open=open_mask, needs_picture=True,
+        help="Inpaint: repaint where this picture is white.",
+    )  # fmt: skip
+    strength: float | None = declare(
+        None, "the strength", "--strength", kind=float, limits=(0, 1), needs_picture=True, png="Denoising strength",
+        help="0 keeps the picture, 1 forgets it.  [default: 0.8; with --mask 1]",
+    )  # fmt: skip
+    original_size: tuple[int, int] | None = declare(None)  # SDXL's conditioning, height first
+    crop_top_left: tuple[int, int] = declare((0, 0))
+    target_size: tuple[int, int] | None = declare(None)
 
     def __post_init__(self) -> None:
-        check_range("the step count", self.steps, 1, MOST_STEPS)
-        check_range("eta", self.eta, 0, 1, whole=False)
-        for name, side in (("the height", self.height), ("the width", self.width)):
-            if side is not None:
-                check_range(name, side, 1, LARGEST_SIDE)
-        if self.strength is not None:
-            check_range("the strength", self.strength, 0, 1, whole=False)
-        if self.sampler is not None and self.sampler not in SAMPLERS:
-            raise InputError(f"unknown sampler {self.sampler!r}; choose from {', '.join(SAMPLERS)}")
-        if self.karras and self.sampler not in (None, *TAKE_KARRAS):
+        for field, declared in declarations(self):
+            if (value := getattr(self, field.name)) is not field.default:
+                declared.check(value)
+                if declared.needs_picture and self.init_image is None:
+                    raise InputError(f"{declared.noun} needs an input picture")
+        sampler = SAMPLERS.get(str(self.sampler))
+        if sampler and self.karras and sampler.own_grid:
             raise InputError(f"--karras needs --sampler {', '.join(TAKE_KARRAS)}; {self.sampler} has its own grid")
-        if self.eta and self.sampler not in (None, "ddim"):
+        if sampler and self.eta and not sampler.takes_eta:
             raise InputError(f"--ddim_eta is for the ddim sampler, not {self.sampler}; euler_a also adds noise")
-        if self.prompt_syntax not in PROMPT_SYNTAXES:
-            raise InputError(f"unknown prompt syntax {self.prompt_syntax!r}; choose plain or a1111")
-        if self.init_image is None and (self.mask is not None or self.strength is not None):
-            raise InputError("a mask or a strength needs an input picture")
+
+    @classmethod
+    def given(cls, **values: Any) -> Settings:
+        """From values as a user gives them: a picture may be a file's name."""
+        for field, declared in declarations(cls):
+            if declared.open and values.get(field.name) is not None:
+                values[field.name] = declared.open(values[field.name])
+        return cls(**values)
 
     def resolved(self, info: ModelInfo) -> Settings:
         """Fill in the model's defaults, and refuse a size that it can't take."""

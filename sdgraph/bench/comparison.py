@@ -30,10 +30,10 @@ def build_seeded(name: str, path: Path) -> str:
 
 def backends_of(device: str) -> list[str]:
     """Eager, the device's own best, and Inductor where it runs."""
-    from sdgraph.runtime.dispatch.runner import GraphRunner
+    from sdgraph.runtime.dispatch.runner import GraphRunner, dispatcher_of
 
-    opened = GraphRunner(device)._device
-    return ["eager", opened.rungs[0], *(["compile"] if opened.kind in ("cpu", "cuda", "xpu") else [])]
+    opened = dispatcher_of(GraphRunner(device)).device
+    return ["eager", opened.rungs[0], *(["compile"] if opened.runs_inductor else [])]
 
 
 def compare(options: ModelOptions, backends: list[str], work: Workload) -> Results:

@@ -13,6 +13,7 @@ from typing import Any
 from sdgraph.api.options import ModelOptions
 from sdgraph.host.disk_cache import DiskCache
 from sdgraph.host.logs import log_to_stderr
+from sdgraph.reporting.events import Event, StageEntered
 
 _NOT_ARTIFACTS = ("verdict", "speed", "kernels", "vendor", "hash")
 
@@ -32,6 +33,10 @@ class _Stopwatch:
     def __init__(self) -> None:
         self.seconds, self._stage, self._since = Counter[str](), "", time.perf_counter()
 
+    def hear(self, event: Event) -> None:
+        if isinstance(event, StageEntered):
+            self.enter(event.stage)
+
     def enter(self, stage: str) -> None:
         now = time.perf_counter()
         self.seconds[self._stage] += now - self._since  # type: ignore[assignment]
@@ -43,19 +48,19 @@ def measure(options: ModelOptions, work: Workload) -> dict[str, Any]:
     log_to_stderr()
     with tempfile.TemporaryDirectory(prefix="sdgraph-bench-") as cache:
         os.environ["SDGRAPH_CACHE_DIR"] = cache
-        from sdgraph.runtime.dispatch.runner import GraphRunner
+        from sdgraph.runtime.dispatch.runner import GraphRunner, dispatcher_of
 
         runner = GraphRunner(options.device, options.backend, options.strict)
         from sdgraph.pipeline.pipeline import Pipeline
 
-        pipe = Pipeline(options, runner)
+        pipe, dispatcher = Pipeline(options, runner), dispatcher_of(runner)
         shape: dict[str, Any] = {"width": work.width, "height": work.height, "n_samples": work.batch}
         pipe(steps=1, **shape)
         runs = []
         for _ in range(work.repeats):
             watch = _Stopwatch()
-            pipe._stages.on_enter = watch.enter
-            pictures = pipe(steps=work.steps, **shape)
+            with dispatcher.events.listening(watch.hear):
+                pictures = pipe(steps=work.steps, **shape)
             watch.enter("")
             runs.append(watch.seconds)
         report, entries = runner.report(), DiskCache().entries()
@@ -74,13 +79,13 @@ def measure(options: ModelOptions, work: Workload) -> dict[str, Any]:
         }
     return {
         "backend": options.backend,
-        "device": runner._device.description,
+        "device": dispatcher.device.description,
         "dtype": str(pipe._model.unet.dtype).removeprefix("torch."),
         "shape": "{}x{}x{}".format(*pictures[0].size, work.batch),
         "steps": work.steps,
         "image_seconds": statistics.median(run.total() for run in runs) / work.batch,
         "capture_seconds": sum(stage["capture_seconds"] for stage in stages.values()),
-        "peak_memory_bytes": runner._device.peak_memory(),
+        "peak_memory_bytes": dispatcher.device.peak_memory(),
         "stages": stages,
         "fallbacks": report["fallbacks"],
     }

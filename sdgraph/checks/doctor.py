@@ -13,25 +13,13 @@ from pathlib import Path
 
 import psutil
 
-from sdgraph.diagnosis import hardware, versions
 from sdgraph.diagnosis.finding import Finding, problem
 from sdgraph.diagnosis.matcher import diagnose_error
+from sdgraph.runtime.targets.platforms import PLATFORMS, candidates
 from sdgraph.workers.preflight import cheap_checks
 
 from .toolchain import check_compiler
 
-BACKENDS = {
-    "cpu": ("eager", "fx", "compile"),
-    "lazy": ("lazy",),
-    "cuda": ("cuda", "compile"),
-    "xpu": ("xpu",),
-    "mps": ("fx",),
-    "hpu": ("hpu",),
-    "xla": ("xla",),
-    "tt": ("tt",),
-}
-# These read their settings when torch is imported, so each needs a process of its own.
-_PLUGINS = {"hpu": "habana_frameworks", "xla": "torch_xla", "tt": "pjrt_plugin_tt"}
 _LIBRARY_STEPS = ["import transformers", "import diffusers", "import open_clip"]
 # The child sees the parent's libraries, and not whatever lies in the current folder.
 _START = (
@@ -62,17 +50,19 @@ def _plan(device: str, full: bool) -> list[tuple[str, list[str]]]:
     if device != "auto":
         groups = [[device]]
     else:
-        gpu = {"cuda": ["cuda"], "rocm": ["cuda"], "xpu": ["xpu"]}.get(versions.torch_flavour() or "", [])
-        plugins = [kind for kind, module in _PLUGINS.items() if hardware.installed(module)]
-        groups = [["cpu", "lazy", *gpu, *(["mps"] if sys.platform == "darwin" else [])], *([kind] for kind in plugins)]
+        likely = [platform for platform in PLATFORMS.values() if platform.is_likely()]
+        # A plug-in reads its settings when torch is imported, so each needs a process of its own.
+        groups = [[p.kind for p in likely if not p.package], *([p.kind] for p in likely if p.package)]
     plan = [("cpu", ["import torch", *_LIBRARY_STEPS])]
     for group in groups:
         steps = ["import torch"]
         for name in group:
-            kind = name.partition(":")[0]
-            if kind in ("cuda", "xpu", "mps"):
+            (platform,) = candidates(name)
+            if platform.doctor_check:
                 steps.append(f"device {name}")
-            steps += [f"capture {name} {backend}" for backend in BACKENDS[kind] if full or backend != "compile"]
+            steps += [
+                f"capture {name} {backend}" for backend in platform.doctor_backends if full or backend != "compile"
+            ]
         plan.append((group[0], steps))
     return plan
 
@@ -127,7 +117,7 @@ class _Child:
         step, *rest = self._steps
         action, subject, *_ = step.split()
         if status is None:
-            kind = "unknown" if action == "import" or subject in ("cpu", "lazy") else "device_hang"
+            kind = "unknown" if action == "import" or not candidates(subject)[0].is_accelerator else "device_hang"
             fix = "If the machine is only slow or busy, raise --timeout." if kind == "unknown" else None
             self.findings.append(problem(step, "fail", f"no answer within {self._timeout:g} s", kind, fix))
         else:

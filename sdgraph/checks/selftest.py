@@ -10,12 +10,12 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from sdgraph import __version__
+from sdgraph._version import __version__
 from sdgraph.diagnosis.matcher import diagnose_error
 from sdgraph.diagnosis.versions import library_versions
 from sdgraph.host.paths import bundled
 from sdgraph.reporting.report import summarise
-from sdgraph.runtime.dispatch.runner import GraphRunner
+from sdgraph.runtime.dispatch.runner import GraphRunner, dispatcher_of
 from sdgraph.workers.library import load
 
 from .conformance import CHECKS, ConformanceError, run_check
@@ -28,10 +28,11 @@ _REQUESTS = ({"seed": 1, "steps": 8}, {"seed": 2, "steps": 6, "scale": 3.0, "sam
 def run_selftest(device: str, backend: str, write: Callable[[str], None]) -> bool:
     """Return whether all passed. Each line is written as soon as it is known, in case the next check crashes."""
     runner = GraphRunner(device, backend)
+    dispatcher = dispatcher_of(runner)
     libraries = ", ".join(f"{name} {version}" for name, version in library_versions().items())
     write(f"### sdgraph {__version__} selftest: --device {device} --backend {backend}\n")
-    write(f"- Device: {runner._device.description}")
-    write(f"- Ladder: {', '.join(runner._rungs('', runner._device))}")
+    write(f"- Device: {dispatcher.device.description}")
+    write(f"- Ladder: {', '.join(dispatcher.rungs('', dispatcher.device))}")
     write(f"- Software: Python {platform.python_version()} on {platform.platform()}; {libraries}")
     for entry in runner.report()["fallbacks"]:
         write(f"\nFAILED: {entry['from']} can't compute at all. {entry['error']}\nFix: {entry['fix']}")
@@ -40,9 +41,9 @@ def run_selftest(device: str, backend: str, write: Callable[[str], None]) -> boo
         check.__name__.replace("_", " "): functools.partial(run_check, check, device, backend) for check in CHECKS
     }
     steps["demo model"] = functools.partial(_demo_model, device, backend)
-    steps["eps model"] = functools.partial(_eps_model, device, backend, runner._device.half_dtype)
+    steps["eps model"] = functools.partial(_eps_model, device, backend, dispatcher.device.half_dtype)
     write("\n| Check | Result | Seconds | Detail |\n|---|---|---|---|")
-    passed = sum(_report(name, step, runner._device.kind, write) for name, step in steps.items())
+    passed = sum(_report(name, step, dispatcher.device.kind, write) for name, step in steps.items())
     write(f"\n{passed} of {len(steps)} checks passed.")
     return passed == len(steps)
 
@@ -66,7 +67,7 @@ def _demo_model(device: str, backend: str) -> str:
     for request in _REQUESTS:
         actual, wanted = (np.asarray(pipe("a red circle", **request)[0], dtype=float) for pipe in (tested, truth))
         differences.append(np.abs(actual - wanted).mean())
-    stages, dtype = tested.runner.report()["stages"], tested.runner._device.default_dtype
+    stages, dtype = tested.runner.report()["stages"], dispatcher_of(tested.runner).device.default_dtype
     detail = f"{max(differences):.2f} levels from the CPU's picture in {str(dtype).removeprefix('torch.')}; "
     detail += ", ".join(f"{s['stage']} on {s['backend']} ({s['replays']} replays)" for s in stages)
     if max(differences) > _MOST_LEVELS[dtype]:

@@ -35,7 +35,7 @@ def bench(**flags: Any) -> None:
     from sdgraph.bench import comparison, golden
     from sdgraph.bench.measure import Workload
     from sdgraph.host.logs import log_to_stderr
-    from sdgraph.runtime.targets.backend_names import check_name
+    from sdgraph.runtime.targets.platforms import check_backend_name
 
     log_to_stderr(flags["debug"])
     work = Workload(flags["width"], flags["height"], flags["n_samples"], flags["steps"], flags["repeats"])
@@ -48,7 +48,7 @@ def bench(**flags: Any) -> None:
     chosen = flags["backends"] or ("" if flags["backend"] == "auto" else f"eager,{flags['backend']}")
     backends = [name.strip() for name in chosen.split(",") if name.strip()]
     for name in backends:
-        check_name(name)
+        check_backend_name(name)
     with tempfile.TemporaryDirectory(prefix="sdgraph-seeded-") as folder:
         if flags["seeded"]:
             path = Path(folder, f"seeded-{flags['seeded']}.safetensors")

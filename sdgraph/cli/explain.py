@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import dataclasses
 import json
 import sys
@@ -11,6 +10,7 @@ from typing import BinaryIO
 import click
 
 from sdgraph._errors import InputError
+from sdgraph.host.text import decode
 
 _END_BYTES = 16 * 2**20
 
@@ -26,7 +26,7 @@ def explain(file: str, as_json: bool) -> None:
         click.echo("Paste the log, then press Ctrl-D.", err=True)
     try:
         with click.open_file(file, "rb") as stream:
-            text = _decode(_both_ends(stream))  # type: ignore[arg-type]
+            text = decode(_both_ends(stream)).replace("\0", "")  # type: ignore[arg-type]
     except OSError as error:
         raise InputError(f"cannot read {file!r}: {error.strerror}; give a log file, or pipe the text in") from error
     causes = diagnose(text)
@@ -45,9 +45,3 @@ def _both_ends(stream: BinaryIO) -> bytes:
     while len(head) == _END_BYTES and (block := stream.read(_END_BYTES)):
         previous, last = last, block
     return head + previous + last
-
-
-def _decode(data: bytes) -> str:
-    # PowerShell redirects output as UTF-16. The patterns are ASCII, so any other encoding can be read as UTF-8.
-    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return data.decode("utf-16" if utf16 else "utf-8-sig", errors="replace").replace("\0", "")

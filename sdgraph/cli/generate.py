@@ -6,36 +6,44 @@ from typing import Any
 
 import click
 
-from sdgraph.sampling.samplers import SAMPLERS
+from sdgraph.api.fields import Declaration, declarations
+from sdgraph.api.request import Settings
 
 from .flags import Decorator, model_flags, supervision_flags, switch, together
 
 _COUNT = click.IntRange(min=1)
 
 
-def _picture_flags(outdir: str, n_samples: int, n_iter: int) -> Decorator:
+def _setting_flag(default: Any, declared: Declaration) -> Decorator:
+    names = (*declared.flags, declared.flag_name)
+    if declared.kind is bool:
+        return switch(*names, help=declared.help)
+    kind = click.Choice(declared.choices) if declared.choices else declared.kind
+    return click.option(
+        *names, type=kind, default=default, help=declared.help, metavar="FILE" if declared.open else None
+    )
+
+
+def _picture_flags(outdir: str, n_samples: int, n_iter: int, takes_picture: bool) -> Decorator:
+    settings = [
+        _setting_flag(field.default, declared)
+        for field, declared in declarations(Settings)
+        if declared.flags and (takes_picture or not declared.needs_picture)
+    ]
     return together(
         click.option("--prompt", help="What to draw.  [default: the model's]"),
         click.option("--negative_prompt", default="", help="What to steer away from."),
         click.option("--from-file", "--from_file", "from_file", help="Read prompts from this file, one on each line."),
         click.option("--repeat", type=_COUNT, default=1, help="Pictures for each line of --from-file."),
-        click.option("--prompt_syntax", type=click.Choice(["plain", "a1111"]), default="plain", help="a1111 adds "
-                     "(word:1.2) weights, <lora:name:0.8>, and prompts past 75 tokens."),
         click.option("--outdir", default=outdir, help="Where samples/ and the grids go."),
-        click.option("--H", "H", type=int, help="Height in pixels.  [default: 512; SDXL 1024; or the input's]"),
-        click.option("--W", "W", type=int, help="Width in pixels."),
         click.option("--n_samples", type=_COUNT, default=n_samples, help="The batch size."),
         click.option("--n_iter", type=_COUNT, default=n_iter, help="How many batches, or passes over --from-file."),
         click.option("--n_rows", type=click.IntRange(min=0), default=0, help="Pictures in a grid row; 0: one batch."),
-        click.option("--steps", "--ddim_steps", "steps", default=50, help="Sampling steps."),
+        *settings,
         click.option("--scale", type=float, help="Guidance scale.  [default: 9; SDXL 5]"),
-        click.option("--sampler", type=click.Choice(list(SAMPLERS)), help="[default: ddim; SDXL euler]"),
         switch("--plms", help="The same as --sampler plms."),
         switch("--dpm", "--dpm_solver", "dpm", help="The same as --sampler dpm."),
         click.option("--k_sampler", type=click.Choice(["dpmpp_2m"]), help="The same as --sampler."),
-        switch("--karras", help="Use the Karras noise levels."),
-        click.option("--ddim_eta", default=0.0, help="Noise added by DDIM at each step."),
-        switch("--fast", help="Skip most UNet calls and extrapolate. Changes the picture a little."),
         click.option("--seed", default=42, help="Picture i of the run gets this plus i."),
         click.option("--seed_mode", type=click.Choice(["image", "stream"]), default="image", help="stream draws "
                      "whole batches from one generator."),
@@ -57,7 +65,7 @@ def _picture_flags(outdir: str, n_samples: int, n_iter: int) -> Decorator:
 
 
 @click.command()
-@_picture_flags("outputs/txt2img-samples", n_samples=3, n_iter=3)
+@_picture_flags("outputs/txt2img-samples", n_samples=3, n_iter=3, takes_picture=False)
 def txt2img(**flags: Any) -> None:
     """Draw pictures from a prompt."""
     from .generation import generate
@@ -66,10 +74,7 @@ def txt2img(**flags: Any) -> None:
 
 
 @click.command()
-@click.option("--init-img", "--init_img", "init_img", metavar="FILE", help="The picture to start from.")
-@click.option("--mask", metavar="FILE", help="Inpaint: repaint where this picture is white.")
-@click.option("--strength", type=float, help="0 keeps the picture, 1 forgets it.  [default: 0.8; with --mask 1]")
-@_picture_flags("outputs/img2img-samples", n_samples=1, n_iter=1)
+@_picture_flags("outputs/img2img-samples", n_samples=1, n_iter=1, takes_picture=True)
 def img2img(**flags: Any) -> None:
     """Redraw a picture, or part of one."""
     from .generation import generate

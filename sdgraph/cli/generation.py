@@ -11,19 +11,19 @@ from pathlib import Path
 from typing import Any
 
 from sdgraph._errors import InputError
-from sdgraph.api.input_pictures import open_mask, open_picture
+from sdgraph.api.fields import declarations
 from sdgraph.api.options import ModelInfo, ModelOptions
 from sdgraph.api.request import Item, Settings
 from sdgraph.formats.locate import locate
 from sdgraph.formats.model_hash import ModelHash
 from sdgraph.host.files import write_over
 from sdgraph.host.logs import log_to_stderr
-from sdgraph.host.text import mend_encoding
+from sdgraph.host.text import decode
 from sdgraph.jobs.dispatch import Dispatch
 from sdgraph.jobs.job import Job
 from sdgraph.jobs.outputs import Outputs
 from sdgraph.jobs.record import Record, RunFolder
-from sdgraph.workers.pool import hire
+from sdgraph.workers.pool import make_workers
 
 from .flags import Flags, model_options, supervision
 from .resume import flags_to_record, run_to_resume
@@ -49,7 +49,7 @@ def generate(command: str, flags: Flags) -> None:
             return
         job, limits, options = _job(command, flags), supervision(flags), model_options(flags)
         _check_against_yaml(job, options)
-        workers = hire(options, limits, folder.outdir, flags["devices"], flags["ray"])
+        workers = make_workers(options, limits, folder.outdir, flags["devices"], flags["ray"])
         folder.open()
         _check_report_path(flags["report"])
         if record:
@@ -96,23 +96,15 @@ def _job(command: str, flags: Flags) -> Job:
         raise InputError(f"the flags name several samplers ({', '.join(sorted(samplers))}); choose one")
     if command == "img2img" and not flags["init_img"]:
         raise InputError("img2img needs a picture to start from; pass --init-img FILE")
-    settings = Settings(
-        steps=flags["steps"],
-        sampler=next(iter(samplers), None),
-        karras=flags["karras"],
-        eta=flags["ddim_eta"],
-        height=flags["H"],
-        width=flags["W"],
-        fast=flags["fast"],
-        prompt_syntax=flags["prompt_syntax"],
-        init_image=open_picture(flags["init_img"]) if flags.get("init_img") else None,
-        mask=open_mask(flags["mask"]) if flags.get("mask") else None,
-        strength=flags.get("strength"),
-    )
-    prompt = flags["prompt"] and mend_encoding(flags["prompt"])
+    values = {
+        field.name: flags[declared.flag_name]
+        for field, declared in declarations(Settings)
+        if declared.flags and flags.get(declared.flag_name) not in (None, "")
+    }
+    prompt, negative = (text and decode(os.fsencode(text)) for text in (flags["prompt"], flags["negative_prompt"]))
     return Job(
-        Item(prompt, flags["seed"], mend_encoding(flags["negative_prompt"]), flags["scale"]),
-        settings,
+        Item(prompt, flags["seed"], negative, flags["scale"]),
+        Settings.given(**values | {"sampler": next(iter(samplers), None)}),
         flags["n_samples"],
         flags["n_iter"],
         repeat=flags["repeat"],

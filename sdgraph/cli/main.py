@@ -11,8 +11,8 @@ from typing import NoReturn
 
 import click
 
-from sdgraph import __version__
 from sdgraph._errors import InputError, SdgraphError
+from sdgraph._version import __version__
 
 _COMMANDS = {
     "txt2img": "generate",

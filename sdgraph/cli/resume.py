@@ -9,6 +9,8 @@ import click
 from click.core import ParameterSource
 
 from sdgraph._errors import InputError
+from sdgraph.api.fields import declarations
+from sdgraph.api.request import Settings
 from sdgraph.jobs.record import Record, RunFolder
 
 from .flags import Flags, split_lora
@@ -21,7 +23,8 @@ _CHANGEABLE = (
     *("device", "devices", "ray", "text_device", "vae_device", "solver_device", "backend", "use_graph", "strict"),
     *("precision", "bf16", "softmax_flavor", "capture_timeout", "step_timeout", "laion400m", "torchscript", "ipex"),
 )
-_PATHS = ("ckpt", "config", "vae", "lora_dir", "from_file", "init_img", "mask")
+_PICTURES = [declared.flag_name for _, declared in declarations(Settings) if declared.open]
+_PATHS = ("ckpt", "config", "vae", "lora_dir", "from_file", *_PICTURES)
 
 
 def flags_to_record(flags: Flags) -> Flags:

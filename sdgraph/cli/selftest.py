@@ -5,7 +5,7 @@ from __future__ import annotations
 import click
 
 from sdgraph.runtime.targets import platforms
-from sdgraph.runtime.targets.backend_names import check_name
+from sdgraph.runtime.targets.platforms import check_backend_name
 
 
 @click.command()
@@ -13,7 +13,7 @@ from sdgraph.runtime.targets.backend_names import check_name
 @click.option("--backend", default="auto", show_default=True, help="The backend to test.")
 def selftest(device: str, backend: str) -> None:
     """Check a device and backend against the CPU, and print a report to paste into an issue."""
-    check_name(backend)
+    check_backend_name(backend)
     platforms.prepare(device, use_graph=backend != "eager", backend=backend)
     from sdgraph.checks.selftest import run_selftest
 

@@ -39,7 +39,7 @@ def serve(**flags: Any) -> None:
         raise InputError("the server needs more packages; install them with: pip install 'sdgraph[serve]'")
     from sdgraph.host.logs import log_to_stderr
     from sdgraph.serve.access import Access
-    from sdgraph.serve.model_store import Shelf
+    from sdgraph.serve.model_store import ModelStore
     from sdgraph.serve.server import run
     from sdgraph.serve.service import Service
     from sdgraph.workers.pool import local_cards
@@ -49,8 +49,8 @@ def serve(**flags: Any) -> None:
     limits = Limits(*(flags[f"max_{name}"] for name in ("queue", "side", "steps", "images", "body_mb")))
     shapes, timeouts = _shapes(flags["warm"], flags["batch_sizes"]), supervision(flags)
     options = model_options(flags | {"use_graph": True})
-    shelf = Shelf(options, flags["ckpt_dir"])
-    run(Service(shelf, local_cards(options, flags["devices"]), timeouts, shapes, limits), access, flags["port"])
+    store = ModelStore(options, flags["ckpt_dir"])
+    run(Service(store, local_cards(options, flags["devices"]), timeouts, shapes, limits), access, flags["port"])
 
 
 def _shapes(warm: str | None, batch_sizes: str) -> list[tuple[int, int, int]]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import logging
 import os
@@ -14,6 +13,7 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from sdgraph.host.files import write_new
 from sdgraph.host.paths import cache_dir
 
 from . import hardware, versions
@@ -69,7 +69,7 @@ def write_failure_report(
         places.insert(0, lambda: Path(folder))
     for place in places:
         try:
-            return _write_new(place(), text.encode(errors="backslashreplace"))
+            return _save_in(place(), text.encode(errors="backslashreplace"))
         except (OSError, RuntimeError, ValueError):
             _log.debug("could not write a failure report", exc_info=True)
     return None
@@ -107,22 +107,8 @@ def _section(title: str, body: str) -> str:
     return f"\n## {title}\n\n{fence}text\n{body.rstrip()}\n{fence}\n"
 
 
-def _write_new(folder: Path, content: bytes) -> Path:
+def _save_in(folder: Path, content: bytes) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     stem = time.strftime("sdgraph-failure-%Y%m%d-%H%M%S")
-    numbers = itertools.count(2)
-    path = folder / f"{stem}.md"
-    while True:
-        try:
-            file = path.open("xb")
-            break
-        except FileExistsError:
-            path = folder / f"{stem}-{next(numbers)}.md"
-    try:
-        with file:
-            file.write(content)
-    except OSError:
-        with contextlib.suppress(OSError):
-            path.unlink()  # A full disk leaves no half report.
-        raise
-    return path
+    suffixes = itertools.chain([""], (f"-{number}" for number in itertools.count(2)))
+    return write_new(content, (folder / f"{stem}{suffix}.md" for suffix in suffixes))

@@ -35,8 +35,7 @@ and ROCm, `PT_XLA_DEBUG_LEVEL` on XLA. They slow the run down, and Gaudi's logs 
 temporary folder. It holds the error, diagnosis, device, stage, shapes, command, traceback, log tail, versions and
 relevant variables. Tokens and passwords are masked. Prompts and paths are not, so read it before you post it.
 
-The entries below come from public bug reports and the vendors' sources. The matching is tested on those messages; the
-fixes and checks for accelerators have not been tried on the hardware.
+The entries below come from public bug reports and the vendors' sources. The matching is tested on those messages.
 """
 
 

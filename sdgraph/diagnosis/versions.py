@@ -31,11 +31,6 @@ def release_of(version: str) -> str:
     return ".".join(version.split(".")[:2])
 
 
-def is_intels_torch(version: str) -> bool:
-    """Whether it is the build that comes with Gaudi's software, the only one with a lazy mode."""
-    return version.partition("+")[2].startswith(("git", "hpu"))
-
-
 def conflicts(versions: dict[str, str]) -> list[str]:
     """Describe each requirement that one of these libraries has of another and that is not met."""
     found = [

@@ -15,7 +15,7 @@ from omegaconf.errors import OmegaConfBaseException
 from sdgraph._errors import InputError
 from sdgraph.host.text import read_lines
 
-LARGEST_YAML = 1 << 20
+_MOST_MEGABYTES = 1
 DEEPEST_NESTING = 32
 MOST_VALUES = 20_000
 _REFERENCE = re.compile(r"\$\{([\w.]+)\}")
@@ -23,12 +23,7 @@ _REQUIRED: Any = object()
 
 
 def read_yaml(path: Path) -> Section:
-    lines, size = [], 0
-    for line in read_lines(path, LARGEST_YAML):
-        lines.append(line)
-        size += len(line) + 1
-        if size > LARGEST_YAML:
-            raise InputError(f"{path} is larger than the limit of 1 MB for a yaml; is it the checkpoint?")
+    lines = read_lines(path, _MOST_MEGABYTES, "yaml")
     text = textwrap.dedent("\n".join(lines).replace("\xa0", " "))
     try:
         _check_size(text, path)

@@ -20,6 +20,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+from .files import write_over
 from .paths import cache_dir
 
 log = logging.getLogger("sdgraph")
@@ -80,11 +81,7 @@ class DiskCache:
         header = json.dumps({"format": FORMAT, "label": label, "sha256": _checksum(name, payload)})
         try:
             folder = self._private(_ENTRIES)
-            with tempfile.TemporaryDirectory(dir=folder, prefix=".partial-") as scratch:
-                partial = Path(scratch, name)
-                partial.touch(0o600)
-                partial.write_bytes(header.encode() + b"\n" + payload)
-                partial.replace(folder / name)
+            write_over(folder / name, header.encode() + b"\n" + payload, 0o600)
             self._trim(folder)
         except OSError as error:
             self._warn(error)
@@ -100,16 +97,13 @@ class DiskCache:
     def write_json(self, kind: str, key: str, data: Any, label: str) -> None:
         self.write(kind, key, json.dumps(data, separators=(",", ":")).encode(), label)
 
-    def vendor_path(self, name: str) -> Path:
-        return self.root / _VENDORS / name
-
-    @staticmethod
-    def is_vendor_folder(path: str) -> bool:
-        """Whether the path is a vendor's folder in this cache or in any other of ours."""
-        return Path(path).parent.name == _VENDORS
-
-    def vendor_folder(self, name: str) -> Path | None:
-        """Return a folder for a vendor's own cache, or None if there can't be one."""
+    def lend_folder(self, variable: str, name: str, suffix: str = "") -> None:
+        """Point a vendor's variable at a folder in this cache, unless the user has set it."""
+        present = os.environ.get(variable, "").removesuffix(suffix)
+        if present and Path(present).parent.name != _VENDORS:  # else it is ours, or our parent process's
+            return
+        if present == str(self.root / _VENDORS / name) and os.path.isdir(present):
+            return  # it may be in use, so it is not trimmed now
         try:
             folder = self._private(_VENDORS) / name
             if _usage(folder)[1] > _limit():  # its files depend on each other, so it goes whole
@@ -117,8 +111,9 @@ class DiskCache:
             folder.mkdir(exist_ok=True)
         except OSError as error:
             self._warn(error)
-            return None
-        return folder
+            os.environ.pop(variable, None)
+        else:
+            os.environ[variable] = f"{folder}{suffix}"
 
     def scratch_folder(self) -> tempfile.TemporaryDirectory[str]:
         """A private temporary folder, under the cache if possible: /tmp often forbids loading code."""

@@ -45,13 +45,15 @@ def _claim(source: Path, name: Path, descriptor: int | None) -> bool:
     return True
 
 
-def write_over(path: Path, text: str) -> None:
+def write_over(path: Path, content: str | bytes, mode: int = 0o666) -> None:
+    data = content.encode() if isinstance(content, str) else content
     if path.is_symlink() or (path.exists() and not path.is_file()):  # such as /dev/stdout
-        path.write_text(text, encoding="utf-8")
+        path.write_bytes(data)
         return
     partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
-        partial.write_text(text, encoding="utf-8")
+        partial.touch(mode)
+        partial.write_bytes(data)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import logging
-import sys
-
-from tqdm import tqdm
 
 
-class _AboveProgressBar(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
+class _Formatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
         level = f"{record.levelname.lower()}: " if record.levelno != logging.INFO else ""
-        tqdm.write(f"sdgraph: {level}{self.format(record)}", file=sys.stderr)
+        return f"sdgraph: {level}{super().format(record)}"
 
 
 def log_to_stderr(debug: bool = False) -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Formatter())
     log = logging.getLogger("sdgraph")
-    log.handlers, log.propagate = [_AboveProgressBar()], False
+    log.handlers, log.propagate = [handler], False
     log.setLevel(logging.DEBUG if debug else logging.INFO)

@@ -1,21 +1,20 @@
-"""The ways to need less memory, in the order that they are tried. It imports no torch."""
+"""The ways to need less memory, in the order that they are tried."""
 
 from __future__ import annotations
 
+import sys
 from dataclasses import dataclass, replace
-
-from sdgraph.api.request import LARGEST_BATCH
 
 
 @dataclass(frozen=True)
-class Thrift:
+class MemoryPlan:
     packs_weights: bool = True
-    batch_limit: int = LARGEST_BATCH
+    batch_limit: int = sys.maxsize
     slices_attention: bool = False
     offloads: bool = False
     tiles_vae: bool = False
 
-    def next(self, stage: str, batch: int, on_cpu: bool) -> tuple[Thrift, str] | None:
+    def next(self, stage: str, batch: int, on_host: bool) -> tuple[MemoryPlan, str] | None:
         """Return the next remedy that can help this stage, and what it does; None when there is no more."""
         batch, is_vae = min(batch, self.batch_limit), stage.startswith("vae")
         if stage == "loading":
@@ -26,7 +25,7 @@ class Thrift:
             return replace(self, batch_limit=(batch + 1) // 2), f"splitting the batch to {(batch + 1) // 2} at a time"
         if (is_vae or stage == "unet_step") and not self.slices_attention:
             return replace(self, slices_attention=True), "slicing attention"
-        if not on_cpu and not self.offloads:
+        if not on_host and not self.offloads:
             return replace(self, offloads=True), "moving idle stages off the device"
         if is_vae and not self.tiles_vae:
             return replace(self, tiles_vae=True), "tiling the VAE, which changes the picture slightly"

@@ -14,10 +14,15 @@ from sdgraph.host.text import read_lines
 
 MOST_PICTURES = 100_000_000
 GRID_PAGE = 64
+_MOST_PROMPT_MEGABYTES = 256
 
 
 def prompts_in(path: Path) -> Iterator[str]:
-    return filter(None, (line.strip() for line in read_lines(path, LONGEST_PROMPT)))
+    for number, line in enumerate(read_lines(path, _MOST_PROMPT_MEGABYTES, "prompt file"), 1):
+        if len(line) > LONGEST_PROMPT:
+            raise InputError(f"{path}, line {number}: longer than the limit of {LONGEST_PROMPT:,} characters")
+        if line.strip():
+            yield line.strip()
 
 
 @dataclass(frozen=True)
@@ -26,7 +31,7 @@ class Job:
     settings: Settings
     n_samples: int
     n_iter: int
-    prompt_file: Path | None = None
+    prompt_file: Path | None = None  # the run's own clean copy
     prompt_count: int = 0
     repeat: int = 1
     stream: bool = False
@@ -73,6 +78,7 @@ class Job:
         for _ in range(self.n_iter):
             if self.prompt_file is None:
                 yield from itertools.repeat(self.first.prompt, self.n_samples)
-            else:
-                for prompt in prompts_in(self.prompt_file):
-                    yield from itertools.repeat(prompt, self.repeat)
+                continue
+            with self.prompt_file.open(encoding="utf-8") as lines:
+                for line in lines:
+                    yield from itertools.repeat(line.rstrip("\n"), self.repeat)

@@ -9,7 +9,7 @@ from typing import Any
 
 from sdgraph._errors import InputError
 from sdgraph.runtime.core.stage import inside_stage
-from sdgraph.runtime.dispatch.runner import GraphRunner
+from sdgraph.runtime.dispatch.runner import GraphRunner, dispatcher_of
 
 log = logging.getLogger("sdgraph")
 
@@ -70,19 +70,20 @@ def _patch(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
 
 def _replayer(module: Any, name: str, runner: GraphRunner, follows_module: bool) -> Callable[..., Any]:
     original, wrapped = module.forward, dict[str, Any]()
+    dispatcher = dispatcher_of(runner)
 
     def release() -> None:
         while wrapped:
-            wrapped.popitem()[1]._drop_programs()
+            wrapped.popitem()[1].drop_programs()
 
     def forward(*args: Any, **kwargs: Any) -> Any:
         if inside_stage():
             return original(*args, **kwargs)
-        place = str(next(module.parameters()).device) if follows_module else runner._device.name
+        place = str(next(module.parameters()).device) if follows_module else dispatcher.device.name
         if place not in wrapped:  # the first call, or the first after `.to(device)`
             release()
-            device = runner._device if place == runner._device.name else runner._open(place)
-            wrapped[place] = runner._wrap(original, name, device=device, pack=not name.startswith("text_encoder"))
+            device = dispatcher.device if place == dispatcher.device.name else dispatcher.open(place)
+            wrapped[place] = dispatcher.wrap(original, name, device=device, pack=not name.startswith("text_encoder"))
         return wrapped[place](*args, **kwargs)
 
     vars(forward)[_MARK] = release

@@ -16,6 +16,8 @@ from sdgraph.api.request import Item, Settings
 from sdgraph.formats.spec import ModelSpec
 from sdgraph.models import tokenizer
 
+from .step import Conditioning
+
 log = logging.getLogger("sdgraph")
 
 Encode = Callable[[list[int]], tuple[list[Tensor], Any]]  # token ids to each encoder's context, and a pooled vector
@@ -33,24 +35,24 @@ def prompt_chunks(prompt: str, syntax: str) -> list[Chunk]:
     return [[(token, 1.0) for token in ids[:CHUNK_TOKENS]]]
 
 
-def condition(items: Sequence[Item], settings: Settings, spec: ModelSpec, encode: Encode) -> dict[str, Tensor]:
-    """Return the step's `context`, `scale` and `vector`, on the host."""
+def condition(items: Sequence[Item], settings: Settings, spec: ModelSpec, encode: Encode) -> Conditioning:
+    """Return the prompts' part of it, on the host."""
     guided = any(item.scale != 1 for item in items)
     embed = functools.cache(lambda prompt: _embed(prompt_chunks(prompt, settings.prompt_syntax), encode))
     pairs = [embed(item.prompt) for item in items]
-    held = {}
+    scale = vector = None
     if guided:
         # SDXL was trained with zeros for "no prompt".
         zeros = (torch.zeros_like(pairs[0][0]), torch.zeros_like(pairs[0][1])) if spec.family == "sdxl" else None
         pairs = [zeros if zeros and not item.negative_prompt else embed(item.negative_prompt) for item in items] + pairs
-        held["scale"] = torch.tensor([item.scale for item in items]).view(-1, 1, 1, 1)
+        scale = torch.tensor([item.scale for item in items]).view(-1, 1, 1, 1)
     # Attention over a repeated context gives the same result, so repeating evens out the lengths exactly.
     length = math.lcm(*(context.shape[1] for context, _ in pairs))
-    held["context"] = torch.cat([context.repeat(1, length // context.shape[1], 1) for context, _ in pairs])
+    context = torch.cat([context.repeat(1, length // context.shape[1], 1) for context, _ in pairs])
     if spec.unet.vector_dim:
         sizes = _embed_sizes(settings, spec.size_embedding_dim)
-        held["vector"] = torch.cat([torch.cat([pooled, sizes], 1) for _, pooled in pairs])
-    return held
+        vector = torch.cat([torch.cat([pooled, sizes], 1) for _, pooled in pairs])
+    return Conditioning(context, scale, vector)
 
 
 def _embed(chunks: list[Chunk], encode: Encode) -> tuple[Tensor, Any]:

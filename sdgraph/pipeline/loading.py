@@ -16,6 +16,7 @@ from sdgraph.models.loader import Dtypes, load_checkpoint, load_vae
 from sdgraph.models.model import Model
 from sdgraph.models.prediction import observed_prediction
 from sdgraph.runtime.core.device import Device
+from sdgraph.runtime.rungs import HOST
 
 log = logging.getLogger("sdgraph")
 
@@ -43,7 +44,7 @@ def load_model(options: ModelOptions, devices: dict[str, Device]) -> Model:
 
 def _dtype(options: ModelOptions, device: Device) -> torch.dtype:
     # The originals' `autocast` is for accelerators: a stage that was put on the CPU beside one stays float32.
-    if options.precision == "autocast" and (device.kind != "cpu" or options.device == "cpu"):
+    if options.precision == "autocast" and (not device.is_host or options.device == HOST):
         return device.half_dtype
     return _NAMED.get(options.precision, device.default_dtype)
 

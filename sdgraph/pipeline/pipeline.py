@@ -8,7 +8,7 @@ import logging
 import re
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -22,32 +22,35 @@ from sdgraph.api.options import ModelInfo, ModelOptions, checked_loras
 from sdgraph.api.prompt_syntax import lora_tags
 from sdgraph.api.request import Request
 from sdgraph.diagnosis.matcher import cause_of, diagnose_error, is_out_of_memory
-from sdgraph.host.memory_plan import Thrift
+from sdgraph.host.memory_plan import MemoryPlan
 from sdgraph.models.lora import Loras
+from sdgraph.reporting.events import PlanChanged, Progress, following_steps
 from sdgraph.reporting.report import fallback_entry, summarise
-from sdgraph.runtime.dispatch.runner import GraphRunner
+from sdgraph.runtime.dispatch.runner import GraphRunner, dispatcher_of
+from sdgraph.runtime.rungs import HOST
 
 from .conditioning import prompt_chunks
 from .loading import load_model
-from .sampler import NotFiniteError, Progress, Sampler, require_finite
+from .sampler import NotFiniteError, SamplingLoop, require_finite
 from .stages import Stages
 
 log = logging.getLogger("sdgraph")
 
 
 class Pipeline(Frontend):
-    def __init__(self, options: ModelOptions, runner: GraphRunner) -> None:
+    def __init__(self, options: ModelOptions, runner: GraphRunner, plan: MemoryPlan | None = None) -> None:
+        """`plan` is what an earlier process had come to, when memory ran out."""
         self.runner, self._options = runner, options
-        main = runner._device
-        main.softmax_flavor = options.softmax_flavor  # type: ignore[attr-defined]
+        self._dispatcher = dispatcher = dispatcher_of(runner)
+        dispatcher.device.softmax_flavor = options.softmax_flavor
         named = {"text": options.text_device, "unet": None, "vae": options.vae_device}
-        self._devices = {part: runner._open(name) if name else main for part, name in named.items()}
+        self._devices = {part: dispatcher.open(name) if name else dispatcher.device for part, name in named.items()}
         self._model = model = load_model(options, self._devices)
         self._info = ModelInfo.of(model.spec, model.path, options)
-        self._stages = Stages(model, runner, self._devices, solves_on_host=options.solver_device == "cpu")
-        self._sampler, self._loras = Sampler(model, self._stages), Loras(model)
-        self._thrift = Thrift()
-        self._on_thrift: Callable[[Thrift], None] = lambda thrift: None
+        self._stages = Stages(model, dispatcher, self._devices, solves_on_host=options.solver_device == HOST)
+        self._loop = SamplingLoop(model, self._stages, dispatcher.events)
+        self._loras = Loras(model)
+        self._follow(plan or MemoryPlan())
         self._lock = threading.RLock()
         self.set_loras(options.loras)
 
@@ -78,18 +81,20 @@ class Pipeline(Frontend):
             self.set_loras(self._info.loras)
 
     def close(self) -> None:
-        self.runner._release()
+        with self._dispatcher.device.lock:
+            self._dispatcher.programs.close_all()
 
-    def _render(self, request: Request, progress: Progress) -> list[Image.Image]:
+    def _render(self, request: Request, progress: Progress | None) -> list[Image.Image]:
         request = request.resolved(self._info)
         pictures: dict[int, Image.Image] = {}
-        with self._lock, torch.inference_mode(False), torch.no_grad():
+        following = self._dispatcher.events.listening(following_steps(progress))
+        with self._lock, following, torch.inference_mode(False), torch.no_grad():
             for loras, places in self._groups(request):
                 if list(loras) != self._loras.active:
                     self._loras.set(loras)
                 while remaining := [place for place in places if place not in pictures]:
-                    part = remaining[: self._thrift.batch_limit]
-                    pictures |= zip(part, self._attempt(request, part, progress), strict=False)
+                    part = remaining[: self._plan.batch_limit]
+                    pictures |= zip(part, self._attempt(request, part), strict=False)
         return [pictures[place] for place in range(len(request.items))]
 
     def _groups(self, request: Request) -> list[tuple[tuple[tuple[Path, float], ...], list[int]]]:
@@ -106,11 +111,11 @@ class Pipeline(Frontend):
             groups[(tuple(loras), *lengths)].append(place)
         return [(key[0], places) for key, places in groups.items()]
 
-    def _attempt(self, request: Request, places: list[int], progress: Progress) -> list[Image.Image]:
+    def _attempt(self, request: Request, places: list[int]) -> list[Image.Image]:
         """Return the pictures; or none, after changing something so that another attempt can succeed."""
-        batch = min(request.batch_size, self._thrift.batch_limit)
+        batch = min(request.batch_size, self._plan.batch_limit)
         try:
-            latents = self._sampler.latents(request, places + places[-1:] * (batch - len(places)), progress)
+            latents = self._loop.latents(request, places + places[-1:] * (batch - len(places)))
             scaled = latents[: len(places)] / self._model.spec.scale_factor
             return [_picture(self._stages.run_singly("vae_decode", one)[0], request) for one in scaled.split(1)]
         except NotFiniteError:
@@ -118,21 +123,21 @@ class Pipeline(Frontend):
         except Exception as error:
             if isinstance(error, SdgraphError) or not is_out_of_memory(error):
                 raise
-            remedy = self._thrift.next(self._stages.current, batch, self.runner._device.kind == "cpu")
+            remedy = self._plan.next(self._stages.current, batch, self._dispatcher.device.is_host)
             if remedy is None:
                 raise
-            cause = diagnose_error(error, phase="replay", device=self.runner._device.kind)
+            cause = diagnose_error(error, phase="replay", device=self._dispatcher.device.kind)
             entry = fallback_entry(self._stages.current, "", "this memory plan", remedy[1], summarise(error), cause)
-            self.runner._ladder.note(entry, error)
-            self._economise(remedy[0])
+            self._dispatcher.ladder.note(entry, error)
+            self._follow(remedy[0])
         gc.collect()
-        self.runner._device.release_memory()
+        self._dispatcher.device.release_memory()
         return []
 
-    def _economise(self, thrift: Thrift) -> None:
-        self._thrift = thrift
-        self._on_thrift(thrift)
-        self._stages.economise(thrift)
+    def _follow(self, plan: MemoryPlan) -> None:
+        self._plan = plan
+        self._dispatcher.events.send(PlanChanged(plan))
+        self._stages.follow(plan)
 
     def _widen(self) -> None:
         stage = self._stages.current
@@ -143,7 +148,7 @@ class Pipeline(Frontend):
                 "The checkpoint or a LoRA is damaged, or a strength is far too high"
             )
         error = f"{stage} gave NaN or infinity in {dtype}"
-        self.runner._ladder.note(fallback_entry(stage, "", dtype, "float32", error, cause_of("fp16_nan")))
+        self._dispatcher.ladder.note(fallback_entry(stage, "", dtype, "float32", error, cause_of("fp16_nan")))
         self._stages.widen(stage)
 
 

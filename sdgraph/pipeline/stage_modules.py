@@ -1,4 +1,4 @@
-"""The text and VAE stages as pure modules. The sampler step is in sampling/."""
+"""The text and VAE stages as pure modules."""
 
 from __future__ import annotations
 

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
-from sdgraph.host.memory_plan import Thrift
+from sdgraph.host.memory_plan import MemoryPlan
 from sdgraph.models import tokenizer
 from sdgraph.models.model import Model
+from sdgraph.reporting.events import StageEntered
 from sdgraph.runtime.core.device import Device
-from sdgraph.runtime.dispatch.runner import GraphRunner
-from sdgraph.runtime.targets.backend_names import EAGER
+from sdgraph.runtime.dispatch.dispatcher import Dispatcher
+from sdgraph.runtime.dispatch.stage_runner import StageRunner
+from sdgraph.runtime.rungs import EAGER
 
 from .stage_modules import DecodeStage, EncodeStage, TextStage
 from .step import Denoiser, ForecastStep, SamplerStep
@@ -23,9 +22,9 @@ _TILE_LATENTS = 32
 
 
 class Stages:
-    def __init__(self, model: Model, runner: GraphRunner, devices: dict[str, Device], solves_on_host: bool) -> None:
+    def __init__(self, model: Model, dispatcher: Dispatcher, devices: dict[str, Device], solves_on_host: bool) -> None:
         """`devices` has `text`, `unet` and `vae`."""
-        self._model, self._runner, self.solves_on_host = model, runner, solves_on_host
+        self._model, self._dispatcher, self.solves_on_host = model, dispatcher, solves_on_host
         self._denoiser = Denoiser(model.unet)
         self._decoder, self._encoder = DecodeStage(model.vae), EncodeStage(model.vae)
         self._modules: dict[str, tuple[nn.Module, Device]] = {
@@ -35,19 +34,18 @@ class Stages:
             "vae_decode": (self._decoder, devices["vae"]),
             "vae_encode": (self._encoder, devices["vae"]),
         }
-        self._wrapped: dict[str, Any] = {}
+        self._wrapped: dict[str, StageRunner] = {}
         self._placed: set[str] = set()
         self._offloads = False
         self.current = "loading"
-        self.on_enter: Callable[[str], None] = lambda name: None
 
     def device(self, name: str) -> Device:
         return self._modules[name][1]
 
-    def enter(self, name: str) -> Any:
+    def enter(self, name: str) -> StageRunner:
         """Make a stage ready to run, and return its wrapped module."""
         self.current = name
-        self.on_enter(name)
+        self._dispatcher.events.send(StageEntered(name))
         module, device = self._modules[name]
         if name not in self._placed:
             if self._offloads and name != "forecast_step":
@@ -55,7 +53,7 @@ class Stages:
             module.eval().to(device.home)
             self._placed.add(name)
         if name not in self._wrapped:
-            self._wrapped[name] = self._runner._wrap(
+            self._wrapped[name] = self._dispatcher.wrap(
                 module,
                 name,
                 device=device,
@@ -77,7 +75,7 @@ class Stages:
         stage, upload = self.enter(name), self.device(name).upload
         results = []
         for single in batch.split(1):
-            self.on_enter(name)
+            self._dispatcher.events.send(StageEntered(name))
             results.append(stage(upload(single.contiguous())).cpu())
         return torch.cat(results)
 
@@ -89,29 +87,29 @@ class Stages:
     def widen(self, name: str) -> None:
         self._modules[name][0].float()
 
-    def economise(self, thrift: Thrift) -> None:
-        if not thrift.packs_weights:
-            self._runner._release()
+    def follow(self, plan: MemoryPlan) -> None:
+        if not plan.packs_weights:
+            self._dispatcher.stop_packing()
         for module in (self._denoiser, self._decoder, self._encoder):
-            module.slices_attention = thrift.slices_attention
-        if thrift.tiles_vae:
+            module.slices_attention = plan.slices_attention
+        if plan.tiles_vae:
             vae = self._model.vae
             vae.tile_latent_min_size = _TILE_LATENTS
             vae.tile_sample_min_size = _TILE_LATENTS * self._model.spec.vae.factor
             vae.use_tiling = True
             # Captured, the tile loop would unroll into one huge graph.
             for name in ("vae_decode", "vae_encode"):
-                rungs = self._runner._rungs(name, self.device(name))
-                self._runner._banned |= {(name, rung) for rung in rungs if rung != EAGER}
+                rungs = self._dispatcher.rungs(name, self.device(name))
+                self._dispatcher.banned |= {(name, rung) for rung in rungs if rung != EAGER}
                 self._wrapped.pop(name, None)
-        self._offloads = thrift.offloads
-        if thrift.offloads:
+        self._offloads = plan.offloads
+        if plan.offloads:
             self._offload()
 
     def _offload(self) -> None:
         for name, (module, device) in self._modules.items():
             module.to("cpu")  # not `.cpu()`: Gaudi's bridge lets go of a parameter only in `to`
             if name in self._wrapped:
-                self._wrapped[name]._follow_changes()  # lets go of the graphs, and of the weights on the device
+                self._wrapped[name].follow_changes()  # lets go of the graphs, and of the weights on the device
             device.release_memory()
         self._placed.clear()

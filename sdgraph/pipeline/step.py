@@ -3,15 +3,29 @@
 from __future__ import annotations
 
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from sdgraph.sampling.solvers import Coefficients
+
 State = tuple[Tensor, Tensor, Tensor]  # x, history, and the estimate of the clean latent
 
 _QUERIES_PER_SLICE = 512
+
+
+class Conditioning(NamedTuple):
+    """What stays the same for a whole request."""
+
+    context: Tensor
+    scale: Tensor | None = None  # with guidance; `context` and `vector` then have the negative prompts first
+    vector: Tensor | None = None  # SDXL's pooled prompt and sizes
+    extra_channels: Tensor | None = None  # of an inpainting model
+    keep: Tensor | None = None  # inpainting on an ordinary model: 1 where `known` and its noise stay
+    known: Tensor | None = None
+    known_noise: Tensor | None = None
 
 
 class _SlicedAttention(TorchFunctionMode):
@@ -30,31 +44,28 @@ def attention_scope(sliced: bool) -> Any:
 
 
 class Denoiser(nn.Module):
-    """The guided UNet call.
-
-    `held` stays the same for a whole request: `context`, and as they apply `scale` (then `context`
-    has the negative prompts first), `vector`, `extra_channels`, and `keep`, `known` and
-    `known_noise` for inpainting on an ordinary model.
-    """
+    """The guided UNet call."""
 
     def __init__(self, unet: Any) -> None:
         super().__init__()
         self.unet = unet
         self.slices_attention = False
 
-    def forward(self, held: dict[str, Tensor], x: Tensor, row: Tensor) -> Tensor:
+    def forward(self, held: Conditioning, x: Tensor, row: Tensor) -> Tensor:
         batch, dtype, options = len(x), self.unet.conv_in.weight.dtype, {}
-        x = x * row[0]
-        if "extra_channels" in held:
-            x = torch.cat([x, held["extra_channels"]], 1)
-        if "scale" in held:
+        coefficients = Coefficients.split(row)
+        x = x * coefficients.input_scale
+        if held.extra_channels is not None:
+            x = torch.cat([x, held.extra_channels], 1)
+        if held.scale is not None:
             x = torch.cat([x, x])
-        if "vector" in held:  # the sizes are already in it
-            vector = held["vector"].to(dtype)
+        if held.vector is not None:  # the sizes are already in it
+            vector = held.vector.to(dtype)
             options["added_cond_kwargs"] = {"text_embeds": vector, "time_ids": vector[:, :0]}
         with attention_scope(self.slices_attention):
-            out = self.unet(x.to(dtype), row[1], held["context"].to(dtype), return_dict=False, **options)[0].float()
-        return out[:batch] + held["scale"] * (out[batch:] - out[:batch]) if "scale" in held else out
+            out = self.unet(x.to(dtype), coefficients.timestep, held.context.to(dtype), return_dict=False, **options)
+        out = out[0].float()
+        return out if held.scale is None else out[:batch] + held.scale * (out[batch:] - out[:batch])
 
 
 class SamplerStep(nn.Module):
@@ -62,7 +73,7 @@ class SamplerStep(nn.Module):
         super().__init__()
         self.denoiser = denoiser
 
-    def forward(self, held: dict[str, Tensor], x: Tensor, history: Tensor, noise: Tensor, row: Tensor) -> State:
+    def forward(self, held: Conditioning, x: Tensor, history: Tensor, noise: Tensor, row: Tensor) -> State:
         return advance(held, x, history, noise, row, self.denoiser(held, x, row))
 
 
@@ -70,20 +81,23 @@ class ForecastStep(nn.Module):
     """A step without the UNet: its answer is extrapolated from the last two that it gave."""
 
     def forward(
-        self, held: dict[str, Tensor], x: Tensor, history: Tensor, noise: Tensor, row: Tensor, *estimates: Tensor
+        self, held: Conditioning, x: Tensor, history: Tensor, noise: Tensor, row: Tensor, *estimates: Tensor
     ) -> State:
         older, newer = estimates
-        clean = newer + row[7] * (newer - older)
-        return advance(held, x, history, noise, row, (clean - row[5] * x) / row[6])
+        c = Coefficients.split(row)
+        clean = newer + c.forecast * (newer - older)
+        return advance(held, x, history, noise, row, (clean - c.clean_from_x * x) / c.clean_from_output)
 
 
-def advance(held: dict[str, Tensor], x: Tensor, history: Tensor, noise: Tensor, row: Tensor, out: Tensor) -> State:
-    d, clean = row[2] * x + row[3] * out, row[5] * x + row[6] * out
+def advance(held: Conditioning, x: Tensor, history: Tensor, noise: Tensor, row: Tensor, out: Tensor) -> State:
+    c = Coefficients.split(row)
+    d = c.d_from_x * x + c.d_from_output * out
+    clean = c.clean_from_x * x + c.clean_from_output * out
     terms = torch.cat([x.unsqueeze(0), d.unsqueeze(0), history, noise.unsqueeze(0)])
     # Multiply and sum: a matrix product would be rounded by TF32 or autocast.
     # The latents are flattened, since Gaudi takes five dimensions at most.
-    mixed = (row[8:].reshape(4, 6, 1) * terms.flatten(1)).sum(1).reshape(4, *x.shape)
+    mixed = (c.mixing.reshape(4, 6, 1) * terms.flatten(1)).sum(1).reshape(4, *x.shape)
     x = mixed[0]
-    if "keep" in held:
-        x = x + held["keep"] * (held["known"] + row[4] * held["known_noise"] - x)
+    if held.keep is not None and held.known is not None:
+        x = x + held.keep * (held.known + c.sigma_next * held.known_noise - x)
     return x, mixed[1:], clean.contiguous()

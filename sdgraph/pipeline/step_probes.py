@@ -12,12 +12,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sdgraph.sampling.solvers import Coefficients
+
+from .step import Conditioning
+
 _TIMESTEPS = (131.0, 877.0)
 _GUIDANCE = 2.0  # both halves count, and unequally
 _SIDE_TERMS = 0.25
 
 
-def step_probes(held: dict[str, Tensor], x: Tensor, *others: Tensor) -> list[tuple[Any, ...]]:
+def step_probes(held: Conditioning, x: Tensor, *others: Tensor) -> list[tuple[Any, ...]]:
     """Arguments shaped like these, on the host; then the same at another timestep, and with another prompt."""
     generator = torch.Generator().manual_seed(0)
 
@@ -40,14 +44,21 @@ def step_probes(held: dict[str, Tensor], x: Tensor, *others: Tensor) -> list[tup
             return prompt(like)
         return noise(*like.shape) * (_SIDE_TERMS if like.dim() == 4 else 1)
 
-    held = {name: held_value(name, like) for name, like in held.items()}
+    held = held._replace(**{name: held_value(name, like) for name, like in held._asdict().items() if like is not None})
     state = [latent(x), *(_SIDE_TERMS * noise(*like.shape) for like in others[:-1])]
     mixing = _SIDE_TERMS * noise(4, 6)
     mixing[:, 1] = 1
-    # See Row.coefficients: the network's output has weight 1 in both estimates.
-    row, other_row = (
-        torch.tensor([1, timestep, _SIDE_TERMS, 1, 0.5, -_SIDE_TERMS, 1, 0, *mixing.flatten().tolist()])
-        for timestep in _TIMESTEPS
+    first = Coefficients(
+        input_scale=1,
+        timestep=_TIMESTEPS[0],
+        d_from_x=_SIDE_TERMS,
+        d_from_output=1,
+        sigma_next=0.5,
+        clean_from_x=-_SIDE_TERMS,
+        clean_from_output=1,
+        forecast=0,
+        mixing=mixing.flatten().tolist(),
     )
-    other_held = held | {"context": prompt(held["context"])}
+    row, other_row = (torch.tensor(first._replace(timestep=timestep).joined()) for timestep in _TIMESTEPS)
+    other_held = held._replace(context=prompt(held.context))
     return [(held, *state, row), (held, *state, other_row), (other_held, *state, row)]

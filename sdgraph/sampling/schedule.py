@@ -26,23 +26,28 @@ class Schedule:
         self._kept, self._whole_timesteps = alphas_cumprod, whole_timesteps  # SDXL's samplers use whole ones
         self._log_sigmas = np.log(_sigma(alphas_cumprod))
         self._indices = np.arange(len(alphas_cumprod))
+        self._last = len(alphas_cumprod) - 1
 
-    def grid(self, sampler: str, steps: int, karras: bool) -> Grid:
-        last = len(self._kept) - 1
-        if sampler in ("ddim", "plms"):
-            # The original indexes past the end for some step counts; those stop at the last timestep.
-            timesteps = np.unique(np.minimum(self._indices[:: max((last + 1) // steps, 1)] + 1, last))[::-1]
-            return _unit_variance(timesteps, _sigma(self._kept[[*timesteps, 0]]))
-        if sampler == "dpm":
-            points = np.linspace(last, 0, steps + 1)
-            return _unit_variance(points[:-1], _sigma(np.exp(np.interp(points, self._indices, np.log(self._kept)))))
-        if karras:
-            high, low = np.exp(self._log_sigmas[[-1, 0]] / _KARRAS_RHO)
-            timesteps = np.interp(_KARRAS_RHO * np.log(np.linspace(high, low, steps)), self._log_sigmas, self._indices)
-        elif self._whole_timesteps:
-            timesteps = np.unique(np.linspace(last, 0, steps, endpoint=False).astype(int))[::-1]
-        else:
-            timesteps = np.linspace(last, 0, steps)
+    def strided(self, steps: int) -> Grid:
+        """DDIM's. The original indexes past the end for some step counts; those stop at the last timestep."""
+        timesteps = np.unique(np.minimum(self._indices[:: max((self._last + 1) // steps, 1)] + 1, self._last))[::-1]
+        return _unit_variance(timesteps, _sigma(self._kept[[*timesteps, 0]]))
+
+    def continuous(self, steps: int) -> Grid:
+        points = np.linspace(self._last, 0, steps + 1)
+        return _unit_variance(points[:-1], _sigma(np.exp(np.interp(points, self._indices, np.log(self._kept)))))
+
+    def karras(self, steps: int) -> Grid:
+        high, low = np.exp(self._log_sigmas[[-1, 0]] / _KARRAS_RHO)
+        log_sigmas = _KARRAS_RHO * np.log(np.linspace(high, low, steps))
+        return self._down_to_zero(np.interp(log_sigmas, self._log_sigmas, self._indices))
+
+    def uniform(self, steps: int) -> Grid:
+        if self._whole_timesteps:
+            return self._down_to_zero(np.unique(np.linspace(self._last, 0, steps, endpoint=False).astype(int))[::-1])
+        return self._down_to_zero(np.linspace(self._last, 0, steps))
+
+    def _down_to_zero(self, timesteps: np.ndarray) -> Grid:
         sigmas = np.append(np.exp(np.interp(timesteps, self._indices, self._log_sigmas)), 0.0)
         return _unit_variance(timesteps, sigmas) if self._whole_timesteps else Grid(timesteps, sigmas, sigmas[0])
 

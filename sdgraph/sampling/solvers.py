@@ -12,6 +12,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.polynomial import Polynomial
@@ -19,6 +20,28 @@ from numpy.polynomial import Polynomial
 from .schedule import Grid
 
 _ADAMS_BASHFORTH = ([1], [3 / 2, -1 / 2], [23 / 12, -16 / 12, 5 / 12], [55 / 24, -59 / 24, 37 / 24, -9 / 24])
+
+
+class Coefficients(NamedTuple):
+    """A row as the step reads it. It travels as one tensor, so these are numbers here and tensors there."""
+
+    input_scale: Any
+    timestep: Any
+    d_from_x: Any
+    d_from_output: Any
+    sigma_next: Any
+    clean_from_x: Any
+    clean_from_output: Any
+    forecast: Any
+    mixing: Any  # W, flattened
+
+    def joined(self) -> list[float]:
+        return [*self[:-1], *self.mixing]
+
+    @classmethod
+    def split(cls, row: Any) -> Coefficients:
+        scalars = len(cls._fields) - 1
+        return cls._make([*(row[place] for place in range(scalars)), row[scalars:]])
 
 
 @dataclass(frozen=True)
@@ -34,21 +57,13 @@ class Row:
     forecast: float | None = None  # set where the UNet is skipped; see forecast.py
 
     def coefficients(self, prediction: str) -> list[float]:
-        """The row as step.py reads it: c_in, t, p, q, sigma_next, x0's own p and q, the forecast, then W."""
         sigma, c_in = self.sigma, 1 / math.hypot(1, self.sigma)
         to_x0 = (1.0, -sigma) if prediction == "eps" else (c_in**2, -sigma * c_in)
         to_d = to_x0 if self.d_is_x0 else ((1 - to_x0[0]) / sigma, -to_x0[1] / sigma)
+        forecast = self.forecast or 0.0
         mixing = np.eye(4, 6, 1 if self.keeps_history else 0)
         mixing[0] = [self.x, *self.history, *[0.0] * (4 - len(self.history)), self.noise]
-        return [c_in, self.timestep, *to_d, self.sigma_next, *to_x0, self.forecast or 0.0, *mixing.flatten()]
-
-
-def solver_rows(sampler: str, grid: Grid, eta: float) -> list[Row]:
-    if sampler in ("ddim", "euler", "euler_a"):
-        return list(_euler(grid, {"ddim": eta, "euler": 0.0, "euler_a": 1.0}[sampler]))
-    if sampler in ("dpm", "dpmpp_2m"):
-        return list(_dpm_2m(grid, first_order_end=sampler == "dpmpp_2m" or len(grid.timesteps) < 15))
-    return list({"plms": _plms, "lms": _lms}[sampler](grid))
+        return Coefficients(c_in, self.timestep, *to_d, self.sigma_next, *to_x0, forecast, mixing.flat).joined()
 
 
 def _steps(grid: Grid) -> Iterator[tuple[int, float, float, float]]:
@@ -56,14 +71,14 @@ def _steps(grid: Grid) -> Iterator[tuple[int, float, float, float]]:
         yield i, float(timestep), float(grid.sigmas[i]), float(grid.sigmas[i + 1])
 
 
-def _euler(grid: Grid, eta: float) -> Iterator[Row]:
+def euler(grid: Grid, eta: float) -> Iterator[Row]:
     """DDIM is this, on its own grid."""
     for _, timestep, sigma, target in _steps(grid):
         up = min(eta * target * math.sqrt(1 - (target / sigma) ** 2), target)
         yield Row(timestep, sigma, target, history=[math.sqrt(target**2 - up**2) - sigma], noise=up)
 
 
-def _plms(grid: Grid) -> Iterator[Row]:
+def plms(grid: Grid, eta: float) -> Iterator[Row]:
     for i, timestep, sigma, target in _steps(grid):
         step = target - sigma
         yield Row(timestep, sigma, target, history=[step * weight for weight in _ADAMS_BASHFORTH[min(i, 3)]])
@@ -72,7 +87,7 @@ def _plms(grid: Grid) -> Iterator[Row]:
             yield Row(second, target, target, history=[step / 2, -step / 2], keeps_history=True)
 
 
-def _lms(grid: Grid) -> Iterator[Row]:
+def lms(grid: Grid, eta: float) -> Iterator[Row]:
     for i, timestep, sigma, target in _steps(grid):
         offsets = [grid.sigmas[i - back] - sigma for back in range(min(i + 1, 4))]
         weights = []
@@ -83,6 +98,14 @@ def _lms(grid: Grid) -> Iterator[Row]:
                     basis *= Polynomial([-other, 1]) / (offset - other)
             weights.append(float(basis.integ()(target - sigma)))
         yield Row(timestep, sigma, target, history=weights)
+
+
+def dpm_solver(grid: Grid, eta: float) -> Iterator[Row]:
+    return _dpm_2m(grid, first_order_end=len(grid.timesteps) < 15)
+
+
+def dpmpp_2m(grid: Grid, eta: float) -> Iterator[Row]:
+    return _dpm_2m(grid, first_order_end=True)
 
 
 def _dpm_2m(grid: Grid, first_order_end: bool) -> Iterator[Row]:

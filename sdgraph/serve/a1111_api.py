@@ -11,7 +11,6 @@ from fastapi import APIRouter, Request, Response
 
 from sdgraph.api.request import Item, Settings
 from sdgraph.formats.spec import Defaults
-from sdgraph.jobs.task import Ticket
 from sdgraph.sampling.samplers import SAMPLERS
 
 from .a1111_canvas import Canvas, prepare
@@ -26,17 +25,18 @@ from .a1111_fields import (
 )
 from .replies import encoded, wait_for
 from .service import Service, chosen_seed
+from .task import ServerTask
 
 API = "a1111"
 
 
 def routes(service: Service) -> APIRouter:
-    router, shelf = APIRouter(prefix="/sdapi/v1"), service.shelf
+    router, store = APIRouter(prefix="/sdapi/v1"), service.store
 
     async def generate(body: Txt2Img, request: Request) -> Response:
-        ticket, canvas = await asyncio.to_thread(_submit, service, body)
-        await wait_for(ticket, service, request)
-        return Response(await asyncio.to_thread(_reply, ticket, body, canvas), media_type="application/json")
+        task, canvas = await asyncio.to_thread(_submit, service, body)
+        await wait_for(task, service, request)
+        return Response(await asyncio.to_thread(_reply, task, body, canvas), media_type="application/json")
 
     @router.post("/txt2img")
     async def txt2img(body: Txt2Img, request: Request) -> Response:
@@ -48,18 +48,18 @@ def routes(service: Service) -> APIRouter:
 
     @router.get("/progress")
     def progress() -> dict[str, Any]:
-        return _progress([ticket for ticket in service.room.tickets() if ticket.api == API])
+        return _progress([task for task in service.scheduler.tasks() if task.api == API])
 
     @router.post("/interrupt")
     def interrupt() -> dict[str, Any]:
-        tickets = [ticket for ticket in service.room.tickets() if ticket.api == API]
-        for ticket in [ticket for ticket in tickets if ticket.started] or tickets[:1]:
-            service.room.cancel(ticket)
+        tasks = [task for task in service.scheduler.tasks() if task.api == API]
+        for task in [task for task in tasks if task.started] or tasks[:1]:
+            service.scheduler.cancel(task)
         return {}
 
     @router.get("/samplers")
     def samplers() -> list[dict[str, Any]]:
-        return [{"name": label, "aliases": [name], "options": {}} for name, label in SAMPLERS.items()]
+        return [{"name": sampler.label, "aliases": [name], "options": {}} for name, sampler in SAMPLERS.items()]
 
     @router.get("/schedulers")
     def schedulers() -> list[dict[str, Any]]:
@@ -68,29 +68,29 @@ def routes(service: Service) -> APIRouter:
     @router.get("/sd-models")
     def models() -> list[dict[str, Any]]:
         unknown = {"hash": None, "sha256": None, "config": None}
-        return [{"title": p.name, "model_name": p.stem, "filename": p.name, **unknown} for p in shelf.paths()]
+        return [{"title": p.name, "model_name": p.stem, "filename": p.name, **unknown} for p in store.paths()]
 
     @router.get("/loras")
     def loras() -> list[dict[str, Any]]:
-        return [{"name": path.stem, "alias": path.stem, "path": path.name, "metadata": {}} for path in shelf.loras()]
+        return [{"name": path.stem, "alias": path.stem, "path": path.name, "metadata": {}} for path in store.loras()]
 
     @router.get("/options")
     def options() -> dict[str, Any]:
-        return {"sd_model_checkpoint": shelf.current.path.name, **fixed_options(shelf)}
+        return {"sd_model_checkpoint": store.current.path.name, **fixed_options(store)}
 
     @router.post("/options")
     def set_options(given: dict[str, Any]) -> None:
-        refuse_other_options(given, shelf)
-        shelf.current = shelf.find(given.get("sd_model_checkpoint"), "sd_model_checkpoint")
+        refuse_other_options(given, store)
+        store.current = store.find(given.get("sd_model_checkpoint"), "sd_model_checkpoint")
 
     return router
 
 
-def _submit(service: Service, body: Txt2Img) -> tuple[Ticket, Canvas | None]:
+def _submit(service: Service, body: Txt2Img) -> tuple[ServerTask, Canvas | None]:
     refuse_unsupported(body)
     overrides = body.override_settings or {}
-    refuse_other_options(overrides, service.shelf)
-    model = service.shelf.find(overrides.get("sd_model_checkpoint"), "sd_model_checkpoint")
+    refuse_other_options(overrides, service.store)
+    model = service.store.find(overrides.get("sd_model_checkpoint"), "sd_model_checkpoint")
     service.check_size(body.width, body.height)
     side = model.info.defaults.size if model.info else Defaults.size
     width, height = body.width or side, body.height or side
@@ -109,8 +109,8 @@ def _submit(service: Service, body: Txt2Img) -> tuple[Ticket, Canvas | None]:
     return service.submit(API, model, settings, first, body.batch_size * body.n_iter), canvas
 
 
-def _reply(ticket: Ticket, body: Txt2Img, canvas: Canvas | None) -> str:
-    made, settings, first = ticket.finished(), ticket.settings, ticket.items[0]
+def _reply(task: ServerTask, body: Txt2Img, canvas: Canvas | None) -> str:
+    made, settings, first = task.finished(), task.settings, task.items[0]
     info = {
         "prompt": first.prompt,
         "negative_prompt": first.negative_prompt,
@@ -122,14 +122,14 @@ def _reply(ticket: Ticket, body: Txt2Img, canvas: Canvas | None) -> str:
         "width": settings.width,
         "height": settings.height,
         "steps": settings.steps,
-        "sampler_name": SAMPLERS[str(settings.sampler)],
+        "sampler_name": SAMPLERS[str(settings.sampler)].label,
         "cfg_scale": first.scale,
         "denoising_strength": settings.strength,
         "batch_size": body.batch_size,
-        "sd_model_name": ticket.model.path.stem,
-        "sd_model_hash": ticket.model.hash.get(),
+        "sd_model_name": task.model.path.stem,
+        "sd_model_hash": task.model.hash.get(),
         "index_of_first_image": 0,
-        "interrupted": ticket.cancelled,
+        "interrupted": task.cancelled,
     }
     parameters = body.model_dump()
     if isinstance(body, Img2Img) and not body.include_init_images:
@@ -138,12 +138,12 @@ def _reply(ticket: Ticket, body: Txt2Img, canvas: Canvas | None) -> str:
     return json.dumps({"images": images, "parameters": parameters, "info": json.dumps(info)})
 
 
-def _progress(tickets: list[Ticket]) -> dict[str, Any]:
+def _progress(tasks: list[ServerTask]) -> dict[str, Any]:
     """That of the oldest request."""
     fraction, seconds, step = 0.0, 0.0, (0, 0)
-    if tickets and (started := tickets[0].started):
-        fraction, seconds, step = tickets[0].progress, time.monotonic() - started, tickets[0].step
-    state = {"skipped": False, "interrupted": False, "job": "", "job_no": 0, "job_count": len(tickets)}
+    if tasks and (started := tasks[0].started):
+        fraction, seconds, step = tasks[0].progress, time.monotonic() - started, tasks[0].step
+    state = {"skipped": False, "interrupted": False, "job": "", "job_no": 0, "job_count": len(tasks)}
     return {
         "progress": fraction,
         "eta_relative": seconds / fraction - seconds if fraction else 0.0,

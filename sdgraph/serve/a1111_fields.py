@@ -6,10 +6,10 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from sdgraph.sampling.samplers import SAMPLERS, TAKE_KARRAS
+from sdgraph.sampling.samplers import SAMPLERS
 
 from .errors import Refusal, unsupported
-from .model_store import Shelf
+from .model_store import ModelStore
 
 # Each of these acts only together with a field that is refused, or not on the picture at all.
 _INERT = frozenset(
@@ -69,9 +69,9 @@ def refuse_unsupported(body: Txt2Img) -> None:
             raise unsupported(field)
 
 
-def fixed_options(shelf: Shelf) -> dict[str, Any]:
+def fixed_options(store: ModelStore) -> dict[str, Any]:
     """The options that are set when the server starts."""
-    options = shelf.first.options
+    options = store.first.options
     return {
         "CLIP_stop_at_last_layers": options.clip_skip or 1,
         "sd_vae": "Automatic",
@@ -81,8 +81,8 @@ def fixed_options(shelf: Shelf) -> dict[str, Any]:
     }
 
 
-def refuse_other_options(given: dict[str, Any], shelf: Shelf) -> None:
-    fixed = fixed_options(shelf)
+def refuse_other_options(given: dict[str, Any], store: ModelStore) -> None:
+    fixed = fixed_options(store)
     for name, value in given.items():
         if name != "sd_model_checkpoint" and (name not in fixed or value not in (None, fixed[name])):
             raise unsupported(name, f"on this server it is {fixed[name]}" if name in fixed else "leave it out")
@@ -92,15 +92,17 @@ def sampling(body: Txt2Img) -> tuple[str, bool, float]:
     """Our sampler's name, whether it takes Karras's levels, and DDIM's eta."""
     given = body.sampler_name or body.sampler_index or "Euler"
     label = given.lower().removesuffix(" karras")
-    sampler = next((ours for ours, theirs in SAMPLERS.items() if label in (ours, f"k_{ours}", theirs.lower())), None)
-    if sampler is None:
-        raise unsupported("sampler_name", f"choose from {', '.join(SAMPLERS.values())}, not {given[:100]!r}")
+    name = next((name for name, s in SAMPLERS.items() if label in (name, f"k_{name}", s.label.lower())), None)
+    if name is None:
+        labels = ", ".join(sampler.label for sampler in SAMPLERS.values())
+        raise unsupported("sampler_name", f"choose from {labels}, not {given[:100]!r}")
+    sampler = SAMPLERS[name]
     scheduler = (body.scheduler or "automatic").lower()
     if scheduler not in SCHEDULERS:
         raise unsupported("scheduler", f"choose from {', '.join(SCHEDULERS.values())}, not {scheduler[:100]!r}")
     karras = scheduler == "karras" or label != given.lower()
-    if karras and sampler not in TAKE_KARRAS:
-        raise Refusal(f"scheduler: {SAMPLERS[sampler]} has its own noise levels, and can't take Karras's", "scheduler")
-    if sampler == "euler_a" and body.eta not in (None, 1):
-        raise unsupported("eta", "with Euler a it is always 1")
-    return sampler, karras, body.eta or 0.0 if sampler == "ddim" else 0.0
+    if karras and sampler.own_grid:
+        raise Refusal(f"scheduler: {sampler.label} has its own noise levels, and can't take Karras's", "scheduler")
+    if sampler.fixed_eta is not None and body.eta not in (None, sampler.fixed_eta):
+        raise unsupported("eta", f"with {sampler.label} it is always {sampler.fixed_eta:g}")
+    return name, karras, body.eta or 0.0 if sampler.takes_eta else 0.0

@@ -13,8 +13,8 @@ from starlette.datastructures import Headers
 from starlette.middleware.body_limit import RequestBodyLimitMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from sdgraph import __version__
 from sdgraph._errors import SdgraphError
+from sdgraph._version import __version__
 
 from . import a1111_api, openai_api
 from .access import Access

@@ -10,7 +10,7 @@ from typing import Any
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
-from sdgraph.jobs.task import Ticket
+from .task import ServerTask
 
 _SECONDS = (0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 900)
 
@@ -27,11 +27,11 @@ class Metrics:
         ProcessCollector(registry=registry)
         registry.register(self)
 
-    def ended(self, ticket: Ticket, failed: bool) -> None:
-        outcome = "failed" if failed else "cancelled" if ticket.cancelled else "done"
-        self.requests.labels(ticket.api, outcome).inc()
+    def ended(self, task: ServerTask, failed: bool) -> None:
+        outcome = "failed" if failed else "cancelled" if task.cancelled else "done"
+        self.requests.labels(task.api, outcome).inc()
         if outcome == "done":
-            self._seconds.observe(time.monotonic() - ticket.accepted)
+            self._seconds.observe(time.monotonic() - task.accepted)
 
     def collect(self) -> Iterator[Metric]:
         status = self._status()

@@ -26,7 +26,7 @@ class Model:
         self.hash = ModelHash(options.ckpt)
 
 
-class Shelf:
+class ModelStore:
     def __init__(self, options: ModelOptions, folder: str | None) -> None:
         if folder is not None and not Path(folder).is_dir():
             raise InputError(f"--ckpt_dir {folder} is not a folder")

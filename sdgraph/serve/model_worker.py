@@ -12,16 +12,17 @@ from sdgraph._errors import SdgraphError
 from sdgraph.api.infotext import parameters_text
 from sdgraph.api.options import ModelInfo
 from sdgraph.api.request import Item, Request, Settings
-from sdgraph.jobs.task import Place
+from sdgraph.jobs.task import Batch
 from sdgraph.workers.placement import Card
 from sdgraph.workers.pool import CardWorker
 from sdgraph.workers.supervision import Supervision
 from sdgraph.workers.supervisor import CancelledError
 
 from .model_store import Model
+from .task import ServerTask
 
 
-class Lane:
+class ModelWorker:
     def __init__(self, card: Card, model: Model, supervision: Supervision) -> None:
         self._card, self._model, self._supervision = card, model, supervision
         self._worker = CardWorker(card, model.options, supervision, None)
@@ -35,16 +36,16 @@ class Lane:
             self._worker.render(request.resolved(info))
         self.state = "ready"
 
-    def render(self, batch: list[Place], size: int) -> list[Image.Image]:
+    def render(self, batch: Batch[ServerTask]) -> list[Image.Image]:
         def progress(done: int, total: int) -> None:
-            for ticket, index in batch:
-                ticket.step, ticket.running[index] = (done, total), done / (total + 1)  # the decoder is the last part
-            if all(ticket.done.done() for ticket, _ in batch):
+            batch.show_progress(done, total)
+            if all(task.done.done() for task, _ in batch.places):
                 self._worker.cancel()
 
-        first = batch[0][0]
+        first = batch.places[0][0]
         info = self._load(first.model)
-        request = Request(tuple(ticket.items[index] for ticket, index in batch), first.settings, size).resolved(info)
+        items = tuple(task.items[index] for task, index in batch.places)
+        request = Request(items, first.settings, batch.size).resolved(info)
         pictures = self._worker.render(request, progress)
         for index, picture in enumerate(pictures):
             picture.info["parameters"] = parameters_text(request, index, info, first.model.hash.get())

@@ -11,11 +11,11 @@ from fastapi import APIRouter, Request
 from pydantic import BaseModel, ConfigDict, Field
 
 from sdgraph.api.request import Item, Settings
-from sdgraph.jobs.task import Ticket
 
 from .errors import Refusal, unsupported
 from .replies import encoded, wait_for
 from .service import Service, chosen_seed
+from .task import ServerTask
 
 # These clients insist on one of OpenAI's names, which then means the server's current model.
 _OPENAI_MODEL = re.compile(r"dall-e-\d|gpt-image-[\w.-]+")
@@ -51,19 +51,19 @@ def routes(service: Service) -> APIRouter:
 
     @router.post("/images/generations")
     async def generations(body: Generation, request: Request) -> dict[str, Any]:
-        ticket = await asyncio.to_thread(_submit, service, body)
-        await wait_for(ticket, service, request)
-        return await asyncio.to_thread(_reply, ticket, body)
+        task = await asyncio.to_thread(_submit, service, body)
+        await wait_for(task, service, request)
+        return await asyncio.to_thread(_reply, task, body)
 
     @router.get("/models")
     def models() -> dict[str, Any]:
         common = {"object": "model", "created": 0, "owned_by": "sdgraph"}
-        return {"object": "list", "data": [{"id": path.stem, **common} for path in service.shelf.paths()]}
+        return {"object": "list", "data": [{"id": path.stem, **common} for path in service.store.paths()]}
 
     return router
 
 
-def _submit(service: Service, body: Generation) -> Ticket:
+def _submit(service: Service, body: Generation) -> ServerTask:
     for field, value in (body.model_extra or {}).items():
         if value is not None and value not in _NEUTRAL.get(field, ()):
             raise unsupported(field)
@@ -76,16 +76,16 @@ def _submit(service: Service, body: Generation) -> Ticket:
     steps = min(Settings.steps, service.limits.steps) if body.num_inference_steps is None else body.num_inference_steps
     return service.submit(
         "openai",
-        service.shelf.find(None if _OPENAI_MODEL.fullmatch(body.model or "") else body.model, "model"),
+        service.store.find(None if _OPENAI_MODEL.fullmatch(body.model or "") else body.model, "model"),
         Settings(steps, body.sampler, width=width, height=height),
         Item(body.prompt, chosen_seed(body.seed), body.negative_prompt or "", body.guidance_scale),
         1 if body.n is None else body.n,
     )
 
 
-def _reply(ticket: Ticket, body: Generation) -> dict[str, Any]:
+def _reply(task: ServerTask, body: Generation) -> dict[str, Any]:
     file_format, data = body.output_format or "png", []
-    for item, picture in ticket.finished():
+    for item, picture in task.finished():
         text = encoded(picture, file_format, 100 if body.output_compression is None else body.output_compression)
         # The server keeps no pictures, so a URL holds its picture.
         shown = {"url": f"data:image/{file_format};base64,{text}"} if body.response_format == "url" else None

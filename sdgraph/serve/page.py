@@ -17,10 +17,10 @@ from sdgraph._errors import SdgraphError
 from sdgraph.api.request import Item, Settings
 from sdgraph.formats.spec import Defaults
 from sdgraph.jobs.outputs import png_bytes
-from sdgraph.jobs.task import Ticket
 from sdgraph.sampling.samplers import SAMPLERS
 
 from .service import Service, chosen_seed
+from .task import ServerTask
 
 _KEPT_FILES, _GALLERY_LENGTH = 512, 48
 _UPDATE_SECONDS, _PANEL_SECONDS = 0.2, 2
@@ -35,7 +35,7 @@ class _Actions:
 
     def __init__(self, service: Service, folder: Path) -> None:
         self._service, self._folder = service, folder
-        self._tickets: dict[Ticket, str | None] = {}  # and the visitor that each is for
+        self._tasks: dict[ServerTask, str | None] = {}  # and the visitor that each is for
         self._files: deque[Path] = deque()
 
     async def generate(
@@ -56,28 +56,28 @@ class _Actions:
         try:
             settings = Settings(steps, sampler, width=width, height=height, prompt_syntax="a1111")
             first = Item(prompt, chosen_seed(seed), negative, scale)
-            ticket = service.submit("page", service.shelf.current, settings, first, 1 if count is None else count)
+            task = service.submit("page", service.store.current, settings, first, 1 if count is None else count)
         except SdgraphError as error:
             yield str(error), gr.skip(), gr.skip()
             return
-        self._tickets[ticket] = request.session_hash
+        self._tasks[task] = request.session_hash
         try:
-            while not ticket.done.done():
-                done, total = ticket.step
-                working = f"{ticket.progress:.0%}, step {done} of {total}" if total else "Starting"
-                yield working if ticket.started else "Waiting for a worker", gr.skip(), gr.skip()
+            while not task.done.done():
+                done, total = task.step
+                working = f"{task.progress:.0%}, step {done} of {total}" if total else "Starting"
+                yield working if task.started else "Waiting for a worker", gr.skip(), gr.skip()
                 await asyncio.sleep(_UPDATE_SECONDS)
         finally:
-            service.room.cancel(ticket)
-            del self._tickets[ticket]
-        fresh = await asyncio.to_thread(self._save, ticket)
+            service.scheduler.cancel(task)
+            del self._tasks[task]
+        fresh = await asyncio.to_thread(self._save, task)
         shown = [entry for entry in [*fresh, *shown] if Path(entry[0]).exists()][:_GALLERY_LENGTH]
-        yield str(ticket.done.exception() or ("Cancelled" if ticket.cancelled else "Done")), shown, shown
+        yield str(task.done.exception() or ("Cancelled" if task.cancelled else "Done")), shown, shown
 
     def cancel(self, request: gr.Request) -> None:
-        for ticket, visitor in list(self._tickets.items()):
+        for task, visitor in list(self._tasks.items()):
             if visitor == request.session_hash:
-                self._service.room.cancel(ticket)
+                self._service.scheduler.cancel(task)
 
     def panel(self) -> tuple[list[list[Any]], list[list[Any]]]:
         workers = self._service.status()["workers"]
@@ -90,9 +90,9 @@ class _Actions:
             rows("fallbacks", "stage", "from", "to", "error", "fix"),
         )
 
-    def _save(self, ticket: Ticket) -> Shown:
+    def _save(self, task: ServerTask) -> Shown:
         saved = []
-        for item, picture in ticket.finished():
+        for item, picture in task.finished():
             path = Path(tempfile.mkdtemp(dir=self._folder)) / f"seed-{item.seed}.png"
             path.write_bytes(png_bytes(picture, parameters=picture.info["parameters"]))
             saved.append((str(path), f"seed {item.seed}"))
@@ -104,7 +104,7 @@ class _Actions:
 
 def mount(app: FastAPI, service: Service, folder: Path) -> None:
     """`folder` must be Gradio's own temporary folder, or it would keep a copy of each picture."""
-    actions, info, limits = _Actions(service, folder), service.shelf.first.info, service.limits
+    actions, info, limits = _Actions(service, folder), service.store.first.info, service.limits
     defaults = info.defaults if info else Defaults()
     with gr.Blocks(title="sdgraph", analytics_enabled=False) as page:
         gr.Markdown("# sdgraph")
@@ -119,7 +119,7 @@ def mount(app: FastAPI, service: Service, folder: Path) -> None:
                     steps = _number(min(20, limits.steps), "Steps")
                     count = _number(1, "Pictures")
                 with gr.Row():
-                    choices = [(label, name) for name, label in SAMPLERS.items()]
+                    choices = [(sampler.label, name) for name, sampler in SAMPLERS.items()]
                     sampler = gr.Dropdown(choices, value=defaults.sampler, label="Sampler")
                     scale = gr.Number(defaults.scale if info else None, label="Guidance", step=0.5, min_width=100)
                     seed = _number(-1, "Seed", " (-1 is random)")

@@ -1,4 +1,4 @@
-"""What both APIs share: waiting for a ticket, pictures as text, and errors."""
+"""What both APIs share: waiting for a task, pictures as text, and errors."""
 
 from __future__ import annotations
 
@@ -12,22 +12,22 @@ from PIL import ExifTags, Image
 
 from sdgraph._errors import InputError
 from sdgraph.jobs.outputs import png_bytes
-from sdgraph.jobs.task import Ticket
 
 from .errors import Refusal
 from .service import Service
+from .task import ServerTask
 
 _HEADERS = {401: {"WWW-Authenticate": 'Basic realm="sdgraph", charset="UTF-8"'}, 429: {"Retry-After": "1"}}
 
 
-async def wait_for(ticket: Ticket, service: Service, request: Request) -> None:
+async def wait_for(task: ServerTask, service: Service, request: Request) -> None:
     """A client that hangs up frees its place."""
-    done, hung_up = asyncio.wrap_future(ticket.done), asyncio.ensure_future(_hang_up(request))
+    done, hung_up = asyncio.wrap_future(task.done), asyncio.ensure_future(_hang_up(request))
     try:
         await asyncio.wait([done, hung_up], return_when=asyncio.FIRST_COMPLETED)
     finally:
         hung_up.cancel()
-        service.room.cancel(ticket)
+        service.scheduler.cancel(task)
     await done
 
 

@@ -30,9 +30,9 @@ class _Server(uvicorn.Server):
         """Accepted requests are finished first, unless a second Ctrl-C comes."""
         for server in self.servers:
             server.close()
-        if open_requests := len(self.service.room.tickets()):
+        if open_requests := len(self.service.scheduler.tasks()):
             log.info("finishing %d requests; Ctrl-C stops at once", open_requests)
-        while self.service.room.tickets() and not self.force_exit:
+        while self.service.scheduler.tasks() and not self.force_exit:
             await asyncio.sleep(0.1)
         await asyncio.to_thread(self.service.close)
         for connection in list(self.server_state.connections):  # an open page's event streams never end

@@ -12,16 +12,12 @@ import psutil
 
 from sdgraph._errors import InputError
 from sdgraph.api.options import ModelOptions
-from sdgraph.runtime.targets.platforms import parse_device
+from sdgraph.runtime.rungs import HOST
+from sdgraph.runtime.targets.platforms import PLATFORMS, parse_device
 
 MOST_WORKERS = 256
 _COUNTING_SECONDS = 300
-# These runtimes claim every card that they can see, so each worker is shown only its own.
-_VISIBILITY = {"hpu": "HABANA_VISIBLE_MODULES", "xla": "TPU_VISIBLE_CHIPS", "tt": "TT_VISIBLE_DEVICES"}
-_ONE_TPU_CHIP = {"TPU_CHIPS_PER_HOST_BOUNDS": "1,1,1", "TPU_HOST_BOUNDS": "1,1,1"}
-_COUNT = (
-    "import json, sys; sys.path[:] = json.loads(sys.argv[1]); from sdgraph.workers.placement import _count; _count()"
-)
+_COUNT = "import json, sys; sys.path[:] = json.loads(sys.argv[1]); from sdgraph.workers.count import main; main()"
 
 
 @dataclass(frozen=True)
@@ -52,26 +48,23 @@ def cards(text: str, device: str) -> list[Card]:
 
 
 def on_device(options: ModelOptions, device: str) -> ModelOptions:
-    solver = "cpu" if options.solver_device == "cpu" else None
+    solver = HOST if options.solver_device == HOST else None
     return replace(options, device=device, solver_device=solver)
 
 
 def _card(name: str) -> Card:
     kind, index = parse_device(name)
-    if kind not in _VISIBILITY:
+    platform, index = PLATFORMS[kind], index or 0
+    if not platform.visibility:
         return Card(name, name, {})
-    variable, index = _VISIBILITY[kind], index or 0
     visible = _visible(kind)
     if visible and index >= len(visible):
-        raise InputError(f"there is no {name}: {variable} shows {len(visible)} cards, numbered from 0")
-    variables = {variable: visible[index] if visible else str(index)}
-    if kind == "hpu":  # the bridge acquires its card by this one
-        variables["HLS_MODULE_ID"] = variables[variable]
-    return Card(name, kind, variables | (_ONE_TPU_CHIP if kind == "xla" else {}))
+        raise InputError(f"there is no {name}: {platform.visibility} shows {len(visible)} cards, numbered from 0")
+    return Card(name, kind, platform.card_variables(visible[index] if visible else str(index)))
 
 
 def _visible(kind: str) -> list[str]:
-    listed = os.environ.get(_VISIBILITY[kind], "") if kind in _VISIBILITY else ""
+    listed = os.environ.get(PLATFORMS[kind].visibility or "", "")
     return [number.strip() for number in listed.split(",") if number.strip()]
 
 
@@ -81,13 +74,13 @@ def _thread_share(found: list[Card]) -> dict[str, str]:
         return {}
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     cores = min(allowed, psutil.cpu_count(logical=False) or allowed)
-    on_cpu = sum(card.device == "cpu" for card in found)
+    on_cpu = sum(card.device == HOST for card in found)
     return {"OMP_NUM_THREADS": str(max(cores // (on_cpu or len(found)), 1))}
 
 
 def _all_of(device: str) -> list[str]:
     kind, _ = parse_device(device)
-    if kind in ("cpu", "mps", "lazy"):
+    if kind != "auto" and not PLATFORMS[kind].has_cards:
         return [kind]
     # Another process counts, because this one must neither import torch nor hold a card.
     command = [sys.executable, "-c", _COUNT, json.dumps(list(map(str, sys.path))), kind]
@@ -101,20 +94,3 @@ def _all_of(device: str) -> list[str]:
     kind, count = answers[0]
     total = len(_visible(kind)) or int(count)
     return [f"{kind}:{index}" for index in range(total)] if total else [kind]
-
-
-def _count() -> None:
-    from sdgraph.runtime.targets import platforms
-    from sdgraph.runtime.targets.selection import open_device
-
-    platforms.prepare(sys.argv[2], use_graph=False)
-    try:
-        device = open_device(sys.argv[2])
-    except InputError as error:
-        sys.exit(str(error))
-    count = 0
-    if device.kind in ("cuda", "xpu", "hpu"):
-        count = device.api.device_count()  # type: ignore[attr-defined]
-    elif device.kind in ("xla", "tt"):
-        count = sys.modules["torch_xla.runtime"].addressable_runtime_device_count()
-    print(f"\nsdgraph-cards {device.kind} {count}", flush=True)

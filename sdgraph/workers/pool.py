@@ -36,7 +36,7 @@ def local_cards(options: ModelOptions, devices: str | None) -> list[Card]:
     return cards(devices, options.device)
 
 
-def hire(
+def make_workers(
     options: ModelOptions,
     supervision: Supervision,
     report_folder: Path | None,
@@ -49,9 +49,9 @@ def hire(
         names = None if devices in (None, "all") else device_names(str(devices))
         if importlib.util.find_spec("ray") is None:
             raise InputError("--ray needs Ray; install it with: pip install 'sdgraph[ray]'")
-        from .ray_workers import hire_actors
+        from .ray_workers import make_actors
 
-        return hire_actors(ray, names, options, supervision, report_folder)
+        return make_actors(ray, names, options, supervision, report_folder)
     if devices is None:
         return [SupervisedWorker(options, supervision, report_folder)]
     return [CardWorker(card, options, supervision, report_folder) for card in local_cards(options, devices)]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import multiprocessing
 import os
 import pickle
 import queue
@@ -20,23 +21,24 @@ from tqdm import tqdm
 
 from sdgraph.host.memory import oom_kills
 
+from .messages import Call, Message
+
 _BOOT = "import json, sys; sys.path[:] = json.loads(sys.argv[1]); from sdgraph.workers.worker import main; main()"
-GREETING = b"sdgraph worker ready\n"
 _STACK_WAIT_SECONDS = 0.5
 _STACK_LINE = re.compile(r'(Current t|T)hread 0x|  File "|  <no Python|Extension modules:|Stack \(most|$')
-
-Message = dict[str, Any]
 
 
 class WorkerProcess:
     def __init__(self, variables: dict[str, str], debug: bool) -> None:
-        self._messages: queue.Queue[Message | None] = queue.Queue()
+        self._messages: queue.Queue[tuple[int, Message] | None] = queue.Queue()
         self._tail: deque[str] = deque(maxlen=300)
         self._oom_kills, self._sending, self._dumping = oom_kills(), threading.Lock(), False
-        command = [sys.executable, "-c", _BOOT, json.dumps(list(map(str, sys.path))), *["--debug"] * debug]
+        self._channel, theirs = multiprocessing.Pipe()
+        paths = json.dumps(list(map(str, sys.path)))
+        command = [sys.executable, "-c", _BOOT, paths, str(theirs.fileno()), *["--debug"] * debug]
         started: queue.Queue[Any] = queue.Queue()
         # Linux kills the worker when the thread that started it ends, so that must be the one that outlives it.
-        threading.Thread(target=self._run, args=(command, variables, started), daemon=True).start()
+        threading.Thread(target=self._run, args=(command, variables, theirs, started), daemon=True).start()
         if isinstance(process := started.get(), OSError):
             raise process
         self._process: subprocess.Popen[bytes] = process
@@ -51,19 +53,17 @@ class WorkerProcess:
     def output(self) -> str:
         return "\n".join(list(self._tail))
 
-    def send(self, call: int, method: str, *arguments: Any) -> None:
+    def send(self, call: Call) -> None:
         """Never blocks: a stopped worker must meet its deadline, not stall the writer."""
-        data = pickle.dumps((call, method, arguments))
+        data = pickle.dumps(call)
 
         def write() -> None:
-            with self._sending, contextlib.suppress(OSError, ValueError):
-                assert self._process.stdin
-                self._process.stdin.write(data)
-                self._process.stdin.flush()
+            with self._sending, contextlib.suppress(OSError):
+                self._channel.send_bytes(data)
 
         threading.Thread(target=write, daemon=True).start()
 
-    def receive(self, timeout: float) -> Message | None:
+    def receive(self, timeout: float) -> tuple[int, Message] | None:
         """Return None once the worker is dead. Raises queue.Empty if it is silent."""
         return self._messages.get(timeout=timeout)
 
@@ -81,9 +81,6 @@ class WorkerProcess:
         with contextlib.suppress(subprocess.TimeoutExpired):  # stuck in a driver
             self._process.wait(10)
         self._relay.join(2)
-        with contextlib.suppress(OSError, ValueError):
-            assert self._process.stdin
-            self._process.stdin.close()
 
     def ending(self) -> tuple[str, bool]:
         """How the worker died, and whether the kernel killed it for memory."""
@@ -96,27 +93,33 @@ class WorkerProcess:
             return "was killed by the kernel: out of memory", True
         return f"was killed by {next((s.name for s in signal.Signals if s == -code), f'signal {-code}')}", False
 
-    def _run(self, command: list[str], variables: dict[str, str], started: queue.Queue[Any]) -> None:
-        pipe = subprocess.PIPE
+    def _run(self, command: list[str], variables: dict[str, str], theirs: Any, started: queue.Queue[Any]) -> None:
         try:
-            process = subprocess.Popen(
-                command, stdin=pipe, stdout=pipe, stderr=pipe, env=os.environ | variables, start_new_session=True
-            )
+            with theirs:
+                process = subprocess.Popen(
+                    command,
+                    stdin=subprocess.DEVNULL,
+                    stdout=subprocess.PIPE,
+                    stderr=subprocess.STDOUT,
+                    env=os.environ | variables,
+                    start_new_session=True,
+                    **_passing_on(theirs.fileno()),
+                )
         except OSError as error:
             started.put(error)
             return
         started.put(process)
-        assert process.stdout
-        with process.stdout, contextlib.suppress(Exception):  # a worker can die in the middle of a message
-            _skip_start_up_output(process.stdout)
+        with contextlib.suppress(Exception):  # a worker can die in the middle of a message
             while True:
-                self._messages.put(pickle.load(process.stdout))
+                self._messages.put(self._channel.recv())
         self._messages.put(None)
         process.wait()
+        with self._sending:
+            self._channel.close()
 
     def _relay_output(self) -> None:
-        assert self._process.stderr
-        with self._process.stderr as lines:
+        assert self._process.stdout
+        with self._process.stdout as lines:
             for raw in lines:
                 line = raw.decode(errors="replace").rstrip()
                 self._tail.append(line)
@@ -126,7 +129,8 @@ class WorkerProcess:
                         tqdm.write(line, file=sys.stderr)
 
 
-def _skip_start_up_output(replies: Any) -> None:
-    """A site hook may print before the worker takes the channel over."""
-    while (line := replies.readline()) and not line.endswith(GREETING):
-        sys.stderr.write(line.decode(errors="replace"))
+def _passing_on(handle: int) -> dict[str, Any]:
+    if sys.platform == "win32":
+        os.set_handle_inheritable(handle, True)
+        return {"startupinfo": subprocess.STARTUPINFO(lpAttributeList={"handle_list": [handle]})}
+    return {"pass_fds": [handle]}

@@ -13,15 +13,17 @@ from sdgraph._errors import InputError, SdgraphError
 from sdgraph.api.options import ModelInfo, ModelOptions
 from sdgraph.api.request import Request
 from sdgraph.host.logs import log_to_stderr
+from sdgraph.reporting.events import Progress
 from sdgraph.reporting.report import summarise
-from sdgraph.runtime.targets.platforms import parse_device
+from sdgraph.runtime.rungs import HOST
+from sdgraph.runtime.targets.platforms import AUTOMATIC, PLATFORMS, parse_device
 
 from .placement import on_device
 from .ray_cluster import connect
 from .supervision import Supervision
-from .supervisor import MOST_RESTARTS, Progress, SupervisedWorker
+from .supervisor import MOST_RESTARTS, SupervisedWorker
 
-RESOURCES = {"hpu": "HPU", "cuda": "GPU", "xpu": "GPU", "xla": "TPU", "cpu": "CPU", "lazy": "CPU"}
+RESOURCES = {kind: platform.ray_resource for kind, platform in PLATFORMS.items() if platform.ray_resource}
 
 Needs = dict[str, Any]  # keywords of Ray's `options`
 
@@ -34,7 +36,8 @@ def plan(names: list[str] | None, device: str, nodes: list[dict[str, float]]) ->
     cores = [node["CPU"] for node in nodes if node.get("CPU")]
     kinds = [parse_device(name)[0] for name in names or [device]]
     if kinds == ["auto"]:
-        kinds = [next((kind for kind in ("hpu", "cuda", "xla") if totals[RESOURCES[kind]]), "cpu")]
+        by_preference = [platform.kind for platform in (*AUTOMATIC, *PLATFORMS.values()) if platform.is_accelerator]
+        kinds = [next((kind for kind in by_preference if totals[RESOURCES.get(kind, "")]), HOST)]
     if unknown := set(kinds) - set(RESOURCES):
         raise InputError(f"Ray has no resource for {min(unknown)} devices; use --devices without --ray")
     if names is None:
@@ -53,7 +56,7 @@ def plan(names: list[str] | None, device: str, nodes: list[dict[str, float]]) ->
     return [(kind, needs(RESOURCES[kind])) for kind in kinds]
 
 
-def hire_actors(
+def make_actors(
     address: str, names: list[str] | None, options: ModelOptions, supervision: Supervision, folder: Path | None
 ) -> list[RayWorker]:
     connect(address)

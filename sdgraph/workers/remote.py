@@ -13,9 +13,10 @@ from PIL import Image
 from sdgraph.api.frontend import Frontend
 from sdgraph.api.options import ModelOptions, checked_loras
 from sdgraph.api.request import Request
+from sdgraph.reporting.events import Progress
 
 from .supervision import Supervision
-from .supervisor import Progress, SupervisedWorker
+from .supervisor import SupervisedWorker
 
 
 class RemotePipeline(Frontend):
@@ -40,6 +41,6 @@ class RemotePipeline(Frontend):
             self._info = self._worker.start()
             return value
 
-    def _render(self, request: Request, progress: Progress) -> list[Image.Image]:
+    def _render(self, request: Request, progress: Progress | None) -> list[Image.Image]:
         with self._lock:
             return self._worker.render(request, progress)

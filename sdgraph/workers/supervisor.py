@@ -8,7 +8,6 @@ import queue
 import sys
 import threading
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -20,10 +19,14 @@ from sdgraph.api.options import ModelInfo, ModelOptions
 from sdgraph.api.request import Request
 from sdgraph.diagnosis.failure_report import write_failure_report
 from sdgraph.diagnosis.matcher import Cause, cause_of, diagnose_error
-from sdgraph.host.memory_plan import Thrift
+from sdgraph.host.memory_plan import MemoryPlan
+from sdgraph.reporting import events
+from sdgraph.reporting.events import Progress
 from sdgraph.reporting.report import describe_fallback, fallback_entry
+from sdgraph.runtime.rungs import EAGER, HOST
 
-from .process import Message, WorkerProcess
+from .messages import CANCEL, Call, Done, Failed
+from .process import WorkerProcess
 from .supervision import Supervision
 from .vendor_logs import debug_variables, vendor_log_tail
 
@@ -31,8 +34,6 @@ log = logging.getLogger("sdgraph")
 
 MOST_RESTARTS = 5  # for one call; those that bring a memory remedy are bounded by the remedies
 _CALLS_THAT_CLEAR_A_STRIKE = 100
-
-Progress = Callable[[int, int], None]
 
 
 class CancelledError(SdgraphError):
@@ -77,7 +78,7 @@ class SupervisedWorker:
         self._process: WorkerProcess | None = None
         self._lifecycle, self._closed, self._numbers = threading.Lock(), False, itertools.count()
         self._number, self._info, self._place = -1, None, _Place()
-        self._thrift, self._banned = Thrift(), set[tuple[str, str]]()
+        self._plan, self._banned = MemoryPlan(), set[tuple[str, str]]()
         self._rungs: dict[str, tuple[str, str]] = {}  # per stage: its backend, and the one below
         self._strikes, self._last_strike = Counter[str](), 0
         self._latest: dict[str, Any] = {"format": 1, "device": options.device, "stages": [], "fallbacks": []}
@@ -107,7 +108,7 @@ class SupervisedWorker:
     def cancel(self) -> None:
         """Make the running `render` raise CancelledError at its next step."""
         if process := self._process:
-            process.send(self._number, "cancel")
+            process.send(Call(self._number, CANCEL))
 
     def report(self) -> dict[str, Any]:
         """The live worker's report, with the fallbacks of those before it, and the restarts."""
@@ -134,7 +135,7 @@ class SupervisedWorker:
             process, is_new = self._running()
             try:
                 if is_new:
-                    state = (self._options, self._banned, self._thrift, restarts > 0)
+                    state = (self._options, self._banned, self._plan, restarts > 0)
                     self._info = self._call(process, "load", state, None)
                     is_new = False
                 return method and self._call(process, method, arguments, progress)
@@ -145,8 +146,7 @@ class SupervisedWorker:
                 restarts += not death.out_of_memory
                 self._prepare_restart(death, process.output, batch, restarts)
             except BaseException as error:
-                # After Ctrl-C or a failed callback the worker is in mid-call, and its replies would be misread.
-                if is_new or not isinstance(error, SdgraphError):
+                if is_new or not isinstance(error, Exception):  # Ctrl-C can't wait for the next step
                     self._stop()
                 raise
 
@@ -160,65 +160,71 @@ class SupervisedWorker:
 
     def _call(self, process: WorkerProcess, method: str, arguments: tuple[Any, ...], progress: Progress | None) -> Any:
         self._number, self._place = next(self._numbers), _Place("waiting" if method == "render" else "loading")
-        process.send(self._number, method, *arguments)
+        process.send(Call(self._number, method, arguments))
         while True:
             is_slow = self._place.capturing or self._place.stage == "loading"
             limit = self._supervision.capture_timeout if is_slow else self._supervision.step_timeout
             try:
-                message = process.receive(limit)
+                received = process.receive(limit)
             except queue.Empty:
                 process.dump_stack()
                 flag = "--capture_timeout" if is_slow else "--step_timeout"
                 raise _Death(f"hung: it was silent for {limit:g} s ({flag})", cause_of("device_hang")) from None
-            if message is None:
+            if received is None:
                 what, out_of_memory = process.ending()
                 raise _Death(what, cause_of("out_of_memory") if out_of_memory else None, "", out_of_memory)
-            if message.get("report"):
-                self._latest, self._live_fallbacks = message["report"], message["report"]["fallbacks"]
-            if message["event"] == "done":
-                return message["value"]
-            if message["event"] in ("failed", "cancelled"):
+            number, message = received
+            if isinstance(message, events.Event):
+                self._follow(message)
+            elif message.report:
+                self._latest, self._live_fallbacks = message.report, message.report["fallbacks"]
+            if number != self._number:  # its caller has gone
+                continue
+            if isinstance(message, Done):
+                return message.value
+            if isinstance(message, Failed):
                 raise self._as_exception(message, process.output)
-            self._follow(message, progress)
+            try:
+                events.following_steps(progress)(message)
+            except Exception:
+                self.cancel()
+                raise
 
-    def _follow(self, message: Message, progress: Progress | None) -> None:
-        place, event = self._place, message["event"]
-        if event == "stage":
-            self._place = _Place(message["stage"])
-        elif event == "step":
-            place.step = f", step {min(message['done'] + 1, message['total'])} of {message['total']}"
-            if progress:
-                progress(message["done"], message["total"])
-        elif event == "capture":
-            place.capturing, place.stage, place.shape = True, message["stage"], message["shape"]
-            self._rungs[place.stage] = (message["backend"], message["below"])
-            log.debug("capturing %s [%s] on %s", place.stage, place.shape, message["backend"])
-        elif event == "captured":
-            place.capturing = False
-        elif event == "fallback":
-            self._live_fallbacks = [*self._live_fallbacks, message["entry"]]
-        elif event == "thrift":
-            self._thrift = message["thrift"]
-        elif event == "opened":
-            self._latest = {**self._latest, "device": message["device"]}
+    def _follow(self, event: events.Event) -> None:
+        place = self._place
+        match event:
+            case events.StageEntered(stage):
+                self._place = _Place(stage)
+            case events.StepsDone(done, total):
+                place.step = f", step {min(done + 1, total)} of {total}"
+            case events.CaptureStarted(stage, shape, backend, below):
+                place.capturing, place.stage, place.shape = True, stage, shape
+                self._rungs[stage] = (backend, below)
+                log.debug("capturing %s [%s] on %s", stage, shape, backend)
+            case events.CaptureEnded():
+                place.capturing = False
+            case events.FellBack(entry):
+                self._live_fallbacks = [*self._live_fallbacks, entry]
+            case events.PlanChanged(plan):
+                self._plan = plan
+            case events.DeviceOpened(device):
+                self._latest = {**self._latest, "device": device}
 
-    def _as_exception(self, message: Message, output: str) -> Exception:
-        outcome = message.get("outcome")
-        if outcome is None:
+    def _as_exception(self, failed: Failed, output: str) -> Exception:
+        if failed.outcome == "cancelled":
             return CancelledError("cancelled")
-        if outcome == "input":
-            return InputError(message["message"])
-        if outcome in ("restart", "lost"):
-            self._variables |= message["variables"]
-            if outcome == "restart":  # the new process has other rungs
+        if failed.outcome == "input":
+            return InputError(failed.message)
+        if failed.outcome in ("restart", "lost"):
+            self._variables |= failed.variables
+            if planned := failed.outcome == "restart":  # the new process has other rungs
                 self._rungs.clear()
-                self._options = replace(self._options, backend="eager" if self._options.backend == "eager" else "auto")
-            what = f"lost its device ({message['message']})"
-            return _Death(what, message["cause"], message["traceback"], planned=outcome == "restart")
-        saved = self._save(message["message"], message["traceback"], message["cause"], output)
-        if outcome == "strict":
-            return CaptureError(f"{message['message']}{saved}")
-        return SdgraphError(_explained(f"{self._place} failed: {message['message']}", message["cause"]) + saved)
+                self._options = replace(self._options, backend=EAGER if self._options.backend == EAGER else "auto")
+            return _Death(f"lost its device ({failed.message})", failed.cause, failed.traceback, planned=planned)
+        saved = self._save(failed.message, failed.traceback, failed.cause, output)
+        if failed.outcome == "strict":
+            return CaptureError(f"{failed.message}{saved}")
+        return SdgraphError(_explained(f"{self._place} failed: {failed.message}", failed.cause) + saved)
 
     def _prepare_restart(self, death: _Death, output: str, batch: int, restarts: int) -> None:
         place, device = self._place, self._latest["device"].partition(":")[0]
@@ -226,7 +232,7 @@ class SupervisedWorker:
         phase = "load" if place.stage == "loading" else "capture" if place.capturing else "replay"
         cause = death.cause or diagnose_error(f"{output[-4000:]}\n{error}", phase=phase, device=device)
         saved = self._save(error, death.trace, cause, output)
-        remedy = self._thrift.next(place.stage, batch, device == "cpu") if death.out_of_memory else None
+        remedy = self._plan.next(place.stage, batch, device == HOST) if death.out_of_memory else None
         if restarts > MOST_RESTARTS or (death.out_of_memory and remedy is None):
             raise SdgraphError(_explained(f"{error}; giving up after {len(self._restarts)} restarts", cause) + saved)
         if self._number - self._last_strike > _CALLS_THAT_CLEAR_A_STRIKE:
@@ -235,7 +241,7 @@ class SupervisedWorker:
         self._strikes[place.stage] += not death.out_of_memory
         if remedy:
             self._note(fallback_entry(place.stage, place.shape, "this memory plan", remedy[1], error, cause), saved)
-            self._thrift = remedy[0]
+            self._plan = remedy[0]
         elif place.stage in self._rungs and (place.capturing or self._strikes[place.stage] > 1):
             backend, below = self._rungs.pop(place.stage)
             self._note(fallback_entry(place.stage, place.shape, backend, below, error, cause), saved)

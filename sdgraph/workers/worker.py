@@ -1,4 +1,4 @@
-"""The worker process: it owns the device, and answers its supervisor over its standard input and output."""
+"""The worker process: it owns the device, and answers its supervisor over one connection."""
 
 from __future__ import annotations
 
@@ -6,24 +6,26 @@ import ctypes
 import faulthandler
 import logging
 import os
-import pickle
 import queue
 import signal
 import sys
 import threading
 import traceback
+from multiprocessing import connection
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from sdgraph._errors import CaptureError, DeviceLostError, InputError, RestartNeeded, SdgraphError
 from sdgraph.api.options import ModelOptions
 from sdgraph.diagnosis.matcher import diagnose_error, needs_new_process
 from sdgraph.host.logs import log_to_stderr
-from sdgraph.host.memory_plan import Thrift
+from sdgraph.host.memory_plan import MemoryPlan
+from sdgraph.reporting.events import DeviceOpened, Event, StepsDone
 from sdgraph.reporting.report import summarise
+from sdgraph.runtime.rungs import EAGER
 
+from .messages import CANCEL, Call, Done, Failed, Message, Outcome, Report
 from .preflight import cheap_checks
-from .process import GREETING
 
 log = logging.getLogger("sdgraph")
 
@@ -35,53 +37,44 @@ class _Cancelled(BaseException):
 
 
 class _Worker:
-    def __init__(self, replies: IO[bytes]) -> None:
-        self._replies, self._sending = replies, threading.Lock()
+    def __init__(self, channel: Any) -> None:
+        self._channel, self._sending = channel, threading.Lock()
         self.cancelled_call = self._call = -1
         self._pipe: Any = None
-        self._runner: Any = None
+        self._dispatcher: Any = None
 
-    def send(self, **message: Any) -> None:
-        with self._sending:
-            pickle.dump(message, self._replies)
-            self._replies.flush()
-
-    def answer(self, call: int, method: str, arguments: tuple[Any, ...]) -> None:
-        self._call = call
+    def answer(self, call: Call) -> None:
+        self._call = call.number
         try:
-            value = getattr(self, method)(*arguments)
-        except _Cancelled:
-            self.send(event="cancelled")
-        except Exception as error:
-            self.send(event="failed", report=self._report(), **self._describe(error))
+            value = getattr(self, call.method)(*call.arguments)
+        except (Exception, _Cancelled) as error:
+            self._send(self._failure(error))
         else:
-            self.send(event="done", value=value, report=self._report())
+            self._send(Done(value, self._report()))
 
-    def load(self, options: ModelOptions, banned: set[tuple[str, str]], thrift: Thrift, is_retry: bool) -> Any:
-        from sdgraph.runtime.dispatch.runner import GraphRunner
+    def load(self, options: ModelOptions, banned: set[tuple[str, str]], plan: MemoryPlan, is_retry: bool) -> Any:
+        from sdgraph.runtime.dispatch.runner import GraphRunner, dispatcher_of
         from sdgraph.runtime.targets import platforms
 
-        platforms.prepare(options.device, use_graph=options.backend != "eager", backend=options.backend)
+        platforms.prepare(options.device, use_graph=options.backend != EAGER, backend=options.backend)
         for finding in cheap_checks(options.device):
             if finding.status != "ok":
                 log.warning("%s: %s %s", finding.name, finding.detail, finding.fix)
-        self._runner = runner = GraphRunner(options.device, options.backend, options.strict)
-        runner._device.make_default()
-        runner._banned = banned
-        runner._ladder.is_retry = is_retry
-        runner._ladder.observer = lambda event: self.send(**event)
-        self.send(event="opened", device=runner._device.name)
+        runner = GraphRunner(options.device, options.backend, options.strict)
+        self._dispatcher = dispatcher = dispatcher_of(runner)
+        dispatcher.device.make_default()
+        dispatcher.banned = banned
+        dispatcher.ladder.can_restart = True
+        dispatcher.ladder.is_retry = is_retry
+        dispatcher.events.add(self._pass_on)
+        self._send(DeviceOpened(dispatcher.device.name))
         from sdgraph.pipeline.pipeline import Pipeline
 
-        self._pipe = pipe = Pipeline(options, runner)
-        pipe._stages.on_enter = self._enter
-        pipe._on_thrift = lambda thrift: self.send(event="thrift", thrift=thrift)
-        if thrift != Thrift():
-            pipe._economise(thrift)
-        return pipe._info
+        self._pipe = Pipeline(options, runner, plan)
+        return self._pipe._info
 
     def render(self, request: Any) -> Any:
-        return self._pipe._render(request, self._progress)
+        return self._pipe._render(request, None)
 
     def set_loras(self, loras: Any) -> Any:
         return self._pipe.set_loras(loras), self._pipe._info, self._pipe._options
@@ -89,52 +82,67 @@ class _Worker:
     def load_weights(self, ckpt: str, config: str | None) -> Any:
         return self._pipe.load_weights(ckpt, config), self._pipe._info, self._pipe._options
 
-    def _enter(self, stage: str) -> None:
-        self.send(event="stage", stage=stage)
+    def _send(self, message: Message) -> None:
+        with self._sending:
+            self._channel.send((self._call, message))
 
-    def _progress(self, done: int, total: int) -> None:
-        if self.cancelled_call == self._call:
+    def _pass_on(self, event: Event) -> None:
+        if isinstance(event, StepsDone) and self.cancelled_call == self._call:
             raise _Cancelled
-        self.send(event="step", done=done, total=total)
+        self._send(event)
 
-    def _report(self) -> dict[str, Any] | None:
-        if self._runner is None:
+    def _report(self) -> Report:
+        if self._dispatcher is None:
             return None
         try:
-            peak = self._runner._device.peak_memory()
+            peak = self._dispatcher.device.peak_memory()
         except RuntimeError:  # a lost device can't say
             peak = 0
-        return {**self._runner.report(), "peak_memory_bytes": peak}
+        return {**self._dispatcher.report(), "peak_memory_bytes": peak}
 
-    def _describe(self, error: Exception) -> dict[str, Any]:
-        outcome = "error"
-        if isinstance(error, (InputError, CaptureError, RestartNeeded)):
-            outcome = {InputError: "input", CaptureError: "strict", RestartNeeded: "restart"}.get(type(error), "input")
-        elif isinstance(error, DeviceLostError) or needs_new_process(error):
-            outcome = "lost"
-        phase = "replay" if self._pipe else "load" if self._runner else "import"
-        device = self._runner._device.kind if self._runner else "auto"
-        return {
-            "outcome": outcome,
-            "message": str(error) if isinstance(error, SdgraphError) else summarise(error),
-            "traceback": "".join(traceback.format_exception(error)),
-            "cause": diagnose_error(error, phase=phase, device=device),
-            "variables": getattr(error, "variables", {}),
-        }
+    def _failure(self, error: BaseException) -> Failed:
+        phase = "replay" if self._pipe else "load" if self._dispatcher else "import"
+        return Failed(
+            _outcome(error),
+            str(error) if isinstance(error, SdgraphError) else summarise(error),
+            "".join(traceback.format_exception(error)),
+            diagnose_error(error, phase=phase, device=self._dispatcher.device.kind if self._dispatcher else "auto"),
+            getattr(error, "variables", {}),
+            self._report(),
+        )
 
 
-def _listen(commands: IO[bytes], calls: queue.Queue[Any], worker: _Worker) -> None:
+def _outcome(error: BaseException) -> Outcome:
+    outcomes: dict[type, Outcome] = {
+        _Cancelled: "cancelled",
+        InputError: "input",
+        RestartNeeded: "restart",
+        DeviceLostError: "lost",
+        CaptureError: "strict",
+    }
+    known = (outcome for kind, outcome in outcomes.items() if isinstance(error, kind))
+    return next(known, "lost" if needs_new_process(error) else "error")
+
+
+def _listen(channel: Any, calls: queue.Queue[Call], worker: _Worker) -> None:
     try:
         while True:
-            call, method, arguments = pickle.load(commands)
-            if method == "cancel":
-                worker.cancelled_call = call
+            call = channel.recv()
+            if call.method == CANCEL:
+                worker.cancelled_call = call.number
             else:
-                calls.put((call, method, arguments))
+                calls.put(call)
     finally:  # the supervisor is gone; take any compilers along
         if hasattr(os, "killpg") and os.getpgrp() == os.getpid():
             os.killpg(0, signal.SIGKILL)
         os._exit(1)
+
+
+def _open_channel(handle: int) -> Any:
+    if sys.platform == "win32":
+        return connection.PipeConnection(handle)
+    os.set_inheritable(handle, False)  # a compiler that held it would hide this process's death
+    return connection.Connection(handle)
 
 
 def _tie_to_supervisor() -> None:
@@ -151,13 +159,10 @@ def _tie_to_supervisor() -> None:
 
 
 def main() -> None:
-    commands, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # whatever a library prints must not reach the channel
-    replies.write(GREETING)
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    channel = _open_channel(int(sys.argv[2]))
     log_to_stderr(debug="--debug" in sys.argv)
     _tie_to_supervisor()
-    worker, calls = _Worker(replies), queue.Queue[Any]()
-    threading.Thread(target=_listen, args=(commands, calls, worker), daemon=True).start()
+    worker, calls = _Worker(channel), queue.Queue[Call]()
+    threading.Thread(target=_listen, args=(channel, calls, worker), daemon=True).start()
     while True:
-        worker.answer(*calls.get())
+        worker.answer(calls.get())

@@ -65,7 +65,7 @@ def tt(monkeypatch):
     for name in ("TT_METAL_OPERATION_TIMEOUT_SECONDS", "TT_RUNTIME_TRACE_REGION_SIZE", "XLA_PERSISTENT_CACHE_PATH"):
         monkeypatch.setenv(name, "")
         monkeypatch.delenv(name)
-    monkeypatch.setattr("sdgraph.runtime.core.device._lazy_core_users", [])
+    monkeypatch.setattr("sdgraph.runtime.targets.lazy.device._lazy_core_users", [])
     place_tensors(monkeypatch, Tt, card)
     card.stand_in_for_compiler(monkeypatch, ["tt"])
     return card

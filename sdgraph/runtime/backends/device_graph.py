@@ -5,36 +5,22 @@ from __future__ import annotations
 import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from sdgraph.runtime.core.device import Device
 from sdgraph.runtime.core.lowering import Lowered
 from sdgraph.runtime.core.program import Program
-from sdgraph.runtime.core.stage import Stage, Tensors
-
-if TYPE_CHECKING:
-    from sdgraph.runtime.core.device import Device
+from sdgraph.runtime.core.stage import Stage
+from sdgraph.runtime.graph.structure import Tensors
 
 _HOST_READS = frozenset(
     {"item", "tolist", "numpy", "cpu", "equal", "allclose", "is_nonzero"}
     | {"__bool__", "__int__", "__float__", "__index__", "__array__"}
 )
-
-
-class Recording(Protocol):
-    outputs: Tensors  # each replay overwrites them, and so may another graph's
-
-    def replay(self) -> None: ...
-
-    def close(self) -> None: ...
-
-
-class Recorder(Protocol):
-    def record(self, work: Callable[[], Tensors]) -> Recording:
-        """Raises the first error, and leaves the device as it was."""
 
 
 @contextmanager
@@ -177,4 +163,4 @@ class DeviceGraphBackend:
         if self._is_plain:
             return PlainGraph(stage, example)
         example = on_device(self._device, example)
-        return LoweredGraph(self._device, Lowered(stage, example, self._device.passes(for_compiler=False)), example)
+        return LoweredGraph(self._device, stage.lower(example, self._device.passes(for_compiler=False)), example)

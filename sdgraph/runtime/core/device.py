@@ -5,40 +5,42 @@ from __future__ import annotations
 import platform
 import threading
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from sdgraph._errors import InputError
 from sdgraph.host.memory import host_memory, peak_resident_bytes
-from sdgraph.runtime.targets.backend_names import EAGER
-
-if TYPE_CHECKING:
-    from sdgraph.runtime.backends.device_graph import Recorder
-    from sdgraph.runtime.graph.plan import Pass
+from sdgraph.runtime.graph.plan import Pass
+from sdgraph.runtime.graph.structure import Tensors
+from sdgraph.runtime.rungs import EAGER
 
 EXACT_TOLERANCE = 5e-4  # relative L2, where float32 really is float32
 
 _LOCKS: defaultdict[str, threading.RLock] = defaultdict(threading.RLock)
-_DEVICE_BACKENDS = ("hpu", "cuda", "xpu", "lazy", "xla", "tt")
 
 
-_lazy_core_users: list[str] = []
+class Recording(Protocol):
+    outputs: Tensors  # each replay overwrites them, and so may another graph's
+
+    def replay(self) -> None: ...
+
+    def close(self) -> None: ...
 
 
-def claim_lazy_core(user: str) -> None:
-    """torch's lazy-tensor core serves one backend per process, and a second would crash it."""
-    if _lazy_core_users not in ([], [user]):
-        raise InputError(f"device {user} can't share a process with device {_lazy_core_users[0]}")
-    _lazy_core_users[:] = [user]
+class Recorder(Protocol):
+    def record(self, work: Callable[[], Tensors]) -> Recording:
+        """Raises the first error, and leaves the device as it was."""
 
 
 class Device:
     kind: str
     rungs: tuple[str, ...] = ("fx", EAGER)  # the ladder of `--backend auto`, best first
+    is_host = False
+    runs_inductor = False
+    softmax_flavor = "1"  # exact or fast, where there is a choice
     default_dtype = torch.float16
     half_dtype = torch.float16  # what `--precision autocast` means
     traces_on_host = False  # torch.export can't take this device's tensors
@@ -94,9 +96,6 @@ class Device:
             return list(self.rungs)
         if backend == EAGER:
             return [self.rungs[-1]]
-        family = backend.partition(":")[0]
-        if family in _DEVICE_BACKENDS or self.weights_on_host or (family == "iree" and self.kind != "cpu"):
-            raise InputError(f"backend {backend} doesn't run on device {self.name}; change --backend or --device")
         return [backend, *self.rungs]
 
     def passes(self, for_compiler: bool) -> list[Pass]:
@@ -106,6 +105,10 @@ class Device:
     def own_kernels(self) -> AbstractContextManager[Any]:
         """For the duration, an untouched module gets the kernels that torch wouldn't choose by itself."""
         return nullcontext()
+
+    def card_count(self) -> int:
+        """0 if its devices have no numbers."""
+        return 0
 
     def make_default(self) -> None:
         """Make this the process's current card. Only a worker may: the process is its own."""

@@ -16,25 +16,26 @@ from sdgraph.runtime.graph.hoist import VIEWS, hoist
 from sdgraph.runtime.graph.nodes import aten, calls, info
 from sdgraph.runtime.graph.plan import Pass, Plan
 from sdgraph.runtime.graph.simplify import reads_strides, simplify
+from sdgraph.runtime.graph.structure import Tensors
+from sdgraph.runtime.graph.tracing import Trace
 
 from .source import Source
-from .stage import Stage, Tensors
 
 
 class Lowered:
     """Run it as `main(*constants, *arguments(inputs))`, then pass the outputs through `own`."""
 
-    def __init__(self, stage: Stage, example: Tensors, passes: Sequence[Pass]) -> None:
-        trace = stage.trace(example)
-        self._stage, self.output_strides = stage, trace.output_strides
-        self._held = stage.held if stage.device.holds_values else 0
+    def __init__(self, trace: Trace, source: Source, held: int, passes: Sequence[Pass]) -> None:
+        self._device = device = source.device
+        self.output_strides, self.ledger = trace.output_strides, source.packed.ledger
+        self._held = held if device.holds_values else 0
         graph = fx.Graph()
         graph.output(graph.graph_copy(trace.graph, {}))
-        device, store, literals = stage.device, stage.source.derived, trace.literals
+        store, literals = source.packed, trace.literals
         if device.traces_on_host and not device.weights_on_host:  # constants are computed on the device too
             _move(graph, device.torch_device)
             literals = [device.upload(literal) for literal in literals]
-        plan = Plan(store.budget.room() if stage.source.pack else 0, store, salt=uuid.uuid4().hex)
+        plan = Plan(self.ledger.room() if source.pack else 0, store, salt=uuid.uuid4().hex)
         for rewrite in () if reads_strides(graph) else (simplify, deduplicate, *passes):
             plan.survey(graph)
             rewrite(graph, plan)
@@ -46,8 +47,8 @@ class Lowered:
         self.operators = sum(node.op == "call_function" for node in parts.main.nodes)
         self.fingerprint = digest(self.prologue.code, self.main.code, [info(node) for node in parts.constants])
         self._constant_nodes = parts.constants
-        self._compute = functools.partial(_place_constant, stage.source, literals)
-        self._derived = [
+        self._compute = functools.partial(_place_constant, source, literals)
+        self._packed = [
             store.get(
                 str(plan.key(node)),
                 functools.partial(self._compute, node),
@@ -56,10 +57,9 @@ class Lowered:
             for node in parts.constants
         ]
         self.refresh()
-        stage.lowered = self
 
     def refresh(self) -> None:
-        self.constants = [derived.value for derived in self._derived]
+        self.constants = [packed.value for packed in self._packed]
         self._constant_storages = {self._storage(constant) for constant in self.constants}
         self._held_inputs: Tensors | None = None
         self._held_values: Tensors = ()
@@ -71,7 +71,7 @@ class Lowered:
             self._held_inputs = None
             self._held_values = self.prologue.forward(*self.constants, *self._placed(inputs[:count]))
             self._held_inputs = inputs[:count]
-            self._stage.device.launch(self._held_values)
+            self._device.launch(self._held_values)
         return [*self._held_values, *self._placed(inputs[count:])]
 
     def run_afresh(self, inputs: Tensors) -> Tensors:
@@ -88,7 +88,7 @@ class Lowered:
 
     def own(self, outputs: Tensors, arguments: Tensors) -> list[Tensor]:
         """Give each output its own memory, and the strides that eager gives it."""
-        if not self._stage.device.has_addresses:
+        if not self._device.has_addresses:
             return self.copies(outputs)
         taken, owned = {self._storage(argument) for argument in arguments}, []
         for output, strides in zip(outputs, self.output_strides, strict=True):
@@ -100,16 +100,16 @@ class Lowered:
         return owned
 
     def copies(self, outputs: Tensors) -> list[Tensor]:
-        if not self._stage.device.has_addresses:
+        if not self._device.has_addresses:
             return [output.clone() for output in outputs]  # free in a lazy graph, which can't write into a view
         return list(map(copy_with_strides, outputs, self.output_strides))
 
     def _storage(self, tensor: Tensor) -> int:
-        is_opaque = tensor.is_mkldnn or not self._stage.device.has_addresses
+        is_opaque = tensor.is_mkldnn or not self._device.has_addresses
         return 0 if is_opaque else tensor.untyped_storage()._cdata
 
     def _placed(self, inputs: Tensors) -> Tensors:
-        device = self._stage.device
+        device = self._device
         return [device.upload(tensor) for tensor in inputs] if device.traces_on_host else inputs
 
 

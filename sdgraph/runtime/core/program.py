@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Protocol
 
+from sdgraph.runtime.graph.structure import Tensors
+
 from .lowering import Lowered
-from .stage import Stage, Tensors
+from .stage import Stage
 
 
 class Program(Protocol):

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sdgraph.runtime.weights.packed import Budget, DerivedWeights
+from sdgraph.runtime.weights.ledger import Ledger
+from sdgraph.runtime.weights.packed import PackedWeights
 from sdgraph.runtime.weights.watch import Watch
 
 from .device import Device
@@ -27,7 +28,7 @@ class Source:
         target: Callable[..., Any],
         name: str,
         device: Device,
-        budget: Budget,
+        ledger: Ledger,
         held: int,
         pack: bool,
         probes: Probes | None,
@@ -37,17 +38,17 @@ class Source:
         self.held = held  # leading arguments that stay the same over many calls
         self.pack = pack  # False where a second copy of the weights would buy too little
         self.probes = probes
-        self.watch = Watch(target)
-        self.derived = DerivedWeights(budget)
+        self.watch = Watch(target, None if device.has_addresses else device.torch_device.type)
+        self.packed = PackedWeights(ledger, device.refreshed)
         self._host_weights: list[Tensor] | None = None
 
     @property
     def weights(self) -> list[Tensor]:
-        return self.watch.reach.tensors
+        return self.watch.scan.tensors
 
     def forget_values(self) -> None:
         self._host_weights = None
-        self.derived.mark_stale()
+        self.packed.mark_stale()
 
     def traced_weights(self) -> list[Tensor]:
         """The tensors that a trace's weight inputs refer to."""

@@ -5,22 +5,21 @@ from __future__ import annotations
 import functools
 import json
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from sdgraph.host.disk_cache import DiskCache, digest
 from sdgraph.runtime.graph import structure, tracing
+from sdgraph.runtime.graph.plan import Pass
+from sdgraph.runtime.graph.structure import Tensors
 
 from . import verify
+from .lowering import Lowered
 from .source import Source
-from .verify import Tensors
-
-if TYPE_CHECKING:
-    from .lowering import Lowered
 
 _thread = threading.local()
 
@@ -96,17 +95,16 @@ class Stage:
     @functools.cached_property
     def identity(self) -> str | None:
         """A key that stands for the graph without tracing it. Only stock library code has one."""
-        reach = self.source.watch.reach
+        reach = self.source.watch.scan
         sources = reach.stock_sources()
         if sources is None or any(module.training for module in reach.modules):
             return None
         return digest(reach.description, sources, self._signature, self.device.description)
 
-    def lower(self, example: Tensors) -> Lowered:
-        """The stage as a graph of ATen operators with its weights as inputs. This is for plug-in backends."""
-        from .lowering import Lowered
-
-        return Lowered(self, example, ())
+    def lower(self, example: Tensors, passes: Sequence[Pass] = ()) -> Lowered:
+        """The stage as a graph of ATen operators with its weights as inputs."""
+        self.lowered = Lowered(self.trace(example), self.source, self.held, passes)
+        return self.lowered
 
     def trace(self, example: Tensors) -> tracing.Trace:
         """Return the stage's graph, from the disk cache if it is there."""
@@ -121,7 +119,7 @@ class Stage:
 
     def _make_trace(self, example: Tensors) -> tracing.Trace:
         self.origin = "traced"
-        source, modules = self.source, self.source.watch.reach.modules
+        source, modules = self.source, self.source.watch.scan.modules
         if self.device.traces_on_host:
             weights = source.traced_weights() if self.device.weights_on_host else source.blank_weights()
             with source.using(weights), _autocast_on_host(self.device.home.type):

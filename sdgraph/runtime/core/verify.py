@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
-Tensors = Sequence[Tensor]
+from sdgraph.runtime.graph.structure import Tensors
 
 
 class MismatchError(RuntimeError):

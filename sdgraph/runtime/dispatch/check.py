@@ -15,8 +15,9 @@ from sdgraph.diagnosis.matcher import needs_new_process
 from sdgraph.runtime.core import verify
 from sdgraph.runtime.core.device import EXACT_TOLERANCE
 from sdgraph.runtime.core.lowering import Lowered
-from sdgraph.runtime.core.stage import Stage, Tensors
+from sdgraph.runtime.core.stage import Stage
 from sdgraph.runtime.core.verify import MismatchError
+from sdgraph.runtime.graph.structure import Tensors
 
 from .eager_call import EagerCall
 

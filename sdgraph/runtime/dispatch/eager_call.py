@@ -10,8 +10,9 @@ from torch import Tensor
 
 from sdgraph.diagnosis.matcher import is_out_of_memory
 from sdgraph.runtime.core import verify
-from sdgraph.runtime.core.stage import Stage, Tensors
+from sdgraph.runtime.core.stage import Stage
 from sdgraph.runtime.graph import structure
+from sdgraph.runtime.graph.structure import Tensors
 
 
 class EagerCall:

@@ -5,13 +5,14 @@ from __future__ import annotations
 import dataclasses
 import enum
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 Outline = tuple[Any, ...]
+Tensors = Sequence[Tensor]
 
 _TENSOR: Outline = ("tensor",)
 _JSON_VALUES = (type(None), bool, int, float, str)

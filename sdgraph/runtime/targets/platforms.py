@@ -1,66 +1,72 @@
-"""Device names, and the variables that must be set before torch is imported. It imports no torch."""
+"""The table of platforms: device names, backend names, and what must be set before torch is imported."""
 
 from __future__ import annotations
 
-import importlib.util
-import logging
+import importlib
+import importlib.metadata
 import os
 import re
 import sys
+from typing import Any
 
 from sdgraph._errors import InputError
-from sdgraph.diagnosis import versions
 from sdgraph.host.disk_cache import DiskCache
+from sdgraph.runtime.rungs import EAGER
 
-log = logging.getLogger("sdgraph")
+from .cpu.platform import CPU
+from .gaudi.platform import GAUDI
+from .gpu.platform import CUDA, MPS, XPU
+from .lazy.platform import LAZY, TENSTORRENT, XLA
+from .platform import Platform
 
-KINDS = ("auto", "cpu", "cuda", "hpu", "xpu", "mps", "lazy", "xla", "tt")
-GAUDI_KERNELS = "/usr/lib/habanalabs/libtpc_kernels.so"
-
-_RECIPE_CACHE_MB = 1024
+PLATFORMS = {platform.kind: platform for platform in (CPU, CUDA, GAUDI, XPU, MPS, LAZY, XLA, TENSTORRENT)}
+AUTOMATIC = (GAUDI, CUDA, XPU, MPS, CPU)  # what `--device auto` tries, in order
+GENERAL_BACKENDS = {"fx": "backends.fx:FxBackend", "compile": "backends.compile:CompileBackend"}
+ENTRY_POINTS = "sdgraph.backends"
 
 
 def parse_device(name: str) -> tuple[str, int | None]:
     match = re.fullmatch(r"([a-z]+)(?::([0-9]{1,3}))?", name)
-    if not match or match[1] not in KINDS:
-        raise InputError(f"unknown device {name!r}; choose from {', '.join(KINDS)}, with :N for a card")
+    if not match or match[1] not in ("auto", *PLATFORMS):
+        raise InputError(f"unknown device {name!r}; choose from auto, {', '.join(PLATFORMS)}, with :N for a card")
     return match[1], None if match[2] is None else int(match[2])
 
 
-def gaudi_present() -> bool:
-    return "habana_frameworks" in sys.modules or importlib.util.find_spec("habana_frameworks") is not None
+def candidates(device: str) -> list[Platform]:
+    """The platform that is named, or those that `auto` may choose."""
+    kind, _ = parse_device(device)
+    return [platform for platform in AUTOMATIC if platform.is_likely()] if kind == "auto" else [PLATFORMS[kind]]
+
+
+def load(name: str) -> Any:
+    """Import what a platform names."""
+    module, _, attribute = name.partition(":")
+    return getattr(importlib.import_module(f"sdgraph.runtime.{module}"), attribute)
+
+
+def built_in_backends() -> list[str]:
+    own = (name for platform in PLATFORMS.values() for name in platform.backends if ":" not in name)
+    return list(dict.fromkeys([*GENERAL_BACKENDS, *own]))
+
+
+def check_backend_name(name: str) -> None:
+    choices = ["auto", EAGER, *built_in_backends()]
+    options = ["compile:.+", *(platform.backend_options for platform in PLATFORMS.values())]
+    if name in choices or any(re.fullmatch(pattern, name) for pattern in filter(None, options)):
+        return
+    plug_ins = sorted(importlib.metadata.entry_points(group=ENTRY_POINTS).names)
+    if name not in plug_ins:
+        raise InputError(f"unknown backend {name!r}; choose from {', '.join([*choices, 'compile:NAME', *plug_ins])}")
 
 
 def prepare(device: str, use_graph: bool, backend: str = "auto") -> None:
     """Set what the device's software reads at import. The user's own settings win."""
-    kind, _ = parse_device(device)
+    platforms = candidates(device)
     if use_graph:
         _forget_inductors_default()
-        _point_into_cache("TORCHINDUCTOR_CACHE_DIR", "inductor")
-    if kind in ("hpu", "auto") and gaudi_present():
-        _prepare_gaudi(use_graph, backend)
-    if kind in ("xla", "tt"):
-        os.environ.setdefault("XLA_NO_SPECIAL_SCALARS", "1")  # else the values 0 and 1 each compile a new graph
-        _point_into_cache("XLA_PERSISTENT_CACHE_PATH", kind)
-    if kind == "tt":
-        os.environ.setdefault("TT_METAL_OPERATION_TIMEOUT_SECONDS", "300")  # the default is to hang for ever
-
-
-def _prepare_gaudi(use_graph: bool, backend: str) -> None:
-    if not os.environ.get("GC_KERNEL_PATH") and os.path.isfile(GAUDI_KERNELS):
-        os.environ["GC_KERNEL_PATH"] = GAUDI_KERNELS
-        log.warning("GC_KERNEL_PATH was not set, and Gaudi compiles nothing without it; set it to %s", GAUDI_KERNELS)
-    # The bridge takes any free card unless this one is set too. A launcher or the user may show it just one.
-    if (module := os.environ.get("HABANA_VISIBLE_MODULES", "").strip()).isdecimal():
-        os.environ.setdefault("HLS_MODULE_ID", module)
-    if "habana_frameworks.torch" in sys.modules:
-        return  # its mode is fixed, and a variable that now said otherwise would mislead the bridge itself
-    if not versions.is_intels_torch(versions.library_versions().get("torch", "")):
-        os.environ.setdefault("PT_HPU_LAZY_MODE", "0")  # older bridges default to lazy mode, and refuse this torch
-    elif use_graph:
-        os.environ.setdefault("PT_HPU_LAZY_MODE", "0" if backend.startswith("compile") else "1")
-    if "," not in str(DiskCache().root):
-        _point_into_cache("PT_HPU_RECIPE_CACHE_CONFIG", "gaudi", f",false,{_RECIPE_CACHE_MB}")
+        DiskCache().lend_folder("TORCHINDUCTOR_CACHE_DIR", "inductor")
+    for platform in platforms:
+        platform.prepare(use_graph, backend)
 
 
 def _forget_inductors_default() -> None:
@@ -68,16 +74,3 @@ def _forget_inductors_default() -> None:
     inductor = sys.modules.get("torch._inductor.runtime.cache_dir_utils")
     if inductor and os.environ.get("TORCHINDUCTOR_CACHE_DIR") == inductor.default_cache_dir():
         del os.environ["TORCHINDUCTOR_CACHE_DIR"]
-
-
-def _point_into_cache(variable: str, name: str, suffix: str = "") -> None:
-    """A value that names one of our folders was set by us, or by our parent process, and follows the cache."""
-    cache, present = DiskCache(), os.environ.get(variable, "").removesuffix(suffix)
-    if present and not cache.is_vendor_folder(present):
-        return
-    if present == str(cache.vendor_path(name)) and os.path.isdir(present):
-        return  # it may be in use, so it is not trimmed now
-    if folder := cache.vendor_folder(name):
-        os.environ[variable] = f"{folder}{suffix}"
-    else:
-        os.environ.pop(variable, None)

@@ -1,39 +1,75 @@
-"""From a `--device` value to a Device."""
+"""From `--device` and `--backend` to a Device, its ladder and its backends."""
 
 from __future__ import annotations
 
+import difflib
 import importlib
+import importlib.metadata
 import logging
-from typing import TYPE_CHECKING
+
+import torch
 
 from sdgraph._errors import InputError
+from sdgraph.runtime.core.device import Device
+from sdgraph.runtime.core.program import Backend
 
-from .platforms import gaudi_present, parse_device
-
-if TYPE_CHECKING:
-    from sdgraph.runtime.core.device import Device
+from .platforms import AUTOMATIC, ENTRY_POINTS, GENERAL_BACKENDS, PLATFORMS, built_in_backends, load, parse_device
 
 log = logging.getLogger("sdgraph")
 
-_MODULES = {"cpu": ".cpu.device", "hpu": ".gaudi.device", "lazy": ".lazy.device", "xla": ".lazy.xla", "tt": ".lazy.tt"}
-_MODULES |= {kind: f".gpu.{kind}" for kind in ("cuda", "xpu", "mps")}
+_PACKAGES = {name: needs for platform in PLATFORMS.values() for name, needs in platform.backend_packages.items()}
 
 
 def open_device(name: str) -> Device:
     """Raises InputError if the device isn't there."""
     kind, index = parse_device(name)
     if kind != "auto":
-        return _device_class(kind)(index)
-    if gaudi_present():
+        return load(PLATFORMS[kind].device)(index)
+    *accelerators, last = AUTOMATIC
+    for platform in accelerators:
+        if platform.package and platform.is_likely():  # only opening it shows whether it works
+            try:
+                return load(platform.device)(index)
+            except InputError as error:
+                log.warning("not using %s: %s", type(platform).__name__, error)
+        elif not platform.package and load(platform.device).is_present():
+            return load(platform.device)(index)
+    return load(last.device)(index)
+
+
+def ladder_of(device: Device, backend: str) -> list[str]:
+    """The rungs to try when `backend` is the top one."""
+    family = backend.partition(":")[0]
+    is_another_devices = family in built_in_backends() and family not in _factories(device)
+    is_rung = backend in ("auto", "eager", *device.rungs)
+    if not is_rung and (is_another_devices or device.weights_on_host):
+        raise InputError(f"backend {backend} doesn't run on device {device.name}; change --backend or --device")
+    return device.ladder(backend)
+
+
+def check_installed(name: str, device: Device) -> None:
+    """Refuse a backend whose package is missing. That is a mistake to correct, not a fault to fall back from."""
+    family, _, option = name.partition(":")
+    if needs := _PACKAGES.get(name) or _PACKAGES.get(family):
         try:
-            return _device_class("hpu")(index)
-        except InputError as error:
-            log.warning("not using Gaudi: %s", error)
-    for kind in ("cuda", "xpu", "mps"):
-        if _device_class(kind).is_present():
-            return _device_class(kind)(index)
-    return _device_class("cpu")(index)
+            importlib.import_module(needs[0])
+        except ImportError as error:
+            raise InputError(f"backend {name} can't be loaded ({error}). Run: pip install {needs[1]}") from error
+        getattr(load(_factories(device)[family]), "check_settings", lambda: None)()
+    if family == "compile" and option and option not in (known := torch.compiler.list_backends(exclude_tags=())):
+        packaged = (name.partition(":")[2] for name in _PACKAGES if name.startswith("compile:"))
+        usual = sorted({*torch.compiler.list_backends(), *packaged})
+        close = difflib.get_close_matches(option, known)
+        raise InputError(f"torch.compile has no backend {option!r}; try {', '.join(close or usual)}")
 
 
-def _device_class(kind: str) -> type[Device]:
-    return getattr(importlib.import_module(_MODULES[kind], __package__), kind.capitalize())
+def make_backend(name: str, device: Device) -> Backend:
+    family, _, option = name.partition(":")
+    factories = _factories(device)
+    if family not in factories:
+        return importlib.metadata.entry_points(group=ENTRY_POINTS)[name].load()(device)
+    return load(factories.get(name, factories[family]))(device, *([option] if option else []))
+
+
+def _factories(device: Device) -> dict[str, str]:
+    return GENERAL_BACKENDS | dict(PLATFORMS[device.kind].backends)

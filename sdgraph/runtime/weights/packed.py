@@ -1,77 +1,53 @@
-"""Values computed from weights alone (packed, fused, hoisted), and the memory budget they share."""
+"""Values computed from weights alone: packed, fused or hoisted."""
 
 from __future__ import annotations
 
-import os
 import weakref
 from collections.abc import Callable
 
 from torch import Tensor
 
-from sdgraph.runtime.core.device import Device
+from .ledger import Ledger
 
-_SHARE_OF_MEMORY = 0.4
-_LEFT_FOR_ACTIVATIONS = 0.35  # of all memory: a later stage, such as the VAE, may need far more than this one
-_LEAST_SHARE_OF_FREE_MEMORY = 0.05
+Refresh = Callable[[Tensor, Tensor], Tensor]  # from the old tensor and a fresh value to the tensor to use
 
 
-class Budget:
-    """One per runner and device."""
-
-    def __init__(self, device: Device) -> None:
-        self.device = device
-        self.values: weakref.WeakSet[Derived] = weakref.WeakSet()
-        setting = os.environ.get("SDGRAPH_PACKED_MB", "")
-        self.limit: int | None = int(setting) << 20 if setting.isdigit() else None
-
-    @property
-    def spent(self) -> int:
-        return sum(value.nbytes for value in self.values)
-
-    def room(self) -> int:
-        if self.limit is not None:
-            return self.limit - self.spent
-        free, total = self.device.memory()
-        spare = max(free - total * _LEFT_FOR_ACTIVATIONS, free * _LEAST_SHARE_OF_FREE_MEMORY)
-        return int(min(total * _SHARE_OF_MEMORY - self.spent, spare))
-
-
-class Derived:
+class Packed:
     """Lives as long as a program uses it."""
 
-    def __init__(self, compute: Callable[[], Tensor], nbytes: int, device: Device) -> None:
-        self._compute, self.nbytes, self._device = compute, nbytes, device
+    def __init__(self, compute: Callable[[], Tensor], refresh: Refresh) -> None:
+        self._compute, self._refresh = compute, refresh
         self._value = compute()
         self.stale = False
 
     @property
     def value(self) -> Tensor:
         if self.stale:
-            self._value = self._device.refreshed(self._value, self._compute())
+            self._value = self._refresh(self._value, self._compute())
             self.stale = False
         return self._value
 
 
-class DerivedWeights:
-    """One source's derived values, shared by all of its shapes."""
+class PackedWeights:
+    """One source's values, shared by all of its shapes."""
 
-    def __init__(self, budget: Budget) -> None:
-        self.budget = budget
-        self._by_key: weakref.WeakValueDictionary[str, Derived] = weakref.WeakValueDictionary()
+    def __init__(self, ledger: Ledger, refresh: Refresh) -> None:
+        self.ledger, self._refresh = ledger, refresh
+        self._by_key: weakref.WeakValueDictionary[str, Packed] = weakref.WeakValueDictionary()
 
     def __contains__(self, key: object) -> bool:
         return key in self._by_key
 
-    def get(self, key: str, compute: Callable[[], Tensor], nbytes: int) -> Derived:
-        derived = self._by_key.get(key)
-        if derived is None:
-            derived = self._by_key[key] = Derived(compute, nbytes, self.budget.device)
-            self.budget.values.add(derived)
-        return derived
+    def get(self, key: str, compute: Callable[[], Tensor], nbytes: int) -> Packed:
+        packed = self._by_key.get(key)
+        if packed is None:
+            packed = self._by_key[key] = Packed(compute, self._refresh)
+            self.ledger.charge(packed, nbytes)
+        return packed
 
     def mark_stale(self) -> None:
-        for derived in self._by_key.values():
-            derived.stale = True
+        for packed in self._by_key.values():
+            packed.stale = True
 
     def clear(self) -> None:
         self._by_key.clear()

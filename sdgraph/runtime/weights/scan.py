@@ -14,15 +14,23 @@ import torch
 from torch import Tensor, nn
 
 _LIBRARIES = frozenset({"torch", "diffusers", "transformers", "sdgraph"})
-# Gaudi's bridge patches nn.Module, hooks every submodule and wraps every parameter. None of that changes a result.
-_BRIDGE = "habana_frameworks"
-_BRIDGES_NOTES = ("custom_name", "names_hook", "checked_parameters", "_forward_hooks_always_called")
-_UNEXPLORED = _LIBRARIES | {"peft", "accelerate", "numpy", _BRIDGE} | set(sys.stdlib_module_names)
+_UNEXPLORED = {*_LIBRARIES, "peft", "accelerate", "numpy", *sys.stdlib_module_names}
 _LIBRARY_HELPERS = {"None", "huggingface_hub", "kernels", "typing_extensions"}  # their decorators are imported all over
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, enum.Enum, torch.dtype, torch.device, range)
 _PROVENANCE = ("_name_or_path", "name_or_path", "_commit_hash", "_use_default_values")  # differ between fine-tunes
 _OBJECT_DEPTH = 3
 _LARGEST_CONTAINER = 10_000
+
+
+_trusted: set[str] = set()
+_trusted_attributes: set[str] = set()
+
+
+def trust(package: str, attributes: tuple[str, ...]) -> None:
+    """Overlook a package's patches, hooks and parameter classes, and the attributes that it leaves on modules."""
+    _trusted.add(package)
+    _UNEXPLORED.add(package)
+    _trusted_attributes.update(attributes)
 
 
 def _package(thing: Any) -> str:
@@ -37,9 +45,9 @@ def _is_foreign_function(value: Any) -> bool:
 
 
 def _shapes_results(name: Any, value: Any) -> bool:
-    if name in _PROVENANCE or (name in _BRIDGES_NOTES and _BRIDGE in sys.modules):
+    if name in _PROVENANCE or name in _trusted_attributes:
         return False
-    return not (isinstance(value, types.FunctionType) and _package(value) == _BRIDGE)
+    return not (isinstance(value, types.FunctionType) and _package(value) in _trusted)
 
 
 def _is_stock(kind: type) -> bool:
@@ -50,7 +58,7 @@ def _is_stock(kind: type) -> bool:
     return not any(_is_foreign_function(value) for home in homes for value in list(home.values()))
 
 
-class Reach:
+class Scan:
     """One scan. `description` holds all that shapes the computation, and none of the weights' values."""
 
     def __init__(self, root: Any) -> None:
@@ -88,7 +96,8 @@ class Reach:
             return
         if not isinstance(value, (tuple, types.MethodType)):  # short-lived, so their ids recur
             self._seen[id(value)] = len(self._seen)
-        kind = nn.Parameter if isinstance(value, nn.Parameter) and _package(type(value)) == _BRIDGE else type(value)
+        is_wrapped = isinstance(value, nn.Parameter) and _package(type(value)) in _trusted
+        kind = nn.Parameter if is_wrapped else type(value)
         self.description.append(kind.__qualname__)
         if isinstance(value, Tensor):
             self.tensors.append(value)

@@ -12,10 +12,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .scan import Reach
+from .scan import Scan
 
 _SAMPLE_BYTES = 64
-_NO_ADDRESSES = ("lazy", "xla", "hpu", "meta")  # asking for one gives 0, or flushes the device
 _version, _kind = attrgetter("_version"), attrgetter("dtype", "device", "shape")
 
 
@@ -30,23 +29,24 @@ def _same_objects(left: list[Any], right: list[Any]) -> bool:
 
 
 class Watch:
-    def __init__(self, root: Any) -> None:
-        self._root = root
+    def __init__(self, root: Any, addressless: str | None) -> None:
+        """`addressless` is a device type on which asking for an address gives 0, or flushes the device."""
+        self._root, self._addressless = root, ("meta", addressless)
         self.reset()
 
-    def reset(self, reach: Reach | None = None) -> None:
+    def reset(self, scan: Scan | None = None) -> None:
         """Take the present state as the known one."""
-        self.reach = reach = reach or Reach(self._root)
-        self._empty = [container for container in chain(reach.dicts, reach.sequences) if not container]
-        self._dicts = [container for container in reach.dicts if container]
-        self._sequences = [container for container in reach.sequences if container]
+        self.scan = scan = scan or Scan(self._root)
+        self._empty = [container for container in chain(scan.dicts, scan.sequences) if not container]
+        self._dicts = [container for container in scan.dicts if container]
+        self._sequences = [container for container in scan.sequences if container]
         self._contents = self._read_contents()
-        addressed = [t for t in reach.tensors if t.device.type not in _NO_ADDRESSES and not t.is_sparse]
-        self._addressed, self._unaddressed = addressed, [t for t in reach.tensors if t.device.type in _NO_ADDRESSES]
+        addressed = [t for t in scan.tensors if t.device.type not in self._addressless and not t.is_sparse]
+        self._addressed, self._unaddressed = addressed, [t for t in scan.tensors if t.device.type in self._addressless]
         self._places = self._read_places()
         # Holding the storage keeps its address from being reused, and the samples readable.
         self._storages = [tensor.untyped_storage() for tensor in addressed]
-        self._versioned = [tensor for tensor in reach.tensors if not tensor.is_inference()]
+        self._versioned = [tensor for tensor in scan.tensors if not tensor.is_inference()]
         self._samples = [sample for tensor in addressed if tensor.is_cpu for sample in _samples(tensor)]
         self._values = self._read_values()
 
@@ -59,7 +59,7 @@ class Watch:
         change = Change.NONE if values == self._values else Change.VALUES
         self._values = values
         if any(self._empty) or not _same_objects(self._read_contents(), self._contents):
-            before, after = self.reach, Reach(self._root)
+            before, after = self.scan, Scan(self._root)
             self.reset(after)
             if before.description != after.description or not _same_objects(before.identities, after.identities):
                 return Change.STRUCTURE
@@ -71,11 +71,11 @@ class Watch:
     @contextmanager
     def replaced(self, stand_ins: dict[int, Tensor]) -> Iterator[None]:
         """For the duration, put other tensors where the tensors with these ids are kept."""
-        reach = self.reach
-        slots: list[tuple[Any, Any]] = [(holder, key) for holder in reach.dicts for key in holder] + list(reach.globals)
-        slots += [(items, i) for items in reach.sequences if isinstance(items, list) for i in range(len(items))]
+        scan = self.scan
+        slots: list[tuple[Any, Any]] = [(holder, key) for holder in scan.dicts for key in holder] + list(scan.globals)
+        slots += [(items, i) for items in scan.sequences if isinstance(items, list) for i in range(len(items))]
         originals = [(holder, key, holder[key]) for holder, key in slots if id(holder[key]) in stand_ins]
-        cells = [(cell, cell.cell_contents) for cell in reach.cells if id(cell.cell_contents) in stand_ins]
+        cells = [(cell, cell.cell_contents) for cell in scan.cells if id(cell.cell_contents) in stand_ins]
         try:
             for holder, key, tensor in originals:
                 holder[key] = stand_ins[id(tensor)]
@@ -93,8 +93,8 @@ class Watch:
 
     def _read_contents(self) -> list[Any]:
         contents = [*chain.from_iterable(map(dict.values, self._dicts)), *chain.from_iterable(self._sequences)]
-        contents += [cell.cell_contents for cell in self.reach.cells]
-        contents += [holder.get(name) for holder, name in self.reach.globals]
+        contents += [cell.cell_contents for cell in self.scan.cells]
+        contents += [holder.get(name) for holder, name in self.scan.globals]
         return contents
 
     def _read_values(self) -> tuple[list[int], bytes]:

@@ -12,8 +12,10 @@ WATCHED = ("CUDA_LAUNCH_BLOCKING", "ENABLE_CONSOLE", "PT_HPU_LAZY_MODE")
 def set_kernel_place(module):
     module.GAUDI_KERNELS = SETTING["kernels"] or os.devnull
     if SETTING["torch"]:
-        installed = module.versions.library_versions
-        module.versions.library_versions = lambda: installed() | {"torch": SETTING["torch"]}
+        from sdgraph.diagnosis import versions
+
+        installed = versions.library_versions
+        versions.library_versions = lambda: installed() | {"torch": SETTING["torch"]}
 
 
 def install_double(module):
@@ -56,5 +58,5 @@ class AfterImport:
 if SETTING:
     device_module = f"sdgraph.runtime.targets.{'gaudi.device' if SETTING['device'] == 'hpu' else 'gpu.cuda'}"
     sys.meta_path.insert(
-        0, AfterImport({device_module: install_double, "sdgraph.runtime.targets.platforms": set_kernel_place})
+        0, AfterImport({device_module: install_double, "sdgraph.runtime.targets.gaudi.platform": set_kernel_place})
     )

@@ -18,6 +18,7 @@ from .passes.native_norm import native_norm
 
 class Cpu(Device):
     kind = "cpu"
+    is_host = runs_inductor = True
     default_dtype = torch.float32
     half_dtype = torch.bfloat16
 

@@ -14,12 +14,14 @@ from sdgraph.diagnosis.versions import library_versions
 from sdgraph.runtime.core.device import Device
 from sdgraph.runtime.graph.fuse_projections import fuse_projections
 from sdgraph.runtime.graph.plan import Pass
-from sdgraph.runtime.targets.backend_names import EAGER, HOST
+from sdgraph.runtime.rungs import EAGER, HOST
+from sdgraph.runtime.weights import scan
 
 from .attention import FusedAttention, gaudi_attention
 from .recorder import HpuRecorder
 
 _COMPILED = "compile:hpu_backend"
+_BRIDGES_ATTRIBUTES = ("custom_name", "names_hook", "checked_parameters", "_forward_hooks_always_called")
 _SOFTMAX_MODES = {"0": "None", "1": "fast"}
 
 
@@ -34,7 +36,6 @@ class Hpu(Device):
     traces_on_host = True
     has_addresses = False
     may_miss_writes = True
-    softmax_flavor = "1"
 
     def __init__(self, index: int | None = None) -> None:
         super().__init__(index)
@@ -55,6 +56,8 @@ class Hpu(Device):
             raise InputError("Gaudi's software finds no card; see `hl-smi`, or choose --device cpu")
         if index:
             raise InputError(f"a process has one Gaudi card: use --device hpu with HABANA_VISIBLE_MODULES={index}")
+        # The bridge patches nn.Module, hooks every submodule and wraps every parameter. None of that changes a result.
+        scan.trust("habana_frameworks", _BRIDGES_ATTRIBUTES)
         self.is_lazy = bool(_bridge("utils.internal").is_lazy())
         # In lazy mode the eager rung is the untouched module with one mark_step per stage.
         self.rungs = ("hpu", "hpu:plain", EAGER, HOST) if self.is_lazy else (_COMPILED, EAGER, HOST)
@@ -71,7 +74,7 @@ class Hpu(Device):
 
     @functools.cached_property
     def recorder(self) -> HpuRecorder:
-        return HpuRecorder(self)
+        return HpuRecorder(self.api.HPUGraph, self.synchronize)
 
     def ladder(self, backend: str) -> list[str]:
         if self.is_lazy and backend.startswith("compile"):
@@ -89,6 +92,9 @@ class Hpu(Device):
     def refreshed(self, old: Tensor, fresh: Tensor) -> Tensor:
         # Not through `.data`: that is another lazy tensor, which a recorded graph doesn't read.
         return old if fresh is old else old.copy_(fresh)
+
+    def card_count(self) -> int:
+        return self.api.device_count()
 
     def upload(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.torch_device, non_blocking=True)

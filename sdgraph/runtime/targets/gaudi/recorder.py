@@ -4,13 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from sdgraph.runtime.backends.device_graph import collector_paused
-from sdgraph.runtime.core.stage import Tensors
-
-if TYPE_CHECKING:
-    from .device import Hpu
+from sdgraph.runtime.graph.structure import Tensors
 
 
 class HpuRecording:
@@ -28,13 +25,13 @@ class HpuRecording:
 class HpuRecorder:
     """It needs no warm-up and no side stream. It never uses `dry_run`, which `reset` can't undo."""
 
-    def __init__(self, device: Hpu) -> None:
-        self._device = device
+    def __init__(self, new_graph: Callable[[], Any], synchronize: Callable[[], None]) -> None:
+        self._new_graph, self._synchronize = new_graph, synchronize
 
     def record(self, work: Callable[[], Tensors]) -> HpuRecording:
-        self._device.synchronize()
+        self._synchronize()
         with collector_paused():
-            graph = self._device.api.HPUGraph()
+            graph = self._new_graph()
             try:
                 graph.capture_begin()
                 # A replay refreshes the tensors that the graph computed, and a mere view isn't one.
@@ -42,7 +39,7 @@ class HpuRecorder:
                 graph.capture_end()
             except BaseException:
                 # A failed end leaves the whole device marked as capturing, until the reset.
-                for step in (graph.capture_end, graph.reset, self._device.synchronize):
+                for step in (graph.capture_end, graph.reset, self._synchronize):
                     with suppress(Exception):
                         step()
                 raise

@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from sdgraph.runtime.targets.backend_names import EAGER
+from sdgraph.runtime.rungs import EAGER
 
-from .device import Gpu
+from .recorder import RecordingGpu
 
 
-class Cuda(Gpu):
+class Cuda(RecordingGpu):
     kind = "cuda"
     rungs = ("cuda", "cuda:plain", EAGER)
     api: Any = torch.cuda

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import functools
-from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING, Any
+from contextlib import AbstractContextManager
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,16 +12,13 @@ from sdgraph._errors import InputError
 from sdgraph.runtime.core.device import Device
 from sdgraph.runtime.graph.channels_last import channels_last
 from sdgraph.runtime.graph.fuse_projections import fuse_projections
-
-from .recorder import StreamRecorder
-
-if TYPE_CHECKING:
-    from sdgraph.runtime.graph.plan import Pass
+from sdgraph.runtime.graph.plan import Pass
 
 
 class Gpu(Device):
     api: Any  # torch.cuda or torch.xpu
     install_hint: str
+    runs_inductor = True
 
     def __init__(self, index: int | None = None) -> None:
         super().__init__(index)
@@ -43,30 +39,15 @@ class Gpu(Device):
     def torch_device(self) -> torch.device:
         return torch.device(self.kind, self.ordinal)
 
-    @functools.cached_property
-    def recorder(self) -> StreamRecorder:
-        with self.selected():
-            return StreamRecorder(self)
-
     def selected(self) -> AbstractContextManager[Any]:
         """Calls that name no card act on the current one, and would open card 0."""
         return self.api.device(self.ordinal)
 
+    def card_count(self) -> int:
+        return self.api.device_count()
+
     def make_default(self) -> None:
         self.api.set_device(self.ordinal)
-
-    def capturable_kernels(self) -> AbstractContextManager[Any]:
-        """Covers a recording and its warm-up."""
-        return nullcontext()
-
-    def drop_workspaces(self) -> None:
-        """Make libraries let go of the scratch memory that they keep for each stream."""
-
-    def new_graph(self) -> Any:
-        raise NotImplementedError
-
-    def begin_capture(self, graph: Any, pool: Any) -> None:
-        graph.capture_begin(pool=pool)
 
     def passes(self, for_compiler: bool) -> list[Pass]:
         return [fuse_projections, channels_last]

@@ -5,21 +5,41 @@ It calls begin and end itself: torch's context managers leave the wrong stream c
 
 from __future__ import annotations
 
+import functools
 import warnings
 import weakref
 from collections.abc import Callable
-from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from contextlib import AbstractContextManager, nullcontext, suppress
+from typing import Any
 
 import torch
 
 from sdgraph.runtime.backends.device_graph import collector_paused
-from sdgraph.runtime.core.stage import Tensors
+from sdgraph.runtime.graph.structure import Tensors
 
-if TYPE_CHECKING:
-    from .device import Gpu
+from .device import Gpu
 
 _WARM_UP_RUNS = 2  # the first compiles and picks kernels; the second runs what it picked
+
+
+class RecordingGpu(Gpu):
+    @functools.cached_property
+    def recorder(self) -> StreamRecorder:
+        with self.selected():
+            return StreamRecorder(self)
+
+    def capturable_kernels(self) -> AbstractContextManager[Any]:
+        """Covers a recording and its warm-up."""
+        return nullcontext()
+
+    def drop_workspaces(self) -> None:
+        """Make libraries let go of the scratch memory that they keep for each stream."""
+
+    def new_graph(self) -> Any:
+        raise NotImplementedError
+
+    def begin_capture(self, graph: Any, pool: Any) -> None:
+        graph.capture_begin(pool=pool)
 
 
 class StreamRecording:
@@ -42,7 +62,7 @@ class StreamRecording:
 class StreamRecorder:
     """All of its graphs share one memory pool, so they must never run at the same time."""
 
-    def __init__(self, device: Gpu) -> None:
+    def __init__(self, device: RecordingGpu) -> None:
         self.device, self._api = device, device.api
         self.in_pool: weakref.WeakSet[StreamRecording] = weakref.WeakSet()
         self._stream = self._api.Stream(device.ordinal)

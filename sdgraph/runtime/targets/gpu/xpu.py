@@ -9,14 +9,14 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from sdgraph._errors import InputError
-from sdgraph.runtime.targets.backend_names import EAGER
+from sdgraph.runtime.rungs import EAGER
 
-from .device import Gpu
+from .recorder import RecordingGpu
 
 _ONEAPI_THAT_CAPTURES_FLASH_ATTENTION = 20260000
 
 
-class Xpu(Gpu):
+class Xpu(RecordingGpu):
     kind = "xpu"
     rungs: tuple[str, ...] = ("xpu", "xpu:plain", "fx", EAGER)
     api: Any = torch.xpu

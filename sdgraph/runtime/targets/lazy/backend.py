@@ -5,7 +5,8 @@ from __future__ import annotations
 from sdgraph.runtime.core.device import Device
 from sdgraph.runtime.core.lowering import Lowered
 from sdgraph.runtime.core.program import LoweredProgram, Program
-from sdgraph.runtime.core.stage import Stage, Tensors
+from sdgraph.runtime.core.stage import Stage
+from sdgraph.runtime.graph.structure import Tensors
 
 
 class FlushedProgram(LoweredProgram):
@@ -29,6 +30,6 @@ class LazyBackend:
         self.name, self._device = device.torch_device.type, device
 
     def build(self, stage: Stage, example: Tensors) -> Program:
-        program = FlushedProgram(Lowered(stage, example, self._device.passes(for_compiler=True)), self._device)
+        program = FlushedProgram(stage.lower(example, self._device.passes(for_compiler=True)), self._device)
         program(example)
         return program

@@ -10,11 +10,21 @@ import torch._lazy
 import torch._lazy.ts_backend
 from torch import Tensor
 
-from sdgraph.runtime.core.device import Device, claim_lazy_core
+from sdgraph._errors import InputError
+from sdgraph.runtime.core.device import Device
 from sdgraph.runtime.graph.plan import Pass
-from sdgraph.runtime.targets.backend_names import HOST
+from sdgraph.runtime.rungs import HOST
 
 from .lazy_operators import lazy_operators
+
+_lazy_core_users: list[str] = []
+
+
+def claim_lazy_core(user: str) -> None:
+    """torch's lazy-tensor core serves one backend per process, and a second would crash it."""
+    if _lazy_core_users not in ([], [user]):
+        raise InputError(f"device {user} can't share a process with device {_lazy_core_users[0]}")
+    _lazy_core_users[:] = [user]
 
 
 class Lazy(Device):

@@ -6,7 +6,7 @@ import os
 from importlib import import_module
 
 from sdgraph.runtime.graph.plan import Pass
-from sdgraph.runtime.targets.backend_names import HOST
+from sdgraph.runtime.rungs import HOST
 
 from .functional_forms import functional_forms
 from .xla import Xla

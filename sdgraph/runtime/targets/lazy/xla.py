@@ -9,8 +9,10 @@ import torch
 from torch import Tensor
 
 from sdgraph._errors import InputError
-from sdgraph.runtime.core.device import Device, claim_lazy_core
-from sdgraph.runtime.targets.backend_names import HOST
+from sdgraph.runtime.core.device import Device
+from sdgraph.runtime.rungs import HOST
+
+from .device import claim_lazy_core
 
 
 class Xla(Device):
@@ -32,7 +34,7 @@ class Xla(Device):
         except ImportError as error:
             raise InputError(f"device {self.kind} can't be loaded ({error}). Run: {self.install_line}") from error
         claim_lazy_core(self.kind)
-        if (index or 0) >= (count := self._runtime.addressable_runtime_device_count()):
+        if (index or 0) >= (count := self.card_count()):
             raise InputError(f"there is no device {self.name}: torch_xla finds {count}, numbered from 0")
         self._device = torch.device("xla", index or 0)
         if self._runtime.device_type() == "CPU":
@@ -48,6 +50,9 @@ class Xla(Device):
     @property
     def description(self) -> str:
         return f"{self.kind} {self._runtime.device_type()}, torch_xla {self._xla.__version__}"
+
+    def card_count(self) -> int:
+        return self._runtime.addressable_runtime_device_count()
 
     def upload(self, tensor: Tensor) -> Tensor:
         if tensor.is_cpu and tensor.dim() == 0:

@@ -14,10 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sdgraph.host.memory import host_memory
-
 SMALLEST = 1 << 23  # elements: glibc itself reuses blocks below 32 MB
-_SHARE_OF_FREE_MEMORY = 0.1  # the most that is kept between runs
 
 _idle_blocks: ContextVar[list[np.ndarray] | None] = ContextVar("idle_blocks", default=None)
 
@@ -32,8 +29,8 @@ class _Spare:
         blocks, self._blocks = self._blocks, []
         return blocks
 
-    def give_back(self, blocks: list[np.ndarray]) -> None:
-        if blocks and sum(block.nbytes for block in blocks) <= host_memory()[0] * _SHARE_OF_FREE_MEMORY:
+    def give_back(self, blocks: list[np.ndarray], may_keep: Callable[[int], bool]) -> None:
+        if blocks and may_keep(sum(block.nbytes for block in blocks)):
             self._blocks = blocks
 
 
@@ -43,8 +40,9 @@ _shared: weakref.WeakValueDictionary[None, _Spare] = weakref.WeakValueDictionary
 class Recycler:
     """Stands in for a lowered stage's main graph."""
 
-    def __init__(self, main: Callable[..., Sequence[Tensor]]) -> None:
-        self._main, self._spare = main, _shared.setdefault(None, _Spare())
+    def __init__(self, main: Callable[..., Sequence[Tensor]], may_keep: Callable[[int], bool]) -> None:
+        self._main, self._may_keep = main, may_keep
+        self._spare = _shared.setdefault(None, _Spare())
 
     def __call__(self, *tensors: Tensor) -> list[Tensor]:
         idle = self._spare.borrow()
@@ -54,7 +52,7 @@ class Recycler:
             outputs = [out if out.untyped_storage().resizable() else out.clone() for out in self._main(*tensors)]
         finally:
             _idle_blocks.reset(outer)
-        self._spare.give_back(idle)
+        self._spare.give_back(idle, self._may_keep)
         return outputs
 
 

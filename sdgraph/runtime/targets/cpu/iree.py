@@ -19,7 +19,8 @@ from sdgraph.host.disk_cache import DiskCache, digest
 from sdgraph.runtime.core.device import Device
 from sdgraph.runtime.core.lowering import Lowered, copy_with_strides
 from sdgraph.runtime.core.program import Program
-from sdgraph.runtime.core.stage import Stage, Tensors, describe_shapes
+from sdgraph.runtime.core.stage import Stage, describe_shapes
+from sdgraph.runtime.graph.structure import Tensors
 from sdgraph.runtime.graph.tracing import EXPORT_LOCK
 
 log = logging.getLogger("sdgraph")
@@ -88,6 +89,8 @@ class IreeProgram:
 
 
 class IreeBackend:
+    check_settings = staticmethod(tuning_setting)
+
     def __init__(self, device: Device, chip: str | None = None) -> None:
         self.name = f"iree:{chip}" if chip else "iree"
         self._device, self._chip, self._spec = device, chip, _tuning_spec(chip)

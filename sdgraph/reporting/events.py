@@ -1,0 +1,86 @@
+"""What happens during a call, as typed events on one channel. A worker sends them on to its supervisor."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from sdgraph.host.memory_plan import MemoryPlan
+
+
+class Event:
+    pass
+
+
+@dataclass(frozen=True)
+class DeviceOpened(Event):
+    device: str
+
+
+@dataclass(frozen=True)
+class StageEntered(Event):
+    stage: str
+
+
+@dataclass(frozen=True)
+class StepsDone(Event):
+    done: int
+    total: int
+
+
+@dataclass(frozen=True)
+class CaptureStarted(Event):
+    stage: str
+    shape: str
+    backend: str
+    below: str  # the next rung
+
+
+@dataclass(frozen=True)
+class CaptureEnded(Event):
+    pass
+
+
+@dataclass(frozen=True)
+class FellBack(Event):
+    entry: dict[str, str]
+
+
+@dataclass(frozen=True)
+class PlanChanged(Event):
+    plan: MemoryPlan
+
+
+Listener = Callable[[Event], None]
+Progress = Callable[[int, int], None]  # a caller's view of StepsDone
+
+
+class Events:
+    """What a listener raises ends the call that sent the event."""
+
+    def __init__(self) -> None:
+        self._listeners: list[Listener] = []
+
+    def send(self, event: Event) -> None:
+        for listener in tuple(self._listeners):
+            listener(event)
+
+    def add(self, listener: Listener) -> None:
+        self._listeners.append(listener)
+
+    @contextmanager
+    def listening(self, listener: Listener) -> Iterator[None]:
+        self.add(listener)
+        try:
+            yield
+        finally:
+            self._listeners.remove(listener)
+
+
+def following_steps(progress: Progress | None) -> Listener:
+    def listen(event: Event) -> None:
+        if progress and isinstance(event, StepsDone):
+            progress(event.done, event.total)
+
+    return listen

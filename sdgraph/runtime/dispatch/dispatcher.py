@@ -1,0 +1,91 @@
+"""The runner as the rest of sdgraph uses it: devices, stages, fallbacks, memory and events."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from sdgraph.diagnosis.matcher import diagnose_error
+from sdgraph.host.disk_cache import DiskCache
+from sdgraph.reporting.events import Events
+from sdgraph.reporting.report import fallback_entry, summarise
+from sdgraph.runtime.core.device import Device
+from sdgraph.runtime.core.source import Probes, Source
+from sdgraph.runtime.rungs import EAGER, HOST
+from sdgraph.runtime.targets import platforms
+from sdgraph.runtime.targets.selection import check_installed, ladder_of, open_device
+from sdgraph.runtime.weights.ledger import Ledger
+
+from .cache import ProgramCache
+from .ladder import Ladder
+from .stage_runner import StageRunner
+
+
+class Dispatcher:
+    def __init__(self, device: str, backend: str, strict: bool, max_graphs: int) -> None:
+        self.events = Events()
+        self.programs = ProgramCache(max_graphs)
+        self.ladder = Ladder(strict, self.events, make_room=self.programs.close_all)
+        self.banned: set[tuple[str, str]] = set()  # stages, and backends that they may not use
+        self._backend, self._disk = backend, DiskCache()
+        self._ledgers: dict[str, Ledger] = {}
+        self._packs = True
+        self.device = self.open(device)
+        ladder_of(self.device, self._backend)
+        check_installed(self._backend, self.device)
+
+    def open(self, name: str) -> Device:
+        """Open a device and try a tiny computation on it; move to the CPU if it can't compute at all."""
+        platforms.prepare(name, use_graph=self._backend != EAGER, backend=self._backend)
+        device = open_device(name)
+        try:
+            device.probe()
+        except Exception as error:
+            if HOST not in device.rungs and name != "auto":
+                raise
+            cause = diagnose_error(error, phase="capture", device=device.kind)
+            self.ladder.note(fallback_entry("device probe", "", device.name, HOST, summarise(error), cause), error)
+            if self._backend != EAGER and (self._backend == device.kind or self._backend in device.rungs):
+                self._backend = "auto"
+            return open_device(HOST)
+        return device
+
+    def wrap(
+        self,
+        target: Callable[..., Any],
+        name: str,
+        *,
+        held: int = 0,
+        pack: bool = True,
+        probes: Probes | None = None,
+        device: Device | None = None,
+    ) -> StageRunner:
+        """See Source for the options."""
+        place = device or self.device
+        ledger = self._ledgers.setdefault(place.name, Ledger(place.memory, lambda: self._packs))
+        source = Source(target, name, place, ledger, held, pack, probes)
+        return StageRunner(source, lambda: self.rungs(name, place), self.programs, self.ladder, self._disk)
+
+    def rungs(self, stage: str, device: Device) -> list[str]:
+        is_general = device.kind == self.device.kind or self._backend == EAGER
+        *upper, last = ladder_of(device, self._backend if is_general else "auto")
+        return [*(rung for rung in upper if (stage, rung) not in self.banned), last]
+
+    def refresh(self) -> None:
+        with self.device.lock:
+            self.programs.mark_stale()
+
+    def stop_packing(self) -> None:
+        """Drop every program and packed weight, and pack no more, on any device."""
+        with self.device.lock:
+            self._packs = False
+            self.programs.close_all()
+
+    def report(self) -> dict[str, Any]:
+        return {
+            "format": 1,
+            "device": self.device.name,
+            "stages": [record.as_json() for record in self.programs.records()],
+            "fallbacks": [dict(entry) for entry in self.ladder.fallbacks],
+            "packed_bytes": sum(ledger.spent for ledger in list(self._ledgers.values())),
+        }

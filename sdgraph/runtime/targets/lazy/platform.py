@@ -1,0 +1,59 @@
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from sdgraph.host.disk_cache import DiskCache
+from sdgraph.runtime.targets.platform import Platform
+
+_BACKEND = "targets.lazy.backend:LazyBackend"
+
+
+class Lazy(Platform):
+    kind = "lazy"
+    device = "targets.lazy.device:Lazy"
+    backends = {"lazy": _BACKEND}
+    is_accelerator = has_cards = False
+    ray_resource = "CPU"
+    doctor_backends = ("lazy",)
+
+
+class _OnXla(Platform):
+    def prepare(self, use_graph: bool, backend: str) -> None:
+        os.environ.setdefault("XLA_NO_SPECIAL_SCALARS", "1")  # else the values 0 and 1 each compile a new graph
+        DiskCache().lend_folder("XLA_PERSISTENT_CACHE_PATH", self.kind)
+
+
+class Xla(_OnXla):
+    kind = "xla"
+    device = "targets.lazy.xla:Xla"
+    backends = {"xla": _BACKEND}
+    package = "torch_xla"
+    visibility = "TPU_VISIBLE_CHIPS"
+    ray_resource = "TPU"
+    debug_switches = {"PT_XLA_DEBUG_LEVEL": "2"}
+    doctor_backends = ("xla",)
+
+    def card_variables(self, number: str) -> dict[str, str]:
+        return super().card_variables(number) | {"TPU_CHIPS_PER_HOST_BOUNDS": "1,1,1", "TPU_HOST_BOUNDS": "1,1,1"}
+
+
+class Tenstorrent(_OnXla):
+    kind = "tt"
+    device = "targets.lazy.tt:Tt"
+    backends = {"tt": "targets.lazy.tt_backend:TtBackend", "xla": _BACKEND}
+    package = "pjrt_plugin_tt"
+    visibility = "TT_VISIBLE_DEVICES"
+    debug_switches = {"TT_METAL_WATCHER": "10", "TT_METAL_WATCHER_APPEND": "1"}
+    doctor_backends = ("tt",)
+
+    def prepare(self, use_graph: bool, backend: str) -> None:
+        super().prepare(use_graph, backend)
+        os.environ.setdefault("TT_METAL_OPERATION_TIMEOUT_SECONDS", "300")  # the default is to hang for ever
+
+    def log_folders(self) -> list[Path]:
+        roots = (os.environ.get("TT_METAL_LOGS_PATH"), os.environ.get("TT_METAL_HOME"), ".")
+        return [Path(os.path.abspath(root), "generated", "watcher") for root in roots if root]
+
+
+LAZY, XLA, TENSTORRENT = Lazy(), Xla(), Tenstorrent()
