@@ -80,7 +80,8 @@ def chained(outer, inner):
 
 
 def test_catalogue_has_the_kinds_of_the_reports():
-    assert {entry.kind for entry in catalogue.entries()} == {row["kind"] for row in REPORTS} | {"device_hang"}
+    own = {"device_hang", "side_effects", "result_mismatch", "missed_write"}
+    assert {entry.kind for entry in catalogue.entries()} == {row["kind"] for row in REPORTS} | own
     assert {row["kind"] for row in REWORDED} == {entry.kind for entry in catalogue.entries()}
 
 

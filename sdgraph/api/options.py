@@ -12,6 +12,7 @@ from sdgraph._errors import InputError
 from sdgraph.formats.locate import fetch, locate
 from sdgraph.formats.spec import Defaults, ModelSpec
 from sdgraph.formats.weight_files import sniff
+from sdgraph.runtime.rungs import check_capture_mode
 from sdgraph.runtime.targets.platforms import check_backend_name, parse_device
 
 PRECISIONS = ("auto", "full", "autocast", "fp32", "fp16", "bf16")
@@ -33,6 +34,7 @@ class ModelOptions:
     precision: str = "auto"
     softmax_flavor: str = "1"
     strict: bool = False
+    capture: str = "blocking"
 
     def checked(self) -> ModelOptions:
         """Refuse what can be refused at once. Downloads `hf:` names, and returns absolute paths for all."""
@@ -41,6 +43,7 @@ class ModelOptions:
         if self.solver_device not in (None, "cpu", self.device):
             raise InputError("--solver_device must be cpu, or the same as --device")
         check_backend_name(self.backend)
+        check_capture_mode(self.capture)
         if self.precision not in PRECISIONS:
             raise InputError(f"unknown precision {self.precision!r}; choose from {', '.join(PRECISIONS)}")
         if self.clip_skip is not None and self.clip_skip < 1:

@@ -145,14 +145,39 @@ def input_aliasing(subject: Subject) -> None:
         actual, expected = fast(*actual), swap(*expected)
     subject.same(torch.stack([part.cpu() for part in actual]), torch.stack(expected), "outputs fed back as inputs")
     subject.same(first, start, "the first call's input")
-    subject.captured(1)
+    subject.captured(2)  # one for the call that passed one tensor twice
 
 
 def baked_python_values(subject: Subject) -> None:
     fast, x = subject.wrap(lambda x, scale, shift: x * scale + shift), subject.random(8)
-    for scale, shift in [(7.5, 0.5), (1.0, 0.5), (0.0, 0.5), (3.0, 2.5)]:
+    for scale, shift in [(7.5, 1), (1.0, 1), (0.0, 1), (3.0, 2)]:
         subject.same(fast(subject.up(x), subject.up(torch.tensor(scale)), shift), x * scale + shift, f"scale {scale}")
-    subject.captured(2)  # one for each Python number, whatever the tensor holds
+    subject.captured(2)  # one for each whole number, whatever the tensor holds
+
+
+def strengths(subject: Subject) -> None:
+    fast, x = subject.wrap(lambda x, scale: x + x.sin() * scale / 2), subject.random(8)
+    for scale in (0.5, 0.75, 0.5, -2.0):
+        subject.same(fast(subject.up(x), scale), x + x.sin() * scale / 2, f"strength {scale}")
+    subject.captured(3 if subject.top.endswith(":plain") else 1)
+
+
+def side_effects(subject: Subject) -> None:
+    def accumulate(x: Tensor, cache: list[Tensor]) -> Tensor:
+        cache[0] = cache[0] + x
+        seen.extend([x] if len(cache) > 1 else [])
+        return cache[0] * 2
+
+    seen: list[Tensor] = []
+    fast, x = subject.wrap(accumulate), subject.random(8)
+    cache = [subject.up(x)]
+    for calls in (2, 3, 4):
+        subject.same(fast(subject.up(x), cache), 2 * calls * x, "the result of a stage that stores into a list")
+    subject.captured(1)
+    with subject.expecting_fallbacks():
+        for _ in range(3):
+            fast(subject.up(x), [subject.up(x), subject.up(x)])
+    _require(len(seen) == 3, f"a closure's list got {len(seen)} items in 3 calls")
 
 
 def in_place_mutation(subject: Subject) -> None:
@@ -245,11 +270,8 @@ def eager_is_no_way_out(subject: Subject) -> None:
 
 
 def silent_wrong_answers(subject: Subject) -> None:
-    calls: list[None] = []
-
     def fickle(x: Tensor) -> Tensor:
-        calls.append(None)
-        return x if len(calls) == 1 else x + 5  # as if the backend had miscompiled it
+        return x * 1 if type(x) is Tensor else x + 5  # only a trace gets that, as if the backend had miscompiled it
 
     x = subject.random(8)
     with subject.expecting_fallbacks():
@@ -263,6 +285,8 @@ CHECKS: tuple[Callable[[Subject], None], ...] = (
     output_aliasing,
     input_aliasing,
     baked_python_values,
+    strengths,
+    side_effects,
     in_place_mutation,
     weights_moved_or_swapped,
     randomness,

@@ -106,10 +106,11 @@
     The tracer met code that it cannot follow, such as a branch on a tensor's value, logging, or an unknown Python
     object.
   fix: >-
-    Use --backend eager, or a device graph, which needs no trace. In your own module, remove the print, .item() or
-    branch that the error points to. Newer torch and diffusers releases trace more.
+    Use --backend eager, or a device graph, which needs no trace. In your own module, remove the .item() or branch that
+    the error points to, and pass and return only tensors, plain values and containers of them.
   phases: [capture]
   signs:
+    - neither a tensor, a plain value nor a container|opaquevalueerror
     - guardondatadependentsymnode|could not (guard on|extract specialized integer from) data-dependent|pendingunbackedsymbol
     - (datadependentoutput|dynamicoutputshape|unsupportedoperator)exception|data.dependent (branching|control flow|jump)
     - _dynamo\.exc\.(unsupported|usererror)|dynamic control flow is not supported|proxy\.traceerror|symbolically traced variables cannot
@@ -120,6 +121,38 @@
     - cannot access data pointer of tensor \(e\.g\. faketensor|\.numpy\(\) is not supported for tensor subclasses
   hints:
     - (\b[1-9]\d{0,4}|many|hundreds of|dozens of|lots of) graph.breaks|graph.break count. [1-9]
+
+- kind: side_effects
+  title: A stage keeps state or draws random numbers
+  cause: >-
+    The call does something besides computing its result, such as counting, keeping a tensor or drawing noise, and a
+    replay would leave that out.
+  fix: >-
+    The results are right as they are. For speed, remove the hook, cache or counter that the error names, call .eval(),
+    or pass noise in as a tensor; the stage is then captured again.
+  phases: [capture]
+  signs:
+    - sideeffecterror|the call (draws random numbers|writes to ~ in place|changes \S{1,200}$)
+
+- kind: result_mismatch
+  title: A program's result differs from the untouched module's
+  cause: >-
+    The captured program gave another answer than the untouched module, by more than rounding explains, so it was not
+    used. A compiler or a rewrite is at fault, or the module depends on something that sdgraph can't see, such as a clock.
+  fix: The next rung's results are checked too. With a stock model, report it, with the output of `sdgraph doctor`.
+  phases: [capture]
+  signs:
+    - mismatcherror|output( \d{1,4})? differs from eager
+  unless:
+    - after a change of weights
+
+- kind: missed_write
+  title: A graph went on reading old weights
+  cause: The weights were edited, and the captured graph went on reading the old ones.
+  fix: Edit weights in place under torch.no_grad(), and not through .data.
+  phases: [replay]
+  signs:
+    - missedwriteerror|after a change of weights, ~ differs from eager
 
 - kind: recompile_per_shape
   title: It compiles again and again

@@ -2,99 +2,124 @@
 
 from __future__ import annotations
 
-import functools
 import logging
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from sdgraph._errors import InputError
-from sdgraph.runtime.core.stage import inside_stage
 from sdgraph.runtime.dispatch.runner import GraphRunner, dispatcher_of
+
+from .patches import Around, Patch, Replayer
 
 log = logging.getLogger("sdgraph")
 
-_MARK = "_sdgraph_patch"
-_STAGE_NAMES = {"unet": "unet_step", "transformer": "transformer", "controlnet": "controlnet"}
+_STATE = "_sdgraph_acceleration"
+_USUAL_COMPONENTS = ("text_encoder", "unet", "transformer", "controlnet", "vae")
 # These edit weights through `.data` and can leave no other trace.
 _WEIGHT_EDITORS = ("fuse_lora", "unfuse_lora")
+# A pipeline's own `__call__` can't be patched, but each calls one of these before its denoiser.
+_FIRST_STEPS = ("check_inputs", "progress_bar")
 
 
-def accelerate(pipeline: Any, *, device: Any = None, backend: str = "auto", strict: bool = False) -> GraphRunner:
+def accelerate(
+    pipeline: Any,
+    *,
+    device: Any = None,
+    backend: str = "auto",
+    strict: bool = False,
+    capture: str = "blocking",
+    components: Iterable[str] | None = None,
+    max_graphs: int = 32,
+) -> GraphRunner:
     """Capture a diffusers pipeline's text encoders, denoiser, ControlNet and VAE. Returns their runner.
 
-    Each network runs on the device that it is on; `device` is for those that keep weights on the
-    CPU (lazy, xla, tt).
+    `components` names others instead, as `pipeline.components` does. Each network runs on the device that it is on;
+    `device` is for those that keep weights on the CPU (lazy, xla, tt).
     """
-    networks = list(_networks(pipeline))
-    if not networks:
-        raise InputError(
-            f"accelerate takes a diffusers pipeline, not a {type(pipeline).__name__}; see GraphRunner.wrap"
-        )
-    runner = GraphRunner(device or pipeline.device, backend, strict)
+    names = _checked_names(pipeline, components)
+    runner = GraphRunner(device or pipeline.device, backend, strict, max_graphs, capture)
+    dispatcher_of(runner).policy.economises = True
     decelerate(pipeline)
-    for name, module in networks:
-        if "forward" in vars(module):
-            log.warning("%s stays eager: its forward is already hooked, as CPU offloading does", name)
-        else:
-            _patch(module, "forward", _replayer(module, name, runner, follows_module=device is None))
-    for method in _WEIGHT_EDITORS:
-        if hasattr(pipeline, method):
-            _patch(pipeline, method, _then(getattr(pipeline, method), runner.refresh))
+    vars(pipeline)[_STATE] = _Acceleration(pipeline, names, runner, follows_modules=device is None)
     return runner
 
 
 def decelerate(pipeline: Any) -> None:
     """Undo `accelerate`, and free its graphs."""
-    patched = [(module, "forward") for _, module in _networks(pipeline)]
-    for owner, name in [*patched, *((pipeline, method) for method in _WEIGHT_EDITORS)]:
-        if release := getattr(vars(owner).get(name), _MARK, None):
-            del vars(owner)[name]
-            release()
+    if acceleration := getattr(pipeline, "__dict__", {}).pop(_STATE, None):
+        acceleration.undo()
+    for _, module in _networks(pipeline, lambda name: True):  # another pipeline may share it
+        if isinstance(patch := vars(module).get("forward"), Patch):
+            patch.undo()
 
 
-def _networks(pipeline: Any) -> Iterator[tuple[str, Any]]:
+class _Acceleration:
+    """Each patch belongs to what it patches, so a network that is replaced can be freed."""
+
+    def __init__(self, pipeline: Any, names: Callable[[str], bool], runner: GraphRunner, follows_modules: bool) -> None:
+        self._pipeline, self._names, self._runner, self._follows_modules = pipeline, names, runner, follows_modules
+        self._replayers: weakref.WeakKeyDictionary[Any, weakref.ref[Patch] | None] = weakref.WeakKeyDictionary()
+        self._methods = [
+            *(Around(pipeline, name, after=runner.refresh) for name in _WEIGHT_EDITORS if hasattr(pipeline, name)),
+            *(Around(pipeline, name, before=self.follow) for name in _FIRST_STEPS if hasattr(pipeline, name)),
+        ]
+        self.follow()
+
+    def follow(self) -> None:
+        """Patch the networks that the pipeline has now, and no others."""
+        networks = {module: name for name, module in _networks(self._pipeline, self._names)}
+        for module in set(self._replayers) - set(networks):
+            self._release(module)
+        for module, name in networks.items():
+            if module in self._replayers:
+                continue
+            self._replayers[module] = None
+            if hasattr(module, "_hf_hook"):
+                log.warning("%s stays eager: its forward is already hooked, as CPU offloading does", name)
+            elif not isinstance(vars(module).get("forward"), Patch):
+                patch = Replayer(module, name, dispatcher_of(self._runner), self._follows_modules)
+                self._replayers[module] = weakref.ref(patch)
+
+    def undo(self) -> None:
+        for module in list(self._replayers):
+            self._release(module)
+        for patch in self._methods:
+            patch.undo()
+
+    def _release(self, module: Any) -> None:
+        reference = self._replayers.pop(module, None)
+        if patch := reference and reference():
+            patch.undo()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()  # a copy of the pipeline is a stock one
+
+
+def _checked_names(pipeline: Any, components: Iterable[str] | None) -> Callable[[str], bool]:
+    def is_usual(name: str) -> bool:
+        return name.startswith(_USUAL_COMPONENTS)
+
+    if not any(_networks(pipeline, is_usual if components is None else lambda name: True)):
+        raise InputError(
+            f"accelerate takes a diffusers pipeline, not a {type(pipeline).__name__}; see GraphRunner.wrap"
+        )
+    if components is None:
+        return is_usual
+    wanted = list(components) if isinstance(components, Iterable) and not isinstance(components, str) else [components]
+    known = [name for name, part in pipeline.components.items() if part is None or hasattr(part, "parameters")]
+    if strangers := [name for name in wanted if name not in known]:
+        raise InputError(f"this pipeline has no network named {strangers[0]!r:.80}; choose from {', '.join(known)}")
+    return wanted.__contains__
+
+
+def _networks(pipeline: Any, is_wanted: Callable[[str], bool]) -> Iterator[tuple[str, Any]]:
     for name, component in getattr(pipeline, "components", {}).items():
-        if not hasattr(component, "parameters"):
+        if not (hasattr(component, "parameters") and is_wanted(name)):
             continue
-        if name == "vae":  # below the slicing, the tiling and the distribution object, which stay as they are
-            yield from (("vae_decode", component.decoder), ("vae_encode", component.encoder))
-        elif name.startswith(("text_encoder", *_STAGE_NAMES)):
-            yield _STAGE_NAMES.get(name, name), component
-
-
-def _patch(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
-    functools.update_wrapper(replacement, getattr(owner, name), updated=())
-    vars(replacement).setdefault(_MARK, lambda: None)
-    vars(owner)[name] = replacement
-
-
-def _replayer(module: Any, name: str, runner: GraphRunner, follows_module: bool) -> Callable[..., Any]:
-    original, wrapped = module.forward, dict[str, Any]()
-    dispatcher = dispatcher_of(runner)
-
-    def release() -> None:
-        while wrapped:
-            wrapped.popitem()[1].drop_programs()
-
-    def forward(*args: Any, **kwargs: Any) -> Any:
-        if inside_stage():
-            return original(*args, **kwargs)
-        place = str(next(module.parameters()).device) if follows_module else dispatcher.device.name
-        if place not in wrapped:  # the first call, or the first after `.to(device)`
-            release()
-            device = dispatcher.device if place == dispatcher.device.name else dispatcher.open(place)
-            wrapped[place] = dispatcher.wrap(original, name, device=device, pack=not name.startswith("text_encoder"))
-        return wrapped[place](*args, **kwargs)
-
-    vars(forward)[_MARK] = release
-    return forward
-
-
-def _then(method: Callable[..., Any], afterwards: Callable[[], None]) -> Callable[..., Any]:
-    def call(*args: Any, **kwargs: Any) -> Any:
-        try:
-            return method(*args, **kwargs)
-        finally:
-            afterwards()
-
-    return call
+        if hasattr(component, "decode") and hasattr(component, "decoder"):
+            # Below the slicing, the tiling and the distribution object, which stay as they are.
+            halves = ((f"{name}_{job}", getattr(component, f"{job}r", None)) for job in ("decode", "encode"))
+            yield from ((stage, half) for stage, half in halves if hasattr(half, "parameters"))
+        else:
+            yield "unet_step" if name == "unet" else name, component

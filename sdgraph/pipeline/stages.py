@@ -110,6 +110,6 @@ class Stages:
         for name, (module, device) in self._modules.items():
             module.to("cpu")  # not `.cpu()`: Gaudi's bridge lets go of a parameter only in `to`
             if name in self._wrapped:
-                self._wrapped[name].follow_changes()  # lets go of the graphs, and of the weights on the device
+                self._wrapped[name].source.follow_changes()  # lets go of the graphs, and of the weights on the device
             device.release_memory()
         self._placed.clear()

@@ -22,6 +22,8 @@ class StageRecord:
     check: str | None = None  # "passed", "cached" or "unchecked"
     error_against_eager: float | None = None
     graph: str | None = None  # "traced", "cache" or "not traced"
+    recaptured_because: str | None = None  # what had changed, the last time that it needed another capture
+    eager_because: str | None = None  # why calls are answered eagerly for now, though a higher rung is left
     facts: dict[str, object] = field(default_factory=dict)
 
     def as_json(self) -> dict[str, Any]:

@@ -22,6 +22,7 @@ def load(
     backend: str = "auto",
     precision: str = "auto",
     strict: bool = False,
+    capture: str = "blocking",
     vae: PathLike | None = None,
     loras: Iterable[Any] = (),
     lora_dir: PathLike | None = None,
@@ -51,15 +52,16 @@ def load(
         backend=backend if use_graph or backend != "auto" else "eager",
         precision=precision,
         strict=strict,
+        capture=capture,
     ).checked()
     if supervised:
         from .remote import RemotePipeline
 
-        return RemotePipeline(options, Supervision(capture_timeout, step_timeout))
+        return RemotePipeline(options, Supervision(capture_timeout, step_timeout, has_flags=False))
     from sdgraph.runtime.dispatch.runner import GraphRunner
 
     # The runner comes first: it sets the device's variables, and then imports torch.
-    runner = GraphRunner(options.device, options.backend, options.strict)
+    runner = GraphRunner(options.device, options.backend, options.strict, capture=options.capture)
     from sdgraph.pipeline.pipeline import Pipeline
 
     return Pipeline(options, runner)

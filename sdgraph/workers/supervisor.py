@@ -17,6 +17,7 @@ from PIL import Image
 from sdgraph._errors import CaptureError, InputError, SdgraphError
 from sdgraph.api.options import ModelInfo, ModelOptions
 from sdgraph.api.request import Request
+from sdgraph.diagnosis.advice import for_library
 from sdgraph.diagnosis.failure_report import write_failure_report
 from sdgraph.diagnosis.matcher import Cause, cause_of, diagnose_error
 from sdgraph.host.memory_plan import MemoryPlan
@@ -135,7 +136,7 @@ class SupervisedWorker:
             process, is_new = self._running()
             try:
                 if is_new:
-                    state = (self._options, self._banned, self._plan, restarts > 0)
+                    state = (self._options, self._banned, self._plan, restarts > 0, self._supervision.has_flags)
                     self._info = self._call(process, "load", state, None)
                     is_new = False
                 return method and self._call(process, method, arguments, progress)
@@ -169,7 +170,9 @@ class SupervisedWorker:
             except queue.Empty:
                 process.dump_stack()
                 flag = "--capture_timeout" if is_slow else "--step_timeout"
-                raise _Death(f"hung: it was silent for {limit:g} s ({flag})", cause_of("device_hang")) from None
+                raise _Death(
+                    f"hung: it was silent for {limit:g} s ({self._worded(flag)})", cause_of("device_hang")
+                ) from None
             if received is None:
                 what, out_of_memory = process.ending()
                 raise _Death(what, cause_of("out_of_memory") if out_of_memory else None, "", out_of_memory)
@@ -224,7 +227,7 @@ class SupervisedWorker:
         saved = self._save(failed.message, failed.traceback, failed.cause, output)
         if failed.outcome == "strict":
             return CaptureError(f"{failed.message}{saved}")
-        return SdgraphError(_explained(f"{self._place} failed: {failed.message}", failed.cause) + saved)
+        return SdgraphError(self._explained(f"{self._place} failed: {failed.message}", failed.cause) + saved)
 
     def _prepare_restart(self, death: _Death, output: str, batch: int, restarts: int) -> None:
         place, device = self._place, self._latest["device"].partition(":")[0]
@@ -234,7 +237,9 @@ class SupervisedWorker:
         saved = self._save(error, death.trace, cause, output)
         remedy = self._plan.next(place.stage, batch, device == HOST) if death.out_of_memory else None
         if restarts > MOST_RESTARTS or (death.out_of_memory and remedy is None):
-            raise SdgraphError(_explained(f"{error}; giving up after {len(self._restarts)} restarts", cause) + saved)
+            raise SdgraphError(
+                self._explained(f"{error}; giving up after {len(self._restarts)} restarts", cause) + saved
+            )
         if self._number - self._last_strike > _CALLS_THAT_CLEAR_A_STRIKE:
             self._strikes.clear()
         self._last_strike = self._number
@@ -247,14 +252,15 @@ class SupervisedWorker:
             self._note(fallback_entry(place.stage, place.shape, backend, below, error, cause), saved)
             self._banned.add((place.stage, backend))
         else:
-            log.warning("%s%s", _explained(f"{error}; restarting it", cause), saved)
+            log.warning("%s%s", self._explained(f"{error}; restarting it", cause), saved)
         self._restarts = [*self._restarts[-999:], {"stage": place.stage, "kind": cause.kind, "error": error}]
         is_unexplained = not (death.out_of_memory or death.planned or self._supervision.debug)
         self._switches = debug_variables(device) if is_unexplained else {}
 
     def _note(self, entry: dict[str, str], saved: str) -> None:
+        entry = entry | {part: self._worded(entry[part]) for part in ("cause", "fix")}
         if self._options.strict:
-            raise CaptureError(describe_fallback(entry, strict=True) + saved)
+            raise CaptureError(self._worded(describe_fallback(entry, strict=True)) + saved)
         self._past_fallbacks.append(entry)
         log.warning("%s%s", describe_fallback(entry), saved)
 
@@ -273,6 +279,9 @@ class SupervisedWorker:
         )
         return f"\n  report: {path}" if path else ""
 
+    def _worded(self, advice: str) -> str:
+        return advice if self._supervision.has_flags else for_library(advice)
 
-def _explained(text: str, cause: Cause) -> str:
-    return text if cause.kind == "unknown" else f"{text}\n  cause: {cause.cause}\n  fix:   {cause.fix}"
+    def _explained(self, text: str, cause: Cause) -> str:
+        advice = self._worded(f"\n  cause: {cause.cause}\n  fix:   {cause.fix}")
+        return text if cause.kind == "unknown" else text + advice

@@ -52,7 +52,9 @@ class _Worker:
         else:
             self._send(Done(value, self._report()))
 
-    def load(self, options: ModelOptions, banned: set[tuple[str, str]], plan: MemoryPlan, is_retry: bool) -> Any:
+    def load(
+        self, options: ModelOptions, banned: set[tuple[str, str]], plan: MemoryPlan, is_retry: bool, has_flags: bool
+    ) -> Any:
         from sdgraph.runtime.dispatch.runner import GraphRunner, dispatcher_of
         from sdgraph.runtime.targets import platforms
 
@@ -60,12 +62,13 @@ class _Worker:
         for finding in cheap_checks(options.device):
             if finding.status != "ok":
                 log.warning("%s: %s %s", finding.name, finding.detail, finding.fix)
-        runner = GraphRunner(options.device, options.backend, options.strict)
+        runner = GraphRunner(options.device, options.backend, options.strict, capture=options.capture)
         self._dispatcher = dispatcher = dispatcher_of(runner)
         dispatcher.device.make_default()
         dispatcher.banned = banned
         dispatcher.ladder.can_restart = True
         dispatcher.ladder.is_retry = is_retry
+        dispatcher.ladder.has_flags = has_flags
         dispatcher.events.add(self._pass_on)
         self._send(DeviceOpened(dispatcher.device.name))
         from sdgraph.pipeline.pipeline import Pipeline

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from sdgraph.runtime.core import aside
 from sdgraph.runtime.core.device import Device
 from sdgraph.runtime.core.lowering import Lowered
 from sdgraph.runtime.core.program import Program
@@ -33,17 +33,6 @@ def collector_paused() -> Iterator[None]:
     finally:
         if collecting:
             gc.enable()
-
-
-@contextmanager
-def _no_autocast_cache() -> Iterator[None]:
-    """A graph would go on reading the cached casts of the weights after they are freed."""
-    caching = torch.is_autocast_cache_enabled()
-    torch.set_autocast_cache_enabled(False)
-    try:
-        yield
-    finally:
-        torch.set_autocast_cache_enabled(caching)
 
 
 class _NoHostReads(TorchFunctionMode):
@@ -70,8 +59,10 @@ class _Replayer:
         self._device, self._held = device, held
         self._buffers = buffers = [tensor.clone() for tensor in example]
         self._loaded: Tensors = ()
-        with _no_autocast_cache():
-            self._recording = device.recorder.record(lambda: run(buffers))
+        if aside.is_aside():
+            run(buffers)  # whatever compiles at its first run does so here, and not in a caller's time
+            device.synchronize()
+        self._recording = device.in_turn(lambda: device.recorder.record(lambda: run(buffers)))
 
     def __call__(self, arguments: Tensors) -> Tensors:
         loaded, self._loaded = self._loaded, ()
@@ -133,7 +124,7 @@ class PlainGraph:
     def __init__(self, stage: Stage, example: Tensors) -> None:
         self._device = device = stage.device
         self.run_unrecorded = stage
-        self._weights = [weight.detach() for weight in stage.source.weights]  # the graph holds only their addresses
+        self._weights = [weight.detach() for weight in stage.weights.tensors()]  # the graph holds only their addresses
 
         def run(inputs: Tensors) -> Tensors:
             with _NoHostReads(device.home.type):

@@ -5,9 +5,9 @@ from __future__ import annotations
 import platform
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any, Protocol
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -17,9 +17,20 @@ from sdgraph.runtime.graph.plan import Pass
 from sdgraph.runtime.graph.structure import Tensors
 from sdgraph.runtime.rungs import EAGER
 
+from . import aside
+
+T = TypeVar("T")
+
 EXACT_TOLERANCE = 5e-4  # relative L2, where float32 really is float32
 
 _LOCKS: defaultdict[str, threading.RLock] = defaultdict(threading.RLock)
+
+
+@contextmanager
+def graph_mode() -> Iterator[None]:
+    # Inference tensors break lazy devices, and can't be refreshed outside inference mode. A trace has its own casts.
+    with torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast():
+        yield
 
 
 class Recording(Protocol):
@@ -105,6 +116,10 @@ class Device:
     def own_kernels(self) -> AbstractContextManager[Any]:
         """For the duration, an untouched module gets the kernels that torch wouldn't choose by itself."""
         return nullcontext()
+
+    def in_turn(self, work: Callable[[], T]) -> T:
+        """Do work that needs the device to itself, also from a background capture."""
+        return work() if self.is_host else aside.in_turn(self.kind, graph_mode()(work))
 
     def card_count(self) -> int:
         """0 if its devices have no numbers."""

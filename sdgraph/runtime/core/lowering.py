@@ -18,25 +18,59 @@ from sdgraph.runtime.graph.plan import Pass, Plan
 from sdgraph.runtime.graph.simplify import reads_strides, simplify
 from sdgraph.runtime.graph.structure import Tensors
 from sdgraph.runtime.graph.tracing import Trace
+from sdgraph.runtime.weights.scan import is_plain_tensor
 
+from . import aside
+from .binding import Binding
 from .source import Source
+
+
+class Weights:
+    """A stage's view of its source's weights. While it is pinned, changes of the source don't reach it."""
+
+    def __init__(self, source: Source) -> None:
+        self.source, self.store = source, source.packed
+        self._pinned: tuple[list[Tensor], list[Tensor], int] | None = None
+
+    def pin(self, tensors: list[Tensor]) -> None:
+        self._pinned = (tensors, self.source.weights, self.edition())
+
+    def unpin(self) -> None:
+        self._pinned = None
+
+    def tensors(self) -> list[Tensor]:
+        return self._pinned[0] if self._pinned else self.source.traced_weights()
+
+    def originals(self) -> list[Tensor]:
+        return self._pinned[1] if self._pinned else self.source.weights
+
+    @functools.cached_property
+    def smallest(self) -> int | None:
+        """Programs hold a copy of this one. Its own memory is then freed by a cast, which the watch hears of."""
+        sizes = {place: weight.numel() for place, weight in enumerate(self.tensors()) if _is_cast(weight)}
+        return min(filter(sizes.get, sizes), key=sizes.__getitem__, default=None)
+
+    def edition(self) -> int:
+        return self._pinned[2] if self._pinned else self.source.packed.edition
 
 
 class Lowered:
     """Run it as `main(*constants, *arguments(inputs))`, then pass the outputs through `own`."""
 
-    def __init__(self, trace: Trace, source: Source, held: int, passes: Sequence[Pass]) -> None:
+    def __init__(self, trace: Trace, weights: Weights, binding: Binding, held: int, passes: Sequence[Pass]) -> None:
+        source, self._weights, self._binding = weights.source, weights, binding
         self._device = device = source.device
         self.output_strides, self.ledger = trace.output_strides, source.packed.ledger
         self._held = held if device.holds_values else 0
         graph = fx.Graph()
         graph.output(graph.graph_copy(trace.graph, {}))
-        store, literals = source.packed, trace.literals
+        store, literals = weights.store, trace.literals
         if device.traces_on_host and not device.weights_on_host:  # constants are computed on the device too
             _move(graph, device.torch_device)
             literals = [device.upload(literal) for literal in literals]
         plan = Plan(self.ledger.room() if source.pack else 0, store, salt=uuid.uuid4().hex)
         for rewrite in () if reads_strides(graph) else (simplify, deduplicate, *passes):
+            aside.stop_if_abandoned()
             plan.survey(graph)
             rewrite(graph, plan)
         parts = hoist(graph, plan, self._held)
@@ -47,19 +81,21 @@ class Lowered:
         self.operators = sum(node.op == "call_function" for node in parts.main.nodes)
         self.fingerprint = digest(self.prologue.code, self.main.code, [info(node) for node in parts.constants])
         self._constant_nodes = parts.constants
-        self._compute = functools.partial(_place_constant, source, literals)
+        self._compute = functools.partial(_place_constant, weights, literals)
         self._packed = [
             store.get(
                 str(plan.key(node)),
                 functools.partial(self._compute, node),
                 0 if node.op == "placeholder" else info(node).nbytes,
+                weights.edition(),
             )
             for node in parts.constants
         ]
         self.refresh()
 
     def refresh(self) -> None:
-        self.constants = [packed.value for packed in self._packed]
+        pairs, edition = zip(self._packed, self._constant_nodes, strict=True), self._weights.edition()
+        self.constants = [packed.value(functools.partial(self._compute, node), edition) for packed, node in pairs]
         self._constant_storages = {self._storage(constant) for constant in self.constants}
         self._held_inputs: Tensors | None = None
         self._held_values: Tensors = ()
@@ -72,14 +108,14 @@ class Lowered:
             self._held_values = self.prologue.forward(*self.constants, *self._placed(inputs[:count]))
             self._held_inputs = inputs[:count]
             self._device.launch(self._held_values)
-        return [*self._held_values, *self._placed(inputs[count:])]
+        return [*self._held_values, *self._placed(inputs[count:]), *self._binding.vector()]
 
     def run_afresh(self, inputs: Tensors) -> Tensors:
         """Run both graphs with nothing kept from before that was rounded."""
         pairs = zip(self._constant_nodes, self.constants, strict=True)
         constants = [value if _only_moves_weights(node) else self._compute(node) for node, value in pairs]
         held = self.prologue.forward(*constants, *inputs[: self._held])
-        return self.main.forward(*constants, *held, *inputs[self._held :])
+        return self.main.forward(*constants, *held, *inputs[self._held :], *self._binding.vector())
 
     @property
     def held_values(self) -> int:
@@ -119,16 +155,28 @@ def copy_with_strides(tensor: Tensor, strides: tuple[int, ...]) -> Tensor:
     return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
 
 
-def _place_constant(source: Source, literals: list[Tensor], node: fx.Node) -> Tensor:
-    device, weights = source.device, source.traced_weights()
+def _is_cast(weight: Tensor) -> bool:
+    return isinstance(weight, nn.Parameter) and is_plain_tensor(weight) and weight.is_floating_point()
+
+
+def _place_constant(view: Weights, literals: list[Tensor], node: fx.Node) -> Tensor:
+    aside.stop_if_abandoned()
+    device, weights = view.source.device, view.tensors()
     if device.has_addresses or device.weights_on_host:
         value = _evaluate(node, weights, literals, {}).detach()
+        if view.smallest is not None and not value.is_mkldnn and _share_memory(value, weights[view.smallest]):
+            copied = [weight.clone() if place == view.smallest else weight for place, weight in enumerate(weights)]
+            value = _evaluate(node, copied, literals, {}).detach()
         if not value.is_mkldnn and 0 in value.stride():
             value = value.contiguous()  # an expanded tensor can't be refreshed in place
         return device.upload(value) if device.weights_on_host else value
     # A lazy graph follows the very tensor that it was given: a weight stays itself, and the rest get their own memory.
     value = _evaluate(node, weights, literals, {})
     return value if "weight" in node.meta else value.clone(memory_format=torch.contiguous_format)
+
+
+def _share_memory(one: Tensor, other: Tensor) -> bool:
+    return one.untyped_storage()._cdata == other.untyped_storage()._cdata
 
 
 def _evaluate(node: fx.Node, weights: list[Tensor], literals: list[Tensor], known: dict[fx.Node, Any]) -> Any:

@@ -16,10 +16,6 @@ class MissedWriteError(RuntimeError):
     pass
 
 
-class ImpureStageError(RuntimeError):
-    pass
-
-
 def perturbed(tensor: Tensor) -> Tensor:
     """A copy with other values, so that a value frozen at capture shows. An index stays in range."""
     if tensor.is_floating_point():

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import logging
 from collections.abc import Callable, Iterator
@@ -13,11 +12,11 @@ from torch import Tensor
 from sdgraph._float32 import HALF_TYPES, InFloat32, widen
 from sdgraph.diagnosis.matcher import needs_new_process
 from sdgraph.runtime.core import verify
-from sdgraph.runtime.core.device import EXACT_TOLERANCE
+from sdgraph.runtime.core.device import EXACT_TOLERANCE, graph_mode
 from sdgraph.runtime.core.lowering import Lowered
 from sdgraph.runtime.core.stage import Stage
 from sdgraph.runtime.core.verify import MismatchError
-from sdgraph.runtime.graph.structure import Tensors
+from sdgraph.runtime.graph.structure import Outline, Tensors
 
 from .eager_call import EagerCall
 
@@ -42,9 +41,8 @@ class Check:
     @functools.cached_property
     def _epsilon(self) -> float:
         """That of the coarsest half type that takes part, or 0."""
-        dtypes = {tensor.dtype for tensor in (*self._call.inputs, *self._stage.source.weights)}
-        if torch.is_autocast_enabled(kind := self._device.home.type):
-            dtypes.add(torch.get_autocast_dtype(kind))
+        dtypes = {tensor.dtype for tensor in (*self._call.inputs, *self._stage.weights.tensors())}
+        dtypes.add(self._stage.autocast or torch.float32)
         return max((torch.finfo(dtype).eps for dtype in HALF_TYPES if dtype in dtypes), default=0.0)
 
     @functools.cached_property
@@ -68,8 +66,10 @@ class Check:
             return self._call.expected()
         return expected
 
-    def judge(self, program: Run, outputs: Tensors) -> float:
+    def judge(self, program: Run, outputs: Tensors, outline: Outline) -> float:
         """Return the error of a new program's outputs, or raise if any test fails."""
+        if outline != self._eager.outline:
+            raise MismatchError("the output differs from eager in its structure or its plain values")
         error = self.compare(outputs)
         if self._epsilon or error > EXACT_TOLERANCE:
             self._require_reactions(program, outputs)
@@ -145,14 +145,13 @@ class Check:
     @functools.cached_property
     def _exact(self) -> Tensors | None:
         """What the untouched module gives on the same weights when nothing is rounded to half."""
-        return self._in_float32(self._stage.call_where_weights_are)
+        on_host = self._device.weights_on_host
+        return self._in_float32(lambda inputs: self._stage.call_plain(inputs, on_host, may_autocast=False))
 
     def _in_float32(self, run: Run) -> Tensors | None:
         inputs = [widen(tensor.cpu() if self._device.weights_on_host else tensor) for tensor in self.inputs]
-        kind = self._device.home.type
-        exact = torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else contextlib.nullcontext()
         try:
-            with exact, InFloat32():
+            with graph_mode(), InFloat32():
                 outputs = run(inputs)
             self._device.synchronize()
             outputs = [tensor.cpu() for tensor in outputs]

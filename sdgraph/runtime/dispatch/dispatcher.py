@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -18,11 +19,13 @@ from sdgraph.runtime.weights.ledger import Ledger
 
 from .cache import ProgramCache
 from .ladder import Ladder
+from .patience import Policy
 from .stage_runner import StageRunner
 
 
 class Dispatcher:
-    def __init__(self, device: str, backend: str, strict: bool, max_graphs: int) -> None:
+    def __init__(self, device: str, backend: str, strict: bool, max_graphs: int, capture: str) -> None:
+        self.policy = Policy(capture)
         self.events = Events()
         self.programs = ProgramCache(max_graphs)
         self.ladder = Ladder(strict, self.events, make_room=self.programs.close_all)
@@ -30,6 +33,7 @@ class Dispatcher:
         self._backend, self._disk = backend, DiskCache()
         self._ledgers: dict[str, Ledger] = {}
         self._packs = True
+        self._sources: weakref.WeakSet[Source] = weakref.WeakSet()
         self.device = self.open(device)
         ladder_of(self.device, self._backend)
         check_installed(self._backend, self.device)
@@ -64,7 +68,8 @@ class Dispatcher:
         place = device or self.device
         ledger = self._ledgers.setdefault(place.name, Ledger(place.memory, lambda: self._packs))
         source = Source(target, name, place, ledger, held, pack, probes)
-        return StageRunner(source, lambda: self.rungs(name, place), self.programs, self.ladder, self._disk)
+        self._sources.add(source)
+        return StageRunner(source, lambda: self.rungs(name, place), self.programs, self.ladder, self._disk, self.policy)
 
     def rungs(self, stage: str, device: Device) -> list[str]:
         is_general = device.kind == self.device.kind or self._backend == EAGER
@@ -73,7 +78,8 @@ class Dispatcher:
 
     def refresh(self) -> None:
         with self.device.lock:
-            self.programs.mark_stale()
+            for source in list(self._sources):
+                source.forget_values()
 
     def stop_packing(self) -> None:
         """Drop every program and packed weight, and pack no more, on any device."""
@@ -85,7 +91,7 @@ class Dispatcher:
         return {
             "format": 1,
             "device": self.device.name,
-            "stages": [record.as_json() for record in self.programs.records()],
+            "stages": [record.as_json() for record in list(self.programs.records)],
             "fallbacks": [dict(entry) for entry in self.ladder.fallbacks],
             "packed_bytes": sum(ledger.spent for ledger in list(self._ledgers.values())),
         }

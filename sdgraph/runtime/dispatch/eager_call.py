@@ -2,56 +2,114 @@
 
 from __future__ import annotations
 
-import contextlib
-from typing import Any
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
 from sdgraph.diagnosis.matcher import is_out_of_memory
 from sdgraph.runtime.core import verify
+from sdgraph.runtime.core.call import Call
 from sdgraph.runtime.core.stage import Stage
 from sdgraph.runtime.graph import structure
+from sdgraph.runtime.graph.edits import Editor, SideEffectError
 from sdgraph.runtime.graph.structure import Tensors
 
 
 class EagerCall:
-    """It is computed at most once, however many rungs are tried."""
+    """It runs on a clone, and at most once, however many rungs are tried."""
 
     def __init__(self, stage: Stage, inputs: Tensors) -> None:
         self._stage, self.inputs = stage, inputs
-        self.results: list[Any] = []  # empty until eager has answered
+        self.outputs: list[Tensor] | None = None
+        self.outline: structure.Outline | None = None
         self.failure: Exception | None = None
+        self.moved_generator = False  # another thread may have done that
 
     def expected(self) -> list[Tensor] | None:
         """Return None if there is no memory to run eagerly."""
-        if self.failure is not None and is_out_of_memory(self.failure):
-            return None
-        if not self.results:
+        if self.outputs is None and not (self.failure and is_out_of_memory(self.failure)):
             try:
                 self._run()
+            except (SideEffectError, structure.OpaqueValueError):
+                raise
             except Exception as error:
-                if self.results:
-                    raise
                 self.failure = error
                 if not is_out_of_memory(error):
                     raise
                 error.__traceback__ = None  # its frames hold the tensors that did fit
-                return None
-        outputs: list[Tensor] = []
-        self._stage.result = structure.flatten(self.results[0], outputs)
-        return outputs
+        return self.outputs
+
+    def copy(self) -> EagerCall:
+        """One that shares no tensor with the caller."""
+        assert self.outputs is not None
+        other = EagerCall(self._stage, [tensor.detach().clone() for tensor in self.inputs])
+        other.outputs, other.outline = [tensor.detach().clone() for tensor in self.outputs], self.outline
+        return other
 
     def _run(self) -> None:
-        stage, watch = self._stage, self._stage.source.watch
-        on_host = stage.device.weights_on_host
-        inputs = [tensor.cpu() for tensor in self.inputs] if on_host else self.inputs
-        before, random_state = [tensor.clone() for tensor in inputs], stage.device.random_state()
-        with stage.source.on_host() if on_host else contextlib.nullcontext():
-            result = stage.call_plain(inputs, on_host)
+        stage, on_host = self._stage, self._stage.device.weights_on_host
+        with torch.no_grad():
+            outputs = stage.call_plain([tensor.cpu() if on_host else tensor for tensor in self.inputs], on_host)
         stage.device.synchronize()
-        self.results.append(result)
-        if not verify.are_identical(before, inputs) or watch.weights_were_written():
-            raise verify.ImpureStageError("the stage changes its inputs or buffers in place")
-        if not torch.equal(random_state, stage.device.random_state()):
-            raise verify.ImpureStageError("the stage draws random numbers")
+        self.outputs, self.outline = outputs, stage.result
+
+
+class WatchedCall(EagerCall):
+    """The caller's own call, on the caller's own objects. It raises if that does what a replay wouldn't."""
+
+    def __init__(self, stage: Stage, call: Call) -> None:
+        super().__init__(stage, call.inputs)
+        self._call = call
+        self._finding: Exception | None = None
+
+    def expected(self) -> list[Tensor] | None:
+        if self._finding:
+            raise self._finding
+        try:
+            return super().expected()
+        except (SideEffectError, structure.OpaqueValueError) as error:
+            self._finding = error
+            raise
+
+    def _run(self) -> None:
+        call, device = self._call, self._stage.device
+        scan, editor = call.source.watch.scan, Editor((call.args, call.kwargs))
+        hidden, random_state = [read() for _, read in scan.hidden], device.random_state()
+        before = [(tensor.clone(), _marks(tensor)) for tensor in call.inputs]
+        result = call.run(device.weights_on_host)
+        try:
+            device.synchronize()
+        except Exception:
+            call.results.clear()  # a lazy device's late error
+            raise
+        self.moved_generator = not torch.equal(random_state, device.random_state())
+        for effect in self._effects_on_source():
+            raise effect
+        for (row, read), state in zip(scan.hidden, hidden, strict=True):
+            if read() != state:
+                raise SideEffectError(f"uses {scan.name(row)}, which has a state of its own")
+        names = [name for name, leaf in structure.leaves(call.outline) if leaf[0] == "tensor"]
+        for name, tensor, (copy, marks) in zip(names, call.inputs, before, strict=True):
+            if _marks(tensor) != marks or not verify.are_identical([copy], [tensor]):
+                raise SideEffectError(f"writes to {name} in place")
+        edits, outputs = editor.edits(), list[Tensor]()
+        editor.require_repeatable(result, edits)
+        self.outline = structure.flatten((result, edits), outputs)
+        self.outputs = outputs
+
+    def _effects_on_source(self) -> Iterator[SideEffectError]:
+        source, binding = self._call.source, self._stage.binding
+        change = source.follow_changes(thorough=True)
+        if change.structure:
+            yield SideEffectError(f"changes {change.structure.name}", may_settle=change.structure.fills_a_gap)
+        if change.written:
+            yield SideEffectError(f"writes to {change.written} in place")
+        scan = source.watch.scan
+        for place in sorted(source.watch.varying - binding.free):  # the next trace takes it as an input
+            yield SideEffectError(f"changes {scan.name(scan.number_rows[place])}", may_settle=True)
+
+
+def _marks(tensor: Tensor) -> object:
+    """A write that leaves these values as they are might change others."""
+    return tensor.shape, None if tensor.is_inference() else tensor._version

@@ -1,65 +1,69 @@
-"""One stage at one input signature: its place on the ladder, and its program."""
+"""One source at one key: its place on the ladder, and its programs."""
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
-from dataclasses import dataclass
-
-import torch
+from dataclasses import dataclass, field
 
 from sdgraph.reporting.report import StageRecord
-from sdgraph.runtime.core.program import Program
-from sdgraph.runtime.core.stage import Stage
-from sdgraph.runtime.graph.structure import Tensors
+from sdgraph.runtime.core.aside import Job
+from sdgraph.runtime.core.call import Call
 from sdgraph.runtime.rungs import EAGER, HOST
 
-
-@contextlib.contextmanager
-def graph_mode() -> Iterator[None]:
-    # Inference tensors break lazy devices, and can't be refreshed outside inference mode.
-    with torch.inference_mode(False), torch.no_grad():
-        yield
+from .capture import Capture
+from .patience import Pause
 
 
 @dataclass(eq=False)
 class Entry:
-    stage: Stage
-    rungs: list[str]  # the present one, then those below
     record: StageRecord
-    program: Program | None = None
-    stale: bool = False  # the weights' values have changed
+    rungs: list[str]  # the present one, then those below
+    said: set[str]  # what was logged of its source, so as not to log it again
+    changed: str | None = None  # why its next capture is not its first
+    captures: list[Capture] = field(default_factory=list)  # several only if numbers decide the graph
+    former_rungs: list[str] | None = None  # those left for the source's own fault, which a change may cure
+    pause: Pause = field(default_factory=Pause)
+    job: Job | None = None
+    job_edition: int = 0  # that of the weights' values when the job began
     eager_works: bool = False
-    distrusts_cache: bool = False  # its next program is checked whatever the disk cache says
-    last_checked: tuple[Tensors, Tensors] | None = None  # inputs and answer, of a program that may miss writes
+    trusts_cache: bool = True  # if not, its next program is checked whatever the disk cache says
+    eager_seconds: float = 0.0  # since its last capture
 
     @property
     def is_eager(self) -> bool:
         return self.rungs[0] in (EAGER, HOST)
 
     @property
-    def may_miss_writes(self) -> bool:
-        return self.stage.device.may_miss_writes or not getattr(self.program, "follows_weights", False)
+    def eager_rungs(self) -> list[str]:
+        return [rung for rung in self.rungs if rung in (EAGER, HOST)]
 
-    def run(self, inputs: Tensors) -> Tensors:
-        assert self.program is not None
-        with graph_mode():
-            return self.program(inputs)
+    def fitting(self, call: Call) -> Capture | None:
+        """The program that is valid for the call's numbers."""
+        self.captures = [capture for capture in self.captures if capture.program is not None]
+        return next((capture for capture in self.captures if capture.stage.binding.bind(call.numbers)), None)
 
-    def run_and_wait(self, inputs: Tensors) -> Tensors:
-        outputs = self.run(inputs)
-        self.stage.device.synchronize()
-        return outputs
+    def add(self, capture: Capture) -> None:
+        for old in self.captures:
+            if old.stage.binding.free < capture.stage.binding.free:  # the new one takes more numbers as inputs
+                old.close()
+        self.captures.append(capture)
+        self.trusts_cache, self.eager_seconds = True, 0.0
 
-    def refresh(self) -> None:
-        assert self.program is not None
-        with graph_mode():
-            self.program.refresh()
-        self.stale = False
+    def count(self, capture: Capture) -> None:
+        record = self.record
+        record.captures += 1
+        record.backend, record.eager_because = self.rungs[0], None
+        record.check, record.error_against_eager = capture.check, capture.error
+        record.graph, record.facts = capture.stage.origin, dict(getattr(capture.program, "facts", {}))
 
     def close(self) -> None:
-        program, self.program = self.program, None
-        self.last_checked = None
-        if program is not None:
-            with contextlib.suppress(Exception):  # a broken device must not hide the error that broke it
-                program.close()
+        if self.job:
+            self.job.is_abandoned, self.job = True, None
+        while self.captures:
+            self.captures.pop().close()
+
+    def is_news(self, text: str) -> bool:
+        """Texts that differ only in their digits count as one."""
+        text = "".join(letter for letter in text if not letter.isdigit())
+        is_new = text not in self.said
+        self.said.add(text)
+        return is_new

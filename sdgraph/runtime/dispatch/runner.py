@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import numbers
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from sdgraph._errors import InputError
-from sdgraph.runtime.rungs import EAGER
+from sdgraph.runtime.rungs import EAGER, check_capture_mode
 from sdgraph.runtime.targets import platforms
 
 if TYPE_CHECKING:
@@ -21,21 +22,41 @@ class GraphRunner:
 
     `backend` is the top rung of the device's ladder. With `strict`, a fallback raises CaptureError.
     At most `max_graphs` programs are kept; the one unused for longest goes first.
+    `capture` says what a call without a program does: wait for one ("blocking"), run eagerly while one is built
+    ("background"), or run eagerly unless one is in the disk cache ("never").
     """
 
-    def __init__(self, device: Any = "auto", backend: str = "auto", strict: bool = False, max_graphs: int = 32) -> None:
+    def __init__(
+        self,
+        device: Any = "auto",
+        backend: str = "auto",
+        strict: bool = False,
+        max_graphs: int = 32,
+        capture: str = "blocking",
+    ) -> None:
         platforms.check_backend_name(backend)
-        if max_graphs < 1:
-            raise InputError("max_graphs must be at least 1")
+        check_capture_mode(capture)
+        if not isinstance(max_graphs, numbers.Real) or max_graphs < 1:
+            raise InputError("max_graphs must be a number, and at least 1")
         platforms.prepare(str(device), use_graph=backend != EAGER, backend=backend)
         from .dispatcher import Dispatcher
 
-        self._dispatcher = Dispatcher(str(device), backend, strict, max_graphs)
+        self._dispatcher: Dispatcher = Dispatcher(str(device), backend, strict, max_graphs, capture)
 
     @property
     def device(self) -> torch.device:
         """Where the wrapped modules belong."""
         return self._dispatcher.device.home
+
+    @property
+    def capture(self) -> str:
+        """It may be set, as to "never" after a warm-up."""
+        return self._dispatcher.policy.capture
+
+    @capture.setter
+    def capture(self, mode: str) -> None:
+        check_capture_mode(mode)
+        self._dispatcher.policy.capture = mode
 
     def wrap(self, module_or_function: Callable[..., Any], name: str | None = None) -> Wrapped:
         """Return a callable with the same arguments and result. Calls that need gradients run eagerly."""

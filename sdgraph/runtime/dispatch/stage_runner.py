@@ -1,44 +1,61 @@
-"""One wrapped module's calls, top to bottom: follow changes, key, then replay, or capture and check, or run eagerly."""
+"""One wrapped module's calls, top to bottom: key, follow changes, then replay, or capture and check, or run eagerly."""
 
 from __future__ import annotations
 
+import functools
 import logging
 import time
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
 
+from sdgraph.diagnosis.matcher import is_out_of_memory
 from sdgraph.host.disk_cache import DiskCache
-from sdgraph.reporting.report import StageRecord
+from sdgraph.runtime.core import aside
+from sdgraph.runtime.core.call import Call, inside_stage, running_inline
 from sdgraph.runtime.core.source import Source
-from sdgraph.runtime.core.stage import Stage, describe_shapes, inside_stage, running_inline
+from sdgraph.runtime.core.stage import NotCachedError
 from sdgraph.runtime.core.verify import MissedWriteError
-from sdgraph.runtime.graph import structure
-from sdgraph.runtime.graph.structure import Tensors
+from sdgraph.runtime.graph.edits import SideEffectError
+from sdgraph.runtime.graph.structure import OpaqueValueError
 from sdgraph.runtime.rungs import EAGER, HOST
-from sdgraph.runtime.weights.watch import Change
 
+from .attempt import Attempt
+from .background import Background
 from .cache import ProgramCache
-from .check import Check
-from .eager_call import EagerCall
-from .entry import Entry, graph_mode
+from .capture import Capture
+from .entries import Entries, changed_number
+from .entry import Entry
 from .ladder import Ladder
-from .verdict import Verdict, recheck
+from .patience import Economy, Pause, Policy
+from .verdict import recheck
 
 log = logging.getLogger("sdgraph")
 
 _CAPTURES_BEFORE_ADVICE = 16
+_CHURNING = "its shapes or settings change too often for captures to pay"
+
+
+class _NotNowError(Exception):
+    """The call is to be answered eagerly, and that is no fallback."""
 
 
 class StageRunner:
     def __init__(
-        self, source: Source, rungs: Callable[[], list[str]], programs: ProgramCache, ladder: Ladder, disk: DiskCache
+        self,
+        source: Source,
+        rungs: Callable[[], list[str]],
+        programs: ProgramCache,
+        ladder: Ladder,
+        disk: DiskCache,
+        policy: Policy,
     ) -> None:
-        self.source = source
-        self._rungs, self._programs, self._ladder, self._disk = rungs, programs, ladder, disk
+        self.source, self._entries = source, Entries(source, rungs, programs, policy)
+        self._programs, self._ladder, self._disk, self._policy = programs, ladder, disk, policy
+        self._background, self._economy = Background(source), Economy()
+        self._is_always_eager = rungs()[0] == EAGER
         self._steady = False
         self._captures_in_a_row = 0
 
@@ -47,161 +64,128 @@ class StageRunner:
         if inside_stage():
             return source.target(*args, **kwargs)
         with source.device.lock:
-            if not self._steady:
-                self.follow_changes()
-            inputs: list[Tensor] = []
+            aside.serve_turns(source.device.kind)
+            for entry, capture in self._background.finished():
+                self._programs.make_room()
+                self._keep(entry, capture)
             try:
-                outline = structure.flatten((args, kwargs), inputs)
-            except structure.OpaqueValueError as error:
+                call = Call(source, args, kwargs)
+            except OpaqueValueError as error:
                 return self._bypass("opaque arguments", args, kwargs, error)
-            if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (*inputs, *source.weights)):
+            if torch.is_grad_enabled() and self._needs_gradients(call):
                 return self._bypass("with gradients", args, kwargs)
-            signature = (outline, tuple(map(_layout, inputs)), _settings(source.device.home.type))
-            entry = self._programs.get((source.serial, signature)) or self._new_entry(signature, args, inputs)
-            captures = entry.program is None and not entry.is_eager
-            replays = entry.record.replays
-            try:
-                return self._answer(entry, inputs)
-            finally:
-                self._count_capture(captures)
-                if entry.record.replays == replays and not self._steady:
-                    self._absorb_own_changes()
+            entry = self._entries.of(call)
+            if not self._steady and (entry.captures or entry.job or entry.former_rungs or entry.eager_rungs == [HOST]):
+                source.follow_changes()
+            return self._answer(entry, call)
 
-    def _new_entry(self, signature: tuple[Any, ...], args: tuple[Any, ...], inputs: Tensors) -> Entry:
-        source, rungs = self.source, self._rungs()
-        held: list[Tensor] = []
-        structure.flatten(args[: source.held], held)
-        record = StageRecord(source.name, describe_shapes(inputs), source.device.name, rungs[0])
-        record, rungs = self._programs.remember((source.serial, signature), record, rungs)
-        entry = Entry(Stage(source, signature[0], len(held), repr(signature), self._disk), rungs, record)
-        self._programs.add((source.serial, signature), entry)
-        return entry
-
-    def _answer(self, entry: Entry, inputs: Tensors) -> Any:
+    def _answer(self, entry: Entry, call: Call) -> Any:
         """Each failure moves the entry one rung down, until a rung answers or none is left."""
-        call = EagerCall(entry.stage, inputs)
-        check = Check(entry.stage, call)
+        attempt = functools.cache(lambda: Attempt(call, self._disk, may_trace=self._policy.capture != "never"))
+        first_rungs, waits = entry.rungs, False
         while True:
-            phase = "capture" if entry.program is None and not entry.is_eager else "replay"
+            capture = None
+            is_eager = waits or entry.is_eager
             try:
-                if entry.is_eager:
+                if is_eager:
                     return self._run_eagerly(entry, call)
-                if entry.program is None:
-                    return self._capture(entry, call, check)
-                if not (entry.stale and entry.may_miss_writes):
-                    return self._replay(entry, inputs)
-                with self._ladder.capturing(entry):
-                    recheck(entry)
-            except MissedWriteError as error:
-                self._ladder.note_missed_write(entry, error)
+                if (capture := entry.fitting(call)) is None:
+                    return self._capture(entry, call, attempt)
+                if not (capture.is_stale and capture.may_miss_writes):
+                    return self._replay(entry, capture, call)
+                self._recheck(entry, capture)
+            except _NotNowError:
+                waits = True
             except Exception as error:
-                self._ladder.step_down(entry, call, error, phase)
+                rungs = entry.eager_rungs if is_eager else entry.rungs
+                if len(rungs) == 1:
+                    if not is_out_of_memory(error):  # the call was at fault, and not the rungs
+                        entry.rungs, entry.record.backend = first_rungs, first_rungs[0]
+                    raise
+                phase = "replay" if capture or is_eager else "capture"
+                self._ladder.step_down(entry, rungs, self.source.device, error, phase, lambda: attempt().eager)
 
-    def _capture(self, entry: Entry, call: EagerCall, check: Check) -> Any:
-        """Build a program on other values, check it, and return its answer."""
-        stage, record = entry.stage, entry.record
-        backend = self._ladder.backend(entry)
+    def _replay(self, entry: Entry, capture: Capture, call: Call) -> Any:
+        if capture.is_stale:
+            capture.refresh()
+        outputs = capture.run(call.inputs)
+        self._programs.touch(capture)
+        entry.record.replays += 1
+        capture.account.replays += 1
+        self._captures_in_a_row = 0
+        if entry.pause.attempts:
+            entry.pause = Pause()
+        return capture.answer(call, outputs)
+
+    def _capture(self, entry: Entry, call: Call, attempt: Callable[[], Attempt]) -> Any:
+        try:
+            self._background.raise_failure(entry)
+            self._wait_for_a_better_time(entry)
+            return self._build(entry, call, attempt())
+        except NotCachedError:
+            entry.record.eager_because = 'capture is "never", and it is not in the cache'
+        except (SideEffectError, OpaqueValueError) as error:
+            if not (getattr(error, "may_settle", False) and entry.pause.attempts < 2):
+                self._ladder.note_uncapturable(entry, entry.rungs, error)
+            entry.record.eager_because = str(error)
+        entry.pause.extend(self._policy.capture)
+        raise _NotNowError
+
+    def _wait_for_a_better_time(self, entry: Entry) -> None:
+        mode = self._policy.capture
+        if entry.pause.holds(mode, self.source.watch.mark):
+            raise _NotNowError
+        if mode == "background" and (entry.job or self._background.is_full):
+            entry.record.eager_because = "its program is being built"
+            raise _NotNowError
+        economises = (self._policy.economises or mode == "background") and not self._ladder.strict
+        if economises and self._economy.holds_back(id(entry), entry.eager_seconds):
+            if entry.is_news(_CHURNING):
+                log.warning("%s: %s, so new ones run eagerly until they recur", self.source.name, _CHURNING)
+            entry.record.eager_because = _CHURNING
+            raise _NotNowError
+
+    def _build(self, entry: Entry, call: Call, attempt: Attempt) -> Any:
+        backend, record = self._ladder.backend(entry.rungs[0], self.source.device), entry.record
+        changed = changed_number(entry, call) or entry.changed
+        if self._policy.capture == "background" and attempt.detach():
+            self._say_what_changed(entry, changed)
+            self._background.start(entry, attempt, backend)
+            record.eager_because = "its program is being built"
+            raise _NotNowError
+        if entry.job:  # begun under another mode
+            entry.close()
         with self._ladder.capturing(entry):
             started = time.perf_counter()
             try:
-                stage.device.synchronize()
-                if stage.identity is None:
-                    call.expected()  # unknown code may be impure, which must show before any warm-up repeats it
-                verdict = Verdict(entry, backend.name, check)
-                verdict.prepare()
-                with graph_mode():
-                    entry.program = backend.build(stage, stage.perturbed(call.inputs))
-                stage.device.synchronize()
-                outputs = entry.run_and_wait(call.inputs)
-                verdict.reach(call.inputs, outputs)
+                attempt.watch()
+                for known in entry.captures:
+                    if attempt.lends_trace(known) and known.stage.binding.bind(call.numbers):
+                        return self._answer(entry, call)
+                self._programs.make_room()
+                capture, outputs = attempt.build(backend, entry.trusts_cache)
             finally:
-                stage.lowered = None
                 record.capture_seconds += time.perf_counter() - started
-        entry.stale = False
-        record.captures += 1
-        record.graph, record.facts = stage.origin, dict(getattr(entry.program, "facts", {}))
-        log.debug("%s [%s] is ready after %.1f s", record.stage, record.shape, record.capture_seconds)
-        return _result(stage, outputs, call.inputs)
+        self._say_what_changed(entry, changed)
+        entry.count(capture)
+        self._keep(entry, capture)
+        return capture.answer(call, outputs)
 
-    def _replay(self, entry: Entry, inputs: Tensors) -> Any:
-        if entry.stale:
-            entry.refresh()
-        outputs = entry.run(inputs)
-        entry.record.replays += 1
-        return _result(entry.stage, outputs, inputs)
+    def _say_what_changed(self, entry: Entry, changed: str | None) -> None:
+        if changed:
+            entry.record.recaptured_because, entry.changed = f"{changed} changed", None
+            if entry.is_news(changed):
+                log.warning("%s needs another capture, because %s changed", self.source.name, changed)
 
-    def _run_eagerly(self, entry: Entry, call: EagerCall) -> Any:
-        stage, device = entry.stage, entry.stage.device
-        if call.results:  # a check ran it already, and running it again would repeat its side effects
-            result, on_host = call.results[0], device.weights_on_host
-        elif on_host := entry.rungs[0] == HOST:
-            with stage.source.on_host():
-                result = stage.call_plain([tensor.cpu() for tensor in call.inputs], on_host=True)
-        else:
-            result = stage.call_plain(call.inputs)
-            # The first call waits, so that a lazy device's compile error is laid at the right door.
-            (device.flush if entry.eager_works else device.synchronize)()
-            entry.eager_works = True
-        entry.record.eager_calls += 1
-        if not on_host or all(tensor.is_cpu for tensor in call.inputs):
-            return result
-        outputs: list[Tensor] = []
-        outline = structure.flatten(result, outputs)
-        return structure.rebuild(outline, map(device.upload, outputs))
-
-    def _bypass(self, why: str, args: tuple[Any, ...], kwargs: dict[str, Any], error: Exception | None = None) -> Any:
-        """Answer a call that has no key."""
-        source, rungs = self.source, self._rungs()
-        fresh = StageRecord(source.name, why, source.device.name, EAGER)
-        record, _ = self._programs.remember((source.serial, why), fresh, [EAGER])
-        if not record.eager_calls and rungs[0] not in (EAGER, HOST):
-            if error:
-                self._ladder.note_uncapturable(source.name, rungs, error)
-            else:
-                log.warning("%s needs gradients and so runs eagerly; call it under torch.no_grad()", source.name)
-        record.eager_calls += 1
-        try:
-            with running_inline(), source.device.own_kernels():
-                return source.target(*args, **kwargs)
-        finally:
-            self._absorb_own_changes()
-
-    def follow_changes(self) -> None:
-        change = self.source.watch.poll()
-        if change is Change.STRUCTURE:
-            self.drop_programs()
-        elif change is Change.VALUES:
-            self._programs.mark_stale(self.source)
-
-    @contextmanager
-    def unchanging(self) -> Iterator[None]:
-        """Look for changed weights once, not on every call of a loop."""
-        with self.source.device.lock:
-            self.follow_changes()
-            self._steady = True
-            try:
-                yield
-            finally:
-                self._steady = False
-                self._absorb_own_changes()
-
-    def drop_programs(self) -> None:
-        self._programs.drop(self.source)
-        self.source.packed.clear()
-        self.source.forget_values()
-
-    def _absorb_own_changes(self) -> None:
-        """The target's Python code has just run. What it did to its own counters and caches is no news."""
-        source = self.source
-        weights = source.weights
-        if source.watch.weights_were_written():
-            self._programs.mark_stale(source)
-        source.watch.poll()
-        if len(weights) > len(source.weights) or any(a is not b for a, b in zip(weights, source.weights, strict=False)):
-            self.drop_programs()  # graphs refer to weights by position
-
-    def _count_capture(self, captured: bool) -> None:
-        self._captures_in_a_row = self._captures_in_a_row + 1 if captured else 0
+    def _keep(self, entry: Entry, capture: Capture) -> None:
+        record = entry.record
+        entry.add(capture)
+        self._programs.touch(capture)
+        self._economy.add(capture.account)
+        log.debug("%s [%s] is ready after %.1f s", record.stage, record.shape, capture.account.seconds)
+        if capture.check == "unchecked":
+            log.warning("%s [%s] is unchecked: there is no memory to run it eagerly", record.stage, record.shape)
+        self._captures_in_a_row += 1
         if self._captures_in_a_row == _CAPTURES_BEFORE_ADVICE:
             log.warning(
                 "%s was captured on %d calls in a row. Pass numbers that change as tensors, and keep shapes fixed.",
@@ -209,22 +193,69 @@ class StageRunner:
                 _CAPTURES_BEFORE_ADVICE,
             )
 
+    def _recheck(self, entry: Entry, capture: Capture) -> None:
+        try:
+            with self._ladder.capturing(entry):
+                if recheck(capture):
+                    return
+            missed = None
+        except MissedWriteError as error:
+            missed = error
+        capture.close()
+        self.source.forget_packed()
+        entry.trusts_cache = False
+        entry.record.rebuilds += 1
+        if missed:
+            self._ladder.note_missed_write(entry, missed)
 
-def _result(stage: Stage, outputs: Tensors, inputs: Tensors) -> Any:
-    if stage.device.weights_on_host and all(tensor.is_cpu for tensor in inputs):
-        outputs = [tensor.cpu() for tensor in outputs]
-    return stage.unflatten(outputs)
+    def _run_eagerly(self, entry: Entry, call: Call) -> Any:
+        device, rung, started = self.source.device, entry.eager_rungs[0], time.perf_counter()
+        try:
+            result = call.run(on_host=rung == HOST)
+            if rung != HOST:
+                # The first call waits, so that a lazy device's compile error is laid at the right door.
+                (device.flush if entry.eager_works else device.synchronize)()
+                entry.eager_works = True
+        except Exception:
+            call.results.clear()
+            raise
+        entry.eager_seconds += time.perf_counter() - started
+        entry.pause.after_call(self.source.watch.mark)
+        entry.record.eager_calls += 1
+        if not entry.captures:
+            entry.record.backend = rung
+        return result
 
+    def _needs_gradients(self, call: Call) -> bool:
+        if self._is_always_eager:
+            return False
+        self.source.follow_changes()
+        return any(tensor.requires_grad for tensor in (*call.inputs, *self.source.weights))
 
-def _layout(tensor: Tensor) -> Hashable:
-    return (tuple(tensor.shape), tensor.dtype, tensor.device, None if tensor.is_contiguous() else tensor.stride())
+    def _bypass(self, why: str, args: tuple[Any, ...], kwargs: dict[str, Any], error: Exception | None = None) -> Any:
+        """Answer a call that has no key."""
+        source, entry = self.source, self._entries.named(why, why, [EAGER])
+        if not entry.record.eager_calls and (rungs := self._entries.rungs())[0] not in (EAGER, HOST):
+            if error:
+                self._ladder.note_uncapturable(entry, rungs, error)
+            else:
+                log.warning("%s needs gradients and so runs eagerly; call it under torch.no_grad()", source.name)
+            entry.record.eager_because = str(error or "the call needs gradients")
+        entry.record.eager_calls += 1
+        with running_inline(), source.device.own_kernels():
+            return source.target(*args, **kwargs)
 
+    def drop_programs(self) -> None:
+        with self.source.device.lock:
+            self._entries.drop("the weights' device")
 
-def _settings(device_type: str) -> Hashable:
-    """Global settings that change what a recorded operator does."""
-    autocast = torch.is_autocast_enabled(device_type) and torch.get_autocast_dtype(device_type)
-    try:
-        precision: Hashable = (torch.get_float32_matmul_precision(), torch.backends.cudnn.allow_tf32)
-    except RuntimeError:  # the newer per-backend settings are in use, and forbid reading these
-        precision = (torch.backends.cuda.matmul.fp32_precision, torch.backends.cudnn.fp32_precision)
-    return (autocast, precision, torch.get_default_dtype())
+    @contextmanager
+    def unchanging(self) -> Iterator[None]:
+        """Look for changed weights once, not on every call of a loop."""
+        with self.source.device.lock:
+            self.source.follow_changes()
+            self._steady = True
+            try:
+                yield
+            finally:
+                self._steady = False

@@ -2,22 +2,29 @@
 
 from __future__ import annotations
 
-import operator
-import threading
-import warnings
-from collections.abc import Callable, Sequence
+import dataclasses
+import os
+import traceback
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, fx
 
 from . import graph_json, structure
-from .nodes import Info
+from .edits import SideEffectError
+from .numbers import NumberUse
+from .plan import is_random
+from .python_calls import PythonCalls
+from .tracer import Tracer
 
-# Export patches global state while it runs.
-EXPORT_LOCK = threading.RLock()
+_MACHINERY = (os.path.dirname(torch.__file__), os.path.dirname(os.path.dirname(__file__)))
 _LARGEST_STORED_LITERAL = 4096
+
+
+class TraceError(RuntimeError):
+    pass
 
 
 @dataclass
@@ -27,6 +34,7 @@ class Trace:
     graph: fx.Graph
     literals: list[Tensor]  # tensors that the forward code made from Python values
     output_strides: list[tuple[int, ...]]
+    numbers: NumberUse
     result: structure.Outline = ()
 
     def to_json(self) -> dict[str, Any] | None:
@@ -38,10 +46,19 @@ class Trace:
                 "nodes": graph_json.dump(self.graph),
                 "literals": [graph_json.encode([t.tolist(), t.dtype, t.device]) for t in self.literals],
                 "output_strides": self.output_strides,
+                "numbers": dataclasses.asdict(self.numbers),
                 "result": structure.outline_to_json(self.result),
             }
         except TypeError:
             return None
+
+    def has_graph_of(self, other: Trace) -> bool:
+        """Whether they differ only in what they do with numbers on the host."""
+        forms = [
+            (trace.result, trace.output_strides, [(n.format_node(), n.meta) for n in trace.graph.nodes])
+            for trace in (self, other)
+        ]
+        return forms[0] == forms[1] and all(map(torch.equal, self.literals, other.literals))
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Trace:
@@ -50,73 +67,40 @@ class Trace:
             graph_json.load(data["nodes"]),
             [torch.tensor(values, dtype=dtype, device=device) for values, dtype, device in parts],
             [tuple(strides) for strides in data["output_strides"]],
+            NumberUse(**data["numbers"]),
             structure.outline_from_json(data["result"]),
         )
 
 
-class _Exportable(nn.Module):
-    def __init__(self, function: Callable[..., list[Tensor]], modules: list[nn.Module]) -> None:
-        super().__init__()
-        self.owned = nn.ModuleList(modules)
-        self.run = lambda inputs: function(inputs)
-
-    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        return tuple(self.run(inputs))
-
-
 def trace(
-    function: Callable[..., list[Tensor]], example: Sequence[Tensor], modules: list[nn.Module], weights: list[Tensor]
+    tracer: Tracer, run: Callable[[], list[Tensor]], inputs: list[Tensor], use: NumberUse, device: torch.device
 ) -> Trace:
-    with EXPORT_LOCK, warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        exported = torch.export.export(_Exportable(function, modules), tuple(example), strict=False)
-        if not all(map(_is_plain, exported.graph.nodes)):
-            # Passes rely on values never changing. This is slow, so stock networks are spared it.
-            exported = exported.run_decompositions({})
-    if any(spec.kind.name != "USER_OUTPUT" for spec in exported.graph_signature.output_specs):
-        raise RuntimeError("the stage changes its inputs or buffers in place")
-    return _flatten(exported, weights)
+    """`run` works on `inputs`, on the tracer's weights, and on numbers that report to `use`."""
+    for place, tensor in enumerate(inputs):
+        tracer.add_input(tensor, place)
+    calls = PythonCalls(tracer, use, len(inputs), device)
+    try:
+        with torch._C._AutoDispatchBelowAutograd(), tracer, calls:
+            outputs = run()
+        nodes = tuple(tracer.value(output).node() for output in outputs)
+    except (SideEffectError, structure.OpaqueValueError):
+        raise
+    except Exception as error:
+        raise TraceError(_explained(error)) from error
+    calls.finish()
+    graph = tracer.graph
+    graph.output(nodes)
+    for node in reversed(graph.nodes):
+        if not (node.users or node.op == "output" or "input" in node.meta or is_random(node)):
+            graph.erase_node(node)
+    return Trace(graph, tracer.literals, [tuple(output.stride()) for output in outputs], use)
 
 
-def _is_plain(node: fx.Node) -> bool:
-    if node.op != "call_function":
-        return node.op != "get_attr"
-    target = node.target
-    return target is operator.getitem or (isinstance(target, torch._ops.OpOverload) and not target._schema.is_mutable)
-
-
-def _place(tensor: Tensor) -> tuple[Any, ...]:
-    return (tensor.untyped_storage()._cdata, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype)
-
-
-def _flatten(exported: torch.export.ExportedProgram, weights: list[Tensor]) -> Trace:
-    index_of = {_place(weight): index for index, weight in enumerate(weights)}
-    stored: dict[Any, Any] = {**exported.state_dict, **exported.constants}
-    specs = iter(exported.graph_signature.input_specs)
-    graph, copies, literals, inputs = fx.Graph(), dict[fx.Node, fx.Node](), list[Tensor](), 0
-    for node in exported.graph.nodes:
-        if node.op == "placeholder":
-            spec = next(specs)
-            if spec.kind.name == "USER_INPUT":
-                role, inputs = {"input": inputs}, inputs + 1
-            elif not node.users:
-                continue
-            elif (index := index_of.get(_place(stored[spec.target]))) is not None:
-                role = {"weight": index}
-            else:
-                role = {"literal": len(literals)}
-                literals.append(stored[spec.target])
-            copy = graph.placeholder(f"p{len(copies)}")
-            copy.meta = dict(role)
-        elif _is_plain(node):
-            copy = graph.node_copy(node, copies.__getitem__)
-            copy.meta, copy.type = {}, None
-        else:
-            raise RuntimeError(f"graph break: {node.target} depends on data or holds a subgraph")
-        copies[node] = copy
-        if isinstance(value := node.meta.get("val"), Tensor):
-            if not all(isinstance(size, int) for size in value.shape):
-                raise RuntimeError(f"graph break: the shape that {node.target} returns is data-dependent")
-            copy.meta["info"] = Info(tuple(value.shape), value.dtype)
-    outputs: Any = next(iter(reversed(exported.graph.nodes))).args[0]
-    return Trace(graph, literals, [tuple(output.meta["val"].stride()) for output in outputs])
+def _explained(error: Exception) -> str:
+    """One line, which ends with the last line of code that is neither torch's nor ours."""
+    text = "".join(str(error).strip().splitlines()[:1])[:200]
+    text = text if text.startswith("graph break") else f"graph break: {type(error).__name__}: {text}"
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(_MACHINERY)]
+    if not frames:
+        return text
+    return f"{text}, at {os.path.basename(frames[-1].filename)}:{frames[-1].lineno}: {(frames[-1].line or '')[:100]}"

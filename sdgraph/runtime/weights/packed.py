@@ -15,16 +15,12 @@ Refresh = Callable[[Tensor, Tensor], Tensor]  # from the old tensor and a fresh 
 class Packed:
     """Lives as long as a program uses it."""
 
-    def __init__(self, compute: Callable[[], Tensor], refresh: Refresh) -> None:
-        self._compute, self._refresh = compute, refresh
-        self._value = compute()
-        self.stale = False
+    def __init__(self, refresh: Refresh, value: Tensor, edition: int) -> None:
+        self._refresh, self._value, self._edition = refresh, value, edition
 
-    @property
-    def value(self) -> Tensor:
-        if self.stale:
-            self._value = self._refresh(self._value, self._compute())
-            self.stale = False
+    def value(self, compute: Callable[[], Tensor], edition: int) -> Tensor:
+        if self._edition < edition:
+            self._value, self._edition = self._refresh(self._value, compute()), edition
         return self._value
 
 
@@ -33,21 +29,21 @@ class PackedWeights:
 
     def __init__(self, ledger: Ledger, refresh: Refresh) -> None:
         self.ledger, self._refresh = ledger, refresh
+        self.edition = 0  # counts the changes of the weights' values
         self._by_key: weakref.WeakValueDictionary[str, Packed] = weakref.WeakValueDictionary()
+
+    def emptied(self) -> PackedWeights:
+        store = PackedWeights(self.ledger, self._refresh)
+        store.edition = self.edition
+        return store
 
     def __contains__(self, key: object) -> bool:
         return key in self._by_key
 
-    def get(self, key: str, compute: Callable[[], Tensor], nbytes: int) -> Packed:
+    def get(self, key: str, compute: Callable[[], Tensor], nbytes: int, edition: int) -> Packed:
+        """`edition` is that of the weights that `compute` reads."""
         packed = self._by_key.get(key)
         if packed is None:
-            packed = self._by_key[key] = Packed(compute, self._refresh)
+            packed = self._by_key[key] = Packed(self._refresh, compute(), edition)
             self.ledger.charge(packed, nbytes)
         return packed
-
-    def mark_stale(self) -> None:
-        for packed in self._by_key.values():
-            packed.stale = True
-
-    def clear(self) -> None:
-        self._by_key.clear()

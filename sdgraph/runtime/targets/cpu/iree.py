@@ -21,7 +21,6 @@ from sdgraph.runtime.core.lowering import Lowered, copy_with_strides
 from sdgraph.runtime.core.program import Program
 from sdgraph.runtime.core.stage import Stage, describe_shapes
 from sdgraph.runtime.graph.structure import Tensors
-from sdgraph.runtime.graph.tracing import EXPORT_LOCK
 
 log = logging.getLogger("sdgraph")
 
@@ -126,7 +125,7 @@ class IreeBackend:
         example = tuple(torch.empty(argument.shape, dtype=argument.dtype) for argument in arguments)
         with cache.scratch_folder() as scratch:
             source, statistics = Path(scratch, "stage.mlirbc"), Path(scratch, "statistics.json")
-            with EXPORT_LOCK, warnings.catch_warnings():
+            with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
                 aot.export(lowered.main, args=example, strict_export=False).save_mlir(source)
             flags = [

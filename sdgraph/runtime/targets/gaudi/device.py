@@ -15,7 +15,7 @@ from sdgraph.runtime.core.device import Device
 from sdgraph.runtime.graph.fuse_projections import fuse_projections
 from sdgraph.runtime.graph.plan import Pass
 from sdgraph.runtime.rungs import EAGER, HOST
-from sdgraph.runtime.weights import scan
+from sdgraph.runtime.weights import stock
 
 from .attention import FusedAttention, gaudi_attention
 from .recorder import HpuRecorder
@@ -57,7 +57,7 @@ class Hpu(Device):
         if index:
             raise InputError(f"a process has one Gaudi card: use --device hpu with HABANA_VISIBLE_MODULES={index}")
         # The bridge patches nn.Module, hooks every submodule and wraps every parameter. None of that changes a result.
-        scan.trust("habana_frameworks", _BRIDGES_ATTRIBUTES)
+        stock.trust("habana_frameworks", _BRIDGES_ATTRIBUTES)
         self.is_lazy = bool(_bridge("utils.internal").is_lazy())
         # In lazy mode the eager rung is the untouched module with one mark_step per stage.
         self.rungs = ("hpu", "hpu:plain", EAGER, HOST) if self.is_lazy else (_COMPILED, EAGER, HOST)

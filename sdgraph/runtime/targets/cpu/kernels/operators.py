@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import math
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ _HUGE_PAGES_FROM = 1 << 20  # elements
 _Strides = ctypes.c_int64 * 9
 _threads = torch.get_num_threads
 _kernels: Any = None
+stand_in: ContextVar[Any] = ContextVar("stand_in", default=None)  # for the library, in this thread
 
 
 def use(library: Any) -> None:
@@ -24,7 +26,7 @@ def use(library: Any) -> None:
 
 
 def in_use() -> Any:
-    return _kernels
+    return stand_in.get() or _kernels
 
 
 def are_called_by(graph: fx.Graph) -> bool:
@@ -32,7 +34,7 @@ def are_called_by(graph: fx.Graph) -> bool:
 
 
 def panel() -> int:
-    return int(_kernels.panel)
+    return int(in_use().panel)
 
 
 def _run(status: int) -> None:
@@ -48,12 +50,12 @@ def _empty(*shape: int) -> Tensor:
 def _allocate(*shape: int) -> Tensor:
     tensor = torch.empty(shape, dtype=torch.float32, device="cpu")
     if (count := tensor.numel()) >= _HUGE_PAGES_FROM:
-        _kernels.prefer_huge_pages(tensor.data_ptr(), 4 * count)
+        in_use().prefer_huge_pages(tensor.data_ptr(), 4 * count)
     return tensor
 
 
 def _dense(tensor: Tensor | None) -> Tensor | None:
-    return None if tensor is None else tensor.contiguous()
+    return None if tensor is None else tensor.float().contiguous()
 
 
 def _channels_last(tensor: Tensor) -> Tensor:
@@ -75,7 +77,7 @@ def pack_linear(weight: Tensor) -> Tensor:
     """Takes a linear weight, or a convolution's for `patch_conv`."""
     matrix = weight.movedim(1, -1).contiguous().flatten(1)
     packed = _empty(*packed_shape(*matrix.shape))
-    _kernels.pack_linear(_at(matrix), _at(packed), *matrix.shape, _threads())
+    in_use().pack_linear(_at(matrix), _at(packed), *matrix.shape, _threads())
     return packed
 
 
@@ -83,7 +85,7 @@ def pack_winograd(weight: Tensor, side: int) -> Tensor:
     """`side` is that of an output tile: 2 or 4."""
     weight, (outputs, channels) = weight.contiguous(), weight.shape[:2]
     packed = _empty((side + 2) ** 2, *packed_shape(outputs, channels))
-    getattr(_kernels, f"pack_winograd{side}")(_at(weight), _at(packed), outputs, channels, _threads())
+    getattr(in_use(), f"pack_winograd{side}")(_at(weight), _at(packed), outputs, channels, _threads())
     return packed
 
 
@@ -94,7 +96,7 @@ def linear(
     *leading, depth = x.shape
     out = _empty(*leading, outputs)
     addresses = _at(x), _at(packed), _at(bias), _at(residual), _at(out)
-    _run(_kernels.linear(*addresses, math.prod(leading), outputs, depth, gated, _threads()))
+    _run(in_use().linear(*addresses, math.prod(leading), outputs, depth, gated, _threads()))
     return out
 
 
@@ -105,7 +107,7 @@ def _patches(
     height, width = height << doubled, width << doubled
     out = _empty(batch, *((n + 2 * padding - side) // stride + 1 for n in (height, width)), side * side * channels)
     sizes = batch, height, width, channels
-    _kernels.patches(_at(x), _at(affine), _at(out), *sizes, activated, doubled, side, stride, padding, _threads())
+    in_use().patches(_at(x), _at(affine), _at(out), *sizes, activated, doubled, side, stride, padding, _threads())
     return out
 
 
@@ -144,7 +146,7 @@ def winograd_conv(
     x, (batch, channels, height, width) = _channels_last(x), x.shape
     height, width, bias, sample_bias = height << doubled, width << doubled, _dense(bias), _dense(sample_bias)
     residual = None if residual is None else _channels_last(residual)
-    out, kernel = _empty(batch, height, width, outputs), _kernels.winograd4 if len(packed) == 36 else _kernels.winograd2
+    out, kernel = _empty(batch, height, width, outputs), in_use().winograd4 if len(packed) == 36 else in_use().winograd2
     addresses = _at(x), _at(affine), _at(packed), _at(bias), _at(sample_bias), _at(residual), _at(out)
     _run(kernel(*addresses, batch, height, width, channels, outputs, activated, doubled, _threads()))
     return out.permute(0, 3, 1, 2)
@@ -154,7 +156,7 @@ def group_affine(x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | N
     x, weight, bias, (batch, channels, *sides) = _channels_last(x), _dense(weight), _dense(bias), x.shape
     affine = _empty(batch, 2, channels)
     addresses = _at(x), _at(weight), _at(bias), _at(affine)
-    _run(_kernels.group_affine(*addresses, batch, math.prod(sides), channels, groups, epsilon, _threads()))
+    _run(in_use().group_affine(*addresses, batch, math.prod(sides), channels, groups, epsilon, _threads()))
     return affine
 
 
@@ -167,7 +169,7 @@ def apply_affine(x: Tensor, affine: Tensor, activated: bool = False) -> Tensor:
 def layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, epsilon: float) -> Tensor:
     x, weight, bias, size = x.contiguous(), _dense(weight), _dense(bias), x.shape[-1]
     out = _empty(*x.shape)
-    _kernels.layer_norm(_at(x), _at(weight), _at(bias), _at(out), x.numel() // size, size, epsilon, _threads())
+    in_use().layer_norm(_at(x), _at(weight), _at(bias), _at(out), x.numel() // size, size, epsilon, _threads())
     return out
 
 
@@ -176,5 +178,5 @@ def attention(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor
     batch, heads, queries, size = q.shape
     out, strides = _empty(batch, queries, heads, size), _Strides(*q.stride()[:3], *k.stride()[:3], *v.stride()[:3])
     addresses = _at(q), _at(k), _at(v), _at(out)
-    _run(_kernels.attention(*addresses, strides, batch, heads, queries, k.shape[2], size, scale, _threads()))
+    _run(in_use().attention(*addresses, strides, batch, heads, queries, k.shape[2], size, scale, _threads()))
     return out.transpose(1, 2)

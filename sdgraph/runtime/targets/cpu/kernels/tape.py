@@ -29,7 +29,7 @@ def suits(graph: fx.Graph) -> bool:
         node.target in (torch.ops.aten.item.default, torch.ops.aten._local_scalar_dense.default) for node in nodes
     )
     size = sum(info(node).nbytes for node in nodes if "info" in node.meta)
-    return not reads_values and size <= _LARGEST_BYTES and not torch.is_autocast_enabled("cpu")
+    return not reads_values and size <= _LARGEST_BYTES
 
 
 def _tensors(value: Any) -> list[Tensor]:
@@ -88,13 +88,12 @@ class Tape:
         self._skipped, self._held = len(constants), held
         self._inputs = [tensor.clone() for tensor in example]
         self._copied: list[Tensor | None] = [None] * held
-        kernels = operators.in_use()
-        operators.use(recorder := _Recorder(kernels))
+        outer = operators.stand_in.set(recorder := _Recorder(operators.in_use()))
         try:
             with recorder:
                 self._outputs = main(*constants, *self._inputs)
         finally:
-            operators.use(kernels)
+            operators.stand_in.reset(outer)
         self._steps, self._kept = recorder.steps, recorder.kept
 
     def __call__(self, *tensors: Tensor) -> list[Tensor]:

@@ -1,0 +1,104 @@
+"""Makes a checked program out of one call, on whichever rung is asked for."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+
+import torch
+
+from sdgraph.host.disk_cache import DiskCache
+from sdgraph.runtime.core.call import Call
+from sdgraph.runtime.core.device import graph_mode
+from sdgraph.runtime.core.program import Backend
+from sdgraph.runtime.core.stage import NotCachedError, Stage
+from sdgraph.runtime.graph.edits import SideEffectError
+from sdgraph.runtime.graph.structure import Tensors
+from sdgraph.runtime.graph.tracing import TraceError
+
+from .capture import Capture
+from .check import Check
+from .eager_call import EagerCall, WatchedCall
+from .verdict import Verdict
+
+
+class Attempt:
+    def __init__(self, call: Call, disk: DiskCache, may_trace: bool) -> None:
+        call.source.follow_changes(thorough=True)
+        call.forget_numbers()
+        self.stage, self._may_trace = Stage(call, disk, may_trace), may_trace
+        self.eager: EagerCall = WatchedCall(self.stage, call)
+        self._check = Check(self.stage, self.eager)
+
+    def watch(self) -> None:
+        """Run the call, unless it is stock code. Whatever it does must show before a clone repeats it."""
+        if self.stage.identity is None:
+            if not self._may_trace:
+                raise NotCachedError
+            self.eager.expected()
+            self._refuse_noise()
+
+    def lends_trace(self, other: Capture) -> bool:
+        with graph_mode():
+            return self.stage.lend_trace(other.stage, self.eager.inputs)
+
+    def build(self, backend: Backend, trusts_cache: bool) -> tuple[Capture, Tensors]:
+        """Build a program on other values and check it. Return it, and its answer to the call."""
+        stage, inputs, started = self.stage, self.eager.inputs, time.perf_counter()
+        verdict = Verdict(stage, backend.name, self._check, trusts_cache)
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(setattr, stage, "lowered", None)
+            stage.device.synchronize()
+            if not verdict.is_known:
+                if not self._may_trace:
+                    raise NotCachedError
+                self._check.expected()  # before the build, so that the two don't need their memory at once
+                self._refuse_noise()
+            with graph_mode():
+                capture = Capture(stage, backend.build(stage, stage.perturbed(inputs)))
+            on_failure.callback(capture.close)
+            stage.device.synchronize()
+            built = time.perf_counter()
+            outputs = capture.run_and_wait(inputs)
+            capture.account.seconds_a_run = time.perf_counter() - built
+            assert stage.result is not None
+            capture.result = stage.result
+            if stage.lowered is None:
+                stage.assume_no_trace()
+            verdict.reach(capture, inputs, outputs)
+            on_failure.pop_all()
+        stage.release()
+        capture.account.seconds = time.perf_counter() - started
+        return capture, outputs
+
+    def detach(self) -> bool:
+        """Answer the call eagerly, and let go of the caller's objects. Return False if there is no memory for that."""
+        if self.eager.expected() is None:
+            return False
+        self._refuse_noise()
+        with graph_mode():
+            self.eager = self.eager.copy()
+        self._check = Check(self.stage, self.eager)
+        self.stage.freeze()
+        return True
+
+    def build_aside(self, backend: Backend, trusts_cache: bool) -> Capture:
+        device = self.stage.device
+        if device.has_addresses:
+            return self.build(backend, trusts_cache)[0]
+        # A lazy device joins every thread's work into one graph, so only the trace can be made aside.
+        with contextlib.suppress(TraceError), graph_mode():
+            self.stage.trace(self.eager.inputs)
+        return device.in_turn(lambda: self.build(backend, trusts_cache)[0])
+
+    def _refuse_noise(self) -> None:
+        """A trace tells this call's random numbers from another thread's."""
+        if not self.eager.moved_generator:
+            return
+        state = torch.get_rng_state()
+        try:
+            with graph_mode():
+                self.stage.trace(self.eager.inputs)
+        except (TraceError, SideEffectError) as error:
+            torch.set_rng_state(state)  # the code may have seeded it again
+            raise SideEffectError("draws random numbers") from error
