@@ -7,6 +7,7 @@ import torch
 
 from sdgraph.checks import conformance
 from sdgraph.runtime.backends import device_graph
+from sdgraph.runtime.weights.watch import Change
 from tests import doubles
 
 
@@ -90,7 +91,7 @@ def keep_the_graphs_outputs(monkeypatch):
 
 
 def never_refresh(monkeypatch):
-    monkeypatch.setattr("sdgraph.runtime.weights.watch.Watch.poll", lambda self: None)
+    monkeypatch.setattr("sdgraph.runtime.weights.watch.Watch.poll", lambda *args: Change())
 
 
 def never_compare(monkeypatch):
@@ -102,7 +103,7 @@ def allow_host_reads(monkeypatch):
 
 
 def key_on_type_alone(monkeypatch):
-    monkeypatch.setattr("sdgraph.runtime.dispatch.stage_runner._layout", lambda tensor: tensor.dtype)
+    monkeypatch.setattr("sdgraph.runtime.core.call._layout", lambda tensor: tensor.dtype)
 
 
 @pytest.mark.parametrize(

@@ -87,9 +87,8 @@ def test_an_interrupt_ends_the_capture(device, monkeypatch):
 @pytest.mark.parametrize("device", GRAPH_DEVICES)
 def test_a_failed_trace_does_not_cost_the_device_graph(device, monkeypatch):
     card, module = doubles.install(device, monkeypatch), network()
-    monkeypatch.setattr(torch.export, "export", lambda *args, **kwargs: 1 / 0)
     runner = sdgraph.GraphRunner(device)
-    fast = runner.wrap(lambda x: module(x))
+    fast = runner.wrap(lambda x: module(x) if x.data_ptr() else None)  # a trace has no addresses
     assert_right(fast, module)
     assert_right(fast, module)
     assert moves(runner) == [(device, f"{device}:plain")] and card.count("replay") == 2
@@ -158,8 +157,9 @@ def test_a_replay_on_another_stream_waits_for_the_last(monkeypatch):
 
 def test_the_collector_cannot_cut_a_gaudi_capture_short(monkeypatch):
     doubles.install("hpu", monkeypatch)
-    collecting = []
-    sdgraph.GraphRunner("hpu", "hpu:plain").wrap(lambda x: collecting.append(gc.isenabled()) or x + 1)(torch.ones(2))
+    collecting, tanh = [], torch.tanh
+    monkeypatch.setattr(torch, "tanh", lambda x: collecting.append(gc.isenabled()) or tanh(x))
+    sdgraph.GraphRunner("hpu", "hpu:plain", strict=True).wrap(lambda x: torch.tanh(x))(torch.ones(2))
     assert collecting == [True, False]  # the eager check, then the capture
 
 
@@ -204,8 +204,8 @@ def test_fused_and_repacked_weights_follow_an_edit_without_a_capture(device, mon
 
     fast = sdgraph.GraphRunner(device, strict=True).wrap(stage)
     fast(x)
-    (slot,) = fast._stage._programs._live.values()
-    assert slot.program._lowered.main.code.count("linear.default") == 1
+    (capture,) = fast._stage._programs.live()
+    assert capture.program._lowered.main.code.count("linear.default") == 1
     for module in (conv, layers[1]):
         module.weight.mul_(3)
         torch.testing.assert_close(fast(x), stage(x), rtol=1e-4, atol=1e-4)

@@ -55,7 +55,7 @@ def test_the_cache_is_bounded_and_drops_the_longest_unused():
     for size in (1, 2, 1, 3, 1, 2):
         fast(torch.ones(size))
     assert [stage["captures"] for stage in runner.report()["stages"]] == [1, 2, 1]
-    assert len(runner._dispatcher.programs._live) == 2
+    assert len(runner._dispatcher.programs.live()) == 2
 
 
 def test_threads_share_one_capture_per_shape(runner):
@@ -253,7 +253,7 @@ def test_the_ninth_shape_is_still_compiled(monkeypatch):
 def test_a_number_that_keeps_changing_gets_advice(runner, caplog):
     fast = runner.wrap(torch.mul)
     for step in range(16):
-        fast(torch.ones(1), step + 0.5)
+        fast(torch.ones(1), step)
     assert "Pass numbers that change as tensors" in caplog.text
 
 

@@ -63,8 +63,8 @@ class Ladder:
         self._events.send(FellBack(fallback))
 
     def note_uncapturable(self, entry: Entry, rungs: list[str], error: Exception) -> None:
-        """It is said once, whatever the shape."""
-        if self.strict or entry.is_news(str(error)):
+        """It is said once, whatever the shape, until the stage is replayed again."""
+        if self.strict or entry.is_news(type(error).__name__):
             cause = diagnose_error(summarise(error), phase="capture", device=entry.record.device)
             move = (entry.record.stage, "", rungs[0], entry.eager_rungs[0])
             self.note(fallback_entry(*move, summarise(error), cause), error)

@@ -115,6 +115,7 @@ class StageRunner:
         self._captures_in_a_row = 0
         if entry.pause.attempts:
             entry.pause = Pause()
+            entry.said -= {SideEffectError.__name__, OpaqueValueError.__name__}
         return capture.answer(call, outputs)
 
     def _capture(self, entry: Entry, call: Call, attempt: Callable[[], Attempt]) -> Any:

@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from sdgraph.diagnosis.matcher import is_out_of_memory, needs_new_process
+
 from . import graph_json, structure
 from .edits import SideEffectError
 from .numbers import NumberUse
@@ -86,6 +88,8 @@ def trace(
     except (SideEffectError, structure.OpaqueValueError):
         raise
     except Exception as error:
+        if is_out_of_memory(error) or needs_new_process(error):
+            raise
         raise TraceError(_explained(error)) from error
     calls.finish()
     graph = tracer.graph

@@ -1,0 +1,8 @@
+import os
+import tempfile
+
+from tests.census import survey
+
+for name in survey.PIPELINES:
+    with tempfile.TemporaryDirectory() as os.environ["SDGRAPH_CACHE_DIR"]:
+        print(survey.row(name, survey.run(name)), flush=True)
