@@ -59,7 +59,7 @@ def test_selftest_confirms_a_working_device(monkeypatch):
     assert result.exit_code == 0, result.output
     assert all(
         words in result.output
-        for words in ("cuda double", "unet_step on cuda (13 replays)", "unet_step on cuda in fp16", "16 of 16")
+        for words in ("cuda double", "unet_step on cuda (13 replays)", "unet_step on cuda in fp16", "18 of 18")
     )
 
 

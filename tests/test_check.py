@@ -158,9 +158,9 @@ def edit_attention(pipe, amount):
 @half_types
 def test_stale_weights_fail_at_capture(model, precision, monkeypatch):
     doubles.simulate("cuda", monkeypatch)
+    monkeypatch.setattr(Device, "refreshed", lambda self, old, fresh: old)
     pipe = load(model, precision)
     pipe(steps=1, scale=1)
-    monkeypatch.setattr(Device, "refreshed", lambda self, old, fresh: old)
     edit_attention(pipe, 1.0)
     with pytest.raises(sdgraph.CaptureError, match="MismatchError"):
         pipe(steps=1, scale=30)  # another shape, which shares the stale copies
@@ -172,9 +172,9 @@ def test_stale_weights_fail_at_capture(model, precision, monkeypatch):
 def test_a_write_that_a_gaudi_graph_misses_is_noticed_however_small(model, precision, monkeypatch):
     doubles.simulate("hpu", monkeypatch)
     pipe, twin = load(model, precision, strict=False), load(model, precision)
-    pipe(steps=2, scale=9), twin(steps=2, scale=9)
     writing_through_data = {"refreshed": lambda old, fresh: old if old is fresh else (old.data.copy_(fresh), old)[1]}
     vars(pipe.runner._dispatcher.device).update(writing_through_data)
+    pipe(steps=2, scale=9), twin(steps=2, scale=9)
     for rebuilds, amount in enumerate((0.02, 3.0), 1):
         edit_attention(pipe, amount), edit_attention(twin, amount)
         reference.assert_same_pictures(pipe(steps=2, scale=9), twin(steps=2, scale=9), 0, 0)

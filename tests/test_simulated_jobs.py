@@ -48,8 +48,6 @@ def test_the_card_is_a_device_of_its_own(monkeypatch):
         x + torch.ones(256)
     with pytest.raises(RuntimeError, match="more than 5 dimensions"):
         x.reshape(2, 2, 2, 2, 4, 4) * 2
-    with pytest.raises(RuntimeError, match="lazy mode"):
-        torch.export.export(torch.nn.Tanh(), (x,))
     assert (x.device.type, x.sum().item(), x.cpu().sum(), silicon.used) == ("hpu", 256, 256, 1024)
     assert silicon.counts == {"uploads": 1, "downloads": 1, "host reads": 1}
     torch.nn.functional.scaled_dot_product_attention(*[x.reshape(1, 1, 16, 16)] * 3)
@@ -152,13 +150,13 @@ def test_gaudis_lower_rungs_fuse_attention_too(load, backend, monkeypatch):
 
 @pytest.mark.parametrize("double, backend", [("hpu", "auto"), ("hpu", "hpu:plain"), ("hpu-eager", "auto")])
 def test_a_second_start_on_gaudi_traces_and_checks_nothing(double, backend, monkeypatch, empty_cache):
-    card = doubles.simulate(double, monkeypatch)
+    doubles.simulate(double, monkeypatch)
     wanted = sdgraph.load(backend=backend, strict=True)(steps=2)
-    card.events.clear()
     monkeypatch.setattr("sdgraph.runtime.dispatch.eager_call.EagerCall.expected", None)
     pipe = sdgraph.load(backend=backend, strict=True)
     reference.assert_same_pictures(pipe(steps=2), wanted, 0, 0)
-    assert [stage["check"] for stage in pipe.runner.report()["stages"]] == ["cached"] * 3 and not card.count("export")
+    assert [stage["check"] for stage in pipe.runner.report()["stages"]] == ["cached"] * 3
+    assert "traced" not in [stage["graph"] for stage in pipe.runner.report()["stages"]]
 
 
 def command(tmp_path, double, *flags, **settings):

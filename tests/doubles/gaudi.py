@@ -16,7 +16,7 @@ from .card import Card, Tape, place_tensors
 STATUS_26 = "Graph compile failed. synStatus=synStatus 26 [Generice failure]. "
 INTELS_TORCH = "2.11.0+hpu.1.24.1"
 _MOST_DIMENSIONS = 5
-_export, _data = torch.export.export, torch._C.TensorBase.data
+_data = torch._C.TensorBase.data
 
 
 @torch.library.custom_op("gaudi_double::fused_attention", mutates_args=())
@@ -130,13 +130,6 @@ class Gaudi(Card):
         if "softmax" in operator:
             self.events.append("math attention")
 
-    def export(self, module, example, **options):
-        tensors = [*example, *module.parameters(), *module.buffers()]
-        if self.lazy and not all(tensor.is_cpu for tensor in tensors):
-            raise RuntimeError("torch.export is not supported in lazy mode")
-        self.events.append("export")
-        return _export(module, example, **options)
-
     def data_of(self, tensor):
         """`.data` is another lazy tensor: what is written through it doesn't reach a graph that is recorded."""
         for graph in self.graphs if not tensor.is_cpu else ():
@@ -184,7 +177,6 @@ def install(monkeypatch, lazy):
         vars(module).update(members)
         monkeypatch.setitem(sys.modules, module.__name__, module)
     place_tensors(monkeypatch, Hpu, card)
-    monkeypatch.setattr(torch.export, "export", card.export)
     if card.lazy:
         _load_module_patches().install(monkeypatch)
         if card.silicon:

@@ -54,7 +54,7 @@ class Device:
     softmax_flavor = "1"  # exact or fast, where there is a choice
     default_dtype = torch.float16
     half_dtype = torch.float16  # what `--precision autocast` means
-    traces_on_host = False  # torch.export can't take this device's tensors
+    traces_on_host = False  # a tensor without data can't stand for one of this device's
     # Stock modules can't run here: weights stay on the CPU, and only lowered graphs reach the device.
     weights_on_host = False
     has_addresses = True  # a lazy tensor has none, and a view of one is a computation of its own

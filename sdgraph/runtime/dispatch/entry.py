@@ -46,12 +46,12 @@ class Entry:
             if old.stage.binding.free < capture.stage.binding.free:  # the new one takes more numbers as inputs
                 old.close()
         self.captures.append(capture)
+        self.record.backend, self.record.eager_because = self.rungs[0], None
         self.trusts_cache, self.eager_seconds = True, 0.0
 
     def count(self, capture: Capture) -> None:
         record = self.record
         record.captures += 1
-        record.backend, record.eager_because = self.rungs[0], None
         record.check, record.error_against_eager = capture.check, capture.error
         record.graph, record.facts = capture.stage.origin, dict(getattr(capture.program, "facts", {}))
 

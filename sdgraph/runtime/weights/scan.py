@@ -153,8 +153,7 @@ class Scan:
     def _items(self, items: dict[Any, Any], depth: int, objects: int, is_strength: bool = False) -> None:
         self.dicts.append(items)
         for place, (key, item) in enumerate(list(items.items())):
-            is_trusted = type(item) is types.FunctionType and stock.package_of(item) in stock.trusted
-            if is_trusted or key in stock.overlooked_names if isinstance(key, PLAIN) else False:
+            if isinstance(key, PLAIN) and stock.is_overlooked(key, item):
                 continue
             if not isinstance(key, PLAIN):
                 self._visit(key, depth, place, objects)

@@ -17,15 +17,21 @@ _HELPERS = {"None", "huggingface_hub", "kernels", "typing_extensions"}  # their 
 _known = {*LIBRARIES, *_HELPERS, "peft", "accelerate", "numpy", *sys.stdlib_module_names}
 
 trusted: set[str] = set()
-# The first four differ between fine-tunes.
-overlooked_names = {"_name_or_path", "name_or_path", "_commit_hash", "_use_default_values"}
+# These differ between fine-tunes.
+_overlooked_names = {"_name_or_path", "name_or_path", "_commit_hash", "_use_default_values"}
 
 
 def trust(package: str, attributes: tuple[str, ...]) -> None:
     """Overlook a package's patches, hooks and parameter classes, and the attributes that it leaves on modules."""
     trusted.add(package)
     _known.add(package)
-    overlooked_names.update(attributes)
+    _overlooked_names.update(attributes)
+
+
+def is_overlooked(name: object, value: Any) -> bool:
+    if name == "_diffusers_hook":  # a pipeline leaves an empty registry on its transformer
+        return not getattr(value, "hooks", True)
+    return name in _overlooked_names or (type(value) is types.FunctionType and package_of(value) in trusted)
 
 
 def package_of(thing: Any) -> str:
