@@ -11,6 +11,15 @@ from torch.overrides import TorchFunctionMode
 HALF_TYPES = (torch.float16, torch.bfloat16)
 
 
+def mark_as_only_stored(weight: Tensor) -> None:
+    """Its layer widens it before each use, so its type says nothing of the arithmetic."""
+    vars(weight)["is_only_stored"] = True
+
+
+def is_only_stored(weight: Tensor) -> bool:
+    return "is_only_stored" in vars(weight)
+
+
 def widen(value: Any) -> Any:
     """Half tensors and types as float32, in lists too; anything else as it is."""
     if type(value) in (list, tuple):

@@ -132,7 +132,7 @@ def test_graphs_share_a_pool_and_a_dead_pool_is_not_used_again(monkeypatch):
     for size in (6, 7, 8):
         assert_right(fast, module, size)
     assert [len(graphs) for graphs in card.pools.values()] == [3]
-    runner._dispatcher.stop_packing()
+    runner._dispatcher.limit_packing(0)
     assert_right(fast, module)
     assert [len(graphs) for graphs in card.pools.values()] == [0, 1]
 

@@ -76,5 +76,5 @@ def test_dropping_the_graphs_frees_the_blocks(blocks):
     _, wrapped, runner = chain()
     wrapped(torch.randn(40, 64))
     assert alive(blocks) == 2
-    runner._dispatcher.stop_packing()
+    runner._dispatcher.limit_packing(0)
     assert alive(blocks) == 0

@@ -35,6 +35,7 @@ def parameters_text(request: Request, index: int, info: ModelInfo, model_hash: s
         "Eta DDIM": None,
         "Seed stream": request.stream and f"batch {request.stream[1]} of size {request.batch_size} place {index}",
         "Loras": ", ".join(loras) or None,
+        "Precision": info.precision,
     }
     for field, declared in declarations(settings):
         if declared.png and (value := getattr(settings, field.name)) != field.default:

@@ -15,7 +15,7 @@ from sdgraph.formats.weight_files import sniff
 from sdgraph.runtime.rungs import check_capture_mode
 from sdgraph.runtime.targets.platforms import check_backend_name, parse_device
 
-PRECISIONS = ("auto", "full", "autocast", "fp32", "fp16", "bf16")
+PRECISIONS = ("auto", "full", "mixed", "autocast", "fp32", "fp16", "bf16")
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,13 @@ class ModelOptions:
     softmax_flavor: str = "1"
     strict: bool = False
     capture: str = "blocking"
+    max_memory: float | None = None  # GB
+    auto_is_mixed: bool = True  # not in a run that began before there was mixed precision
+
+    @property
+    def is_mixed(self) -> bool:
+        """Whether a CPU's float32 graphs multiply in 16 bits."""
+        return self.precision == "mixed" or (self.precision == "auto" and self.auto_is_mixed)
 
     def checked(self) -> ModelOptions:
         """Refuse what can be refused at once. Downloads `hf:` names, and returns absolute paths for all."""
@@ -46,6 +53,10 @@ class ModelOptions:
         check_capture_mode(self.capture)
         if self.precision not in PRECISIONS:
             raise InputError(f"unknown precision {self.precision!r}; choose from {', '.join(PRECISIONS)}")
+        if self.max_memory is not None and not (
+            isinstance(self.max_memory, (int, float)) and 0 < self.max_memory < 1e6
+        ):
+            raise InputError("--max_memory must be a positive number of gigabytes, such as 4")
         if self.clip_skip is not None and self.clip_skip < 1:
             raise InputError("--clip_skip must be at least 1")
         if self.lora_dir and not Path(self.lora_dir).is_dir():
@@ -89,6 +100,7 @@ class ModelInfo:
     latent_channels: int
     clip_skip: int | None = None
     loras: tuple[tuple[str, float], ...] = ()
+    precision: str | None = None  # the UNet's, as loaded
 
     @classmethod
     def of(cls, spec: ModelSpec, path: Path, options: ModelOptions) -> ModelInfo:

@@ -46,9 +46,12 @@ def save(path: Path, results: Results) -> None:
 def regressions(entries: dict[str, Any], results: Results, tolerance: float) -> list[str]:
     found = []
     for result in results:
-        if _key(result) not in entries:
+        key = _key(result)
+        if key not in entries and result["dtype"] == "mixed":  # the same command once meant float32
+            key = _key(result | {"dtype": "float32"})
+        if key not in entries:
             raise InputError(f"the golden file has no entry for {_key(result)}; add one with --save-golden")
-        for name, golden in entries[_key(result)].items():
+        for name, golden in entries[key].items():
             stage, where = result["stages"].get(name), f"{result['backend']} {name}"
             if stage is None or stage["backend"] != golden.get("backend", stage["backend"]):
                 found.append(f"{where}: it no longer runs on {golden.get('backend')}")

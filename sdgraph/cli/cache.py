@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+from pathlib import Path
 from typing import Any
 
 import click
 
+from sdgraph._errors import InputError
 from sdgraph.host.disk_cache import DiskCache
 
 from .flags import model_flags, model_options, parse_shapes, supervision, supervision_flags
@@ -40,11 +42,19 @@ def warmup(shapes: tuple[str, ...], listed: str | None, n_samples: int | None, *
 
 
 @click.command()
-@click.argument("action", type=click.Choice(["list", "clear"]), default="list")
+@click.argument("action", type=click.Choice(["list", "clear", "export", "import"]), default="list")
+@click.argument("folder", type=Path, required=False)
 @click.option("--clear", is_flag=True, hidden=True)
-def cache(action: str, clear: bool) -> None:
-    """List the disk cache, or clear it."""
+def cache(action: str, folder: Path | None, clear: bool) -> None:
+    """List the disk cache, clear it, or copy it to or from FOLDER."""
     disk = DiskCache()
+    if (folder is None) == (action in ("export", "import")):
+        raise InputError(
+            "export and import take a folder, as in: sdgraph cache export warm-cache; the others take none"
+        )
+    if folder:
+        _copy(disk, action, folder.expanduser())
+        return
     entries = disk.entries()
     summary = f"{len(entries)} entries, {sum(entry.size for entry in entries) / 1e6:.1f} MB, in {disk.root}"
     if clear or action == "clear":
@@ -54,3 +64,15 @@ def cache(action: str, clear: bool) -> None:
     for entry in entries:
         click.echo(f"{entry.kind:<8} {entry.size / 1e3:>10,.1f} kB  {entry.label}")
     click.echo(summary)
+
+
+def _copy(disk: DiskCache, action: str, folder: Path) -> None:
+    try:
+        count = disk.export_to(folder) if action == "export" else disk.import_from(folder)
+    except (OSError, ValueError) as error:
+        raise InputError(f"can't {action} the cache with {folder}: {getattr(error, 'strerror', error)}") from error
+    if not count:
+        where = f"{disk.root}; run `sdgraph warmup` first" if action == "export" else folder
+        raise InputError(f"there are no cache entries in {where}")
+    advice = f"; to read them where they are, set SDGRAPH_SHIPPED_CACHE={folder.absolute()}" * (action == "export")
+    click.echo(f"{action}ed {count} entries{advice}")

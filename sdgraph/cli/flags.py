@@ -54,10 +54,12 @@ model_flags = together(
     click.option("--solver_device", help="cpu runs the sampler's update on the host."),
     click.option(
         "--precision",
-        type=click.Choice(["auto", "full", "autocast", "fp32", "fp16", "bf16"]),
+        type=click.Choice(["auto", "full", "mixed", "autocast", "fp32", "fp16", "bf16"]),
         default="auto",
-        help="auto is float32 on a CPU and half elsewhere; autocast is the device's half type.",
+        help="mixed multiplies float32 tensors in 16 bits. auto is half, but on a CPU it is mixed with graphs and full "
+        "without. autocast is the device's half type.",
     ),
+    click.option("--max_memory", type=float, metavar="GB", help="Plan each worker's memory to stay under this."),
     switch("--bf16", help="The same as --precision bf16."),
     click.option("--softmax_flavor", type=click.Choice(["0", "1"]), default="1", help="On Gaudi: 0 exact, 1 fast."),
     switch("--strict", help="Make every fallback and rescue an error."),
@@ -90,11 +92,12 @@ def model_options(flags: Flags) -> ModelOptions:
     from sdgraph.api.options import ModelOptions
     from sdgraph.formats.locate import locate
 
-    same = ("ckpt", "config", "vae", "lora_dir", "clip_skip", "device", "softmax_flavor", "strict")
+    same = ("ckpt", "config", "vae", "lora_dir", "clip_skip", "device", "softmax_flavor", "strict", "max_memory")
     options = ModelOptions(
         loras=tuple(map(split_lora, flags["lora"])),
         backend=flags["backend"] if flags["use_graph"] or flags["backend"] != "auto" else "eager",
         precision="bf16" if flags["bf16"] else flags["precision"],
+        auto_is_mixed=flags.get("auto_is_mixed", True),
         **{name: flags[name] for name in (*same, "text_device", "vae_device", "solver_device")},
     ).checked()
     if options.ckpt is None and (spec := locate(None, options.config).spec):

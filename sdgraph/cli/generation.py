@@ -80,9 +80,11 @@ def _run(dispatch: Dispatch, outputs: Outputs, folder: RunFolder, record: Record
     report = dispatch.report()
     _write_report(report_file, report)
     log.info(
-        "%d pictures in %s: %.3g images/s, capture time %.1f s, peak memory %.2f GB, %d fallbacks",
+        "%d pictures in %s: %.1f s in all (%s), %.3g images/s, capture time %.1f s, peak memory %.2f GB, %d fallbacks",
         report["images"],
         folder.outdir,
+        report["seconds"],
+        ", ".join(f"{phase} {seconds:.1f}" for phase, seconds in report.get("start_seconds", {}).items()),
         report["images_per_second"],
         report["capture_seconds"],
         report["peak_memory_bytes"] / 1e9,

@@ -22,6 +22,7 @@ _PER_COMMAND = ("outdir", "resume", "report", "debug")
 _CHANGEABLE = (
     *("device", "devices", "ray", "text_device", "vae_device", "solver_device", "backend", "use_graph", "strict"),
     *("precision", "bf16", "softmax_flavor", "capture_timeout", "step_timeout", "laion400m", "torchscript", "ipex"),
+    "max_memory",
 )
 _PICTURES = [declared.flag_name for _, declared in declarations(Settings) if declared.open]
 _PATHS = ("ckpt", "config", "vae", "lora_dir", "from_file", *_PICTURES)
@@ -53,6 +54,7 @@ def run_to_resume(command: str, flags: Flags, folder: RunFolder) -> Record | Non
     records = sorted((record for record in folder.records() if record.command == command), key=lambda r: r.finished)
     if found := next((record for record in records if not conflicts(record)), None):
         flags.update({name: value for name, value in found.flags.items() if name not in given})
+        flags["auto_is_mixed"] = "max_memory" in found.flags  # the two came together; an older run goes on as it began
         return found
     if records and not records[0].finished:
         name = conflicts(records[0])[0]

@@ -13,7 +13,7 @@ _KEYWORDS = {
     "strict": "strict=True",
     "debug": "debug logging (the `sdgraph` logger)",
     **{name: name for name in ("backend", "ckpt", "config", "device", "n_samples", "precision", "vae")},
-    **{name: name for name in ("capture_timeout", "step_timeout")},
+    **{name: name for name in ("max_memory", "capture_timeout", "step_timeout")},
 }
 
 

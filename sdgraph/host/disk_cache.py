@@ -13,6 +13,7 @@ import importlib.metadata
 import json
 import logging
 import os
+import re
 import shutil
 import stat
 import tempfile
@@ -29,6 +30,7 @@ T = TypeVar("T")
 FORMAT = 1
 DEFAULT_LIMIT_MB = 2048
 _ENTRIES, _VENDORS = "graph-cache", "vendor-caches"
+_ENTRY_NAME = re.compile(r"[a-z]+-[0-9a-f]{32}")
 _warned: set[Path] = set()
 
 
@@ -60,16 +62,23 @@ def digest(*parts: Any) -> str:
 class DiskCache:
     def __init__(self) -> None:
         self.root = cache_dir()
+        named = os.environ.get("SDGRAPH_SHIPPED_CACHE")
+        self.shipped = Path(named).expanduser() if named else None  # it is only read, and trusted because it is named
+        if self.shipped and not self.shipped.is_dir():
+            self._warn_once(self.shipped, FileNotFoundError("SDGRAPH_SHIPPED_CACHE names no folder"))
 
     def read(self, kind: str, key: str) -> bytes | None:
+        name = f"{kind}-{key}"
         try:
-            path = self._private(_ENTRIES) / f"{kind}-{key}"
-            header, _, payload = path.read_bytes().partition(b"\n")
-            if json.loads(header)["sha256"] != _checksum(path.name, payload):
-                raise ValueError(f"{path.name} is damaged")
+            if self.shipped and (self.shipped / name).exists():
+                return _payload(self.shipped / name)
+        except (OSError, ValueError) as error:
+            self._warn_once(self.shipped, error)
+        try:
+            payload = _payload(path := self._private(_ENTRIES) / name)
         except FileNotFoundError:
             return None
-        except (OSError, ValueError, KeyError, TypeError) as error:
+        except (OSError, ValueError) as error:
             self._warn(error)
             return None
         with contextlib.suppress(OSError):
@@ -135,6 +144,26 @@ class DiskCache:
         vendors = sorted(self.root.glob(f"{_VENDORS}/*"))
         return found + [Entry(path, "vendor", path.name, _usage(path)[1]) for path in vendors]
 
+    def export_to(self, folder: Path) -> int:
+        """Copy the entries to where every user can read them. Return how many."""
+        entries = [entry.path for entry in self.entries() if entry.kind != "vendor" and entry.label != "(damaged)"]
+        if not folder.exists():
+            folder.mkdir(parents=True)
+            folder.chmod(0o755)
+        for path in entries:
+            write_over(folder / path.name, path.read_bytes())
+            (folder / path.name).chmod(0o644)
+        return len(entries)
+
+    def import_from(self, folder: Path) -> int:
+        """Raises ValueError, and copies nothing, if an entry is damaged."""
+        paths = sorted(path for path in folder.iterdir() if _ENTRY_NAME.fullmatch(path.name))
+        for path in paths:
+            _payload(path)
+        for path in paths:
+            write_over(self._private(_ENTRIES) / path.name, path.read_bytes(), 0o600)
+        return len(paths)
+
     def clear(self) -> None:
         """Remove what sdgraph put here, and nothing else: the folder may be shared."""
         for name in (_ENTRIES, _VENDORS):
@@ -159,12 +188,16 @@ class DiskCache:
                 path.unlink(missing_ok=True)
 
     def _warn(self, error: Exception) -> None:
-        if self.root not in _warned:
-            _warned.add(self.root)
+        if not (self.shipped and isinstance(error, OSError)):  # an image may have nowhere to write
+            self._warn_once(self.root, error)
+
+    def _warn_once(self, folder: Any, error: Exception) -> None:
+        if folder not in _warned:
+            _warned.add(folder)
             log.warning(
                 "the cache in %s is damaged or can't be used (%s), which only costs time. "
                 "`sdgraph cache clear` empties it; SDGRAPH_CACHE_DIR moves it.",
-                self.root,
+                folder,
                 error,
             )
 
@@ -172,6 +205,14 @@ class DiskCache:
 def _limit() -> int:
     setting = os.environ.get("SDGRAPH_CACHE_MB", "")
     return (int(setting) if setting.isdigit() else DEFAULT_LIMIT_MB) << 20
+
+
+def _payload(path: Path) -> bytes:
+    header, _, payload = path.read_bytes().partition(b"\n")
+    with contextlib.suppress(ValueError, KeyError, TypeError):
+        if json.loads(header)["sha256"] == _checksum(path.name, payload):
+            return payload
+    raise ValueError(f"{path.name} is damaged")
 
 
 def _checksum(name: str, payload: bytes) -> str:

@@ -13,6 +13,7 @@ class MemoryPlan:
     slices_attention: bool = False
     offloads: bool = False
     tiles_vae: bool = False
+    packed_limit: int | None = None  # bytes
 
     def next(self, stage: str, batch: int, on_host: bool) -> tuple[MemoryPlan, str] | None:
         """Return the next remedy that can help this stage, and what it does; None when there is no more."""

@@ -27,6 +27,8 @@ from .task import Batch, Task
 
 log = logging.getLogger("sdgraph")
 
+_REDRAW_SECONDS = 1.0
+_DOING = {"import": "Importing", "load": "Loading", "trace": "Tracing", "pack": "Packing", "check": "Checking"}
 _TASKS_PER_WORKER = 2  # that are open or unsaved, so that a slow disk holds the workers back
 
 
@@ -54,8 +56,9 @@ class Dispatch:
         self._made = [0] * len(workers)
         self._ended: queue.Queue[_RunTask] = queue.Queue()
         self._scheduler = Scheduler[_RunTask](len(workers), lambda task, failed: self._ended.put(task))
+        self._began = time.time()
         self._started: float | None = None
-        self._seconds = 0.0
+        self._seconds = self._sampling_seconds = 0.0
 
     def run(self) -> None:
         job, outputs = self._job, self._outputs
@@ -63,9 +66,14 @@ class Dispatch:
         remaining = sum(not outputs.is_done(index) for index in range(job.total)) if outputs.saved else job.total
         if not remaining:
             return
-        layout = "{l_bar}{bar}| {n:.1f}/{total} pictures [{elapsed}<{remaining}]"
+        layout = "{l_bar}{bar}| {unit} [{elapsed}<{remaining}]"
         with tqdm_logging_redirect(
-            total=remaining, desc="Sampling", bar_format=layout, mininterval=0.5, delay=0.01, loggers=[log]
+            total=remaining,
+            unit=f"0/{remaining} pictures",
+            bar_format=layout,
+            mininterval=0.5,
+            delay=0.01,
+            loggers=[log],
         ) as self._bar:
             try:
                 for number in range(len(self._workers)):
@@ -73,7 +81,8 @@ class Dispatch:
                 self._feed_and_save()
             finally:
                 self._scheduler.close(SdgraphError("the run has stopped"))
-                self._seconds = time.perf_counter() - self._started if self._started else 0.0
+                self._seconds = time.time() - self._began
+                self._sampling_seconds = time.perf_counter() - self._started if self._started else 0.0
                 for worker in self._workers:
                     worker.close()
 
@@ -88,7 +97,8 @@ class Dispatch:
             "workers": [{"device": r["device"], "images": made} for r, made in zip(reports, self._made, strict=True)],
             "images": images,
             "seconds": self._seconds,
-            "images_per_second": images / self._seconds if self._seconds else 0.0,
+            "sampling_seconds": self._sampling_seconds,
+            "images_per_second": images / self._sampling_seconds if self._sampling_seconds else 0.0,
             "capture_seconds": max(sum(stage["capture_seconds"] for stage in r["stages"]) for r in reports),
             "peak_memory_bytes": max(r.get("peak_memory_bytes", 0) for r in reports),
         }
@@ -106,7 +116,12 @@ class Dispatch:
                 unsaved += 1
             if not unsaved:
                 return
-            self._save(self._ended.get())
+            try:
+                ended = self._ended.get(timeout=_REDRAW_SECONDS)
+            except queue.Empty:
+                self._show()
+                continue
+            self._save(ended)
             unsaved -= 1
 
     def _save(self, task: _RunTask) -> None:
@@ -146,4 +161,11 @@ class Dispatch:
 
     def _show(self) -> None:
         under_way = sum(task.missing * task.progress for task in self._scheduler.tasks())
-        self._bar.update(max(min(sum(self._made) + under_way, self._bar.total or 0) - self._bar.n, 0))
+        doing = _DOING.get(getattr(self._workers[0], "phase", ""), "Sampling")
+        is_news = doing != self._bar.desc
+        self._bar.desc, self._bar.unit = doing, f"{sum(self._made)}/{self._bar.total} pictures"
+        if (
+            not self._bar.update(max(min(sum(self._made) + under_way, self._bar.total or 0) - self._bar.n, 0))
+            and is_news
+        ):
+            self._bar.refresh()

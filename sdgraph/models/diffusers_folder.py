@@ -7,12 +7,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from sdgraph._errors import InputError
 from sdgraph.formats.spec import Family, ModelSpec, TextSpec, UNetSpec, VaeSpec, family_defaults
 
-from .loader import Dtypes
+from .loader import Dtypes, Storage
+from .mapped_layers import keep_mapped
 from .model import Model, alphas_cumprod
 from .text_encoder import TextEncoder, layers_used
 
@@ -42,14 +41,16 @@ def load_folder(folder: Path, dtypes: Callable[[ModelSpec], Dtypes], clip_skip: 
     return Model(spec, folder, unet, vae, encoders, alphas_cumprod(spec))
 
 
-def _load(kind: Any, folder: Path, dtype: torch.dtype) -> Any:
+def _load(kind: Any, folder: Path, storage: Storage) -> Any:
     names = [file.name for file in folder.iterdir() if ".safetensors" in file.name or ".bin" in file.name]
     variant = "fp16" if names and all(".fp16" in name for name in names) else None
     module, found = kind.from_pretrained(
-        str(folder), torch_dtype=dtype, variant=variant, local_files_only=True, output_loading_info=True
+        str(folder), torch_dtype=storage.dtype, variant=variant, local_files_only=True, output_loading_info=True
     )
     if missing := sorted(found["missing_keys"]):
         raise InputError(f"{folder} is missing {len(missing)} weight(s), such as {missing[0]}; download it again")
+    if storage.is_mapped:
+        keep_mapped(module, dict(module.state_dict()))
     return module.eval().requires_grad_(False)
 
 

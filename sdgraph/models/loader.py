@@ -17,6 +17,7 @@ from sdgraph.formats.spec import ModelSpec, TextSpec, VaeSpec
 from . import keymap
 from .checkpoint import Weights, read_weights
 from .infer import count_numbered, identify, infer_spec, text_weights, under
+from .mapped_layers import keep_mapped
 from .model import Model, alphas_cumprod
 from .networks import build_unet, build_vae
 from .text_encoder import TextEncoder, build_clip, layers_used
@@ -28,10 +29,16 @@ _OLD_ATTENTION_NAMES = {".to_q.": ".query.", ".to_k.": ".key.", ".to_v.": ".valu
 
 
 @dataclass(frozen=True)
+class Storage:
+    dtype: torch.dtype = torch.float32
+    is_mapped: bool = False  # large layers read the file, whatever its type
+
+
+@dataclass(frozen=True)
 class Dtypes:
-    text: torch.dtype = torch.float32
-    unet: torch.dtype = torch.float32
-    vae: torch.dtype = torch.float32
+    text: Storage = Storage()
+    unet: Storage = Storage()
+    vae: Storage = Storage()
 
 
 def load_checkpoint(
@@ -65,7 +72,7 @@ def assemble(
     return Model(spec, path, unet, vae, encoders, _schedule(weights, spec), assumed)
 
 
-def load_vae(path: Path, spec: VaeSpec, dtype: torch.dtype) -> nn.Module:
+def load_vae(path: Path, spec: VaeSpec, storage: Storage) -> nn.Module:
     """Load a VAE on its own, in the original or the diffusers layout, or out of a whole checkpoint."""
     weights = read_weights(path)
     weights = under(weights, keymap.VAE_PREFIX) or weights
@@ -75,14 +82,14 @@ def load_vae(path: Path, spec: VaeSpec, dtype: torch.dtype) -> nn.Module:
         for new, old in _OLD_ATTENTION_NAMES.items():
             weights = {key.replace(old, new): value for key, value in weights.items()}
         weights = {keymap.vae_key(key, spec): value for key, value in weights.items()}
-    return _vae(weights, spec, dtype, path, "")
+    return _vae(weights, spec, storage, path, "")
 
 
 def _mismatch(path: Path, detail: str) -> InputError:
     return InputError(f"{path} doesn't match the yaml or model: {detail}. Pass the right --config, or leave it out")
 
 
-def _fill(module: nn.Module, found: dict[str, tuple[str, Tensor | None]], dtype: torch.dtype, path: Path) -> None:
+def _fill(module: nn.Module, found: dict[str, tuple[str, Tensor | None]], storage: Storage, path: Path) -> None:
     """`found` gives, for each of the module's weights, its name in the file and its value."""
     state = {}
     for key, wanted in module.state_dict().items():
@@ -97,7 +104,10 @@ def _fill(module: nn.Module, found: dict[str, tuple[str, Tensor | None]], dtype:
             f"{path} is missing {len(missing)} weight(s), such as {missing[0]}. "
             "It is incomplete, or the yaml is for another model: download it again, or pass the right --config"
         )
-    module.load_state_dict({key: value.to(dtype).contiguous() for key, value in state.items()}, False, assign=True)
+    if storage.is_mapped:
+        keep_mapped(module, state)
+    state = {key: value.to(storage.dtype).contiguous() for key, value in state.items()}
+    module.load_state_dict(state, strict=False, assign=True)
     module.eval().requires_grad_(False)
 
 
@@ -107,7 +117,7 @@ def _refuse_unused(stored: Iterable[str], used: Iterable[str], blocks: tuple[str
         raise _mismatch(path, f"{len(extra)} weight(s) have no place in it, such as {extra[0]}")
 
 
-def _unet(weights: Weights, spec: ModelSpec, dtype: torch.dtype, path: Path) -> nn.Module:
+def _unet(weights: Weights, spec: ModelSpec, storage: Storage, path: Path) -> nn.Module:
     with torch.device("meta"):
         unet = build_unet(spec.unet)
     names = {key: keymap.UNET_PREFIX + keymap.unet_key(key, spec.unet) for key in unet.state_dict()}
@@ -116,24 +126,22 @@ def _unet(weights: Weights, spec: ModelSpec, dtype: torch.dtype, path: Path) -> 
         averaged = "model_ema." + name.removeprefix("model.").replace(".", "")
         return weights.get(averaged if spec.use_ema and averaged in weights else name)
 
-    _fill(unet, {key: (name, pick(name)) for key, name in names.items()}, dtype, path)
+    _fill(unet, {key: (name, pick(name)) for key, name in names.items()}, storage, path)
     blocks = tuple(keymap.UNET_PREFIX + block for block in ("input_blocks", "middle_block", "output_blocks"))
     _refuse_unused(weights, names.values(), blocks, path)
     return unet
 
 
-def _vae(weights: Weights, spec: VaeSpec, dtype: torch.dtype, path: Path, prefix: str) -> nn.Module:
+def _vae(weights: Weights, spec: VaeSpec, storage: Storage, path: Path, prefix: str) -> nn.Module:
     with torch.device("meta"):
         vae = build_vae(spec)
     names = {key: keymap.vae_key(key, spec) for key in vae.state_dict()}
-    _fill(vae, {key: (prefix + name, weights.get(name)) for key, name in names.items()}, dtype, path)
+    _fill(vae, {key: (prefix + name, weights.get(name)) for key, name in names.items()}, storage, path)
     _refuse_unused(weights, names.values(), ("encoder.", "decoder."), path)
     return vae
 
 
-def _text_encoder(
-    all_weights: Weights, spec: TextSpec, dtype: torch.dtype, skip: int | None, path: Path
-) -> TextEncoder:
+def _text_encoder(all_weights: Weights, spec: TextSpec, storage: Storage, skip: int | None, path: Path) -> TextEncoder:
     weights, is_clip = text_weights(all_weights, spec.kind), spec.kind == "clip"
 
     def find(key: str) -> tuple[str, Tensor | None]:
@@ -154,8 +162,8 @@ def _text_encoder(
         clip = build_clip(width, max(used, stored) if spec.pooled else used, hidden, vocabulary, quick_gelu=is_clip)
     needs_norm = spec.final_norm or spec.pooled
     keys = [key for key in clip.state_dict() if needs_norm or not key.startswith("final_layer_norm")]
-    _fill(clip, {key: find(key) for key in keys}, dtype, path)
-    projection = matrix("text_projection", weights.get("text_projection")).to(dtype) if spec.pooled else None
+    _fill(clip, {key: find(key) for key in keys}, storage, path)
+    projection = matrix("text_projection", weights.get("text_projection")).to(storage.dtype) if spec.pooled else None
     return TextEncoder(clip, spec, used, projection).eval()
 
 

@@ -21,6 +21,7 @@ from sdgraph.formats.weight_files import sniff
 
 from . import keymap
 from .checkpoint import Weights, read_weights
+from .mapped_layers import widen_before_edit
 from .model import Model
 
 log = logging.getLogger("sdgraph")
@@ -77,6 +78,7 @@ class Loras:
             weight.copy_(self._originals.pop(layer))
             return
         if layer not in self._originals:
+            widen_before_edit(weight)
             self._originals[layer] = weight.detach().to("cpu", copy=True)
         merged = self._originals[layer].to(torch.float32, copy=True)
         for update in updates:

@@ -2,11 +2,18 @@
 
 from __future__ import annotations
 
+import importlib
 from typing import Any
 
 from torch import nn
 
 from sdgraph.formats.spec import UNetSpec, VaeSpec
+
+
+def import_libraries() -> None:
+    """It takes seconds, which would otherwise pass for the time that loading takes."""
+    for name in ("diffusers.models.unets.unet_2d_condition", "transformers.models.clip.modeling_clip"):
+        importlib.import_module(name)
 
 
 def build_unet(spec: UNetSpec) -> nn.Module:

@@ -29,6 +29,7 @@ def accelerate(
     backend: str = "auto",
     strict: bool = False,
     capture: str = "blocking",
+    precision: str = "full",
     components: Iterable[str] | None = None,
     max_graphs: int = 32,
 ) -> GraphRunner:
@@ -38,7 +39,7 @@ def accelerate(
     `device` is for those that keep weights on the CPU (lazy, xla, tt).
     """
     names = _checked_names(pipeline, components)
-    runner = GraphRunner(device or pipeline.device, backend, strict, max_graphs, capture)
+    runner = GraphRunner(device or pipeline.device, backend, strict, max_graphs, capture, precision)
     dispatcher_of(runner).policy.economises = True
     decelerate(pipeline)
     vars(pipeline)[_STATE] = _Acceleration(pipeline, names, runner, follows_modules=device is None)

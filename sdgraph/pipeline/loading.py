@@ -12,7 +12,7 @@ from sdgraph.api.options import ModelOptions
 from sdgraph.formats.locate import locate
 from sdgraph.formats.spec import ModelSpec
 from sdgraph.models.diffusers_folder import load_folder
-from sdgraph.models.loader import Dtypes, load_checkpoint, load_vae
+from sdgraph.models.loader import Dtypes, Storage, load_checkpoint, load_vae
 from sdgraph.models.model import Model
 from sdgraph.models.prediction import observed_prediction
 from sdgraph.runtime.core.device import Device
@@ -20,15 +20,24 @@ from sdgraph.runtime.rungs import HOST
 
 log = logging.getLogger("sdgraph")
 
-_NAMED = {"full": torch.float32, "fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+_NAMED = {
+    "full": torch.float32,
+    "mixed": torch.float32,
+    "fp32": torch.float32,
+    "fp16": torch.float16,
+    "bf16": torch.bfloat16,
+}
 _YAMLS = {"v": "configs/stable-diffusion/v2-inference-v.yaml", "eps": "configs/stable-diffusion/v2-inference.yaml"}
 
 
 def load_model(options: ModelOptions, devices: dict[str, Device]) -> Model:
     def dtypes(spec: ModelSpec) -> Dtypes:
-        types = Dtypes(**{part: _dtype(options, device) for part, device in devices.items()})
-        overflows = spec.family == "sdxl" and types.vae == torch.float16  # its activations pass 65,504
-        return replace(types, vae=torch.float32) if overflows else types
+        types = {part: _dtype(options, device) for part, device in devices.items()}
+        if spec.family == "sdxl" and types["vae"] == torch.float16:  # its activations pass 65,504
+            types["vae"] = torch.float32
+        may_map = options.backend in ("auto", "fx") or options.max_memory is not None
+        mapped = {part: may_map and devices[part].is_host and types[part] == torch.float32 for part in types}
+        return Dtypes(**{part: Storage(types[part], mapped[part]) for part in types})
 
     located = locate(options.ckpt, options.config)
     if located.path.is_dir():

@@ -24,6 +24,7 @@ from sdgraph.api.request import Request
 from sdgraph.diagnosis.matcher import cause_of, diagnose_error, is_out_of_memory
 from sdgraph.host.memory_plan import MemoryPlan
 from sdgraph.models.lora import Loras
+from sdgraph.models.mapped_layers import widen_before_edit
 from sdgraph.reporting.events import PlanChanged, Progress, following_steps
 from sdgraph.reporting.report import fallback_entry, summarise
 from sdgraph.runtime.dispatch.runner import GraphRunner, dispatcher_of
@@ -31,6 +32,7 @@ from sdgraph.runtime.rungs import HOST
 
 from .conditioning import prompt_chunks
 from .loading import load_model
+from .memory_budget import MemoryBudget
 from .sampler import NotFiniteError, SamplingLoop, require_finite
 from .stages import Stages
 
@@ -46,13 +48,21 @@ class Pipeline(Frontend):
         named = {"text": options.text_device, "unet": None, "vae": options.vae_device}
         self._devices = {part: dispatcher.open(name) if name else dispatcher.device for part, name in named.items()}
         self._model = model = load_model(options, self._devices)
-        self._info = ModelInfo.of(model.spec, model.path, options)
+        self._info = replace(ModelInfo.of(model.spec, model.path, options), precision=self._precision())
         self._stages = Stages(model, dispatcher, self._devices, solves_on_host=options.solver_device == HOST)
         self._loop = SamplingLoop(model, self._stages, dispatcher.events)
         self._loras = Loras(model)
         self._follow(plan or MemoryPlan())
         self._lock = threading.RLock()
         self.set_loras(options.loras)
+        self._budget = options.max_memory and MemoryBudget(options.max_memory, model, dispatcher.device)
+
+    def _precision(self) -> str:
+        """Such as `float16`, or `mixed int16`: the UNet's tensors, and its products if they differ."""
+        device, dtype = self._dispatcher.device, self._model.unet.dtype
+        products = device.narrow_products(dtype) if self._dispatcher.rungs("unet_step", device)[0] == "fx" else None
+        name = str(dtype).removeprefix("torch.")
+        return f"{'mixed' if dtype == torch.float32 else name} {products}" if products else name
 
     def set_loras(self, loras: Iterable[Any]) -> list[str]:
         with self._lock:
@@ -71,12 +81,12 @@ class Pipeline(Frontend):
                 raise InputError(f"{ckpt} has another architecture than {old.path.name}; load it with sdgraph.load")
             for target, source in zip(targets, sources, strict=True):
                 for weight, value in zip(target.parameters(), source.parameters(), strict=True):
+                    if weight.dtype != value.dtype:
+                        widen_before_edit(weight)
                     weight.copy_(value)
             old.spec, old.path, old.alphas_cumprod = new.spec, new.path, new.alphas_cumprod
-            self._options, self._info = (
-                options,
-                ModelInfo.of(new.spec, new.path, replace(options, loras=self._info.loras)),
-            )
+            info = ModelInfo.of(new.spec, new.path, replace(options, loras=self._info.loras))
+            self._options, self._info = options, replace(info, precision=self._info.precision)
             self._loras.forget()
             self.set_loras(self._info.loras)
 
@@ -93,9 +103,21 @@ class Pipeline(Frontend):
                 if list(loras) != self._loras.active:
                     self._loras.set(loras)
                 while remaining := [place for place in places if place not in pictures]:
-                    part = remaining[: self._plan.batch_limit]
-                    pictures |= zip(part, self._attempt(request, part), strict=False)
+                    plan = self._plan_for(request)
+                    part = remaining[: plan.batch_limit]
+                    pictures |= zip(part, self._attempt(request, part, plan), strict=False)
         return [pictures[place] for place in range(len(request.items))]
+
+    def _plan_for(self, request: Request) -> MemoryPlan:
+        if not self._budget:
+            return self._plan
+        plan = self._budget.fit(self._plan, *request.settings.size, max(request.batch_size, len(request.items)))
+        if plan.tiles_vae and not self._model.vae.use_tiling:
+            log.warning(
+                "to fit in %g GB the VAE works in tiles, which changes pictures slightly", self._options.max_memory
+            )
+        self._stages.follow(plan)
+        return plan
 
     def _groups(self, request: Request) -> list[tuple[tuple[tuple[Path, float], ...], list[int]]]:
         """Sort the batch's places into those that can run together: same LoRAs, same prompt lengths."""
@@ -111,9 +133,9 @@ class Pipeline(Frontend):
             groups[(tuple(loras), *lengths)].append(place)
         return [(key[0], places) for key, places in groups.items()]
 
-    def _attempt(self, request: Request, places: list[int]) -> list[Image.Image]:
+    def _attempt(self, request: Request, places: list[int], plan: MemoryPlan) -> list[Image.Image]:
         """Return the pictures; or none, after changing something so that another attempt can succeed."""
-        batch = min(request.batch_size, self._plan.batch_limit)
+        batch = min(request.batch_size, plan.batch_limit)
         try:
             latents = self._loop.latents(request, places + places[-1:] * (batch - len(places)))
             scaled = latents[: len(places)] / self._model.spec.scale_factor

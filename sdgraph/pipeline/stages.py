@@ -10,6 +10,7 @@ from sdgraph.models import tokenizer
 from sdgraph.models.model import Model
 from sdgraph.reporting.events import StageEntered
 from sdgraph.runtime.core.device import Device
+from sdgraph.runtime.core.pages import release_pages
 from sdgraph.runtime.dispatch.dispatcher import Dispatcher
 from sdgraph.runtime.dispatch.stage_runner import StageRunner
 from sdgraph.runtime.rungs import EAGER
@@ -18,7 +19,7 @@ from .stage_modules import DecodeStage, EncodeStage, TextStage
 from .step import Denoiser, ForecastStep, SamplerStep
 from .step_probes import step_probes
 
-_TILE_LATENTS = 32
+TILE_LATENTS = 32
 
 
 class Stages:
@@ -36,7 +37,8 @@ class Stages:
         }
         self._wrapped: dict[str, StageRunner] = {}
         self._placed: set[str] = set()
-        self._offloads = False
+        self._plan = MemoryPlan()
+        self._banned_for_tiles: set[tuple[str, str]] = set()
         self.current = "loading"
 
     def device(self, name: str) -> Device:
@@ -48,7 +50,7 @@ class Stages:
         self._dispatcher.events.send(StageEntered(name))
         module, device = self._modules[name]
         if name not in self._placed:
-            if self._offloads and name != "forecast_step":
+            if self._plan.offloads and name != "forecast_step":
                 self._offload()
             module.eval().to(device.home)
             self._placed.add(name)
@@ -68,6 +70,9 @@ class Stages:
         tokens = [torch.tensor([tokenizer.frame(ids, encoder.padding)]) for encoder in self._model.text_encoders]
         at_end = torch.zeros(tokens[0].shape).index_fill(1, tokens[0].argmax(1), 1)
         contexts, pooled = stage([upload(row) for row in tokens], upload(at_end))
+        if self.device("text_encoder").is_host:  # they aren't packed, and the UNet can use the room
+            for weight in self._modules["text_encoder"][0].parameters():
+                release_pages(weight)
         return [context.cpu() for context in contexts], None if pooled is None else pooled.cpu()
 
     def run_singly(self, name: str, batch: Tensor) -> Tensor:
@@ -88,23 +93,30 @@ class Stages:
         self._modules[name][0].float()
 
     def follow(self, plan: MemoryPlan) -> None:
-        if not plan.packs_weights:
-            self._dispatcher.stop_packing()
+        before, self._plan = self._plan, plan
+        limit = plan.packed_limit if plan.packs_weights else 0
+        if limit is not None and (plan.packs_weights, plan.packed_limit) != (before.packs_weights, before.packed_limit):
+            self._dispatcher.limit_packing(limit)
         for module in (self._denoiser, self._decoder, self._encoder):
             module.slices_attention = plan.slices_attention
-        if plan.tiles_vae:
-            vae = self._model.vae
-            vae.tile_latent_min_size = _TILE_LATENTS
-            vae.tile_sample_min_size = _TILE_LATENTS * self._model.spec.vae.factor
-            vae.use_tiling = True
-            # Captured, the tile loop would unroll into one huge graph.
-            for name in ("vae_decode", "vae_encode"):
-                rungs = self._dispatcher.rungs(name, self.device(name))
-                self._dispatcher.banned |= {(name, rung) for rung in rungs if rung != EAGER}
-                self._wrapped.pop(name, None)
-        self._offloads = plan.offloads
-        if plan.offloads:
+        if plan.tiles_vae != before.tiles_vae:
+            self._tile(plan.tiles_vae)
+        if plan.offloads and not before.offloads:
             self._offload()
+
+    def _tile(self, tiles: bool) -> None:
+        vae, dispatcher = self._model.vae, self._dispatcher
+        vae.tile_latent_min_size = TILE_LATENTS
+        vae.tile_sample_min_size = TILE_LATENTS * self._model.spec.vae.factor
+        vae.use_tiling = tiles
+        dispatcher.banned -= self._banned_for_tiles
+        # Captured, the tile loop would unroll into one huge graph.
+        names = ("vae_decode", "vae_encode")
+        rungs = {(name, rung) for name in names for rung in dispatcher.rungs(name, self.device(name)) if rung != EAGER}
+        self._banned_for_tiles = rungs if tiles else set()
+        dispatcher.banned |= self._banned_for_tiles
+        for name in names:
+            self._wrapped.pop(name, None)
 
     def _offload(self) -> None:
         for name, (module, device) in self._modules.items():

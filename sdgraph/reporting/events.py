@@ -24,6 +24,11 @@ class StageEntered(Event):
 
 
 @dataclass(frozen=True)
+class PhaseEntered(Event):
+    phase: str  # empty for none
+
+
+@dataclass(frozen=True)
 class StepsDone(Event):
     done: int
     total: int

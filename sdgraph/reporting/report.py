@@ -22,6 +22,7 @@ class StageRecord:
     check: str | None = None  # "passed", "cached" or "unchecked"
     error_against_eager: float | None = None
     graph: str | None = None  # "traced", "cache" or "not traced"
+    arithmetic: str | None = None  # the type in which its program multiplies
     recaptured_because: str | None = None  # what had changed, the last time that it needed another capture
     eager_because: str | None = None  # why calls are answered eagerly for now, though a higher rung is left
     facts: dict[str, object] = field(default_factory=dict)

@@ -8,6 +8,7 @@ from typing import Any
 
 from sdgraph.api.options import ModelOptions, checked_loras
 
+from .opening import load_pipeline, open_runner
 from .supervision import Supervision
 
 PathLike = str | os.PathLike[str]
@@ -23,6 +24,7 @@ def load(
     precision: str = "auto",
     strict: bool = False,
     capture: str = "blocking",
+    max_memory: float | None = None,
     vae: PathLike | None = None,
     loras: Iterable[Any] = (),
     lora_dir: PathLike | None = None,
@@ -53,18 +55,13 @@ def load(
         precision=precision,
         strict=strict,
         capture=capture,
+        max_memory=max_memory,
     ).checked()
     if supervised:
         from .remote import RemotePipeline
 
         return RemotePipeline(options, Supervision(capture_timeout, step_timeout, has_flags=False))
-    from sdgraph.runtime.dispatch.runner import GraphRunner
-
-    # The runner comes first: it sets the device's variables, and then imports torch.
-    runner = GraphRunner(options.device, options.backend, options.strict, capture=options.capture)
-    from sdgraph.pipeline.pipeline import Pipeline
-
-    return Pipeline(options, runner)
+    return load_pipeline(options, open_runner(options))
 
 
 def _name(path: PathLike | None) -> str | None:

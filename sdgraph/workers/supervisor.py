@@ -73,6 +73,7 @@ class SupervisedWorker:
         variables: dict[str, str] | None = None,
     ) -> None:
         self.device = options.device
+        self.phase = "import"  # of a start, if it is in one
         self._options, self._supervision, self._report_folder = options, supervision, report_folder
         self._variables = dict(variables or {}) | (debug_variables(options.device) if supervision.debug else {})
         self._switches: dict[str, str] = {}  # the vendor's debug switches, for the call that is being tried again
@@ -198,6 +199,8 @@ class SupervisedWorker:
         match event:
             case events.StageEntered(stage):
                 self._place = _Place(stage)
+            case events.PhaseEntered(phase):
+                self.phase = phase
             case events.StepsDone(done, total):
                 place.step = f", step {min(done + 1, total)} of {total}"
             case events.CaptureStarted(stage, shape, backend, below):

@@ -25,6 +25,7 @@ from sdgraph.reporting.report import summarise
 from sdgraph.runtime.rungs import EAGER
 
 from .messages import CANCEL, Call, Done, Failed, Message, Outcome, Report
+from .opening import load_pipeline, open_runner
 from .preflight import cheap_checks
 
 log = logging.getLogger("sdgraph")
@@ -55,14 +56,14 @@ class _Worker:
     def load(
         self, options: ModelOptions, banned: set[tuple[str, str]], plan: MemoryPlan, is_retry: bool, has_flags: bool
     ) -> Any:
-        from sdgraph.runtime.dispatch.runner import GraphRunner, dispatcher_of
+        from sdgraph.runtime.dispatch.runner import dispatcher_of
         from sdgraph.runtime.targets import platforms
 
         platforms.prepare(options.device, use_graph=options.backend != EAGER, backend=options.backend)
         for finding in cheap_checks(options.device):
             if finding.status != "ok":
                 log.warning("%s: %s %s", finding.name, finding.detail, finding.fix)
-        runner = GraphRunner(options.device, options.backend, options.strict, capture=options.capture)
+        runner = open_runner(options)
         self._dispatcher = dispatcher = dispatcher_of(runner)
         dispatcher.device.make_default()
         dispatcher.banned = banned
@@ -71,9 +72,7 @@ class _Worker:
         dispatcher.ladder.has_flags = has_flags
         dispatcher.events.add(self._pass_on)
         self._send(DeviceOpened(dispatcher.device.name))
-        from sdgraph.pipeline.pipeline import Pipeline
-
-        self._pipe = Pipeline(options, runner, plan)
+        self._pipe = load_pipeline(options, runner, plan)
         return self._pipe._info
 
     def render(self, request: Any) -> Any:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from sdgraph.runtime.core.device import Device
-from sdgraph.runtime.core.lowering import Lowered
 from sdgraph.runtime.core.program import LoweredProgram, Program
 from sdgraph.runtime.core.stage import Stage
 from sdgraph.runtime.graph.structure import Tensors
@@ -16,7 +15,7 @@ class FxBackend:
         self._device = device
 
     def build(self, stage: Stage, example: Tensors) -> Program:
-        return self._program(stage.lower(example, self._device.passes(for_compiler=False)), example)
+        return self._program(stage, example)
 
-    def _program(self, lowered: Lowered, example: Tensors) -> Program:
-        return LoweredProgram(lowered)
+    def _program(self, stage: Stage, example: Tensors) -> Program:
+        return LoweredProgram(stage.lower(example, self._device.passes(for_compiler=False)))

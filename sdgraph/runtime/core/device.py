@@ -51,6 +51,7 @@ class Device:
     rungs: tuple[str, ...] = ("fx", EAGER)  # the ladder of `--backend auto`, best first
     is_host = False
     runs_inductor = False
+    is_mixed = False  # float32 graphs may multiply in 16 bits, where there is a way
     softmax_flavor = "1"  # exact or fast, where there is a choice
     default_dtype = torch.float16
     half_dtype = torch.float16  # what `--precision autocast` means
@@ -112,6 +113,13 @@ class Device:
     def passes(self, for_compiler: bool) -> list[Pass]:
         """The rewrites that pay here. A compiler takes only ATen operators."""
         return []
+
+    def narrow_products(self, dtype: torch.dtype) -> str | None:
+        """The type that its own rung multiplies such tensors in, if that is another."""
+        return None
+
+    def get_ready(self) -> None:
+        """Begin, without waiting, what its own rung will need."""
 
     def own_kernels(self) -> AbstractContextManager[Any]:
         """For the duration, an untouched module gets the kernels that torch wouldn't choose by itself."""

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
+from sdgraph._float32 import HALF_TYPES
 from sdgraph.host.disk_cache import digest
 from sdgraph.runtime.graph.deduplicate import deduplicate
 from sdgraph.runtime.graph.hoist import VIEWS, hoist
@@ -68,11 +69,13 @@ class Lowered:
         if device.traces_on_host and not device.weights_on_host:  # constants are computed on the device too
             _move(graph, device.torch_device)
             literals = [device.upload(literal) for literal in literals]
-        plan = Plan(self.ledger.room() if source.pack else 0, store, salt=uuid.uuid4().hex)
+        room, held_bytes = (self.ledger.room(), store.nbytes) if source.pack else (0, 0)
+        plan = Plan(room, store, uuid.uuid4().hex, self.ledger.is_capped, held_bytes)
         for rewrite in () if reads_strides(graph) else (simplify, deduplicate, *passes):
             aside.stop_if_abandoned()
             plan.survey(graph)
             rewrite(graph, plan)
+        self.arithmetic = plan.arithmetic
         parts = hoist(graph, plan, self._held)
         if device.weights_on_host:
             for part in (parts.prologue, parts.main):
@@ -113,7 +116,7 @@ class Lowered:
     def run_afresh(self, inputs: Tensors) -> Tensors:
         """Run both graphs with nothing kept from before that was rounded."""
         pairs = zip(self._constant_nodes, self.constants, strict=True)
-        constants = [value if _only_moves_weights(node) else self._compute(node) for node, value in pairs]
+        constants = [value if _is_unrounded(node) else self._compute(node) for node, value in pairs]
         held = self.prologue.forward(*constants, *inputs[: self._held])
         return self.main.forward(*constants, *held, *inputs[self._held :], *self._binding.vector())
 
@@ -187,6 +190,12 @@ def _evaluate(node: fx.Node, weights: list[Tensor], literals: list[Tensor], know
     args, kwargs = fx.map_arg((node.args, node.kwargs), lambda source: _evaluate(source, weights, literals, known))
     known[node] = node.target(*args, **kwargs)  # type: ignore[operator]
     return known[node]
+
+
+def _is_unrounded(node: fx.Node) -> bool:
+    return _only_moves_weights(node) or (
+        info(node).dtype not in HALF_TYPES and all(map(_only_moves_weights, node.all_input_nodes))
+    )
 
 
 def _only_moves_weights(node: fx.Node) -> bool:

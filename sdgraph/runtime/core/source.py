@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from sdgraph.reporting.phases import Phases
 from sdgraph.runtime.weights.ledger import Ledger
 from sdgraph.runtime.weights.packed import PackedWeights
 from sdgraph.runtime.weights.watch import Change, Watch
@@ -25,11 +26,13 @@ class Source:
         name: str,
         device: Device,
         ledger: Ledger,
+        phases: Phases,
         held: int,
         pack: bool,
         probes: Probes | None,
     ) -> None:
         self.target, self.name, self.device = target, name, device
+        self.phases = phases
         self.held = held  # leading arguments that stay the same over many calls
         self.pack = pack  # False where a second copy of the weights would buy too little
         self.probes = probes  # only sdgraph's own stages have them

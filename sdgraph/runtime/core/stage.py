@@ -47,6 +47,7 @@ class Stage:
         self.weights = Weights(source)
         self.result: structure.Outline | None = None  # of the call's result, and its edits to the arguments
         self.origin = "not traced"
+        self.is_exact = False  # its products must be as fine as its tensors
         self.lowered: Lowered | None = None  # what the backend at work made of it, until that is checked
         self._trace: tracing.Trace | None = None
         self._clone: Clone | None = None
@@ -121,7 +122,8 @@ class Stage:
     def trace(self, example: Tensors) -> tracing.Trace:
         """Return the stage's graph, from the disk cache if it is there."""
         if self._trace is None:
-            self._trace = self._load_trace() or self._make_trace(example)
+            with self.source.phases.doing("trace"):
+                self._trace = self._load_trace() or self._make_trace(example)
             self.binding.add(self._trace.numbers)
         self.result = self._trace.result
         return self._trace

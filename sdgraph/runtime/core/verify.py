@@ -12,6 +12,12 @@ class MismatchError(RuntimeError):
     pass
 
 
+class TooCoarseError(MismatchError):
+    def __init__(self, arithmetic: str, mismatch: MismatchError) -> None:
+        super().__init__(f"with {arithmetic} products, {mismatch}")
+        self.arithmetic = arithmetic
+
+
 class MissedWriteError(RuntimeError):
     pass
 

@@ -12,6 +12,7 @@ from sdgraph.runtime.core.call import Call
 from sdgraph.runtime.core.device import graph_mode
 from sdgraph.runtime.core.program import Backend
 from sdgraph.runtime.core.stage import NotCachedError, Stage
+from sdgraph.runtime.core.verify import MismatchError, TooCoarseError
 from sdgraph.runtime.graph.edits import SideEffectError
 from sdgraph.runtime.graph.structure import Tensors
 from sdgraph.runtime.graph.tracing import TraceError
@@ -35,7 +36,8 @@ class Attempt:
         if self.stage.identity is None:
             if not self._may_trace:
                 raise NotCachedError
-            self.eager.expected()
+            with self.stage.source.phases.doing("check"):
+                self.eager.expected()
             self._refuse_noise()
 
     def lends_trace(self, other: Capture) -> bool:
@@ -46,7 +48,7 @@ class Attempt:
         """Build a program on other values and check it. Return it, and its answer to the call."""
         stage, inputs, started = self.stage, self.eager.inputs, time.perf_counter()
         verdict = Verdict(stage, backend.name, self._check, trusts_cache)
-        with contextlib.ExitStack() as on_failure:
+        with stage.source.phases.doing("check"), contextlib.ExitStack() as on_failure:
             on_failure.callback(setattr, stage, "lowered", None)
             stage.device.synchronize()
             if not verdict.is_known:
@@ -54,18 +56,26 @@ class Attempt:
                     raise NotCachedError
                 self._check.expected()  # before the build, so that the two don't need their memory at once
                 self._refuse_noise()
-            with graph_mode():
+            with stage.source.phases.doing("pack"), graph_mode():
                 capture = Capture(stage, backend.build(stage, stage.perturbed(inputs)))
             on_failure.callback(capture.close)
             stage.device.synchronize()
             built = time.perf_counter()
-            outputs = capture.run_and_wait(inputs)
+            with stage.source.phases.doing(""):  # this run is the call's own
+                outputs = capture.run_and_wait(inputs)
             capture.account.seconds_a_run = time.perf_counter() - built
             assert stage.result is not None
             capture.result = stage.result
             if stage.lowered is None:
                 stage.assume_no_trace()
-            verdict.reach(capture, inputs, outputs)
+            narrow = stage.lowered and stage.lowered.arithmetic
+            capture.arithmetic = narrow.name if narrow else self._check.types
+            try:
+                verdict.reach(capture, inputs, outputs)
+            except MismatchError as error:
+                if narrow:
+                    raise TooCoarseError(narrow.name, error) from error
+                raise
             on_failure.pop_all()
         stage.release()
         capture.account.seconds = time.perf_counter() - started

@@ -30,6 +30,7 @@ class Capture:
         self.stage, self.account = stage, Account()
         self.edition = stage.weights.edition()  # that of the weights' values which the program has read
         self.result: structure.Outline = ()
+        self.arithmetic = ""
         self.check = "unchecked"
         self.error: float | None = None
         self.last_checked: tuple[Tensors, Tensors] | None = None  # inputs and answer, if it may miss writes

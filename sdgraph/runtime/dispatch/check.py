@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from sdgraph._float32 import HALF_TYPES, InFloat32, widen
+from sdgraph._float32 import HALF_TYPES, InFloat32, is_only_stored, widen
 from sdgraph.diagnosis.matcher import needs_new_process
 from sdgraph.runtime.core import verify
 from sdgraph.runtime.core.device import EXACT_TOLERANCE, graph_mode
@@ -29,6 +29,7 @@ _SURELY_ROUNDING = 0.5
 _UNMEASURED_LIMIT = 16  # where eager's own rounding can't be measured
 _FEWEST_VALUES = 64  # with fewer, eager may be close to float32 by luck
 _MOST_VARIED_INPUTS = 4
+_TYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 
 class Check:
@@ -39,11 +40,26 @@ class Check:
         self._probing = probing
 
     @functools.cached_property
+    def _coarsest(self) -> torch.dtype:
+        """Of the floating types that take part."""
+        weights = [weight for weight in self._stage.weights.tensors() if not is_only_stored(weight)]
+        dtypes = {tensor.dtype for tensor in (*self._call.inputs, *weights)} | {self._stage.autocast}
+        return next((dtype for dtype in _TYPES if dtype in dtypes), torch.float32)
+
+    @property
+    def types(self) -> str:
+        return str(self._coarsest).removeprefix("torch.")
+
+    @property
     def _epsilon(self) -> float:
         """That of the coarsest half type that takes part, or 0."""
-        dtypes = {tensor.dtype for tensor in (*self._call.inputs, *self._stage.weights.tensors())}
-        dtypes.add(self._stage.autocast or torch.float32)
-        return max((torch.finfo(dtype).eps for dtype in HALF_TYPES if dtype in dtypes), default=0.0)
+        return torch.finfo(self._coarsest).eps if self._coarsest in HALF_TYPES else 0.0
+
+    @property
+    def _narrowing(self) -> float:
+        """How far the program's own arithmetic may take it from float32."""
+        lowered = self._stage.lowered
+        return lowered.arithmetic.tolerance if lowered and lowered.arithmetic else 0.0
 
     @functools.cached_property
     def _probes(self) -> list[Tensors]:
@@ -71,7 +87,8 @@ class Check:
         if outline != self._eager.outline:
             raise MismatchError("the output differs from eager in its structure or its plain values")
         error = self.compare(outputs)
-        if self._epsilon or error > EXACT_TOLERANCE:
+        # sdgraph's own graph, run from Python, can't freeze what it is given.
+        if self._epsilon or error > max(EXACT_TOLERANCE, self._narrowing):
             self._require_reactions(program, outputs)
         if self._epsilon and error and self._stage.lowered:  # any mistake would have moved some bit
             self._compare_graph(self._stage.lowered)
@@ -88,8 +105,8 @@ class Check:
         for position, error in enumerate(errors):
             if self._epsilon:
                 self._require_rounding(position, error, outputs[position], expected[position])
-            elif not error <= self._device.float32_tolerance:
-                raise _mismatch(position, error, f"limit {self._device.float32_tolerance:g}")
+            elif not error <= (limit := max(self._device.float32_tolerance, self._narrowing)):
+                raise _mismatch(position, error, f"limit {limit:g}")
         return max(errors, default=0.0)
 
     def _require_rounding(self, position: int, error: float, got: Tensor, wanted: Tensor) -> None:
@@ -101,7 +118,7 @@ class Check:
         exact = self._exact and self._exact[position]
         if isinstance(exact, Tensor) and exact.is_floating_point() and verify.are_finite([wanted]):
             ours, eagers = verify.errors([got, wanted], [exact, exact])
-            if not ours <= self._device.rounding_allowance * eagers:
+            if not ours <= max(self._device.rounding_allowance * eagers, self._narrowing):
                 raise _mismatch(position, error, f"and {ours:.2g} from float32, where eager is {eagers:.2g} from it")
         elif not error <= limit:
             raise _mismatch(position, error, f"limit {limit:.2g}")
@@ -119,7 +136,7 @@ class Check:
         for position, error in enumerate(verify.errors(outputs, self._exact)):
             # A card's float32 may be TF32, which rounds as float16 does.
             as_float16 = roundings[position] * torch.finfo(torch.float16).eps / self._epsilon
-            limit = min(self._device.float32_tolerance, max(EXACT_TOLERANCE, 2 * as_float16))
+            limit = max(min(self._device.float32_tolerance, max(EXACT_TOLERANCE, 2 * as_float16)), self._narrowing)
             if not error <= limit:
                 raise _mismatch(position, error, f"limit {limit:.2g}, with its graph run in float32")
 

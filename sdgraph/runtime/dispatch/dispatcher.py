@@ -9,6 +9,7 @@ from typing import Any
 from sdgraph.diagnosis.matcher import diagnose_error
 from sdgraph.host.disk_cache import DiskCache
 from sdgraph.reporting.events import Events
+from sdgraph.reporting.phases import Phases
 from sdgraph.reporting.report import fallback_entry, summarise
 from sdgraph.runtime.core.device import Device
 from sdgraph.runtime.core.source import Probes, Source
@@ -24,15 +25,17 @@ from .stage_runner import StageRunner
 
 
 class Dispatcher:
-    def __init__(self, device: str, backend: str, strict: bool, max_graphs: int, capture: str) -> None:
+    def __init__(self, device: str, backend: str, strict: bool, max_graphs: int, capture: str, is_mixed: bool) -> None:
+        self.is_mixed = is_mixed
         self.policy = Policy(capture)
         self.events = Events()
+        self.phases = Phases(self.events)
         self.programs = ProgramCache(max_graphs)
         self.ladder = Ladder(strict, self.events, make_room=self.programs.close_all)
         self.banned: set[tuple[str, str]] = set()  # stages, and backends that they may not use
         self._backend, self._disk = backend, DiskCache()
         self._ledgers: dict[str, Ledger] = {}
-        self._packs = True
+        self._packed_limit: int | None = None
         self._sources: weakref.WeakSet[Source] = weakref.WeakSet()
         self.device = self.open(device)
         ladder_of(self.device, self._backend)
@@ -40,6 +43,11 @@ class Dispatcher:
 
     def open(self, name: str) -> Device:
         """Open a device and try a tiny computation on it; move to the CPU if it can't compute at all."""
+        device = self._open(name)
+        device.is_mixed = self.is_mixed
+        return device
+
+    def _open(self, name: str) -> Device:
         platforms.prepare(name, use_graph=self._backend != EAGER, backend=self._backend)
         device = open_device(name)
         try:
@@ -66,8 +74,8 @@ class Dispatcher:
     ) -> StageRunner:
         """See Source for the options."""
         place = device or self.device
-        ledger = self._ledgers.setdefault(place.name, Ledger(place.memory, lambda: self._packs))
-        source = Source(target, name, place, ledger, held, pack, probes)
+        ledger = self._ledgers.setdefault(place.name, Ledger(place.memory, lambda: self._packed_limit))
+        source = Source(target, name, place, ledger, self.phases, held, pack, probes)
         self._sources.add(source)
         return StageRunner(source, lambda: self.rungs(name, place), self.programs, self.ladder, self._disk, self.policy)
 
@@ -81,11 +89,12 @@ class Dispatcher:
             for source in list(self._sources):
                 source.forget_values()
 
-    def stop_packing(self) -> None:
-        """Drop every program and packed weight, and pack no more, on any device."""
+    def limit_packing(self, nbytes: int) -> None:
+        """Pack no more than this on any device. If more is packed, or nothing may be, every program is dropped."""
         with self.device.lock:
-            self._packs = False
-            self.programs.close_all()
+            self._packed_limit = nbytes
+            if not nbytes or any(ledger.spent > nbytes for ledger in self._ledgers.values()):
+                self.programs.close_all()
 
     def report(self) -> dict[str, Any]:
         return {
@@ -93,5 +102,6 @@ class Dispatcher:
             "device": self.device.name,
             "stages": [record.as_json() for record in list(self.programs.records)],
             "fallbacks": [dict(entry) for entry in self.ladder.fallbacks],
+            "start_seconds": dict(self.phases.seconds),
             "packed_bytes": sum(ledger.spent for ledger in list(self._ledgers.values())),
         }

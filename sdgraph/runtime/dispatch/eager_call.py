@@ -76,7 +76,8 @@ class WatchedCall(EagerCall):
         call, device = self._call, self._stage.device
         scan, editor = call.source.watch.scan, Editor((call.args, call.kwargs))
         hidden, random_state = [read() for _, read in scan.hidden], device.random_state()
-        before = [(tensor.clone(), _marks(tensor)) for tensor in call.inputs]
+        place = "cpu" if device.weights_on_host else None  # a copy on a lazy device would be compiled
+        before = [(tensor.to(place, copy=True), _marks(tensor)) for tensor in call.inputs]
         result = call.run(device.weights_on_host)
         try:
             device.synchronize()

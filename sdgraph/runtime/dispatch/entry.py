@@ -25,6 +25,7 @@ class Entry:
     job: Job | None = None
     job_edition: int = 0  # that of the weights' values when the job began
     eager_works: bool = False
+    is_exact: bool = False  # 16-bit products have failed its check
     trusts_cache: bool = True  # if not, its next program is checked whatever the disk cache says
     eager_seconds: float = 0.0  # since its last capture
 
@@ -52,6 +53,7 @@ class Entry:
     def count(self, capture: Capture) -> None:
         record = self.record
         record.captures += 1
+        record.arithmetic = capture.arithmetic
         record.check, record.error_against_eager = capture.check, capture.error
         record.graph, record.facts = capture.stage.origin, dict(getattr(capture.program, "facts", {}))
 

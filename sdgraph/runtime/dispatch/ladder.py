@@ -15,7 +15,7 @@ from sdgraph.reporting.events import CaptureEnded, CaptureStarted, Events, FellB
 from sdgraph.reporting.report import describe_fallback, fallback_entry, summarise
 from sdgraph.runtime.core.device import Device
 from sdgraph.runtime.core.program import Backend
-from sdgraph.runtime.core.verify import MismatchError
+from sdgraph.runtime.core.verify import MismatchError, TooCoarseError
 from sdgraph.runtime.graph.tracing import TraceError
 from sdgraph.runtime.rungs import EAGER, HOST
 from sdgraph.runtime.targets.selection import make_backend
@@ -86,6 +86,11 @@ class Ladder:
         record, (failed, *rungs) = entry.record, rungs
         if isinstance(error, (CaptureError, DeviceLostError, RestartNeeded)):
             raise error
+        if isinstance(error, TooCoarseError):
+            move = (record.stage, record.shape, f"{failed} in {error.arithmetic}", failed)
+            self.note(fallback_entry(*move, summarise(error), cause_of("result_mismatch")), error)
+            entry.is_exact = True
+            return
         # On Gaudi, eager goes through the same compiler and proves nothing.
         if (rungs[-1] == EAGER or device.weights_on_host) and (own := _the_modules_own_error(error, device, eager)):
             raise own from own.__cause__

@@ -148,6 +148,7 @@ class StageRunner:
 
     def _build(self, entry: Entry, call: Call, attempt: Attempt) -> Any:
         backend, record = self._ladder.backend(entry.rungs[0], self.source.device), entry.record
+        attempt.stage.is_exact = entry.is_exact
         changed = changed_number(entry, call) or entry.changed
         if self._policy.capture == "background" and attempt.detach():
             self._say_what_changed(entry, changed)

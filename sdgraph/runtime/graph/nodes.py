@@ -44,9 +44,13 @@ def only_user(node: fx.Node) -> fx.Node | None:
     return next(iter(node.users)) if len(node.users) == 1 else None
 
 
+def has_type(dtype: torch.dtype, *nodes: Any) -> bool:
+    """Whether each node that is given holds a non-empty tensor of this type."""
+    return all(node is None or (info(node).dtype == dtype and info(node).nbytes > 0) for node in nodes)
+
+
 def is_float32(*nodes: Any) -> bool:
-    """Whether each node that is given holds a non-empty float32 tensor."""
-    return all(node is None or (info(node).dtype == torch.float32 and info(node).nbytes > 0) for node in nodes)
+    return has_type(torch.float32, *nodes)
 
 
 def insert(before: fx.Node, target: Callable[..., Any], *args: Any, like: Info, **kwargs: Any) -> fx.Node:

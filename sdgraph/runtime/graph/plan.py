@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Callable, Container
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
@@ -14,9 +14,21 @@ from .nodes import aten, info
 _ALWAYS_KEPT_BYTES = 1 << 16
 
 
+class Arithmetic(NamedTuple):
+    """Products that are coarser than float32, and how far they may take a result from it (relative L2)."""
+
+    name: str
+    tolerance: float
+
+
 class Plan:
-    def __init__(self, room: int, existing: Container[str] = (), salt: str = "") -> None:
+    def __init__(
+        self, room: int, existing: Container[str] = (), salt: str = "", is_frugal: bool = False, held: int = 0
+    ) -> None:
         self._room, self._existing = room, existing
+        self._held = held  # the bytes of what exists
+        self.is_frugal = is_frugal  # a weight that isn't kept packed should not stay in memory either
+        self.arithmetic: Arithmetic | None = None  # a pass that brings one in says so
         self._salt = salt  # literals are numbered per trace, so their keys must not meet another trace's
         self._keys: dict[fx.Node, str | None] = {}
         self._granted: set[str] = set()
@@ -29,6 +41,9 @@ class Plan:
 
     def is_constant(self, *nodes: Any) -> bool:
         return all(node is None or self.key(node) is not None for node in nodes)
+
+    def has_room_for(self, nbytes: int) -> bool:
+        return nbytes <= max(self._room + self._held, _ALWAYS_KEPT_BYTES)
 
     def keep(self, node: fx.Node) -> bool:
         """Reserve memory to compute a constant once rather than on every call."""

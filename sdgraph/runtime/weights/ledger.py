@@ -15,9 +15,9 @@ _IDLE_SHARE_OF_FREE_MEMORY = 0.1
 class Ledger:
     """One per runner and device."""
 
-    def __init__(self, memory: Callable[[], tuple[int, int]], is_open: Callable[[], bool]) -> None:
-        """`memory` gives the free and the total bytes. Once `is_open` says no, nothing more is granted."""
-        self._memory, self._is_open = memory, is_open
+    def __init__(self, memory: Callable[[], tuple[int, int]], cap: Callable[[], int | None]) -> None:
+        """`memory` gives the free and the total bytes. `cap` gives the most that the memory plan allows, if it says."""
+        self._memory, self._cap = memory, cap
         self._sizes: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
         setting = os.environ.get("SDGRAPH_PACKED_MB", "")
         self._limit = int(setting) << 20 if setting.isdigit() else None
@@ -26,14 +26,20 @@ class Ledger:
     def spent(self) -> int:
         return sum(self._sizes.values())
 
+    @property
+    def is_capped(self) -> bool:
+        return self._cap() is not None
+
     def charge(self, holder: object, nbytes: int) -> None:
         """For as long as the holder lives."""
         self._sizes[holder] = nbytes
 
     def room(self) -> int:
         """Bytes left for packed weights."""
-        if not self._is_open():
-            return 0
+        cap = self._cap()
+        return self._uncapped_room() if cap is None else max(0, min(cap - self.spent, self._uncapped_room()))
+
+    def _uncapped_room(self) -> int:
         if self._limit is not None:
             return self._limit - self.spent
         free, total = self._memory()
@@ -42,4 +48,4 @@ class Ledger:
 
     def may_keep_idle(self, nbytes: int) -> bool:
         """Whether this much working memory may be kept between calls."""
-        return self._is_open() and nbytes <= self._memory()[0] * _IDLE_SHARE_OF_FREE_MEMORY
+        return not self.is_capped and nbytes <= self._memory()[0] * _IDLE_SHARE_OF_FREE_MEMORY

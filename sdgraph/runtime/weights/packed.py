@@ -15,8 +15,9 @@ Refresh = Callable[[Tensor, Tensor], Tensor]  # from the old tensor and a fresh 
 class Packed:
     """Lives as long as a program uses it."""
 
-    def __init__(self, refresh: Refresh, value: Tensor, edition: int) -> None:
+    def __init__(self, refresh: Refresh, value: Tensor, edition: int, nbytes: int) -> None:
         self._refresh, self._value, self._edition = refresh, value, edition
+        self.nbytes = nbytes
 
     def value(self, compute: Callable[[], Tensor], edition: int) -> Tensor:
         if self._edition < edition:
@@ -37,6 +38,10 @@ class PackedWeights:
         store.edition = self.edition
         return store
 
+    @property
+    def nbytes(self) -> int:
+        return sum(packed.nbytes for packed in list(self._by_key.values()))
+
     def __contains__(self, key: object) -> bool:
         return key in self._by_key
 
@@ -44,6 +49,6 @@ class PackedWeights:
         """`edition` is that of the weights that `compute` reads."""
         packed = self._by_key.get(key)
         if packed is None:
-            packed = self._by_key[key] = Packed(self._refresh, compute(), edition)
+            packed = self._by_key[key] = Packed(self._refresh, compute(), edition, nbytes)
             self.ledger.charge(packed, nbytes)
         return packed

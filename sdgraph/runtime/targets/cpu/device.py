@@ -1,19 +1,16 @@
 from __future__ import annotations
 
+import threading
+
 import torch
 
 from sdgraph.runtime.core.device import Device
 from sdgraph.runtime.graph.channels_last import channels_last
 from sdgraph.runtime.graph.plan import Pass
 
-from .kernels import calibration, library, operators
+from . import recipes
+from .kernels import library
 from .kernels.processor import processor_name
-from .passes import onednn
-from .passes.native_attention import native_attention
-from .passes.native_conv import patch_conv, winograd
-from .passes.native_fusion import native_fusion
-from .passes.native_linear import native_linear
-from .passes.native_norm import native_norm
 
 
 class Cpu(Device):
@@ -31,18 +28,13 @@ class Cpu(Device):
         return f"cpu {processor_name()}"
 
     def passes(self, for_compiler: bool) -> list[Pass]:
-        if for_compiler:
-            return [channels_last]
-        return _native_passes() or ([onednn.onednn, channels_last] if onednn.available() else [channels_last])
+        return [channels_last] if for_compiler else recipes.exact_passes()
 
+    def narrow_products(self, dtype: torch.dtype) -> str | None:
+        products = recipes.fastest_products()
+        if dtype == torch.float32:
+            return products if self.is_mixed else None
+        return products if products == recipes.INT16.name else None
 
-def _native_passes() -> list[Pass]:
-    kernels = library.load()
-    if kernels is None:
-        return []
-    operators.use(kernels)
-    speed = calibration.relative_speed(kernels)
-    if speed < calibration.PAYS_WITH_WINOGRAD:
-        return []
-    products: list[Pass] = [native_linear, patch_conv, native_attention] if speed >= calibration.PAYS_AS_IS else []
-    return [winograd, *products, native_norm, native_fusion, channels_last]
+    def get_ready(self) -> None:
+        threading.Thread(target=library.load, name="sdgraph kernels").start()

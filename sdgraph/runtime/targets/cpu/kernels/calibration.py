@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from sdgraph.host.disk_cache import DiskCache
+from sdgraph.host.disk_cache import DiskCache, digest
 
 from . import operators
+from .processor import has_matrix_unit, processor_features, processor_name
 
 PAYS_AS_IS = 0.8  # fusion makes up the rest
 PAYS_WITH_WINOGRAD = 0.4
+_BFLOAT16_WINS_AT, _BFLOAT16_WINS_ALONE_AT = 2.5, 1.5
 _ROUNDS = 30
 
 _measured: dict[str, float] = {}
@@ -32,15 +35,42 @@ def relative_speed(library: Any) -> float:
     return _measured[library.key]
 
 
+def bfloat16_wins(library: Any) -> bool:
+    """Whether oneDNN's bfloat16 beats the C kernels, if there are any, by more than Winograd makes up."""
+    has_pairs = bool(library and library.multiplies_pairs())
+    if has_pairs and not has_matrix_unit():
+        return False  # the same multipliers, without Winograd
+    if not (torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()):
+        return False
+    key = digest("bfloat16", processor_name(), processor_features(), library and library.key)
+    if key not in _measured:
+        cache = DiskCache()
+        if (speed := cache.read_json("speed", key, float)) is None:
+            speed = _measure_bfloat16(library, has_pairs)
+            cache.write_json("speed", key, speed, f"bfloat16 runs at {speed:.2f} times the speed of the alternative")
+        _measured[key] = speed
+    return _measured[key] >= (_BFLOAT16_WINS_AT if library else _BFLOAT16_WINS_ALONE_AT)
+
+
+def _measure_bfloat16(library: Any, has_pairs: bool) -> float:
+    x, weight = torch.ones(528, 640, dtype=torch.float32), torch.ones(1280, 640, dtype=torch.float32)
+    other: Callable[[], object] = functools.partial(torch.nn.functional.linear, x, weight)
+    if library:
+        other = functools.partial(operators.linear, x, operators.pack_linear(weight, has_pairs), None, len(weight))
+    return _speed_over(functools.partial(torch.nn.functional.linear, x.bfloat16(), weight.bfloat16()), other)
+
+
 def _measure() -> float:
     x, weight = torch.ones(264, 320, dtype=torch.float32), torch.ones(640, 320, dtype=torch.float32)
     packed = operators.pack_linear(weight)
-    ours, theirs = [], []
+    ours = functools.partial(operators.linear, x, packed, None, len(weight))
+    return _speed_over(ours, functools.partial(torch.nn.functional.linear, x, weight))
+
+
+def _speed_over(one: Callable[[], object], other: Callable[[], object]) -> float:
     with torch.autocast("cpu", enabled=False):
-        for _ in range(_ROUNDS):
-            ours.append(_seconds(lambda: operators.linear(x, packed, None, len(weight))))
-            theirs.append(_seconds(lambda: torch.nn.functional.linear(x, weight)))
-    return min(theirs) / min(ours)
+        ones, others = zip(*((_seconds(one), _seconds(other)) for _ in range(_ROUNDS)), strict=True)
+    return min(others) / min(ones)
 
 
 def _seconds(function: Callable[[], object]) -> float:

@@ -1,12 +1,24 @@
 #include "gemm.h"
 
+#ifndef NARROW
 idx panel_width(void) { return PANEL; }
+#elif defined(MULTIPLY_ADD) || defined(MULTIPLY)
+idx multiplies_pairs(void) { return 1; }
+#else
+idx multiplies_pairs(void) { return 0; }
+#endif
 
-void multiply_block(idx rows, idx panels, idx depth, idx depth_limit, const float *a, idx a_row, const float *b,
-                    float *c, idx c_row) {
-    idx piece = even_piece(depth, depth_limit, 4);
+idx NAMED(words)(idx values) { return WORDS(values); }
+
+void NAMED(multiply_block)(idx rows, idx panels, idx values, idx depth_limit, const float *a, idx a_row,
+                           const float *b, float *c, idx c_row) {
+#ifdef NARROW
+    idx depth = WORDS(values), piece = runs_of(values).terms + 1;
+#else
+    idx depth = values, piece = even_piece(depth, depth_limit, 4);
+#endif
     for (idx k = 0; k < depth; k += piece) {
-        idx terms = least(piece, depth - k);
+        idx terms = least(piece, depth - k) - SCALE_WORDS;
         for (idx p = 0; p < panels; p++) {
             const float *panel = b + (p * depth + k) * PANEL;
             /* Weights come from main memory, so the first four tiles fetch the panel that is needed next. */

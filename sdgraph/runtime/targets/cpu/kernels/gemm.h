@@ -5,6 +5,17 @@
 #pragma once
 #include "simd.h"
 
+#ifdef NARROW
+#include "narrow.h"
+#define SCALE_WORDS 1 /* after the terms of each operand */
+#define WORDS(values) runs_of(values).words
+#define TERMS(values) divide_up(values, 2)
+#else
+#define SCALE_WORDS 0
+#define WORDS(values) (values)
+#define TERMS(values) (values)
+#endif
+
 #define TILE_ROWS 6
 #define PANEL (2 * LANES)
 
@@ -21,9 +32,15 @@ INLINE void add_term(const int rows, const float *a, idx a_row, const float *b, 
     KEEP_IN_REGISTER(b_right);
 #pragma GCC unroll 6
     for (int r = 0; r < rows; r++) {
+#ifdef NARROW
+        vec x = (vec)(((const int32_t *)a)[r * a_row] + (ivec){0});
+        left[r] = add_pairs(left[r], x, b_left);
+        right[r] = add_pairs(right[r], x, b_right);
+#else
         vec x = splat(a[r * a_row]);
         left[r] += x * b_left;
         right[r] += x * b_right;
+#endif
     }
 }
 
@@ -38,6 +55,10 @@ INLINE void tile_of(const int rows, idx depth, const float *a, idx a_row, idx a_
     for (; depth > 0; depth--, a += a_step, b += PANEL) add_term(rows, a, a_row, b, left, right);
 #pragma GCC unroll 6
     for (int r = 0; r < rows; r++, c += c_row) {
+#ifdef NARROW
+        left[r] = __builtin_convertvector((ivec)left[r], vec) * load(b) * a[r * a_row];
+        right[r] = __builtin_convertvector((ivec)right[r], vec) * load(b + LANES) * a[r * a_row];
+#endif
         store(c, accumulate ? left[r] + load(c) : left[r]);
         store(c + LANES, accumulate ? right[r] + load(c + LANES) : right[r]);
     }
@@ -56,9 +77,17 @@ INLINE void multiply_tile(idx rows, idx depth, const float *a, idx a_row, idx a_
     WITH_ROWS(1);
 }
 
-/* c = a b for a block that fits the second-level cache. Sums run `depth_limit` terms at a time. */
-void multiply_block(idx rows, idx panels, idx depth, idx depth_limit, const float *a, idx a_row, const float *b,
-                    float *c, idx c_row);
+/* c = a b for a block that fits the second-level cache. Float sums run `depth_limit` terms at a time. */
+void NAMED(multiply_block)(idx rows, idx panels, idx values, idx depth_limit, const float *a, idx a_row,
+                           const float *b, float *c, idx c_row);
+
+#ifdef NARROW
+/* A run of `count` rows of a float panel. */
+INLINE void narrow_panel(const float *from, idx count, idx terms, float *to) {
+    for (idx half = 0; half < PANEL; half += LANES)
+        narrow_columns(from + half, count, terms, PANEL, COLUMN_LENGTH, to + half);
+}
+#endif
 
 /* Working memory for one kernel at a time; NULL, and nothing to release, if there is none. */
 float *scratch_acquire(idx floats);

@@ -9,6 +9,8 @@ import platform
 import shlex
 import shutil
 import subprocess
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -19,17 +21,23 @@ from .processor import processor_features, processor_name
 log = logging.getLogger("sdgraph")
 
 _TYPES = {"p": ctypes.c_void_p, "i": ctypes.c_int64, "d": ctypes.c_double}
-_SIGNATURES = {
-    "panel_width": "",
-    "prefer_huge_pages": "pi",
+_PRODUCTS = {
+    "words": "i",
     "pack_linear": "ppiii",
     "linear": "pppppiiiii",
-    "patches": "pppiiiiiiiiii",
     "pack_winograd2": "ppiii",
     "pack_winograd4": "ppiii",
     "winograd2": "pppppppiiiiiiii",
     "winograd4": "pppppppiiiiiiii",
     "attention": "pppppiiiiidi",
+}
+_SIGNATURES = {
+    **_PRODUCTS,
+    **{f"narrow_{name}": signature for name, signature in _PRODUCTS.items()},
+    "panel_width": "",
+    "multiplies_pairs": "",
+    "prefer_huge_pages": "pi",
+    "patches": "pppiiiiiiiiii",
     "group_affine": "ppppiiiidi",
     "layer_norm": "ppppiidi",
 }
@@ -40,11 +48,12 @@ _FLAGS = [
     "-fno-math-errno",
     "-fno-strict-aliasing",
     "-fPIC",
-    "-shared",
     "-pthread",
 ]
+_COMPILED_TWICE = ("attention", "gemm", "linear", "winograd2", "winograd4")
 _COMPILE_SECONDS = 300
 
+_loading = threading.Lock()
 _loaded: dict[tuple[str, ...], Any] = {}
 
 
@@ -53,15 +62,20 @@ def load(*extra_flags: str) -> Any:
     if os.environ.get("SDGRAPH_NATIVE") == "0":
         return None
     key = (os.environ.get("CC", ""), *extra_flags)
-    if key not in _loaded:
-        try:
-            _loaded[key] = _load(list(extra_flags))
-        except (OSError, ValueError, subprocess.SubprocessError) as error:
-            lines = str(getattr(error, "stderr", None) or error).splitlines()
-            detail = next((line for line in lines if "error" in line), " ".join(lines[:1]))
-            log.info("the fast CPU kernels are off: they need gcc, or clang with OpenMP; CC names it (%s)", detail)
-            _loaded[key] = None
+    with _loading:
+        if key not in _loaded:
+            _loaded[key] = _load_or_explain(list(extra_flags))
     return _loaded[key]
+
+
+def _load_or_explain(extra_flags: list[str]) -> Any:
+    try:
+        return _load(extra_flags)
+    except (OSError, ValueError, subprocess.SubprocessError) as error:
+        lines = str(getattr(error, "stderr", None) or error).splitlines()
+        detail = next((line for line in lines if "error" in line), " ".join(lines[:1]))
+        log.info("the fast CPU kernels are off: they need gcc, or clang with OpenMP; CC names it (%s)", detail)
+        return None
 
 
 def _load(extra_flags: list[str]) -> Any:
@@ -74,9 +88,7 @@ def _load(extra_flags: list[str]) -> Any:
         path, binary = Path(folder, "kernels.so"), cache.read("kernels", key)
         if binary is None:
             compiler = named or [next(filter(shutil.which, ("cc", "gcc", "clang")), "cc")]
-            sources = sorted(map(str, Path(__file__).parent.glob("*.c")))
-            command = [*compiler, *flags, *sources, "-o", str(path), "-lm"]
-            subprocess.run(command, check=True, capture_output=True, text=True, timeout=_COMPILE_SECONDS)
+            _build([*compiler, *flags], path)
             cache.write("kernels", key, path.read_bytes(), f"C kernels for {processor_name()}")
         else:
             path.write_bytes(binary)  # the checked bytes, not a file that could change meanwhile
@@ -86,3 +98,16 @@ def _load(extra_flags: list[str]) -> Any:
         function.argtypes, function.restype = [_TYPES[letter] for letter in signature], ctypes.c_int64
     library.key, library.panel = key, library.panel_width()
     return library
+
+
+def _build(compiler: list[str], path: Path) -> None:
+    def run(arguments: list[str]) -> None:
+        subprocess.run([*compiler, *arguments], check=True, capture_output=True, text=True, timeout=_COMPILE_SECONDS)
+
+    sources = sorted(Path(__file__).parent.glob("*.c"))
+    parts = [[str(source)] for source in sources]
+    parts += [[str(source), "-DNARROW"] for source in sources if source.stem in _COMPILED_TWICE]
+    objects = [str(path.with_name(f"{number}.o")) for number in range(len(parts))]
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        list(pool.map(run, [["-c", *part, "-o", name] for part, name in zip(parts, objects, strict=True)]))
+    run(["-shared", *objects, "-o", str(path), "-lm"])

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from sdgraph.runtime.core.pages import release_pages
+
 from . import recycling
 
 NO_MEMORY = "out of memory: a CPU kernel can't allocate its working space"
@@ -69,24 +71,31 @@ def _at(tensor: Tensor | None) -> int | None:
     return None if tensor is None else tensor.data_ptr()
 
 
-def packed_shape(outputs: int, depth: int) -> tuple[int, int, int]:
-    return -(-outputs // panel()), depth, panel()
+def _kernel(name: str, narrow: bool) -> Any:
+    return getattr(in_use(), f"narrow_{name}" if narrow else name)
 
 
-def pack_linear(weight: Tensor) -> Tensor:
+def packed_shape(outputs: int, depth: int, narrow: bool = False) -> tuple[int, int, int]:
+    return -(-outputs // panel()), _kernels.narrow_words(depth) if narrow else depth, panel()
+
+
+def _pack(name: str, weight: Tensor, dense: Tensor, points: tuple[int, ...], narrow: bool) -> Tensor:
+    """A narrow weight is int32, which tells the kernels what it holds."""
+    outputs, depth = dense.shape[:2]
+    packed = _empty(*points, *packed_shape(outputs, depth, narrow))
+    _run(_kernel(name, narrow)(_at(dense), _at(packed), outputs, depth, _threads()))
+    release_pages(weight)
+    return packed.view(torch.int32) if narrow else packed
+
+
+def pack_linear(weight: Tensor, narrow: bool = False) -> Tensor:
     """Takes a linear weight, or a convolution's for `patch_conv`."""
-    matrix = weight.movedim(1, -1).contiguous().flatten(1)
-    packed = _empty(*packed_shape(*matrix.shape))
-    in_use().pack_linear(_at(matrix), _at(packed), *matrix.shape, _threads())
-    return packed
+    return _pack("pack_linear", weight, weight.movedim(1, -1).contiguous().float().flatten(1), (), narrow)
 
 
-def pack_winograd(weight: Tensor, side: int) -> Tensor:
+def pack_winograd(weight: Tensor, side: int, narrow: bool = False) -> Tensor:
     """`side` is that of an output tile: 2 or 4."""
-    weight, (outputs, channels) = weight.contiguous(), weight.shape[:2]
-    packed = _empty((side + 2) ** 2, *packed_shape(outputs, channels))
-    getattr(in_use(), f"pack_winograd{side}")(_at(weight), _at(packed), outputs, channels, _threads())
-    return packed
+    return _pack(f"pack_winograd{side}", weight, weight.float().contiguous(), ((side + 2) ** 2,), narrow)
 
 
 def linear(
@@ -96,7 +105,8 @@ def linear(
     *leading, depth = x.shape
     out = _empty(*leading, outputs)
     addresses = _at(x), _at(packed), _at(bias), _at(residual), _at(out)
-    _run(in_use().linear(*addresses, math.prod(leading), outputs, depth, gated, _threads()))
+    kernel = _kernel("linear", packed.dtype == torch.int32)
+    _run(kernel(*addresses, math.prod(leading), outputs, depth, gated, _threads()))
     return out
 
 
@@ -146,7 +156,8 @@ def winograd_conv(
     x, (batch, channels, height, width) = _channels_last(x), x.shape
     height, width, bias, sample_bias = height << doubled, width << doubled, _dense(bias), _dense(sample_bias)
     residual = None if residual is None else _channels_last(residual)
-    out, kernel = _empty(batch, height, width, outputs), in_use().winograd4 if len(packed) == 36 else in_use().winograd2
+    out = _empty(batch, height, width, outputs)
+    kernel = _kernel("winograd4" if len(packed) == 36 else "winograd2", packed.dtype == torch.int32)
     addresses = _at(x), _at(affine), _at(packed), _at(bias), _at(sample_bias), _at(residual), _at(out)
     _run(kernel(*addresses, batch, height, width, channels, outputs, activated, doubled, _threads()))
     return out.permute(0, 3, 1, 2)
@@ -173,10 +184,10 @@ def layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, epsilon: f
     return out
 
 
-def attention(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+def attention(query: Tensor, key: Tensor, value: Tensor, scale: float, narrow: bool = False) -> Tensor:
     q, k, v = (part if part.stride(3) == 1 else part.contiguous() for part in (query, key, value))
     batch, heads, queries, size = q.shape
     out, strides = _empty(batch, queries, heads, size), _Strides(*q.stride()[:3], *k.stride()[:3], *v.stride()[:3])
     addresses = _at(q), _at(k), _at(v), _at(out)
-    _run(in_use().attention(*addresses, strides, batch, heads, queries, k.shape[2], size, scale, _threads()))
+    _run(_kernel("attention", narrow)(*addresses, strides, batch, heads, queries, k.shape[2], size, scale, _threads()))
     return out.transpose(1, 2)

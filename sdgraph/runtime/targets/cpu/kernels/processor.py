@@ -25,3 +25,7 @@ def processor_name() -> str:
 
 def processor_features() -> str:
     return _cpuinfo().get("flags") or _cpuinfo().get("Features") or platform.node()
+
+
+def has_matrix_unit() -> bool:
+    return "amx_bf16" in processor_features().split()

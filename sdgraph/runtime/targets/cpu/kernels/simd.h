@@ -18,6 +18,13 @@
 #define AVX_REGISTERS
 #endif
 
+/* Files that multiply are compiled twice: for float32, and for the 16-bit integers of narrow.h. */
+#ifdef NARROW
+#define NAMED(name) narrow_##name
+#else
+#define NAMED(name) name
+#endif
+
 #define INLINE static inline __attribute__((always_inline))
 
 typedef int64_t idx;
@@ -57,6 +64,33 @@ INLINE void store_some(float *to, vec x, idx left) {
     for (idx i = 0; i < left; i++) to[i] = part[i];
 }
 
+#if LANES == 16
+#define EACH_LANE(f) f(0), f(1), f(2), f(3), f(4), f(5), f(6), f(7), f(8), f(9), f(10), f(11), f(12), f(13), f(14), f(15)
+#elif LANES == 8
+#define EACH_LANE(f) f(0), f(1), f(2), f(3), f(4), f(5), f(6), f(7)
+#else
+#define EACH_LANE(f) f(0), f(1), f(2), f(3)
+#endif
+#ifdef __clang__
+#define SHUFFLE(a, b, f) __builtin_shufflevector(a, b, EACH_LANE(f))
+#else
+#define SHUFFLE(a, b, f) __builtin_shuffle(a, b, (ivec){EACH_LANE(f)})
+#endif
+#define FIRST_HALVES(i) (i / 2 + i % 2 * LANES)
+#define SECOND_HALVES(i) (FIRST_HALVES(i) + LANES / 2)
+
+/* Interleaving the two halves of a square, once for each bit of its side, transposes it. */
+INLINE void transpose_square(vec *rows) {
+    for (int bit = 1; bit < LANES; bit *= 2) {
+        vec mixed[LANES];
+        for (int i = 0; i < LANES / 2; i++) {
+            mixed[2 * i] = SHUFFLE(rows[i], rows[i + LANES / 2], FIRST_HALVES);
+            mixed[2 * i + 1] = SHUFFLE(rows[i], rows[i + LANES / 2], SECOND_HALVES);
+        }
+        for (int i = 0; i < LANES; i++) rows[i] = mixed[i];
+    }
+}
+
 /* The larger of the two; `x` if either is NaN, so that a NaN is never hidden. */
 INLINE vec at_least(vec x, vec floor) {
 #ifdef AVX_REGISTERS
@@ -74,16 +108,30 @@ INLINE float sum_lanes(vec x) {
     return total;
 }
 
+/* The same in fewer steps, and so with other rounding. */
+INLINE float sum_in_halves(vec x) {
+    typedef float four __attribute__((vector_size(16)));
+    four parts[LANES / 4];
+    memcpy(parts, &x, sizeof x);
+    for (int width = LANES / 8; width; width /= 2)
+        for (int i = 0; i < width; i++) parts[i] += parts[i + width];
+    return (parts[0][0] + parts[0][2]) + (parts[0][1] + parts[0][3]);
+}
+
 /* 2 to the x, for x up to 126. It stops at 2^-80, which keeps later products clear of slow denormals. */
 INLINE vec power_of_two(vec x) {
     const float rounder = 12582912.0f + 127; /* adding 1.5 * 2^23 leaves the nearest integer in the low bits */
     x = at_least(x, splat(-80));
     vec shifted = x + rounder, f = x - (shifted - rounder);
+#ifdef NARROW /* good to 4e-6 */
+    vec series = ((f * 9.5828602e-3f + 5.5906500e-2f) * f + 2.4024097e-1f) * f + 6.9312418e-1f;
+#else
     vec series = f * 1.5403530e-4f + 1.3400432e-3f;
     series = series * f + 9.6184368e-3f;
     series = series * f + 5.5503272e-2f;
     series = series * f + 2.4022648e-1f;
     series = series * f + 6.9314721e-1f;
+#endif
     return (series * f + 1.0f) * (vec)((ivec)shifted << 23);
 }
 

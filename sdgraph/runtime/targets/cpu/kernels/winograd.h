@@ -13,26 +13,58 @@
 #define BLOCK_COLUMNS 320
 #define BLOCK_DEPTH 160 /* short sums round less, and the output transform magnifies their error */
 
-/* From [outputs][channels][3][3] to [POINTS][panels][channels][PANEL]. */
-idx PACK(const float *weight, float *packed, idx outputs, idx channels, idx threads) {
-    idx matrix = round_up(outputs, PANEL) * channels;
-#pragma omp parallel for num_threads(threads_for(matrix * POINTS, threads))
-    for (idx first = 0; first < outputs; first += PANEL)
-        for (idx c0 = 0; c0 < channels; c0 += 8) {
-            vec u[POINTS][8][2];
-            idx count = least(8, channels - c0);
-            for (idx c = 0; c < count; c++)
-                for (int half = 0; half < 2; half++) {
-                    vec g[9] = {0}, rows[3 * SPAN];
-                    for (idx j = 0, o = first + half * LANES; j < LANES && o < outputs; j++, o++)
-                        for (int tap = 0; tap < 9; tap++) g[tap][j] = weight[(o * channels + c0 + c) * 9 + tap];
-                    for (int x = 0; x < 3; x++) transform_kernel(g + x, 3, rows + x, 3);
-                    for (int y = 0; y < SPAN; y++) transform_kernel(rows + 3 * y, 1, &u[SPAN * y][c][half], 16);
+/* `count` channels from `left` on, of the panel that starts at output `first`. Points are `plane` floats apart. */
+static void transform_panel(const float *weight, idx outputs, idx channels, idx first, idx left, idx count, float *to,
+                            idx plane) {
+    for (idx c0 = 0; c0 < count; c0 += LANES) {
+        idx present = least(LANES, count - c0);
+        vec taps[2][9 * LANES], u[POINTS][LANES][2];
+        for (idx half = 0; half < 2; half++)
+            for (idx k = 0; k < 9 * LANES; k += LANES) {
+                for (idx j = 0, o = first + half * LANES; j < LANES; j++, o++) {
+                    const float *from = weight + (o * channels + left + c0) * 9 + k;
+                    taps[half][k + j] = o < outputs ? load_some(from, 9 * present - k) : splat(0);
                 }
+                transpose_square(taps[half] + k);
+            }
+        for (idx c = 0; c < present; c++)
+            for (int half = 0; half < 2; half++) {
+                vec rows[3 * SPAN];
+                for (int x = 0; x < 3; x++) transform_kernel(taps[half] + 9 * c + x, 3, rows + x, 3);
+                for (int y = 0; y < SPAN; y++) transform_kernel(rows + 3 * y, 1, &u[SPAN * y][c][half], 2 * LANES);
+            }
+        for (int point = 0; point < POINTS; point++)
+            memcpy(to + point * plane + c0 * PANEL, u[point], present * PANEL * sizeof(float));
+    }
+}
+
+/* From [outputs][channels][3][3] to [POINTS][panels][words][PANEL]. */
+idx PACK(const float *weight, float *packed, idx outputs, idx channels, idx threads) {
+    idx matrix = round_up(outputs, PANEL) * WORDS(channels);
+    threads = threads_for(matrix * POINTS, threads);
+#ifdef NARROW
+    idx terms = runs_of(channels).terms, plane = 2 * terms * PANEL + 16;
+    float *scratch = scratch_acquire(threads * POINTS * plane);
+    if (!scratch) return 1;
+#endif
+#pragma omp parallel for num_threads(threads)
+    for (idx first = 0; first < outputs; first += PANEL) {
+        float *to = packed + first * WORDS(channels);
+#ifdef NARROW
+        float *run = scratch + omp_get_thread_num() * POINTS * plane;
+        for (idx c = 0; c < channels; c += 2 * terms, to += (terms + 1) * PANEL) {
+            idx count = least(2 * terms, channels - c);
+            transform_panel(weight, outputs, channels, first, c, count, run, plane);
             for (int point = 0; point < POINTS; point++)
-                memcpy(packed + point * matrix + first * channels + c0 * PANEL, u[point],
-                       count * PANEL * sizeof(float));
+                narrow_panel(run + point * plane, count, terms, to + point * matrix);
         }
+#else
+        transform_panel(weight, outputs, channels, first, 0, channels, to, matrix);
+#endif
+    }
+#ifdef NARROW
+    scratch_release();
+#endif
     return 0;
 }
 
@@ -45,13 +77,12 @@ INLINE Tile tile_at(const Picture *in, idx number) {
     return (Tile){number / (down * across), number / across % down * SIDE, number % across * SIDE};
 }
 
-static void read_tile(const Picture *in, Tile tile, float *to, idx plane) {
-    const float *pixels[POINTS];
+/* The channels from `left` to `right`. */
+INLINE void transform_tile(const Picture *in, const float **pixels, idx sample, idx left, idx right, float *to,
+                           idx plane) {
     idx next_tile = (SIDE >> in->doubled) * in->channels;
-    for (int i = 0; i < POINTS; i++)
-        pixels[i] = pixel_at(in, tile.sample, tile.top + i / SPAN - 1, tile.left + i % SPAN - 1);
-    for (idx c = 0; c < in->channels; c += LANES) {
-        Affine affine = affine_at(in, tile.sample, c);
+    for (idx c = left; c < right; c += LANES, to += LANES) {
+        Affine affine = affine_at(in, sample, c);
         vec d[POINTS], columns[POINTS];
         for (int i = 0; i < POINTS; i++) {
             if (i % SPAN >= 2 && pixels[i]) __builtin_prefetch(pixels[i] + next_tile + c, 0, 2);
@@ -59,8 +90,24 @@ static void read_tile(const Picture *in, Tile tile, float *to, idx plane) {
         }
         for (int y = 0; y < SPAN; y++) transform_input(d + SPAN * y, columns + y, SPAN);
         for (int x = 0; x < SPAN; x++)
-            transform_input(columns + SPAN * x, (vec *)(to + x * plane + c), SPAN * plane / LANES);
+            transform_input(columns + SPAN * x, (vec *)(to + x * plane), SPAN * plane / LANES);
     }
+}
+
+static void read_tile(const Picture *in, Tile tile, float *to, idx plane) {
+    const float *pixels[POINTS];
+    for (int i = 0; i < POINTS; i++)
+        pixels[i] = pixel_at(in, tile.sample, tile.top + i / SPAN - 1, tile.left + i % SPAN - 1);
+#ifdef NARROW
+    vec run[POINTS * LONGEST_RUN / LANES];
+    for (idx terms = runs_of(in->channels).terms, c = 0; c < in->channels; c += 2 * terms, to += terms + 1) {
+        idx count = least(2 * terms, in->channels - c), step = round_up(count, LANES);
+        transform_tile(in, pixels, tile.sample, c, c + count, (float *)run, step);
+        narrow_runs((float *)run, step, POINTS, count, terms, to, plane);
+    }
+#else
+    transform_tile(in, pixels, tile.sample, 0, in->channels, to, plane);
+#endif
 }
 
 typedef struct {
@@ -101,7 +148,7 @@ static void convolve_chunk(const Picture *in, const float *packed, Result out, i
                            float *scratch) {
     idx channels = in->channels, padded = round_up(out.channels, PANEL), count = least(chunk, tiles - first);
     idx block = even_piece(padded, BLOCK_COLUMNS, PANEL), blocks = divide_up(padded, block);
-    idx v_row = row_floats(channels), v_plane = plane_floats(chunk, channels);
+    idx words = WORDS(channels), v_row = row_floats(words), v_plane = plane_floats(chunk, words);
     idx m_row = row_floats(padded), m_plane = plane_floats(chunk, padded);
     float *v = scratch, *m = v + POINTS * v_plane;
 #pragma omp for
@@ -109,8 +156,8 @@ static void convolve_chunk(const Picture *in, const float *packed, Result out, i
 #pragma omp for schedule(guided)
     for (idx task = 0; task < POINTS * blocks; task++) {
         idx point = task / blocks, left = task % blocks * block;
-        multiply_block(count, least(block, padded - left) / PANEL, channels, BLOCK_DEPTH, v + point * v_plane, v_row,
-                       packed + (point * padded + left) * channels, m + point * m_plane + left, m_row);
+        NAMED(multiply_block)(count, least(block, padded - left) / PANEL, channels, BLOCK_DEPTH, v + point * v_plane,
+                              v_row, packed + (point * padded + left) * words, m + point * m_plane + left, m_row);
     }
 #pragma omp for nowait
     for (idx t = 0; t < count; t++) write_tile(in, tile_at(in, first + t), m + t * m_row, m_plane, out);
@@ -124,10 +171,10 @@ idx CONVOLVE(const float *x, const float *affine, const float *packed, const flo
     idx tiles = batch * divide_up(height, SIDE) * divide_up(width, SIDE), padded = round_up(outputs, PANEL);
     threads = threads_for(tiles * POINTS * channels * padded, threads);
     /* Passing a chunk between cores' caches is slow, so each takes its own unless rereading the weights costs more. */
-    int alone = tiles >= threads * OWN_CHUNK_TILES && channels * padded <= WEIGHTS_TO_WORK_ALONE;
+    int alone = tiles >= threads * OWN_CHUNK_TILES && TERMS(channels) * padded <= WEIGHTS_TO_WORK_ALONE;
     idx chunk = alone ? round_up(divide_up(tiles, round_up(divide_up(tiles, OWN_CHUNK_TILES), threads)), TILE_ROWS)
                       : even_piece(tiles, tiles <= 3 * CHUNK_TILES / 2 ? tiles : CHUNK_TILES, TILE_ROWS);
-    idx floats = POINTS * (plane_floats(chunk, channels) + plane_floats(chunk, padded));
+    idx floats = POINTS * (plane_floats(chunk, WORDS(channels)) + plane_floats(chunk, padded));
     float *scratch = scratch_acquire(alone ? threads * floats : floats);
     if (!scratch) return 1;
 #pragma omp parallel num_threads(threads)

@@ -2,8 +2,8 @@
 #include "simd.h"
 
 #define SIDE 2
-#define CONVOLVE winograd2
-#define PACK pack_winograd2
+#define CONVOLVE NAMED(winograd2)
+#define PACK NAMED(pack_winograd2)
 
 INLINE void transform_kernel(const vec *g, int from, vec *u, int to) {
     u[0] = g[0];

@@ -3,8 +3,8 @@
 #include "simd.h"
 
 #define SIDE 4
-#define CONVOLVE winograd4
-#define PACK pack_winograd4
+#define CONVOLVE NAMED(winograd4)
+#define PACK NAMED(pack_winograd4)
 #define A 0.625f
 #define B 1.5f
 

@@ -1,0 +1,64 @@
+"""`--max_memory`: the plan under which a request should fit, from estimates of what each stage needs."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+import psutil
+from torch import nn
+
+from sdgraph._errors import InputError
+from sdgraph.host.memory_plan import MemoryPlan
+from sdgraph.models.model import Model
+from sdgraph.runtime.core.device import Device
+
+from .stages import TILE_LATENTS
+
+# At a network's peak, run eagerly, in feature maps of its largest size; and in copies of its largest weight.
+_UNET_MAPS, _VAE_MAPS, _WEIGHT_COPIES = 40, 6, 4
+_GRAPHS_AND_SLACK = 450e6
+
+
+class MemoryBudget:
+    def __init__(self, gigabytes: float, model: Model, device: Device) -> None:
+        self._gigabytes, self._model, self._is_host = gigabytes, model, device.is_host
+        # Weights that are mapped take memory only while they are read.
+        self._base = _GRAPHS_AND_SLACK + (psutil.Process().memory_info().rss if self._is_host else 0)
+
+    def fit(self, plan: MemoryPlan, width: int, height: int, batch: int) -> MemoryPlan:
+        """Give up, in this order and only as far as needed: packed weights, batch size, idle stages, a whole VAE."""
+        limit, batch = self._gigabytes * 1e9, min(batch, plan.batch_limit)
+        for tiles in (plan.tiles_vae, True):
+            for offloads in (plan.offloads, not self._is_host):
+                for size in range(batch, 0, -1):
+                    candidate = replace(plan, batch_limit=size, offloads=offloads, tiles_vae=tiles)
+                    if (need := self._need(candidate, width * height)) <= limit:
+                        return replace(candidate, packed_limit=int(limit - need))
+        least = math.ceil(need / 1e8 + 0.5) / 10  # the base differs a little between runs
+        raise InputError(
+            f"--max_memory {self._gigabytes:g} is too little for this model at {width}x{height}; "
+            f"the smallest that would do is {least:g}"
+        )
+
+    def _need(self, plan: MemoryPlan, pixels: int) -> float:
+        model, vae = self._model, self._model.spec.vae
+        latents = 2 * plan.batch_limit * pixels // vae.factor**2
+        pixels = min(pixels, (TILE_LATENTS * vae.factor) ** 2) if plan.tiles_vae else pixels
+        stages = [
+            (model.unet, latents * model.spec.unet.widths[0] * _UNET_MAPS),
+            (model.vae, pixels * max(vae.widths[:2]) * _VAE_MAPS),
+            (nn.ModuleList(model.text_encoders), 0),
+        ]
+        working = [_working_bytes(network, values) for network, values in stages]
+        weights = [0 if self._is_host else sum(p.nbytes for p in network.parameters()) for network, _ in stages]
+        if plan.offloads:
+            return self._base + max(map(sum, zip(working, weights, strict=True)))
+        return self._base + max(working) + sum(weights)
+
+
+def _working_bytes(network: nn.Module, values: int) -> int:
+    largest = max(
+        (layer.weight.numel() for layer in network.modules() if isinstance(layer, (nn.Linear, nn.Conv2d))), default=0
+    )
+    return (values + largest * _WEIGHT_COPIES) * next(network.parameters()).element_size()

@@ -1,0 +1,35 @@
+"""From options to a pipeline in this process. Each step imports only what it needs, once it may."""
+
+from __future__ import annotations
+
+import time
+from typing import TYPE_CHECKING
+
+from sdgraph.api.options import ModelOptions
+from sdgraph.host.memory_plan import MemoryPlan
+from sdgraph.runtime.dispatch.runner import GraphRunner, dispatcher_of
+
+if TYPE_CHECKING:
+    from sdgraph.pipeline.pipeline import Pipeline
+
+
+def open_runner(options: ModelOptions) -> GraphRunner:
+    """This comes first: it sets the device's variables, and then imports torch."""
+    started, precision = time.perf_counter(), "mixed" if options.is_mixed else "full"
+    runner = GraphRunner(options.device, options.backend, options.strict, capture=options.capture, precision=precision)
+    dispatcher = dispatcher_of(runner)
+    dispatcher.phases.seconds["import"] += time.perf_counter() - started
+    if dispatcher.rungs("", dispatcher.device)[0] == "fx":
+        dispatcher.device.get_ready()
+    return runner
+
+
+def load_pipeline(options: ModelOptions, runner: GraphRunner, plan: MemoryPlan | None = None) -> Pipeline:
+    phases = dispatcher_of(runner).phases
+    with phases.doing("import"):
+        from sdgraph.models.networks import import_libraries
+        from sdgraph.pipeline.pipeline import Pipeline
+
+        import_libraries()
+    with phases.doing("load"):
+        return Pipeline(options, runner, plan)
