@@ -1,4 +1,4 @@
-"""Memory: `peak CKPT` against stock diffusers at 512 px, or `soak` over 1,000 demo pictures."""
+"""The memory of a supervisor and its worker, over 1,000 demo pictures."""
 
 import argparse
 import json
@@ -9,24 +9,6 @@ import time
 from pathlib import Path
 
 import psutil
-
-from sdgraph.host.memory import peak_resident_bytes
-
-
-def peak(options):
-    if not options.child:
-        for runtime in ("stock", "sdgraph"):
-            subprocess.run([sys.executable, *sys.argv, "--child", runtime], check=True)
-        return
-    if options.child == "stock":
-        from stock_pipeline import StockPipeline
-
-        StockPipeline(options.ckpt, options.config)("a picture", 2, 9.0, 512)
-    else:
-        import sdgraph
-
-        sdgraph.load(options.ckpt, options.config, device="cpu", strict=True)("a picture", steps=2)
-    print(json.dumps({"runtime": options.child, "peak_gb": peak_resident_bytes() / 1e9}))
 
 
 def soak(options):
@@ -48,10 +30,5 @@ def soak(options):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("mode", choices=["peak", "soak"])
-    parser.add_argument("ckpt", nargs="?")
-    parser.add_argument("--config", default="configs/stable-diffusion/v2-inference-v.yaml")
     parser.add_argument("--steps", type=int, default=10)
-    parser.add_argument("--child", help=argparse.SUPPRESS)
-    arguments = parser.parse_args()
-    {"peak": peak, "soak": soak}[arguments.mode](arguments)
+    soak(parser.parse_args())

@@ -1,4 +1,4 @@
-"""Seconds from loaded weights to the end of the first step: with an empty cache, then in a second process."""
+"""A 4-step picture by the command line: without graphs, with an empty cache, and with a warm one."""
 
 import argparse
 import json
@@ -7,39 +7,36 @@ import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
 
 
-def first_step(options):
-    import torch
-    from contenders import CONTENDERS, stock_work
-
-    module, inputs = stock_work(options.ckpt, options.config, "step", options.size)
-    with torch.no_grad():
-        started = time.perf_counter()
-        call = CONTENDERS[options.child](module, inputs)
-        call()
-        result = {"runtime": options.child, "seconds": time.perf_counter() - started}
-    if hasattr(call, "runner"):
-        result |= {key: call.runner.report()["stages"][0][key] for key in ("graph", "check")}
-    print(json.dumps(result), flush=True)
+def run(label, folder, options, *flags):
+    report = Path(folder, "report.json")
+    command = [sys.executable, "-m", "sdgraph", "txt2img", "--ckpt", options.ckpt, "--config", options.config]
+    command += ["--device", "cpu", "--strict", "--steps", "4", "--n_samples", "1", "--n_iter", "1"]
+    command += ["--H", options.size, "--W", options.size, "--outdir", folder, "--report", report, *flags]
+    started = time.perf_counter()
+    variables = os.environ | {"SDGRAPH_CACHE_DIR": f"{folder}/cache"}
+    subprocess.run(command, env=variables, check=True, stderr=subprocess.DEVNULL)
+    seconds, facts = time.perf_counter() - started, json.loads(report.read_text())
+    phases = {phase: round(spent, 1) for phase, spent in facts["start_seconds"].items()}
+    peak = round(facts["peak_memory_bytes"] / 1e9, 2)
+    print(json.dumps({"run": label, "seconds": round(seconds, 1), "peak_gb": peak, **phases}), flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("ckpt")
     parser.add_argument("--config", default="configs/stable-diffusion/v2-inference-v.yaml")
-    parser.add_argument("--size", type=int, default=256)
-    parser.add_argument("--runtimes", nargs="+", default=["sdgraph", "torch.compile"])
-    parser.add_argument("--child", help=argparse.SUPPRESS)
+    parser.add_argument("--size", default="512")
+    parser.add_argument("--max_memory", default="4")
     options = parser.parse_args()
-    if options.child:
-        return first_step(options)
-    with tempfile.TemporaryDirectory() as cache:
-        variables = os.environ | {"SDGRAPH_CACHE_DIR": cache, "TORCHINDUCTOR_CACHE_DIR": f"{cache}/inductor"}
-        for state in ("cold", "warm"):
-            for runtime in options.runtimes:
-                print(state, end=" ", flush=True)
-                subprocess.run([sys.executable, *sys.argv, "--child", runtime], env=variables, check=True)
+    with tempfile.TemporaryDirectory() as folder:
+        run("no graphs", folder, options)
+    for flags in ([], ["--max_memory", options.max_memory]):
+        with tempfile.TemporaryDirectory() as folder:
+            for state in ("empty cache", "warm cache"):
+                run(" ".join([state, *flags]), folder, options, "--use_graph", *flags)
 
 
 if __name__ == "__main__":

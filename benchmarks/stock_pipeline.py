@@ -8,13 +8,13 @@ import torch
 
 from sdgraph.formats.config import read_config
 from sdgraph.models import tokenizer
-from sdgraph.models.loader import Dtypes, load_checkpoint
+from sdgraph.models.loader import Dtypes, Storage, load_checkpoint
 
 
 class StockPipeline:
     def __init__(self, ckpt, config, device="cpu", dtype=torch.float32):
         spec = read_config(Path(config))
-        model = load_checkpoint(Path(ckpt), spec, lambda spec: Dtypes(dtype, dtype, dtype))
+        model = load_checkpoint(Path(ckpt), spec, lambda spec: Dtypes(*[Storage(dtype)] * 3))
         model.vae.register_to_config(scaling_factor=spec.scale_factor)
         model.unet.register_to_config(sample_size=64)
         scheduler = diffusers.DDIMScheduler(

@@ -12,7 +12,17 @@ from tests.running import ROOT, Run
 
 
 def reference_flags(checkpoint, name, case):
-    return ["--ckpt", checkpoint(name), "--config", reference.config(name), *case["flags"], "--seed_mode", "stream"]
+    return [
+        "--ckpt",
+        checkpoint(name),
+        "--config",
+        reference.config(name),
+        *case["flags"],
+        "--seed_mode",
+        "stream",
+        "--precision",
+        "full",
+    ]
 
 
 def sdgraph(*flags, status=0):

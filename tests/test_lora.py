@@ -12,7 +12,9 @@ from tests import oracle, reference, seeded_weights
 
 
 def load(checkpoint, name="sd1", **options):
-    return sdgraph.load(checkpoint(name), reference.config(name), device="cpu", strict=True, **options)
+    return sdgraph.load(
+        checkpoint(name), reference.config(name), device="cpu", precision="full", strict=True, **options
+    )
 
 
 @pytest.fixture(scope="module")

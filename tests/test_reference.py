@@ -20,7 +20,9 @@ QUICK = {"ddim", "plms", "dpm", "img2img", "euler", "euler-sizes", "dpmpp_2m"}
 def pipelines(checkpoint):
     @functools.cache
     def load(name, backend="eager", device="cpu"):
-        return sdgraph.load(checkpoint(name), reference.config(name), device=device, backend=backend, strict=True)
+        return sdgraph.load(
+            checkpoint(name), reference.config(name), device=device, backend=backend, precision="full", strict=True
+        )
 
     return load
 

@@ -8,9 +8,11 @@ import sys
 
 import pytest
 import torch
+from click.testing import CliRunner
 from torch import nn
 
 import sdgraph
+from sdgraph.cli.cache import cache
 from sdgraph.host.disk_cache import DiskCache
 from sdgraph.runtime.targets import platforms
 
@@ -161,3 +163,37 @@ def test_two_processes_fill_it_at_once_and_a_third_traces_and_checks_nothing():
 
     assert FRESH in [finish(process) for process in [start(), start()]]
     assert finish(start()) == CACHED
+
+
+def cache_command(*arguments):
+    return CliRunner().invoke(cache, list(map(str, arguments)))
+
+
+def test_an_exported_cache_serves_another_user_read_only_and_only_when_named(tmp_path, monkeypatch, caplog):
+    shipped = tmp_path / "shipped"
+    assert "warmup" in str(cache_command("export", shipped).exception)
+    first_call(network())
+    assert "SDGRAPH_SHIPPED_CACHE" in cache_command("export", shipped).output
+    before = {path: (path.stat().st_mode & 0o777, path.stat().st_mtime_ns) for path in shipped.iterdir()}
+    (tmp_path / "no-home").write_text("a file, so that nothing can be written under it")
+    with monkeypatch.context() as other_user:
+        other_user.setattr(os, "getuid", lambda: 54321)
+        other_user.setenv("SDGRAPH_CACHE_DIR", str(tmp_path / "no-home"))
+        other_user.setenv("SDGRAPH_SHIPPED_CACHE", str(shipped))
+        assert first_call(network()) == CACHED and not warnings(caplog)
+        other_user.delenv("SDGRAPH_SHIPPED_CACHE")
+        assert first_call(network()) == FRESH
+    assert before == {path: (0o644, path.stat().st_mtime_ns) for path in shipped.iterdir()}
+
+
+def test_import_copies_a_whole_cache_or_nothing(tmp_path, monkeypatch):
+    first_call(network())
+    cache_command("export", shipped := tmp_path / "shipped")
+    monkeypatch.setenv("SDGRAPH_CACHE_DIR", str(tmp_path / "second"))
+    assert cache_command("import", shipped).exit_code == 0 and first_call(network()) == CACHED
+    monkeypatch.setenv("SDGRAPH_CACHE_DIR", str(tmp_path / "third"))
+    max(shipped.iterdir()).write_bytes(b"cut short")
+    for arguments, words in [([shipped], "is damaged"), ([tmp_path / "typo"], "No such file"), ([], "take a folder")]:
+        error = cache_command("import", *arguments).exception
+        assert isinstance(error, sdgraph.InputError) and words in str(error)
+    assert not DiskCache().entries()

@@ -15,7 +15,7 @@ from sdgraph.host.disk_cache import DiskCache
 from sdgraph.host.logs import log_to_stderr
 from sdgraph.reporting.events import Event, StageEntered
 
-_NOT_ARTIFACTS = ("verdict", "speed", "kernels", "vendor", "hash")
+_NOT_ARTIFACTS = ("verdict", "speed", "kernels", "vendor", "hash", "prediction")
 
 
 @dataclass(frozen=True)

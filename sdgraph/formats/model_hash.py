@@ -7,6 +7,7 @@ import threading
 from pathlib import Path
 
 from sdgraph.host.disk_cache import DiskCache
+from sdgraph.host.files import file_identity
 from sdgraph.host.paths import bundled
 
 
@@ -24,8 +25,7 @@ class ModelHash:
 
     def _compute(self) -> None:
         try:
-            status, cache = self._path.stat(), DiskCache()
-            identity = (str(self._path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+            identity, cache = file_identity(self._path), DiskCache()
             key = hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
             self._value = cache.read_json("hash", key, str)
             if self._value is None:

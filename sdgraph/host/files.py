@@ -57,3 +57,9 @@ def write_over(path: Path, content: str | bytes, mode: int = 0o666) -> None:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def file_identity(path: Path) -> tuple[str, int, int, int]:
+    """It changes when the file does."""
+    status = path.stat()
+    return str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns

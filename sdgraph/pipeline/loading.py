@@ -10,7 +10,9 @@ import torch
 
 from sdgraph.api.options import ModelOptions
 from sdgraph.formats.locate import locate
-from sdgraph.formats.spec import ModelSpec
+from sdgraph.formats.spec import ModelSpec, Prediction
+from sdgraph.host.disk_cache import DiskCache, digest
+from sdgraph.host.files import file_identity
 from sdgraph.models.diffusers_folder import load_folder
 from sdgraph.models.loader import Dtypes, Storage, load_checkpoint, load_vae
 from sdgraph.models.model import Model
@@ -58,8 +60,20 @@ def _dtype(options: ModelOptions, device: Device) -> torch.dtype:
     return _NAMED.get(options.precision, device.default_dtype)
 
 
+def _remembered_prediction(model: Model) -> Prediction | None:
+    """Observing it takes seconds."""
+    if not model.path.is_file():
+        return observed_prediction(model)
+    cache, key = DiskCache(), digest(file_identity(model.path), model.spec)
+    known = cache.read_json("prediction", key, list)
+    if known is None:
+        known = [observed_prediction(model)]
+        cache.write_json("prediction", key, known, model.path.name)
+    return known[0]
+
+
 def _check_prediction(model: Model) -> None:
-    observed, stated = observed_prediction(model), model.spec.prediction
+    observed, stated = _remembered_prediction(model), model.spec.prediction
     if model.prediction_is_assumed:
         chosen = observed or stated
         model.spec = replace(model.spec, prediction=chosen)

@@ -9,6 +9,7 @@ import psutil
 from torch import nn
 
 from sdgraph._errors import InputError
+from sdgraph._float32 import is_only_stored
 from sdgraph.host.memory_plan import MemoryPlan
 from sdgraph.models.model import Model
 from sdgraph.runtime.core.device import Device
@@ -17,14 +18,18 @@ from .stages import TILE_LATENTS
 
 # At a network's peak, run eagerly, in feature maps of its largest size; and in copies of its largest weight.
 _UNET_MAPS, _VAE_MAPS, _WEIGHT_COPIES = 40, 6, 4
-_GRAPHS_AND_SLACK = 450e6
+_LIBRARIES, _GRAPHS_AND_SLACK = 950e6, 250e6  # bytes
 
 
 class MemoryBudget:
     def __init__(self, gigabytes: float, model: Model, device: Device) -> None:
         self._gigabytes, self._model, self._is_host = gigabytes, model, device.is_host
-        # Weights that are mapped take memory only while they are read.
-        self._base = _GRAPHS_AND_SLACK + (psutil.Process().memory_info().rss if self._is_host else 0)
+        self._base = _GRAPHS_AND_SLACK
+        if self._is_host:
+            weights = [weight for part in (model.unet, model.vae, *model.text_encoders) for weight in part.parameters()]
+            expected = _LIBRARIES + sum(weight.nbytes for weight in weights if not is_only_stored(weight))
+            # The estimate usually wins. Every run then plans alike, and finds its graphs' verdicts in the cache.
+            self._base += max(expected, psutil.Process().memory_info().rss)
 
     def fit(self, plan: MemoryPlan, width: int, height: int, batch: int) -> MemoryPlan:
         """Give up, in this order and only as far as needed: packed weights, batch size, idle stages, a whole VAE."""
@@ -35,7 +40,7 @@ class MemoryBudget:
                     candidate = replace(plan, batch_limit=size, offloads=offloads, tiles_vae=tiles)
                     if (need := self._need(candidate, width * height)) <= limit:
                         return replace(candidate, packed_limit=int(limit - need))
-        least = math.ceil(need / 1e8 + 0.5) / 10  # the base differs a little between runs
+        least = math.ceil(need / 1e8 + 0.1) / 10
         raise InputError(
             f"--max_memory {self._gigabytes:g} is too little for this model at {width}x{height}; "
             f"the smallest that would do is {least:g}"

@@ -60,6 +60,9 @@ class _Worker:
         from sdgraph.runtime.targets import platforms
 
         platforms.prepare(options.device, use_graph=options.backend != EAGER, backend=options.backend)
+        if options.backend != EAGER:
+            # A check's eager run on the CPU spends up to half its time on page faults otherwise.
+            os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
         for finding in cheap_checks(options.device):
             if finding.status != "ok":
                 log.warning("%s: %s %s", finding.name, finding.detail, finding.fix)

@@ -78,5 +78,3 @@ class Capture:
         if program is not None:
             with contextlib.suppress(Exception):  # a broken device must not hide the error that broke it
                 program.close()
-
-    __del__ = close

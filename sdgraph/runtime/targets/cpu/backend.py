@@ -17,7 +17,8 @@ class CpuProgram(LoweredProgram):
     def __init__(self, stage: Stage, lowered: Lowered, example: Tensors) -> None:
         super().__init__(lowered)
         self._stage, main = stage, lowered.main
-        if operators.are_called_by(main.graph) and tape.suits(main.graph):
+        has_addresses = not any(constant.is_mkldnn for constant in lowered.constants)
+        if operators.are_called_by(main.graph) and has_addresses and tape.suits(main.graph):
             self._main = tape.Tape(main.forward, lowered.constants, lowered.arguments(example), lowered.held_values)
             self.fingerprint, self.facts["taped"] = f"{lowered.fingerprint} taped", True
         elif operators.are_called_by(main.graph):

@@ -1,0 +1,198 @@
+"""Products in 16 bits: close to float32, never overflowing, and named in the report."""
+
+import copy
+import functools
+
+import diffusers
+import numpy as np
+import pytest
+import torch
+from hypothesis import example, given
+from hypothesis import strategies as st
+from torch import nn
+from torch.nn import functional
+
+import sdgraph
+from sdgraph.host.paths import bundled
+from sdgraph.runtime.targets.cpu import recipes
+from sdgraph.runtime.targets.cpu.kernels import calibration, operators
+from tests import reference
+from tests.census import unets
+from tests.test_passes import batches, kernels, layouts, noise  # noqa: F401
+
+needs_int16 = pytest.mark.usefixtures("int16")
+depths = st.sampled_from([32, 33, 77, 320, 321, 700])
+
+
+@pytest.fixture
+def int16():
+    if recipes.fastest_products() != "int16":
+        pytest.skip("int16 isn't fastest here")
+
+
+@pytest.fixture(autouse=True)
+def no_gradients():
+    torch.manual_seed(0)
+    with torch.no_grad():
+        yield
+
+
+def error(actual, expected):
+    return float((actual.double() - expected.double()).norm() / expected.double().norm())
+
+
+def linear(x, weight):
+    return operators.linear(x, operators.pack_linear(weight, True), None, len(weight))
+
+
+def conv(x, weight, side=4):
+    return operators.winograd_conv(x, operators.pack_winograd(weight, side, True), None, len(weight))
+
+
+@pytest.mark.usefixtures("kernels")
+class TestKernels:
+    @staticmethod
+    @given(st.integers(1, 230), depths, st.integers(8, 700), layouts)
+    def test_linear(rows, depth, outputs, layout):
+        x, weight = noise(rows, depth, layout=layout), noise(outputs, depth, layout=layout).flip(0)
+        assert 0 < error(linear(x, weight), x @ weight.T) < 4e-4
+
+    @staticmethod
+    @given(batches, depths, st.integers(1, 37), st.integers(3, 21), st.sampled_from([2, 4]), layouts)
+    @example(3, 64, 35, 70, 4, "dense")  # each thread takes chunks of its own
+    def test_winograd(batch, channels, outputs, height, side, layout):
+        x, weight = noise(batch, channels, height, 19, layout=layout), noise(outputs, channels, 3, 3).flip(0)
+        assert error(conv(x, weight, side), functional.conv2d(x, weight, padding=1)) < 1.5e-3
+
+    @staticmethod
+    @given(batches, st.integers(8, 150), st.sampled_from([32, 77, 193, 450]), depths, st.sampled_from([0.01, 1, 6]))
+    def test_attention(heads, queries, keys, size, sharpness):
+        q, k, v = (
+            noise(1, heads, queries, size) * sharpness,
+            noise(1, heads, keys, size).flip(2),
+            noise(heads, keys, size),
+        )
+        expected = functional.scaled_dot_product_attention(q, k, v[None])
+        assert error(operators.attention(q, k, v[None], size**-0.5, True), expected) < 3e-3
+
+    @staticmethod
+    @pytest.mark.parametrize("size", [1e-25, 1e-17, 1, 6e4, 1e12])
+    @pytest.mark.parametrize("pattern", ["equal", "alternating", "one value", "two values", "outliers", "zero rows"])
+    @pytest.mark.parametrize("depth", [32, 320, 5120])
+    def test_no_sum_overflows(depth, pattern, size):
+        """A row times itself is the largest sum that there can be."""
+        places = torch.arange(depth)
+        rows = {
+            "equal": torch.ones(4, depth),
+            "alternating": (-1.0) ** places.expand(4, -1),
+            "one value": torch.eye(4, depth),
+            "two values": (places % 16 == 0).float().expand(4, -1) * (places < 32),
+            "outliers": noise(4, depth) * torch.where(places % 97 == 0, 1e4, 1),
+            "zero rows": noise(4, depth) * torch.tensor([[0], [1], [0], [1]]),
+        }[pattern]
+        assert error(linear(rows * size, rows), (rows.double() * size) @ rows.double().T) < 4e-4
+        x, weight = (rows[0] + rows[1]).expand(1, 8, 8, -1).movedim(-1, 1), rows[..., None, None].expand(-1, -1, 3, 3)
+        assert error(conv(x * size, weight), functional.conv2d(x.double() * size, weight.double(), padding=1)) < 3e-3
+
+    @staticmethod
+    def test_even_attention_over_equal_values_does_not_overflow():
+        q, v = torch.zeros(1, 1, 8, 64), torch.full((1, 1, 384, 64), 6e4)
+        assert error(operators.attention(q, v, v, 1.0, True), v[:, :, :8]) < 3e-4
+
+
+def block():
+    return nn.Sequential(nn.Conv2d(64, 64, 3, padding=1), nn.SiLU(), nn.Conv2d(64, 32, 1), nn.Linear(32, 48)).eval()
+
+
+def arithmetic(runner):
+    return [stage["arithmetic"] for stage in runner.report()["stages"]]
+
+
+@needs_int16
+def test_a_runner_is_exact_unless_asked():
+    net, x = block(), torch.randn(2, 64, 32, 32)
+    exact, mixed = sdgraph.GraphRunner("cpu", strict=True), sdgraph.GraphRunner("cpu", strict=True, precision="mixed")
+    assert error(exact.wrap(net)(x), net(x)) < 1e-5 < error(mixed.wrap(net)(x), net(x)) < 1e-3
+    assert arithmetic(exact) + arithmetic(mixed) == ["float32", "int16"]
+    assert mixed.report()["packed_bytes"] < 0.55 * exact.report()["packed_bytes"]
+    with pytest.raises(sdgraph.InputError, match="choose full or mixed"):
+        sdgraph.GraphRunner("cpu", precision="bf16")
+
+
+@needs_int16
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf, 3e38])
+@pytest.mark.parametrize("where", ["input", "weight"])
+def test_nan_and_infinity_come_out_as_in_eager(where, value):
+    net, x = nn.Conv2d(64, 64, 3, padding=1).eval(), torch.randn(1, 64, 16, 16)
+    fast = sdgraph.GraphRunner("cpu", strict=True, precision="mixed").wrap(net)
+    fast(x)
+    (x if where == "input" else net.weight)[0, 3, 1, 1] = value
+    torch.testing.assert_close(fast(x), net(x), equal_nan=True)
+
+
+@needs_int16
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_half_module_gets_the_kernels_and_is_no_less_accurate(dtype):
+    net, runner = unets.unet(block_out_channels=(64, 64)).eval().to(dtype), sdgraph.GraphRunner("cpu", strict=True)
+    x, context = torch.randn(2, 4, 16, 16).to(dtype), torch.randn(2, 7, 16).to(dtype)
+    exact = copy.deepcopy(net).float()(x.float(), 501, context.float()).sample
+    result = runner.wrap(net)(x, 501, context).sample
+    assert result.dtype == dtype and arithmetic(runner) == ["int16"]
+    assert error(result, exact) < error(net(x, 501, context).sample, exact)
+
+
+@needs_int16
+def test_a_stage_that_int16_is_too_coarse_for_stays_on_its_rung_in_float32():
+    net, x, runner = block(), torch.randn(2, 64, 32, 32), sdgraph.GraphRunner("cpu", precision="mixed")
+
+    def residue(x):
+        return net(x) - net(x * 1.01)
+
+    assert error(runner.wrap(residue)(x), residue(x)) < 5e-4 and arithmetic(runner) == ["float32"]
+    assert [(entry["from"], entry["to"]) for entry in runner.report()["fallbacks"]] == [("fx in int16", "fx")]
+
+
+@pytest.mark.skipif(not torch.ops.mkldnn._is_mkldnn_bf16_supported(), reason="oneDNN has no bfloat16 here")
+@pytest.mark.parametrize("speed, chosen", [(1.0, "int16"), (6.0, "bfloat16")])
+def test_with_a_matrix_unit_timing_chooses(speed, chosen, monkeypatch, empty_cache):
+    measure = calibration._measure_bfloat16
+    monkeypatch.setattr(calibration, "has_matrix_unit", lambda: True)
+    monkeypatch.setattr(calibration, "_measured", {})
+    monkeypatch.setattr(calibration, "_measure_bfloat16", lambda *arguments: measure(*arguments) and speed)
+    net, runner = (
+        unets.unet(block_out_channels=(64, 64)).eval(),
+        sdgraph.GraphRunner("cpu", strict=True, precision="mixed"),
+    )
+    inputs = torch.randn(2, 4, 16, 16), 501, torch.randn(2, 7, 16)
+    assert error(runner.wrap(net)(*inputs).sample, net(*inputs).sample) < 2e-2 and arithmetic(runner) == [chosen]
+
+
+def decibels(left, right):
+    return -10 * np.log10(np.mean((np.asarray(left, float) - np.asarray(right, float)) ** 2) + 1e-20)
+
+
+@needs_int16
+@pytest.mark.parametrize("model", ["demo.safetensors", "demo-eps.safetensors"])
+def test_auto_is_mixed_with_graphs_and_the_demo_pictures_stay(model):
+    load = functools.partial(sdgraph.load, bundled("ckpt", model), device="cpu", strict=True)
+    mixed, full, eager = load(), load(precision="full"), load(use_graph=False)
+    pictures = [pipe("a red circle on a white background", steps=20, n_samples=4) for pipe in (mixed, full)]
+    assert decibels(*(np.stack(group) / 255 for group in pictures)) > 55
+    assert [pipe.runner.report()["stages"][1]["arithmetic"] for pipe in (mixed, full)] == ["int16", "float32"]
+    reference.assert_ran_on(mixed.runner.report(), "fx")
+    assert "Precision: mixed int16" in pictures[0][0].info["parameters"]
+    assert all("Precision: float32" in each[0].info["parameters"] for each in (pictures[1], eager(steps=1)))
+
+
+@needs_int16
+@pytest.mark.slow
+def test_a_trained_models_pictures_stay():
+    pipe = diffusers.DDIMPipeline.from_pretrained("google/ddpm-cifar10-32")
+    pipe.set_progress_bar_config(disable=True)
+
+    def draw():
+        return pipe(3, torch.Generator().manual_seed(0), num_inference_steps=12, output_type="np").images
+
+    expected, runner = draw(), sdgraph.accelerate(pipe, strict=True, precision="mixed")
+    assert decibels(draw(), expected) > 55 and arithmetic(runner) == ["int16"]
+    assert runner.report()["stages"][0]["error_against_eager"] < 3e-3
