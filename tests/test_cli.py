@@ -187,6 +187,9 @@ def test_a_run_stored_in_format_1_resumes(cli):
     cli("--resume")
     assert [(item.prompt, item.seed) for item in cli.items] == [("a blue square", 8)]
     assert list(cli.seeds()) == ["00000.png", "00001.png"]
+    assert (cli.options.precision, cli.options.graph_precision) == ("auto", "full")  # as its first picture was
+    cli("--n_iter", 1)
+    assert cli.options.graph_precision == "mixed"
 
 
 def test_a_long_prompt_file_streams(cli, monkeypatch, tmp_path):

@@ -37,6 +37,9 @@ def test_the_script_gives_the_reference_picture_through_graphs(checkpoint, tmp_p
     reference.assert_same_pictures(run.pictures, reference.pictures("sd2-v", case))
     reference.assert_ran_on(run.report, "fx")
     assert run.report["workers"] == [{"device": "cpu", "images": 1}]
+    phases = run.report["start_seconds"]
+    assert list(phases) == ["import", "load", "trace", "pack", "check"] and all(phases.values())
+    assert run.report["seconds"] > sum(phases.values()) and "1/1 pictures" in run.log
 
 
 @pytest.mark.slow

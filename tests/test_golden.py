@@ -28,6 +28,11 @@ def test_only_time_gets_slack(changes, found):
     assert len(golden.regressions(golden.read(STORED), result(**changes), 1.1)) == found
 
 
+def test_an_entry_that_names_only_the_tensors_type_still_counts():
+    mixed = [result(seconds=3)[0] | {"dtype": "mixed int16"}]
+    assert len(golden.regressions(golden.read(STORED), mixed, 1.1)) == 1
+
+
 def test_saving_keeps_other_devices_and_an_unknown_one_is_no_pass(tmp_path):
     other = copy.deepcopy(result())
     other[0]["device"] = "cuda Y"

@@ -15,7 +15,7 @@ from sdgraph.formats.weight_files import sniff
 from sdgraph.runtime.rungs import check_capture_mode
 from sdgraph.runtime.targets.platforms import check_backend_name, parse_device
 
-PRECISIONS = ("auto", "full", "mixed", "autocast", "fp32", "fp16", "bf16")
+PRECISIONS = ("auto", "full", "mixed", "int8", "autocast", "fp32", "fp16", "bf16")
 
 
 @dataclass(frozen=True)
@@ -39,9 +39,11 @@ class ModelOptions:
     auto_is_mixed: bool = True  # not in a run that began before there was mixed precision
 
     @property
-    def is_mixed(self) -> bool:
-        """Whether a CPU's float32 graphs multiply in 16 bits."""
-        return self.precision == "mixed" or (self.precision == "auto" and self.auto_is_mixed)
+    def graph_precision(self) -> str:
+        """How a CPU's float32 graphs multiply."""
+        if self.precision == "auto" and self.auto_is_mixed:
+            return "mixed"
+        return self.precision if self.precision in ("mixed", "int8") else "full"
 
     def checked(self) -> ModelOptions:
         """Refuse what can be refused at once. Downloads `hf:` names, and returns absolute paths for all."""

@@ -47,8 +47,8 @@ def regressions(entries: dict[str, Any], results: Results, tolerance: float) -> 
     found = []
     for result in results:
         key = _key(result)
-        if key not in entries and result["dtype"] == "mixed":  # the same command once meant float32
-            key = _key(result | {"dtype": "float32"})
+        if key not in entries:  # older files name only the tensors' type
+            key = _key(result | {"dtype": result["dtype"].split()[0].replace("mixed", "float32")})
         if key not in entries:
             raise InputError(f"the golden file has no entry for {_key(result)}; add one with --save-golden")
         for name, golden in entries[key].items():

@@ -50,8 +50,7 @@ def measure(options: ModelOptions, work: Workload) -> dict[str, Any]:
         os.environ["SDGRAPH_CACHE_DIR"] = cache
         from sdgraph.runtime.dispatch.runner import GraphRunner, dispatcher_of
 
-        precision = "mixed" if options.is_mixed else "full"
-        runner = GraphRunner(options.device, options.backend, options.strict, precision=precision)
+        runner = GraphRunner(options.device, options.backend, options.strict, precision=options.graph_precision)
         from sdgraph.pipeline.pipeline import Pipeline
 
         pipe, dispatcher = Pipeline(options, runner), dispatcher_of(runner)
@@ -81,7 +80,7 @@ def measure(options: ModelOptions, work: Workload) -> dict[str, Any]:
     return {
         "backend": options.backend,
         "device": dispatcher.device.description,
-        "dtype": str(pipe._info.precision).split()[0],
+        "dtype": str(pipe._info.precision),
         "shape": "{}x{}x{}".format(*pictures[0].size, work.batch),
         "steps": work.steps,
         "image_seconds": statistics.median(run.total() for run in runs) / work.batch,

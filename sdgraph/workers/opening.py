@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 def open_runner(options: ModelOptions) -> GraphRunner:
     """This comes first: it sets the device's variables, and then imports torch."""
-    started, precision = time.perf_counter(), "mixed" if options.is_mixed else "full"
+    started, precision = time.perf_counter(), options.graph_precision
     runner = GraphRunner(options.device, options.backend, options.strict, capture=options.capture, precision=precision)
     dispatcher = dispatcher_of(runner)
     dispatcher.phases.seconds["import"] += time.perf_counter() - started

@@ -25,8 +25,8 @@ from .stage_runner import StageRunner
 
 
 class Dispatcher:
-    def __init__(self, device: str, backend: str, strict: bool, max_graphs: int, capture: str, is_mixed: bool) -> None:
-        self.is_mixed = is_mixed
+    def __init__(self, device: str, backend: str, strict: bool, max_graphs: int, capture: str, precision: str) -> None:
+        self._precision = precision
         self.policy = Policy(capture)
         self.events = Events()
         self.phases = Phases(self.events)
@@ -44,7 +44,7 @@ class Dispatcher:
     def open(self, name: str) -> Device:
         """Open a device and try a tiny computation on it; move to the CPU if it can't compute at all."""
         device = self._open(name)
-        device.is_mixed = self.is_mixed
+        device.precision = self._precision
         return device
 
     def _open(self, name: str) -> Device:

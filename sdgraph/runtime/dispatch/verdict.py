@@ -16,7 +16,7 @@ from .eager_call import EagerCall
 class Verdict:
     def __init__(self, stage: Stage, backend: str, check: Check, trusts_cache: bool) -> None:
         self._stage, self._backend, self._check = stage, backend, check
-        self._key = stage.identity and digest(stage.identity, backend, stage.device.arithmetic, stage.device.is_mixed)
+        self._key = stage.identity and digest(stage.identity, backend, stage.device.arithmetic, stage.device.precision)
         known = self._key and trusts_cache and stage.cache.read_json("verdict", self._key, dict)
         self._passed: dict[str, float] = known or {}  # each fingerprint's error
 
