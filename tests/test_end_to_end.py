@@ -45,25 +45,9 @@ def test_the_script_gives_the_reference_picture_through_graphs(checkpoint, tmp_p
 @pytest.mark.slow
 def test_the_img2img_script_gives_the_reference_picture(checkpoint, tmp_path):
     case = reference.case("sd1", "img2img")
-    flags = [
-        "--ckpt",
-        checkpoint("sd1"),
-        "--config",
-        reference.config("sd1"),
-        "--prompt",
-        case["prompt"],
-        "--use_graph",
-    ]
-    flags += [
-        "--init-img",
-        reference.FOLDER / "sd1" / "init.png",
-        "--strength",
-        0.6,
-        "--ddim_steps",
-        10,
-        "--scale",
-        7.5,
-    ]
+    flags = ["--ckpt", checkpoint("sd1"), "--config", reference.config("sd1"), "--use_graph", "--precision", "full"]
+    flags += ["--prompt", case["prompt"], "--init-img", reference.FOLDER / "sd1" / "init.png", "--strength", 0.6]
+    flags += ["--ddim_steps", 10, "--scale", 7.5]
     run = Run(tmp_path / "out", *flags, script="img2img.py").finish()
     reference.assert_same_pictures(run.pictures, reference.pictures("sd1", case))
     reference.assert_ran_on(run.report, "fx")
@@ -101,7 +85,7 @@ def test_warmup_fills_the_cache_and_cache_clears_it(tmp_path, empty_cache):
 @pytest.mark.slow
 def test_bench_measures_and_the_operator_counts_hold(tmp_path):
     golden = tmp_path / "golden.json"
-    flags = ["bench", "--device", "cpu", "--steps", 2, "--repeats", 1]
+    flags = ["bench", "--device", "cpu", "--precision", "full", "--steps", 2, "--repeats", 1]
     eager, fx = json.loads(sdgraph(*flags, "--backends", "eager,fx", "--json", "--save-golden", golden).stdout)[
         "results"
     ]

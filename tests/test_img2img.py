@@ -94,7 +94,7 @@ def test_inpainting_matches_diffusers(tmp_path, channels, backend):
     config.write_text(reference.config("sd1").read_text().replace("in_channels: 4", f"in_channels: {channels}"))
     stock = diffusers.StableDiffusionInpaintPipeline.from_pipe(oracle.pipeline("sd1", path, config))
     stock.scheduler = diffusers.EulerDiscreteScheduler(**oracle.SCHEDULE)
-    pipe = sdgraph.load(path, device="cpu", backend=backend, strict=True)
+    pipe = sdgraph.load(path, device="cpu", backend=backend, precision="full", strict=True)
     (ours,) = oracle.draw_ours(pipe, init_image=INIT, mask=MASK, strength=0.8, steps=5, sampler="euler")
     (theirs,) = oracle.draw(stock, image=INIT, mask_image=MASK, strength=0.8, steps=5)
     reference.assert_same_pictures([np.asarray(ours)[REPAINTED]], [theirs[REPAINTED]])

@@ -122,7 +122,8 @@ def arithmetic(runner):
 def test_a_runner_is_exact_unless_asked():
     net, x = block(), torch.randn(2, 64, 32, 32)
     exact, mixed = sdgraph.GraphRunner("cpu", strict=True), sdgraph.GraphRunner("cpu", strict=True, precision="mixed")
-    assert error(exact.wrap(net)(x), net(x)) < 1e-5 < error(mixed.wrap(net)(x), net(x)) < 1e-3
+    wrapped = exact.wrap(net), mixed.wrap(net)
+    assert error(wrapped[0](x), net(x)) < 1e-5 < error(wrapped[1](x), net(x)) < 1e-3
     assert arithmetic(exact) + arithmetic(mixed) == ["float32", "int16"]
     assert mixed.report()["packed_bytes"] < 0.55 * exact.report()["packed_bytes"]
     with pytest.raises(sdgraph.InputError, match="choose full, mixed or int8"):

@@ -29,7 +29,7 @@ def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("server")
     shutil.copy(bundled("ckpt", "demo.safetensors"), folder / "twin.safetensors")
     shutil.copy(bundled("configs", "demo.yaml"), folder / "twin.yaml")
-    flags = ("--warm", "64x64", "--batch_sizes", "1,4", "--device", "cpu", "--step_timeout", "8")
+    flags = ("--warm", "64x64", "--batch_sizes", "1,4", "--device", "cpu", "--precision", "full", "--step_timeout", "8")
     with real_server(folder, *flags, "--ckpt_dir", str(folder)) as running:
         yield running
 

@@ -27,6 +27,7 @@ class Attempt:
     def __init__(self, call: Call, disk: DiskCache, may_trace: bool) -> None:
         call.source.follow_changes(thorough=True)
         call.forget_numbers()
+        self._call: Call | None = call
         self.stage, self._may_trace = Stage(call, disk, may_trace), may_trace
         self.eager: EagerCall = WatchedCall(self.stage, call)
         self._check = Check(self.stage, self.eager)
@@ -46,16 +47,22 @@ class Attempt:
 
     def build(self, backend: Backend, trusts_cache: bool) -> tuple[Capture, Tensors]:
         """Build a program on other values and check it. Return it, and its answer to the call."""
-        stage, inputs, started = self.stage, self.eager.inputs, time.perf_counter()
-        verdict = Verdict(stage, backend.name, self._check, trusts_cache)
+        started = time.perf_counter()
+        verdict = Verdict(self.stage, backend.name, self._check, trusts_cache)
+        if not verdict.is_known:
+            if not self._may_trace:
+                raise NotCachedError
+            with self.stage.source.phases.doing("check"):
+                self.stage.device.synchronize()
+                self._check.expected()  # before the build, so that the two don't need their memory at once
+                self._refuse_noise()
+            if self.eager.has_set_up:
+                self._let_go()
+                verdict = Verdict(self.stage, backend.name, self._check, trusts_cache)
+        stage, inputs = self.stage, self.eager.inputs
         with stage.source.phases.doing("check"), contextlib.ExitStack() as on_failure:
             on_failure.callback(setattr, stage, "lowered", None)
             stage.device.synchronize()
-            if not verdict.is_known:
-                if not self._may_trace:
-                    raise NotCachedError
-                self._check.expected()  # before the build, so that the two don't need their memory at once
-                self._refuse_noise()
             with stage.source.phases.doing("pack"), graph_mode():
                 capture = Capture(stage, backend.build(stage, stage.perturbed(inputs)))
             on_failure.callback(capture.close)
@@ -86,11 +93,19 @@ class Attempt:
         if self.eager.expected() is None:
             return False
         self._refuse_noise()
-        with graph_mode():
-            self.eager = self.eager.copy()
-        self._check = Check(self.stage, self.eager)
+        self._let_go()
         self.stage.freeze()
         return True
+
+    def _let_go(self) -> None:
+        """Go on from the source as the call has left it, and with copies of the call's tensors."""
+        call, self._call = self._call, None
+        if call and self.eager.has_set_up:
+            call.forget_numbers()
+            self.stage = Stage(call, self.stage.cache, self._may_trace)
+        with graph_mode():
+            self.eager = self.eager.copy(self.stage)
+        self._check = Check(self.stage, self.eager)
 
     def build_aside(self, backend: Backend, trusts_cache: bool) -> Capture:
         device = self.stage.device

@@ -24,6 +24,7 @@ class EagerCall:
         self.outputs: list[Tensor] | None = None
         self.outline: structure.Outline | None = None
         self.failure: Exception | None = None
+        self.has_set_up = False  # stock code added to its module, as transformers does with its hooks
         self.moved_generator = False  # another thread may have done that
 
     def expected(self) -> list[Tensor] | None:
@@ -40,10 +41,10 @@ class EagerCall:
                 error.__traceback__ = None  # its frames hold the tensors that did fit
         return self.outputs
 
-    def copy(self) -> EagerCall:
+    def copy(self, stage: Stage) -> EagerCall:
         """One that shares no tensor with the caller."""
         assert self.outputs is not None
-        other = EagerCall(self._stage, [tensor.detach().clone() for tensor in self.inputs])
+        other = EagerCall(stage, [tensor.detach().clone() for tensor in self.inputs])
         other.outputs, other.outline = [tensor.detach().clone() for tensor in self.outputs], self.outline
         return other
 
@@ -102,7 +103,9 @@ class WatchedCall(EagerCall):
     def _effects_on_source(self) -> Iterator[SideEffectError]:
         source, binding = self._call.source, self._stage.binding
         change = source.follow_changes(thorough=True)
-        if change.structure:
+        if change.structure and change.structure.fills_a_gap and self._stage.identity:
+            self.has_set_up = True  # a trace will show whether it goes on doing that
+        elif change.structure:
             yield SideEffectError(f"changes {change.structure.name}", may_settle=change.structure.fills_a_gap)
         if change.written:
             yield SideEffectError(f"writes to {change.written} in place")
