@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import importlib.metadata
 import os
@@ -72,5 +73,6 @@ def prepare(device: str, use_graph: bool, backend: str = "auto") -> None:
 def _forget_inductors_default() -> None:
     """Inductor writes its default folder into the variable, where it would pass for the user's choice."""
     inductor = sys.modules.get("torch._inductor.runtime.cache_dir_utils")
-    if inductor and os.environ.get("TORCHINDUCTOR_CACHE_DIR") == inductor.default_cache_dir():
-        del os.environ["TORCHINDUCTOR_CACHE_DIR"]
+    with contextlib.suppress(KeyError, OSError):  # older torch has no default for a user without a name
+        if inductor and os.environ.get("TORCHINDUCTOR_CACHE_DIR") == inductor.default_cache_dir():
+            del os.environ["TORCHINDUCTOR_CACHE_DIR"]
