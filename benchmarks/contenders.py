@@ -105,7 +105,6 @@ CONTENDERS = {
     "openvino": openvino,  # its defaults: bfloat16 where the processor has it
     "openvino-f32": partial(openvino, INFERENCE_PRECISION_HINT="f32"),
     "sdgraph-mixed": partial(wrapped, precision="mixed"),
-    "sdgraph-int8": partial(wrapped, precision="int8"),
     "sdgraph-full": wrapped,
     "sdgraph-bf16": partial(wrapped, dtype=torch.bfloat16),
     "sdgraph-pipeline": Pipeline,

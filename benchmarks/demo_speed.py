@@ -1,11 +1,12 @@
 """Whole pictures from the demo model, 50 steps at batch 1: work that is bound by dispatch."""
 
 import json
+import statistics
+import timeit
 
 import numpy as np
 import torch._inductor.config  # noqa: F401
 from contenders import frozen_compile
-from peers import interleave
 from stock_pipeline import StockPipeline
 
 import sdgraph
@@ -23,7 +24,9 @@ def main():
     compiled = stock.compiled(frozen_compile)  # last: freezing is a global setting
     calls["torch.compile"] = lambda: compiled(PROMPT, STEPS, SCALE, SIZE)
     pictures["torch.compile"] = np.asarray(calls["torch.compile"]()[0], float)
-    for name, seconds in interleave(calls, 9).items():
+    rounds = [{name: timeit.timeit(call, number=1) for name, call in calls.items()} for _ in range(9)]
+    for name in calls:
+        seconds = statistics.median(times[name] for times in rounds)
         apart = np.abs(pictures[name] - pictures["stock"]).max()
         print(json.dumps({"work": "demo", "runtime": name, "seconds": seconds, "most_levels_from_stock": apart}))
 

@@ -75,7 +75,7 @@ def compare(options):
 
 def main():
     peers = ["stock", "stock-bf16", "openvino", "openvino-f32", "compile-bf16"]
-    ours = ["sdgraph-full", "sdgraph-int8", "sdgraph-bf16", "sdgraph-pipeline"]
+    ours = ["sdgraph-full", "sdgraph-bf16", "sdgraph-pipeline"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("ckpt")
     parser.add_argument("work", choices=["step", "vae"])

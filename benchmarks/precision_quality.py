@@ -1,4 +1,4 @@
-"""PSNR of `mixed` and `int8` against `full`, on the trained models that are at hand."""
+"""PSNR of `mixed` against `full`, on the trained models that are at hand."""
 
 import json
 
@@ -27,8 +27,5 @@ def cifar(precision):
 
 if __name__ == "__main__":
     for model, draw in {"demo": demo("demo.safetensors"), "eps": demo("demo-eps.safetensors"), "cifar": cifar}.items():
-        exact = draw("full")
-        errors = {precision: np.mean((draw(precision) - exact) ** 2) for precision in ("mixed", "int8")}
-        print(
-            json.dumps({"model": model, **{key: round(-10 * np.log10(float(mse)), 1) for key, mse in errors.items()}})
-        )
+        error = float(np.mean((draw("mixed") - draw("full")) ** 2))
+        print(json.dumps({"model": model, "decibels": round(-10 * np.log10(error), 1)}))

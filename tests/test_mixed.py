@@ -42,11 +42,11 @@ def error(actual, expected):
 
 
 def linear(x, weight):
-    return operators.linear(x, operators.pack_linear(weight, 16), None, len(weight))
+    return operators.linear(x, operators.pack_linear(weight, True), None, len(weight))
 
 
 def conv(x, weight, side=4):
-    return operators.winograd_conv(x, operators.pack_winograd(weight, side, 16), None, len(weight))
+    return operators.winograd_conv(x, operators.pack_winograd(weight, side, True), None, len(weight))
 
 
 @pytest.mark.usefixtures("kernels")
@@ -56,16 +56,6 @@ class TestKernels:
     def test_linear(rows, depth, outputs, layout):
         x, weight = noise(rows, depth, layout=layout), noise(outputs, depth, layout=layout).flip(0)
         assert 0 < error(linear(x, weight), x @ weight.T) < 4e-4
-
-    @staticmethod
-    @given(st.integers(1, 230), depths, st.integers(8, 700), st.sampled_from([1e-20, 1, 6e4]))
-    def test_linear_in_8_bits(rows, depth, outputs, size):
-        x, weight = noise(rows, depth) * size, noise(outputs, depth).flip(0)
-        packed = operators.pack_linear(weight, 8)
-        assert 1e-3 < error(operators.linear(x, packed, None, outputs), x.double() @ weight.T.double()) < 2e-2
-        for value in (torch.nan, torch.inf):
-            x[0, 1] = value
-            assert operators.linear(x, packed, None, outputs)[0].isnan().all()
 
     @staticmethod
     @given(batches, depths, st.integers(1, 37), st.integers(3, 21), st.sampled_from([2, 4]), layouts)
@@ -83,7 +73,7 @@ class TestKernels:
             noise(heads, keys, size),
         )
         expected = functional.scaled_dot_product_attention(q, k, v[None])
-        assert error(operators.attention(q, k, v[None], size**-0.5, 16), expected) < 3e-3
+        assert error(operators.attention(q, k, v[None], size**-0.5, True), expected) < 3e-3
 
     @staticmethod
     @pytest.mark.parametrize("size", [1e-25, 1e-17, 1, 6e4, 1e12])
@@ -107,7 +97,7 @@ class TestKernels:
     @staticmethod
     def test_even_attention_over_equal_values_does_not_overflow():
         q, v = torch.zeros(1, 1, 8, 64), torch.full((1, 1, 384, 64), 6e4)
-        assert error(operators.attention(q, v, v, 1.0, 16), v[:, :, :8]) < 3e-4
+        assert error(operators.attention(q, v, v, 1.0, True), v[:, :, :8]) < 3e-4
 
 
 def block():
@@ -126,7 +116,7 @@ def test_a_runner_is_exact_unless_asked():
     assert error(wrapped[0](x), net(x)) < 1e-5 < error(wrapped[1](x), net(x)) < 1e-3
     assert arithmetic(exact) + arithmetic(mixed) == ["float32", "int16"]
     assert mixed.report()["packed_bytes"] < 0.55 * exact.report()["packed_bytes"]
-    with pytest.raises(sdgraph.InputError, match="choose full, mixed or int8"):
+    with pytest.raises(sdgraph.InputError, match="choose full or mixed"):
         sdgraph.GraphRunner("cpu", precision="bf16")
 
 
@@ -191,10 +181,6 @@ def test_auto_is_mixed_with_graphs_and_the_demo_pictures_stay(model):
     assert decibels(*(np.stack(group) / 255 for group in pictures)) > 55
     assert [pipe.runner.report()["stages"][1]["arithmetic"] for pipe in (mixed, full)] == ["int16", "float32"]
     reference.assert_ran_on(mixed.runner.report(), "fx")
-    coarse = load(precision="int8")
-    drawn = coarse("a red circle on a white background", steps=20, n_samples=4)
-    assert decibels(np.stack(drawn) / 255, np.stack(pictures[1]) / 255) > 35
-    assert coarse.runner.report()["stages"][1]["arithmetic"] == recipes.fastest_products("int8")
     assert "Precision: mixed int16" in pictures[0][0].info["parameters"]
     assert all("Precision: float32" in each[0].info["parameters"] for each in (pictures[1], eager(steps=1)))
 
@@ -211,5 +197,3 @@ def test_a_trained_models_pictures_stay():
     expected, runner = draw(), sdgraph.accelerate(pipe, strict=True, precision="mixed")
     assert decibels(draw(), expected) > 55 and arithmetic(runner) == ["int16"]
     assert runner.report()["stages"][0]["error_against_eager"] < 3e-3
-    runner = sdgraph.accelerate(pipe, strict=True, precision="int8")
-    assert decibels(draw(), expected) > 35 and arithmetic(runner) == [recipes.fastest_products("int8")]

@@ -15,7 +15,7 @@ from sdgraph.formats.weight_files import sniff
 from sdgraph.runtime.rungs import check_capture_mode
 from sdgraph.runtime.targets.platforms import check_backend_name, parse_device
 
-PRECISIONS = ("auto", "full", "mixed", "int8", "autocast", "fp32", "fp16", "bf16")
+PRECISIONS = ("auto", "full", "mixed", "autocast", "fp32", "fp16", "bf16")
 
 
 @dataclass(frozen=True)
@@ -41,9 +41,8 @@ class ModelOptions:
     @property
     def graph_precision(self) -> str:
         """How a CPU's float32 graphs multiply."""
-        if self.precision == "auto" and self.auto_is_mixed:
-            return "mixed"
-        return self.precision if self.precision in ("mixed", "int8") else "full"
+        is_mixed = self.precision == "mixed" or (self.precision == "auto" and self.auto_is_mixed)
+        return "mixed" if is_mixed else "full"
 
     def checked(self) -> ModelOptions:
         """Refuse what can be refused at once. Downloads `hf:` names, and returns absolute paths for all."""

@@ -54,7 +54,7 @@ model_flags = together(
     click.option("--solver_device", help="cpu runs the sampler's update on the host."),
     click.option(
         "--precision",
-        type=click.Choice(["auto", "full", "mixed", "int8", "autocast", "fp32", "fp16", "bf16"]),
+        type=click.Choice(["auto", "full", "mixed", "autocast", "fp32", "fp16", "bf16"]),
         default="auto",
         help="mixed multiplies float32 tensors in 16 bits. auto is half, but on a CPU it is mixed with graphs and full "
         "without. autocast is the device's half type.",

@@ -25,7 +25,6 @@ log = logging.getLogger("sdgraph")
 _NAMED = {
     "full": torch.float32,
     "mixed": torch.float32,
-    "int8": torch.float32,
     "fp32": torch.float32,
     "fp16": torch.float16,
     "bf16": torch.bfloat16,

@@ -51,7 +51,7 @@ class Device:
     rungs: tuple[str, ...] = ("fx", EAGER)  # the ladder of `--backend auto`, best first
     is_host = False
     runs_inductor = False
-    precision = "full"  # or "mixed" or "int8": float32 graphs may multiply in fewer bits, where there is a way
+    precision = "full"  # or "mixed": float32 graphs may multiply in fewer bits, where there is a way
     softmax_flavor = "1"  # exact or fast, where there is a choice
     default_dtype = torch.float16
     half_dtype = torch.float16  # what `--precision autocast` means

@@ -24,7 +24,7 @@ class GraphRunner:
     At most `max_graphs` programs are kept; the one unused for longest goes first.
     `capture` says what a call without a program does: wait for one ("blocking"), run eagerly while one is built
     ("background"), or run eagerly unless one is in the disk cache ("never").
-    With `precision="mixed"`, a CPU multiplies float32 tensors in 16 bits; with "int8", linear layers in 8.
+    With `precision="mixed"`, a CPU multiplies float32 tensors in 16 bits.
     """
 
     def __init__(
@@ -38,8 +38,8 @@ class GraphRunner:
     ) -> None:
         platforms.check_backend_name(backend)
         check_capture_mode(capture)
-        if precision not in ("full", "mixed", "int8"):
-            raise InputError(f"unknown precision {precision!r}; choose full, mixed or int8, or cast the module itself")
+        if precision not in ("full", "mixed"):
+            raise InputError(f"unknown precision {precision!r}; choose full or mixed, or cast the module itself")
         if not isinstance(max_graphs, numbers.Real) or max_graphs < 1:
             raise InputError("max_graphs must be a number, and at least 1")
         platforms.prepare(str(device), use_graph=backend != EAGER, backend=backend)

@@ -33,5 +33,5 @@ class CpuProgram(LoweredProgram):
 
 class CpuBackend(FxBackend):
     def _program(self, stage: Stage, example: Tensors) -> Program:
-        passes = recipes.exact_passes() if stage.is_exact else recipes.narrow_passes(self._device.precision)
+        passes = recipes.exact_passes() if stage.is_exact else recipes.narrow_passes(self._device.precision == "mixed")
         return CpuProgram(stage, stage.lower(example, passes), example)

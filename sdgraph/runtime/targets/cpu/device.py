@@ -31,10 +31,10 @@ class Cpu(Device):
         return [channels_last] if for_compiler else recipes.exact_passes()
 
     def narrow_products(self, dtype: torch.dtype) -> str | None:
-        products = recipes.fastest_products(self.precision)
+        products = recipes.fastest_products()
         if dtype == torch.float32:
-            return None if self.precision == "full" else products
-        return None if products == recipes.BFLOAT16.name else products
+            return products if self.precision == "mixed" else None
+        return products if products == recipes.INT16.name else None
 
     def get_ready(self) -> None:
         threading.Thread(target=library.load, name="sdgraph kernels").start()

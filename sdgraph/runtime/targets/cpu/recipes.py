@@ -20,7 +20,7 @@ from .passes.native_conv import patch_conv, winograd
 from .passes.native_fusion import native_fusion
 from .passes.native_linear import native_linear
 from .passes.native_norm import native_norm
-from .passes.native_packing import INT8, INT16
+from .passes.native_packing import INT16
 from .passes.widen import widen_from_products
 
 
@@ -33,30 +33,22 @@ def exact_passes() -> list[Pass]:
     return [winograd, *products, native_norm, native_fusion, channels_last]
 
 
-def fastest_products(precision: str = "mixed") -> str | None:
-    """The narrow type that multiplies fastest here, if any beats float32."""
+def fastest_products() -> str | None:
+    """The 16-bit type that multiplies fastest here, if any beats float32."""
     kernels = _kernels()
     if calibration.bfloat16_wins(kernels):
         return BFLOAT16.name
-    if precision == "int8" and kernels and kernels.has_instruction_8():
-        return INT8.name
-    return INT16.name if kernels and kernels.has_instruction_16() else None
+    return INT16.name if kernels and kernels.multiplies_pairs() else None
 
 
-def narrow_passes(precision: str) -> list[Pass]:
-    """A half-precision graph gets 16-bit products anyway; a float32 one unless its precision is full."""
-    is_mixed = precision != "full"
+def narrow_passes(is_mixed: bool) -> list[Pass]:
+    """A half-precision graph gets 16-bit products anyway; a float32 one only if it is mixed."""
 
     def rewrite(graph: fx.Graph, plan: Plan) -> None:
-        passes, products = exact_passes(), fastest_products(precision)
-        if products in (INT16.name, INT8.name) and (widen_from_products(graph, plan) or is_mixed):
-            bits = {
-                winograd: 16,
-                native_linear: 8 if products == INT8.name else 16,
-                patch_conv: 16,
-                native_attention: 16,
-            }
-            narrow = [functools.partial(layers, narrowest=narrowest) for layers, narrowest in bits.items()]
+        passes, products = exact_passes(), fastest_products()
+        if products == INT16.name and (widen_from_products(graph, plan) or is_mixed):
+            layers = (winograd, native_linear, patch_conv, native_attention)
+            narrow = [functools.partial(layer, mixed=True) for layer in layers]
             passes = [simplify, *narrow, native_norm, native_fusion, channels_last]
         elif products == BFLOAT16.name and is_mixed:
             passes = [bfloat16_products, functools.partial(onednn.onednn, dtype=torch.bfloat16), *passes]

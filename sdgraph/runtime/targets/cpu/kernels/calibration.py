@@ -37,7 +37,7 @@ def relative_speed(library: Any) -> float:
 
 def bfloat16_wins(library: Any) -> bool:
     """Whether oneDNN's bfloat16 beats the C kernels, if there are any, by more than Winograd makes up."""
-    has_pairs = bool(library and library.has_instruction_16())
+    has_pairs = bool(library and library.multiplies_pairs())
     if has_pairs and not has_matrix_unit():
         return False  # the same multipliers, without Winograd
     if not (torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()):
@@ -56,9 +56,7 @@ def _measure_bfloat16(library: Any, has_pairs: bool) -> float:
     x, weight = torch.ones(528, 640, dtype=torch.float32), torch.ones(1280, 640, dtype=torch.float32)
     other: Callable[[], object] = functools.partial(torch.nn.functional.linear, x, weight)
     if library:
-        other = functools.partial(
-            operators.linear, x, operators.pack_linear(weight, 16 if has_pairs else 32), None, len(weight)
-        )
+        other = functools.partial(operators.linear, x, operators.pack_linear(weight, has_pairs), None, len(weight))
     return _speed_over(functools.partial(torch.nn.functional.linear, x.bfloat16(), weight.bfloat16()), other)
 
 

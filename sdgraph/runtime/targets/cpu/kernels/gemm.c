@@ -3,9 +3,9 @@
 #ifndef NARROW
 idx panel_width(void) { return PANEL; }
 #elif defined(MULTIPLY_ADD) || defined(MULTIPLY)
-idx NAMED(has_instruction)(void) { return 1; }
+idx multiplies_pairs(void) { return 1; }
 #else
-idx NAMED(has_instruction)(void) { return 0; }
+idx multiplies_pairs(void) { return 0; }
 #endif
 
 idx NAMED(words)(idx values) { return WORDS(values); }
@@ -13,7 +13,7 @@ idx NAMED(words)(idx values) { return WORDS(values); }
 void NAMED(multiply_block)(idx rows, idx panels, idx values, idx depth_limit, const float *a, idx a_row,
                            const float *b, float *c, idx c_row) {
 #ifdef NARROW
-    idx depth = WORDS(values), piece = runs_of(values).terms + SCALE_WORDS;
+    idx depth = WORDS(values), piece = runs_of(values).terms + 1;
 #else
     idx depth = values, piece = even_piece(depth, depth_limit, 4);
 #endif

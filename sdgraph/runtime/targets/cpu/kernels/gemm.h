@@ -6,13 +6,10 @@
 #include "simd.h"
 
 #ifdef NARROW
-#if NARROW == 16
 #include "narrow.h"
-#else
-#include "bytes.h"
-#endif
+#define SCALE_WORDS 1 /* after the terms of each operand */
 #define WORDS(values) runs_of(values).words
-#define TERMS(values) divide_up(values, PER_WORD)
+#define TERMS(values) divide_up(values, 2)
 #else
 #define SCALE_WORDS 0
 #define WORDS(values) (values)
@@ -37,8 +34,8 @@ INLINE void add_term(const int rows, const float *a, idx a_row, const float *b, 
     for (int r = 0; r < rows; r++) {
 #ifdef NARROW
         vec x = (vec)(((const int32_t *)a)[r * a_row] + (ivec){0});
-        left[r] = add_products(left[r], x, b_left);
-        right[r] = add_products(right[r], x, b_right);
+        left[r] = add_pairs(left[r], x, b_left);
+        right[r] = add_pairs(right[r], x, b_right);
 #else
         vec x = splat(a[r * a_row]);
         left[r] += x * b_left;
@@ -59,8 +56,8 @@ INLINE void tile_of(const int rows, idx depth, const float *a, idx a_row, idx a_
 #pragma GCC unroll 6
     for (int r = 0; r < rows; r++, c += c_row) {
 #ifdef NARROW
-        left[r] = to_float(left[r], b) * a[r * a_row];
-        right[r] = to_float(right[r], b + LANES) * a[r * a_row];
+        left[r] = __builtin_convertvector((ivec)left[r], vec) * load(b) * a[r * a_row];
+        right[r] = __builtin_convertvector((ivec)right[r], vec) * load(b + LANES) * a[r * a_row];
 #endif
         store(c, accumulate ? left[r] + load(c) : left[r]);
         store(c + LANES, accumulate ? right[r] + load(c + LANES) : right[r]);
@@ -83,6 +80,14 @@ INLINE void multiply_tile(idx rows, idx depth, const float *a, idx a_row, idx a_
 /* c = a b for a block that fits the second-level cache. Float sums run `depth_limit` terms at a time. */
 void NAMED(multiply_block)(idx rows, idx panels, idx values, idx depth_limit, const float *a, idx a_row,
                            const float *b, float *c, idx c_row);
+
+#ifdef NARROW
+/* A run of `count` rows of a float panel. */
+INLINE void narrow_panel(const float *from, idx count, idx terms, float *to) {
+    for (idx half = 0; half < PANEL; half += LANES)
+        narrow_columns(from + half, count, terms, PANEL, COLUMN_LENGTH, to + half);
+}
+#endif
 
 /* Working memory for one kernel at a time; NULL, and nothing to release, if there is none. */
 float *scratch_acquire(idx floats);

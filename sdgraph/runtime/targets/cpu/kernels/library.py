@@ -32,11 +32,10 @@ _PRODUCTS = {
     "attention": "pppppiiiiidi",
 }
 _SIGNATURES = {
-    **{f"{name}_{bits}": signature for name, signature in _PRODUCTS.items() for bits in (32, 16)},
-    **{f"{name}_8": _PRODUCTS[name] for name in ("words", "pack_linear", "linear")},
+    **_PRODUCTS,
+    **{f"narrow_{name}": signature for name, signature in _PRODUCTS.items()},
     "panel_width": "",
-    "has_instruction_16": "",
-    "has_instruction_8": "",
+    "multiplies_pairs": "",
     "prefer_huge_pages": "pi",
     "patches": "pppiiiiiiiiii",
     "group_affine": "ppppiiiidi",
@@ -51,7 +50,7 @@ _FLAGS = [
     "-fPIC",
     "-pthread",
 ]
-_FOR_INTEGERS = {16: ("attention", "gemm", "linear", "winograd2", "winograd4"), 8: ("gemm", "linear")}
+_COMPILED_TWICE = ("attention", "gemm", "linear", "winograd2", "winograd4")
 _COMPILE_SECONDS = 300
 
 _loading = threading.Lock()
@@ -105,11 +104,9 @@ def _build(compiler: list[str], path: Path) -> None:
     def run(arguments: list[str]) -> None:
         subprocess.run([*compiler, *arguments], check=True, capture_output=True, text=True, timeout=_COMPILE_SECONDS)
 
-    folder = Path(__file__).parent
-    parts = [[str(source)] for source in sorted(folder.glob("*.c"))]
-    parts += [
-        [str(folder / f"{name}.c"), f"-DNARROW={bits}"] for bits, names in _FOR_INTEGERS.items() for name in names
-    ]
+    sources = sorted(Path(__file__).parent.glob("*.c"))
+    parts = [[str(source)] for source in sources]
+    parts += [[str(source), "-DNARROW"] for source in sources if source.stem in _COMPILED_TWICE]
     objects = [str(path.with_name(f"{number}.o")) for number in range(len(parts))]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         list(pool.map(run, [["-c", *part, "-o", name] for part, name in zip(parts, objects, strict=True)]))

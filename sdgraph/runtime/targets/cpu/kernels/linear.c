@@ -24,11 +24,9 @@ idx NAMED(pack_linear)(const float *weight, float *packed, idx outputs, idx dept
         float *to = packed + first * WORDS(depth);
 #ifdef NARROW
         float run[LONGEST_RUN * PANEL];
-        idx terms = runs_of(depth).terms;
-        for (idx k = 0; k < depth; k += PER_WORD * terms, to += (terms + SCALE_WORDS) * PANEL) {
-            idx count = least(PER_WORD * terms, depth - k);
-            transpose(weight, outputs, depth, first, k, count, run);
-            narrow_panel(run, count, terms, to);
+        for (idx terms = runs_of(depth).terms, k = 0; k < depth; k += 2 * terms, to += (terms + 1) * PANEL) {
+            transpose(weight, outputs, depth, first, k, least(2 * terms, depth - k), run);
+            narrow_panel(run, least(2 * terms, depth - k), terms, to);
         }
 #else
         transpose(weight, outputs, depth, first, 0, depth, to);
@@ -45,7 +43,7 @@ idx NAMED(linear)(const float *x, const float *packed, const float *bias, const 
     idx widest = least(BLOCK_COLUMNS >> gated, round_up(divide_up(outputs, divide_up(2 * threads, row_blocks)), PANEL));
     idx width = even_piece(outputs, widest, PANEL), column_blocks = divide_up(outputs, width);
     idx stride = (width << gated) + 16; /* the padding spreads the rows over the cache's sets */
-    idx words = WORDS(depth), narrow_row_floats = SCALE_WORDS ? round_up(words, 32) + 16 : 0, narrowed = -1;
+    idx words = WORDS(depth), narrow_row_floats = SCALE_WORDS * (round_up(words, 32) + 16), narrowed = -1;
     float *scratch = scratch_acquire(threads * height * (stride + narrow_row_floats));
     if (!scratch) return 1;
 #pragma omp parallel for num_threads(threads) schedule(dynamic) firstprivate(narrowed)

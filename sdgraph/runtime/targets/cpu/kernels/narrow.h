@@ -1,4 +1,4 @@
-/* Operands as 16-bit integers.
+/* Operands as 16-bit integers, for the build with NARROW defined.
  *
  * A word holds two values, which one instruction multiplies and adds. A run of values becomes half as many words
  * and a float: their scale. Word t has the values t and t + terms, so no lanes need shuffling.
@@ -8,8 +8,6 @@
 #pragma once
 #include "simd.h"
 
-#define PER_WORD 2
-#define SCALE_WORDS 1 /* after the terms of each run */
 #define ROW_LENGTH 32700.0f
 #define COLUMN_LENGTH 65400.0f
 #define LARGEST_VALUE 32767.0f
@@ -23,7 +21,9 @@
 #define MULTIPLY "vpmaddwd"
 #endif
 
-INLINE vec add_products(vec sum, vec a, vec b) {
+typedef uint32_t uvec __attribute__((vector_size(4 * LANES)));
+
+INLINE vec add_pairs(vec sum, vec a, vec b) {
 #if defined(MULTIPLY_ADD)
     __asm__(MULTIPLY_ADD " %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
 #elif defined(MULTIPLY)
@@ -36,7 +36,10 @@ INLINE vec add_products(vec sum, vec a, vec b) {
     return sum;
 }
 
-INLINE vec to_float(vec sum, const float *after) { return __builtin_convertvector((ivec)sum, vec) * load(after); }
+/* How a sum over `values` terms is cut into equal runs. */
+typedef struct {
+    idx values, terms, words;
+} Runs;
 
 INLINE Runs runs_of(idx values) {
     idx run = even_piece(values, LONGEST_RUN, values > LONGEST_RUN ? 32 : 2);
@@ -44,7 +47,8 @@ INLINE Runs runs_of(idx values) {
 }
 
 INLINE vec to_words(vec low, vec high, vec factor) {
-    return (vec)(((uvec)(low * factor + ROUNDER) & 0xffff) | (uvec)(high * factor + ROUNDER) << 16);
+    const float rounder = 12582912.0f; /* adding 1.5 * 2^23 leaves the nearest integer in the low bits */
+    return (vec)(((uvec)(low * factor + rounder) & 0xffff) | (uvec)(high * factor + rounder) << 16);
 }
 
 /* For values so small that their squares underflow. It is never 0. */
@@ -107,10 +111,4 @@ static void narrow_columns(const float *x, idx count, idx terms, idx step, float
     }
     for (int j = 0; j < LANES; j++) lengths[j] = length_of(squares[j], x + j, count, step);
     encode_columns(x, count, terms, step, at_least(lengths / length, largest / LARGEST_VALUE), to);
-}
-
-/* A run of `count` rows of a float panel. */
-INLINE void narrow_panel(const float *from, idx count, idx terms, float *to) {
-    for (idx half = 0; half < 2 * LANES; half += LANES)
-        narrow_columns(from + half, count, terms, 2 * LANES, COLUMN_LENGTH, to + half);
 }

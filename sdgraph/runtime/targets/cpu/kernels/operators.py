@@ -16,9 +16,6 @@ from . import recycling
 
 NO_MEMORY = "out of memory: a CPU kernel can't allocate its working space"
 _HUGE_PAGES_FROM = 1 << 20  # elements
-# All are four bytes wide. A packed weight's type only tells the kernels how many bits its values have.
-PACKED_TYPES = {32: torch.float32, 16: torch.int32, 8: torch.uint32}
-_BITS = {dtype: bits for bits, dtype in PACKED_TYPES.items()}
 _Strides = ctypes.c_int64 * 9
 _threads = torch.get_num_threads
 _kernels: Any = None
@@ -74,30 +71,31 @@ def _at(tensor: Tensor | None) -> int | None:
     return None if tensor is None else tensor.data_ptr()
 
 
-def _kernel(name: str, bits: int) -> Any:
-    return getattr(in_use(), f"{name}_{bits}")
+def _kernel(name: str, narrow: bool) -> Any:
+    return getattr(in_use(), f"narrow_{name}" if narrow else name)
 
 
-def packed_shape(outputs: int, depth: int, bits: int = 32) -> tuple[int, int, int]:
-    return -(-outputs // panel()), getattr(_kernels, f"words_{bits}")(depth), panel()
+def packed_shape(outputs: int, depth: int, narrow: bool = False) -> tuple[int, int, int]:
+    return -(-outputs // panel()), _kernels.narrow_words(depth) if narrow else depth, panel()
 
 
-def _pack(name: str, weight: Tensor, dense: Tensor, points: tuple[int, ...], bits: int) -> Tensor:
+def _pack(name: str, weight: Tensor, dense: Tensor, points: tuple[int, ...], narrow: bool) -> Tensor:
+    """A narrow weight is int32, which tells the kernels what it holds."""
     outputs, depth = dense.shape[:2]
-    packed = _empty(*points, *packed_shape(outputs, depth, bits))
-    _run(_kernel(name, bits)(_at(dense), _at(packed), outputs, depth, _threads()))
+    packed = _empty(*points, *packed_shape(outputs, depth, narrow))
+    _run(_kernel(name, narrow)(_at(dense), _at(packed), outputs, depth, _threads()))
     release_pages(weight)
-    return packed.view(PACKED_TYPES[bits])
+    return packed.view(torch.int32) if narrow else packed
 
 
-def pack_linear(weight: Tensor, bits: int = 32) -> Tensor:
+def pack_linear(weight: Tensor, narrow: bool = False) -> Tensor:
     """Takes a linear weight, or a convolution's for `patch_conv`."""
-    return _pack("pack_linear", weight, weight.movedim(1, -1).contiguous().float().flatten(1), (), bits)
+    return _pack("pack_linear", weight, weight.movedim(1, -1).contiguous().float().flatten(1), (), narrow)
 
 
-def pack_winograd(weight: Tensor, side: int, bits: int = 32) -> Tensor:
+def pack_winograd(weight: Tensor, side: int, narrow: bool = False) -> Tensor:
     """`side` is that of an output tile: 2 or 4."""
-    return _pack(f"pack_winograd{side}", weight, weight.float().contiguous(), ((side + 2) ** 2,), bits)
+    return _pack(f"pack_winograd{side}", weight, weight.float().contiguous(), ((side + 2) ** 2,), narrow)
 
 
 def linear(
@@ -107,7 +105,7 @@ def linear(
     *leading, depth = x.shape
     out = _empty(*leading, outputs)
     addresses = _at(x), _at(packed), _at(bias), _at(residual), _at(out)
-    kernel = _kernel("linear", _BITS[packed.dtype])
+    kernel = _kernel("linear", packed.dtype == torch.int32)
     _run(kernel(*addresses, math.prod(leading), outputs, depth, gated, _threads()))
     return out
 
@@ -159,7 +157,7 @@ def winograd_conv(
     height, width, bias, sample_bias = height << doubled, width << doubled, _dense(bias), _dense(sample_bias)
     residual = None if residual is None else _channels_last(residual)
     out = _empty(batch, height, width, outputs)
-    kernel = _kernel("winograd4" if len(packed) == 36 else "winograd2", _BITS[packed.dtype])
+    kernel = _kernel("winograd4" if len(packed) == 36 else "winograd2", packed.dtype == torch.int32)
     addresses = _at(x), _at(affine), _at(packed), _at(bias), _at(sample_bias), _at(residual), _at(out)
     _run(kernel(*addresses, batch, height, width, channels, outputs, activated, doubled, _threads()))
     return out.permute(0, 3, 1, 2)
@@ -186,10 +184,10 @@ def layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, epsilon: f
     return out
 
 
-def attention(query: Tensor, key: Tensor, value: Tensor, scale: float, bits: int = 32) -> Tensor:
+def attention(query: Tensor, key: Tensor, value: Tensor, scale: float, narrow: bool = False) -> Tensor:
     q, k, v = (part if part.stride(3) == 1 else part.contiguous() for part in (query, key, value))
     batch, heads, queries, size = q.shape
     out, strides = _empty(batch, queries, heads, size), _Strides(*q.stride()[:3], *k.stride()[:3], *v.stride()[:3])
     addresses = _at(q), _at(k), _at(v), _at(out)
-    _run(_kernel("attention", bits)(*addresses, strides, batch, heads, queries, k.shape[2], size, scale, _threads()))
+    _run(_kernel("attention", narrow)(*addresses, strides, batch, heads, queries, k.shape[2], size, scale, _threads()))
     return out.transpose(1, 2)

@@ -18,13 +18,11 @@
 #define AVX_REGISTERS
 #endif
 
-/* Files that multiply are also compiled with NARROW set to the bits of an integer; see narrow.h. */
-#ifndef NARROW
-#define NAMED(name) name##_32
-#elif NARROW == 16
-#define NAMED(name) name##_16
+/* Files that multiply are compiled twice: for float32, and for the 16-bit integers of narrow.h. */
+#ifdef NARROW
+#define NAMED(name) narrow_##name
 #else
-#define NAMED(name) name##_8
+#define NAMED(name) name
 #endif
 
 #define INLINE static inline __attribute__((always_inline))
@@ -32,14 +30,6 @@
 typedef int64_t idx;
 typedef float vec __attribute__((vector_size(4 * LANES)));
 typedef int32_t ivec __attribute__((vector_size(4 * LANES)));
-typedef uint32_t uvec __attribute__((vector_size(4 * LANES)));
-
-/* How a sum over `values` integers is cut into equal runs, each of `terms` words and its own scale. */
-typedef struct {
-    idx values, terms, words;
-} Runs;
-
-#define ROUNDER 12582912.0f /* adding 1.5 * 2^23 leaves the nearest integer in the low bits */
 
 INLINE idx least(idx a, idx b) { return a < b ? a : b; }
 INLINE idx divide_up(idx a, idx b) { return (a + b - 1) / b; }
@@ -130,7 +120,7 @@ INLINE float sum_in_halves(vec x) {
 
 /* 2 to the x, for x up to 126. It stops at 2^-80, which keeps later products clear of slow denormals. */
 INLINE vec power_of_two(vec x) {
-    const float rounder = ROUNDER + 127;
+    const float rounder = 12582912.0f + 127; /* adding 1.5 * 2^23 leaves the nearest integer in the low bits */
     x = at_least(x, splat(-80));
     vec shifted = x + rounder, f = x - (shifted - rounder);
 #ifdef NARROW /* good to 4e-6 */

@@ -8,7 +8,7 @@ from torch import fx
 from sdgraph.runtime.graph.nodes import Info, aten, find, info, insert, is_float32, replace
 from sdgraph.runtime.graph.plan import Arithmetic, Plan
 
-from .native_packing import bits_for
+from .native_packing import SHORTEST_NARROW_SUM
 
 BFLOAT16 = Arithmetic("bfloat16", 4e-2)
 
@@ -16,7 +16,7 @@ BFLOAT16 = Arithmetic("bfloat16", 4e-2)
 def bfloat16_products(graph: fx.Graph, plan: Plan) -> None:
     for node in find(graph, aten.conv2d.default, aten.linear.default, aten.scaled_dot_product_attention.default):
         depth = info(node.args[1]).shape[1 if node.target is aten.conv2d.default else -1]
-        if bits_for(depth, 16) > 16 or plan.is_constant(node) or not is_float32(node, *node.all_input_nodes):
+        if depth < SHORTEST_NARROW_SUM or plan.is_constant(node) or not is_float32(node, *node.all_input_nodes):
             continue
         narrowed = {
             source: insert(node, aten.to.dtype, source, torch.bfloat16, like=_narrow(source))

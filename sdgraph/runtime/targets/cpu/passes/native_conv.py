@@ -10,7 +10,7 @@ from sdgraph.runtime.graph.nodes import arguments, aten, find, info, is_float32,
 from sdgraph.runtime.graph.plan import Plan
 from sdgraph.runtime.targets.cpu.kernels import operators
 
-from .native_packing import bits_for, packed_weight
+from .native_packing import SHORTEST_NARROW_SUM, packed_weight
 
 # With few tiles, reading a larger weight costs what the multiplications saved, unless it stays in cache.
 _FEWEST_TILES, _FEWEST_TILES_IF_CACHED, _CACHED_WEIGHTS = 16, 6, 1 << 15
@@ -38,30 +38,30 @@ def _rows(conv: fx.Node) -> int:
     return batch * height * width
 
 
-def winograd(graph: fx.Graph, plan: Plan, narrowest: int = 32) -> None:
+def winograd(graph: fx.Graph, plan: Plan, mixed: bool = False) -> None:
     for node, geometry in _candidates(graph, plan):
         (batch, outputs, height, width), channels = info(node).shape, info(node.args[0]).shape[1]
         if geometry != (3, 1, 1) or channels < _FEWEST_CHANNELS:
             continue
         fewest = _FEWEST_TILES_IF_CACHED if channels * outputs <= _CACHED_WEIGHTS else _FEWEST_TILES
-        bits = bits_for(channels, narrowest)
+        narrow = mixed and channels >= SHORTEST_NARROW_SUM
         for side in (4, 2):
             tiles = batch * math.ceil(height / side) * math.ceil(width / side)
             if tiles < fewest:
                 continue
-            shape = ((side + 2) ** 2, *operators.packed_shape(outputs, channels, bits))
+            shape = ((side + 2) ** 2, *operators.packed_shape(outputs, channels, narrow))
             repack = tiles >= _TILES_TO_REPACK or (plan.is_frugal and (side == 2 or tiles >= _TILES_TO_REPACK // 2))
-            if packed := packed_weight(node, operators.pack_winograd, shape, plan, repack, side, bits=bits):
+            if packed := packed_weight(node, operators.pack_winograd, shape, plan, repack, side, narrow=narrow):
                 replace(node, operators.winograd_conv, node.args[0], packed, arguments(node)["bias"], outputs)
                 break
 
 
-def patch_conv(graph: fx.Graph, plan: Plan, narrowest: int = 32) -> None:
+def patch_conv(graph: fx.Graph, plan: Plan, mixed: bool = False) -> None:
     for node, geometry in _candidates(graph, plan):
         outputs, depth = info(node).shape[1], math.prod(info(node.args[1]).shape[1:])
         if geometry == (1, 1, 0) or _rows(node) * depth <= _LARGEST_PATCHES:
-            bits = bits_for(info(node.args[0]).shape[1], narrowest)
-            shape = operators.packed_shape(outputs, depth, bits)
+            narrow = mixed and info(node.args[0]).shape[1] >= SHORTEST_NARROW_SUM
+            shape = operators.packed_shape(outputs, depth, narrow)
             repack = _rows(node) >= _ROWS_TO_REPACK or plan.is_frugal
-            if packed := packed_weight(node, operators.pack_linear, shape, plan, repack, bits=bits):
+            if packed := packed_weight(node, operators.pack_linear, shape, plan, repack, narrow=narrow):
                 replace(node, operators.patch_conv, node.args[0], packed, arguments(node)["bias"], outputs, geometry)

@@ -10,17 +10,16 @@ from sdgraph.runtime.graph.nodes import arguments, aten, find, info, is_float32,
 from sdgraph.runtime.graph.plan import Plan
 from sdgraph.runtime.targets.cpu.kernels import operators
 
-from .native_packing import bits_for, packed_weight
+from .native_packing import SHORTEST_NARROW_SUM, packed_weight
 
 _ROWS_TO_REPACK = 512
-_ROWS_FOR_BYTES = 256  # fewer are the timestep or the prompt, whose error would reach every pixel
 
 
 def _rows(node: fx.Node) -> int:
     return math.prod(info(node).shape[:-1])
 
 
-def native_linear(graph: fx.Graph, plan: Plan, narrowest: int = 32) -> None:
+def native_linear(graph: fx.Graph, plan: Plan, mixed: bool = False) -> None:
     for node in sorted(find(graph, aten.linear.default), key=_rows, reverse=True):  # best gain per byte first
         x, weight, bias = (arguments(node)[name] for name in ("input", "weight", "bias"))
         if not (is_float32(node, x, weight, bias) and plan.is_constant(weight)) or plan.is_constant(x):
@@ -28,7 +27,7 @@ def native_linear(graph: fx.Graph, plan: Plan, narrowest: int = 32) -> None:
         shape = info(weight).shape
         if len(shape) == 2 and (bias is None or info(bias).shape == shape[:1]):
             repack = _rows(node) >= _ROWS_TO_REPACK or plan.is_frugal
-            bits = bits_for(shape[1], narrowest if _rows(node) >= _ROWS_FOR_BYTES else max(narrowest, 16))
-            packed_shape = operators.packed_shape(shape[0], shape[1], bits)
-            if packed := packed_weight(node, operators.pack_linear, packed_shape, plan, repack, bits=bits):
+            narrow = mixed and shape[1] >= SHORTEST_NARROW_SUM
+            packed_shape = operators.packed_shape(shape[0], shape[1], narrow)
+            if packed := packed_weight(node, operators.pack_linear, packed_shape, plan, repack, narrow=narrow):
                 replace(node, operators.linear, x, packed, bias, shape[0])
