@@ -3,19 +3,22 @@ BIN := .venv/bin
 # Two processes with a thread each are faster than one with two: most tests wait on Python.
 PYTEST = OMP_NUM_THREADS=1 $(1)/python -m pytest -q -n 2 --dist loadfile
 
-.PHONY: run test test-slow test-simulated lint demo-model
+.PHONY: run test test-slow test-simulated test-triton lint demo-model
 
 run: .venv/.runnable
 	$(BIN)/python scripts/txt2img.py --use_graph --from-file docs/demo-prompts.txt --n_iter 1 --n_samples 8
 
 test: lint
-	$(call PYTEST,$(BIN)) -m "not slow and not vendor and not simulated"
+	$(call PYTEST,$(BIN)) -m "not slow and not vendor and not simulated and not triton"
 
 test-slow: .venv/.installed
 	$(call PYTEST,$(BIN)) -m "slow and not vendor"
 
 test-simulated: .venv/.installed
 	$(call PYTEST,$(BIN)) --dist load -m simulated
+
+test-triton: .venv/.installed
+	$(call PYTEST,$(BIN)) --dist load -m triton
 
 lint: .venv/.installed
 	$(BIN)/ruff check .

@@ -13,4 +13,4 @@ $(VENDORS)/.installed: setup.cfg vendors.mk
 test-vendors: $(VENDORS)/.installed
 	PJRT_DEVICE=CPU $(VENDORS)/bin/python -c "import torch_xla, iree.turbine.aot"
 	PJRT_DEVICE=CPU $(VENDORS)/bin/python -m pytest -m vendor
-	PJRT_DEVICE=CPU $(call PYTEST,$(VENDORS)/bin) -m "not slow and not vendor and not simulated"
+	PJRT_DEVICE=CPU $(call PYTEST,$(VENDORS)/bin) -m "not slow and not vendor and not simulated and not triton"

@@ -16,7 +16,7 @@ class StockPipeline:
         spec = read_config(Path(config))
         model = load_checkpoint(Path(ckpt), spec, lambda spec: Dtypes(*[Storage(dtype)] * 3))
         model.vae.register_to_config(scaling_factor=spec.scale_factor)
-        model.unet.register_to_config(sample_size=64)
+        model.unet.register_to_config(sample_size=64, addition_time_embed_dim=spec.size_embedding_dim)
         scheduler = diffusers.DDIMScheduler(
             beta_start=spec.beta_range[0],
             beta_end=spec.beta_range[1],
@@ -26,10 +26,16 @@ class StockPipeline:
             steps_offset=1,
             prediction_type={"v": "v_prediction", "eps": "epsilon"}[spec.prediction],
         )
-        self.encoder, self.device = model.text_encoders[0].to(device), device
-        self.pipe = diffusers.StableDiffusionPipeline(
-            model.vae, None, None, model.unet, scheduler, None, None, requires_safety_checker=False
-        ).to(device)
+        self.encoders, self.device = torch.nn.ModuleList(model.text_encoders).to(device), device
+        if spec.family == "sdxl":  # diffusers widens its VAE for each picture
+            self.pipe = diffusers.StableDiffusionXLPipeline(
+                model.vae, None, None, None, None, model.unet, scheduler, add_watermarker=False
+            )
+        else:
+            self.pipe = diffusers.StableDiffusionPipeline(
+                model.vae, None, None, model.unet, scheduler, None, None, requires_safety_checker=False
+            )
+        self.pipe.to(device)
         self.pipe.set_progress_bar_config(disable=True)
 
     def compiled(self, compiler):
@@ -40,9 +46,16 @@ class StockPipeline:
 
     @torch.no_grad()
     def __call__(self, prompt, steps, scale, size, seed=42):
-        ids = [tokenizer.frame(tokenizer.encode(text), self.encoder.padding) for text in (prompt, "")]
-        tokens = torch.tensor(ids, device=self.device)
-        context = self.encoder(tokens, tokens == tokenizer.END)[0]
+        contexts = []
+        for encoder in self.encoders:
+            ids = [tokenizer.frame(tokenizer.encode(text), encoder.padding) for text in (prompt, "")]
+            tokens = torch.tensor(ids, device=self.device)
+            context, pooled = encoder(tokens, torch.nn.functional.one_hot(tokens.argmax(1), 77).to(self.pipe.dtype))
+            contexts.append(context)
+        context = torch.cat(contexts, -1)
+        more = (
+            {} if pooled is None else {"pooled_prompt_embeds": pooled[:1], "negative_pooled_prompt_embeds": pooled[1:]}
+        )
         return self.pipe(
             prompt_embeds=context[:1],
             negative_prompt_embeds=context[1:],
@@ -51,4 +64,5 @@ class StockPipeline:
             height=size,
             width=size,
             generator=torch.Generator().manual_seed(seed),
+            **more,
         ).images

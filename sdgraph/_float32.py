@@ -38,4 +38,5 @@ class InFloat32(TorchFunctionMode):
             return args[0].float()
         if name == "__get__":  # reading a weight's shape must not copy it
             return func(*args)
+        func = getattr(func, "plain", func)  # a kernel of ours would be built again for float32
         return func(*map(widen, args), **{key: widen(value) for key, value in (kwargs or {}).items()})

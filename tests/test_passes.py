@@ -266,7 +266,7 @@ def test_a_tape_follows_new_inputs_and_weights_and_gives_away_its_results():
 def test_hoist_splits_by_how_often_values_change(room, constants, per_call):
     context, x, weight = noise(200, 200), noise(200, 200), noise(200, 200)
     graph = traced(lambda context, x, w: context.sin().cos() * x + w.exp(), [context, x], [weight])
-    parts = hoist(graph, Plan(room), held=1)
+    parts = hoist(graph, Plan(room), held=[0])
     assert [node.op if room == 0 else node.name for node in parts.constants] == [constants]
     constant = weight.exp() if room else weight
     held = fx.GraphModule(nn.Module(), parts.prologue)(constant, context)

@@ -36,7 +36,7 @@ def load_model(options: ModelOptions, devices: dict[str, Device]) -> Model:
     def dtypes(spec: ModelSpec) -> Dtypes:
         types = {part: _dtype(options, device) for part, device in devices.items()}
         if spec.family == "sdxl" and types["vae"] == torch.float16:  # its activations pass 65,504
-            types["vae"] = torch.float32
+            types["vae"] = torch.bfloat16 if devices["vae"].has_bfloat16 else torch.float32
         may_map = options.backend in ("auto", "fx") or options.max_memory is not None
         mapped = {part: may_map and devices[part].is_host and types[part] == torch.float32 for part in types}
         return Dtypes(**{part: Storage(types[part], mapped[part]) for part in types})

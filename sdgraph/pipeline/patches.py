@@ -11,6 +11,9 @@ if TYPE_CHECKING:
     from sdgraph.runtime.dispatch.dispatcher import Dispatcher
     from sdgraph.runtime.dispatch.stage_runner import StageRunner
 
+# The keyword arguments in which pipelines give a denoiser its prompt, and a ControlNet its hint.
+_PER_REQUEST = ("encoder_hidden_states", "added_cond_kwargs", "pooled_projections", "controlnet_cond")
+
 
 class Patch:
     def __init__(self, owner: Any, name: str) -> None:
@@ -72,7 +75,8 @@ class Replayer(Patch):
             self._drop_programs()
             device = dispatcher.device if place == dispatcher.device.name else dispatcher.open(place)
             packs = not self._stage.startswith("text_encoder")
-            runner = self._runners[place] = dispatcher.wrap(self._original, self._stage, device=device, pack=packs)
+            runner = dispatcher.wrap(self._original, self._stage, device=device, pack=packs, held_names=_PER_REQUEST)
+            self._runners[place] = runner
         return runner(*args, **kwargs)
 
     def undo(self) -> None:

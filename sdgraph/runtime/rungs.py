@@ -1,9 +1,10 @@
-"""The last rungs of every ladder, which need no backend; and when the higher ones are built."""
+"""The names of rungs that every device knows; and when the higher ones are built."""
 
 from sdgraph._errors import InputError
 
 EAGER = "eager"  # the untouched module, on the device
 HOST = "cpu"  # the untouched module, on the CPU in place of the device
+AUTOTUNE = "max-autotune"  # after `compile:`, Inductor at its most patient
 
 _CAPTURE_MODES = ("blocking", "background", "never")
 

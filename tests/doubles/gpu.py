@@ -103,7 +103,7 @@ class Gpu(Card):
         self.name, self.pools, self.routed_to, self.on_sync = name, {}, None, None
         self.default_stream, self._thread, self._handles = Stream(self), threading.local(), itertools.count(1)
         self.last_replay_stream, self.last_replayed = None, lambda: None
-        self.generator_is_capturing = False
+        self.generator_is_capturing, self.chip = False, {"major": 7, "gcnArchName": "gfx1030"}
         self.streams, self.cards, self.current, self.opened = [], 1, 0, set()
         self.CUDAGraph = self.XPUGraph = lambda: Graph(self)
         vendor = {"cuda": "CUDA", "rocm": "HIP", "xpu": "XPU"}[name]
@@ -156,7 +156,9 @@ class Gpu(Card):
         return tensor.clone()
 
     def get_device_properties(self, index):
-        return SimpleNamespace(name=f"{self.name} double", total_memory=self.memory()[2], driver_version="1")
+        return SimpleNamespace(
+            name=f"{self.name} double", total_memory=self.memory()[2], driver_version="1", **self.chip
+        )
 
     def Stream(self, device=None):
         self.streams.append(Stream(self))
@@ -220,6 +222,7 @@ def install(monkeypatch, name):
 
     card, device_class = Gpu(name), Xpu if name == "xpu" else Cuda
     monkeypatch.setattr(device_class, "api", card)
+    monkeypatch.setenv("SDGRAPH_TUNE", "0")  # see timing.py
     place_tensors(monkeypatch, device_class, card)
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda self: card.pin(self))
     monkeypatch.setattr(torch._C, "_cuda_clearCublasWorkspaces", card.drop_workspaces, raising=False)

@@ -13,6 +13,7 @@ from sdgraph.runtime.core.lowering import Lowered
 from sdgraph.runtime.core.program import LoweredProgram, Program
 from sdgraph.runtime.core.stage import Stage
 from sdgraph.runtime.graph.structure import Tensors
+from sdgraph.runtime.rungs import AUTOTUNE
 
 from .device_graph import LoweredGraph, on_device
 
@@ -29,10 +30,17 @@ def compile_main(lowered: Lowered, compiler: str, options: dict[str, Any] | None
     return lambda *arguments: compiled(None, *arguments)
 
 
+def _autotuning_options() -> dict[str, Any]:
+    from torch._inductor import list_mode_options
+
+    return dict(list_mode_options("max-autotune-no-cudagraphs"))
+
+
 class CompileBackend:
     def __init__(self, device: Device, compiler: str | None = None) -> None:
         self.name = f"compile:{compiler}" if compiler else "compile"
-        self._device, self._compiler = device, compiler or "inductor"
+        self._device, self._compiler = device, "inductor" if compiler in (None, AUTOTUNE) else str(compiler)
+        self._options = _autotuning_options() if compiler == AUTOTUNE else {}
 
     def build(self, stage: Stage, example: Tensors) -> Program:
         device = self._device
@@ -41,9 +49,9 @@ class CompileBackend:
         example = on_device(device, example) if is_recorded else example
         lowered = stage.lower(example, device.passes(for_compiler=True))
         if is_recorded:
-            main = compile_main(lowered, self._compiler, {"triton.cudagraphs": False})
+            main = compile_main(lowered, self._compiler, self._options | {"triton.cudagraphs": False})
             return LoweredGraph(device, lowered, example, main)
-        program = LoweredProgram(lowered, compile_main(lowered, self._compiler))
+        program = LoweredProgram(lowered, compile_main(lowered, self._compiler, self._options or None))
         program.follows_weights = self._compiler == "inductor"  # another may keep a copy
         program(example)
         return program

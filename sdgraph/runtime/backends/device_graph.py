@@ -97,7 +97,7 @@ class LoweredGraph:
         arguments = lowered.arguments(on_device(device, example))
         self._replay = _Replayer(device, lambda given: run(*lowered.constants, *given), arguments, lowered.held_values)
         self.fingerprint = lowered.fingerprint
-        self.facts: dict[str, object] = {"operators": lowered.operators}
+        self.facts: dict[str, object] = dict(lowered.facts)
 
     def __call__(self, inputs: Tensors) -> Tensors:
         outputs = self._replay(self._lowered.arguments(on_device(self._device, inputs)))
@@ -154,4 +154,4 @@ class DeviceGraphBackend:
         if self._is_plain:
             return PlainGraph(stage, example)
         example = on_device(self._device, example)
-        return LoweredGraph(self._device, stage.lower(example, self._device.passes(for_compiler=False)), example)
+        return LoweredGraph(self._device, stage.lower(example, self._device.recorded_passes()), example)

@@ -96,6 +96,11 @@ class Device:
         return ""
 
     @property
+    def has_bfloat16(self) -> bool:
+        """In hardware, and not by emulation."""
+        return False
+
+    @property
     def recorder(self) -> Recorder:
         """Makes device graphs. Only a device with a `:plain` rung has one."""
         raise NotImplementedError(f"{self.name} has no device graphs")
@@ -113,6 +118,10 @@ class Device:
     def passes(self, for_compiler: bool) -> list[Pass]:
         """The rewrites that pay here. A compiler takes only ATen operators."""
         return []
+
+    def recorded_passes(self) -> list[Pass]:
+        """Those for a device graph, where starting a kernel from Python costs nothing."""
+        return self.passes(for_compiler=False)
 
     def narrow_products(self, dtype: torch.dtype) -> str | None:
         """The type that its own rung multiplies such tensors in, if that is another."""

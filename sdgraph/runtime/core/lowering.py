@@ -23,6 +23,7 @@ from sdgraph.runtime.weights.scan import is_plain_tensor
 
 from . import aside
 from .binding import Binding
+from .held import Held
 from .source import Source
 
 
@@ -58,11 +59,13 @@ class Weights:
 class Lowered:
     """Run it as `main(*constants, *arguments(inputs))`, then pass the outputs through `own`."""
 
-    def __init__(self, trace: Trace, weights: Weights, binding: Binding, held: int, passes: Sequence[Pass]) -> None:
+    def __init__(self, trace: Trace, weights: Weights, binding: Binding, held: Held, passes: Sequence[Pass]) -> None:
         source, self._weights, self._binding = weights.source, weights, binding
         self._device = device = source.device
         self.output_strides, self.ledger = trace.output_strides, source.packed.ledger
-        self._held = held if device.holds_values else 0
+        # A comparison would cut a lazy graph in two, and a copy may have other strides.
+        may_compare = device.has_addresses and not reads_strides(trace.graph)
+        self._held = held if device.holds_values and (may_compare or not held.is_compared) else Held()
         graph = fx.Graph()
         graph.output(graph.graph_copy(trace.graph, {}))
         store, literals = weights.store, trace.literals
@@ -76,12 +79,15 @@ class Lowered:
             plan.survey(graph)
             rewrite(graph, plan)
         self.arithmetic = plan.arithmetic
-        parts = hoist(graph, plan, self._held)
+        parts = hoist(graph, plan, self._held.positions)
+        if self._held.is_compared and not _count_operators(parts.prologue):
+            self._held, parts = Held(), hoist(graph, plan, ())
         if device.weights_on_host:
             for part in (parts.prologue, parts.main):
                 _move(part, device.torch_device)
         self.prologue, self.main = (fx.GraphModule(nn.Module(), part) for part in (parts.prologue, parts.main))
-        self.operators = sum(node.op == "call_function" for node in parts.main.nodes)
+        self.operators = _count_operators(parts.main)
+        self.facts = {"operators": self.operators, **plan.facts}
         self.fingerprint = digest(self.prologue.code, self.main.code, [info(node) for node in parts.constants])
         self._constant_nodes = parts.constants
         self._compute = functools.partial(_place_constant, weights, literals)
@@ -104,21 +110,22 @@ class Lowered:
         self._held_values: Tensors = ()
 
     def arguments(self, inputs: Tensors) -> list[Tensor]:
-        """Swap the held inputs for what depends on them. It is computed again only for other tensors."""
-        count, last = self._held, self._held_inputs
-        if count and (last is None or any(new is not old for new, old in zip(inputs, last, strict=False))):
-            self._held_inputs = None
-            self._held_values = self.prologue.forward(*self.constants, *self._placed(inputs[:count]))
-            self._held_inputs = inputs[:count]
+        """Swap the held inputs for what depends on them. It is computed again only when they change."""
+        held, others = self._held.split(inputs)
+        if held and (self._held_inputs is None or not self._held.are_unchanged(held, self._held_inputs)):
+            self._held_inputs, held = None, list(self._held.kept(held))
+            self._held_values = self.prologue.forward(*self.constants, *self._placed(held))
+            self._held_inputs = held
             self._device.launch(self._held_values)
-        return [*self._held_values, *self._placed(inputs[count:]), *self._binding.vector()]
+        return [*self._held_values, *self._placed(others), *self._binding.vector()]
 
     def run_afresh(self, inputs: Tensors) -> Tensors:
         """Run both graphs with nothing kept from before that was rounded."""
         pairs = zip(self._constant_nodes, self.constants, strict=True)
         constants = [value if _is_unrounded(node) else self._compute(node) for node, value in pairs]
-        held = self.prologue.forward(*constants, *inputs[: self._held])
-        return self.main.forward(*constants, *held, *inputs[self._held :], *self._binding.vector())
+        held, others = self._held.split(inputs)
+        values = self.prologue.forward(*constants, *held)
+        return self.main.forward(*constants, *values, *others, *self._binding.vector())
 
     @property
     def held_values(self) -> int:
@@ -156,6 +163,10 @@ def copy_with_strides(tensor: Tensor, strides: tuple[int, ...]) -> Tensor:
     if tensor.stride() == strides or 0 in strides:
         return tensor.clone()
     return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
+
+
+def _count_operators(graph: fx.Graph) -> int:
+    return sum(node.op == "call_function" for node in graph.nodes)
 
 
 def _is_cast(weight: Tensor) -> bool:

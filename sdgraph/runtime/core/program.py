@@ -43,7 +43,7 @@ class LoweredProgram:
     def __init__(self, lowered: Lowered, main: Callable[..., Tensors] | None = None) -> None:
         self.lowered, self._main = lowered, main or lowered.main.forward
         self.fingerprint, self.follows_weights = lowered.fingerprint, True
-        self.facts: dict[str, object] = {"operators": lowered.operators}
+        self.facts: dict[str, object] = dict(lowered.facts)
 
     def __call__(self, inputs: Tensors) -> Tensors:
         arguments = self.lowered.arguments(inputs)

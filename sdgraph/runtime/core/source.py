@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -28,12 +28,14 @@ class Source:
         ledger: Ledger,
         phases: Phases,
         held: int,
+        held_names: Collection[str],
         pack: bool,
         probes: Probes | None,
     ) -> None:
         self.target, self.name, self.device = target, name, device
         self.phases = phases
         self.held = held  # leading arguments that stay the same over many calls
+        self.held_names = held_names  # or keyword arguments that are likely to
         self.pack = pack  # False where a second copy of the weights would buy too little
         self.probes = probes  # only sdgraph's own stages have them
         self.watch = Watch(target, None if device.has_addresses else device.torch_device.type)

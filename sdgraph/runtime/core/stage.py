@@ -25,6 +25,7 @@ from sdgraph.runtime.weights.scan import Scan, is_plain_tensor
 from . import verify
 from .binding import Binding
 from .call import Call, running_inline, with_aliases
+from .held import Held
 from .lowering import Lowered, Weights
 from .source import standing_for
 
@@ -41,6 +42,7 @@ class Stage:
         held: list[Tensor] = []
         structure.flatten(call.args[: source.held], held)
         self.held = len(held)  # leading input tensors that stay the same over many calls
+        self._lasting = Held.named(call.outline, source.held_names) if source.held_names else Held(range(self.held))
         self._own_numbers = own = len(call.numbers) - len(call.loose.numbers)  # the arguments' follow the source's
         free = source.watch.scan.strengths | source.watch.varying | set(range(own, len(call.numbers)))
         self.binding = Binding(call.numbers, free, self.device)
@@ -116,7 +118,7 @@ class Stage:
 
     def lower(self, example: Tensors, passes: Sequence[Pass] = ()) -> Lowered:
         """The stage as a graph of ATen operators with its weights as inputs."""
-        self.lowered = Lowered(self.trace(example), self.weights, self.binding, self.held, passes)
+        self.lowered = Lowered(self.trace(example), self.weights, self.binding, self._lasting, passes)
         return self.lowered
 
     def trace(self, example: Tensors) -> tracing.Trace:

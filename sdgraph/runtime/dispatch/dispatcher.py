@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from sdgraph.diagnosis.matcher import diagnose_error
@@ -68,6 +68,7 @@ class Dispatcher:
         name: str,
         *,
         held: int = 0,
+        held_names: Collection[str] = (),
         pack: bool = True,
         probes: Probes | None = None,
         device: Device | None = None,
@@ -75,7 +76,7 @@ class Dispatcher:
         """See Source for the options."""
         place = device or self.device
         ledger = self._ledgers.setdefault(place.name, Ledger(place.memory, lambda: self._packed_limit))
-        source = Source(target, name, place, ledger, self.phases, held, pack, probes)
+        source = Source(target, name, place, ledger, self.phases, held, held_names, pack, probes)
         self._sources.add(source)
         return StageRunner(source, lambda: self.rungs(name, place), self.programs, self.ladder, self._disk, self.policy)
 

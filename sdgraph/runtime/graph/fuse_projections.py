@@ -2,19 +2,39 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from torch import fx
 
 from .nodes import Info, arguments, aten, calls, discard, info, insert, replace
 from .plan import Plan
 
+_LARGEST_JOINED_BYTES = 1 << 27  # the joined weight is a copy
+
 
 def fuse_projections(graph: fx.Graph, plan: Plan) -> None:
-    order = {node: position for position, node in enumerate(graph.nodes)}
-    for source in list(graph.nodes):
-        group = [user for user in source.users if _is_plain_projection(user, source)]
+    for source, group in _groups(graph):
         # A long list is the text context, read by every block: fusing it would keep all results alive.
         if 2 <= len(group) <= 3:
-            _fuse(sorted(group, key=order.__getitem__), source, plan)
+            _fuse(group, source, plan)
+
+
+def fuse_time_projections(graph: fx.Graph, plan: Plan) -> None:
+    """Every block of a UNet projects the time embedding, which has one row a sample."""
+    for source, group in _groups(graph):
+        is_small = sum(info(node.args[1]).nbytes for node in group) <= _LARGEST_JOINED_BYTES
+        if len(group) > 3 and len(info(source).shape) == 2 and is_small:
+            _fuse(group, source, plan)
+
+
+def _groups(graph: fx.Graph) -> Iterator[tuple[fx.Node, list[fx.Node]]]:
+    """Each node, and the projections of it in their order."""
+    order = {node: position for position, node in enumerate(graph.nodes)}
+    for source in order:
+        yield (
+            source,
+            sorted((user for user in source.users if _is_plain_projection(user, source)), key=order.__getitem__),
+        )
 
 
 def _is_plain_projection(node: fx.Node, source: fx.Node) -> bool:

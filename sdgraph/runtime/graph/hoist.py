@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+from collections.abc import Container
 from dataclasses import dataclass
 
 from torch import fx
@@ -26,13 +27,14 @@ class Hoisted:
     main: fx.Graph  # (constants, held values, other inputs) -> outputs
 
 
-def hoist(graph: fx.Graph, plan: Plan, held: int) -> Hoisted:
+def hoist(graph: fx.Graph, plan: Plan, held: Container[int]) -> Hoisted:
+    """`held` has the positions of the inputs that last for a request."""
     nodes = [node for node in graph.nodes if node.op != "output"]
     output = next(iter(reversed(graph.nodes)))
     changes = {output: _Changes.PER_CALL}
     for node in nodes:
         if "input" in node.meta:
-            changes[node] = _Changes.PER_REQUEST if node.meta["input"] < held else _Changes.PER_CALL
+            changes[node] = _Changes.PER_REQUEST if node.meta["input"] in held else _Changes.PER_CALL
         elif is_random(node):
             changes[node] = _Changes.PER_CALL
         else:
@@ -53,8 +55,10 @@ def hoist(graph: fx.Graph, plan: Plan, held: int) -> Hoisted:
 
     constants, held_values = crossing(_Changes.WITH_WEIGHTS), crossing(_Changes.PER_REQUEST)
     inputs = [node for node in nodes if "input" in node.meta]
-    prologue = _extract(constants + inputs[:held], body(_Changes.PER_REQUEST), held_values)
-    main = _extract(constants + held_values + inputs[held:], body(_Changes.PER_CALL), output.args[0])
+    lasting = [node for node in inputs if changes[node] == _Changes.PER_REQUEST]
+    others = [node for node in inputs if changes[node] == _Changes.PER_CALL]
+    prologue = _extract(constants + lasting, body(_Changes.PER_REQUEST), held_values)
+    main = _extract(constants + held_values + others, body(_Changes.PER_CALL), output.args[0])
     return Hoisted(constants, prologue, main)
 
 

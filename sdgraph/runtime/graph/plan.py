@@ -29,6 +29,7 @@ class Plan:
         self._held = held  # the bytes of what exists
         self.is_frugal = is_frugal  # a weight that isn't kept packed should not stay in memory either
         self.arithmetic: Arithmetic | None = None  # a pass that brings one in says so
+        self.facts: dict[str, object] = {}  # for the report
         self._salt = salt  # literals are numbered per trace, so their keys must not meet another trace's
         self._keys: dict[fx.Node, str | None] = {}
         self._granted: set[str] = set()

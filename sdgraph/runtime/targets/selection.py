@@ -12,6 +12,7 @@ import torch
 from sdgraph._errors import InputError
 from sdgraph.runtime.core.device import Device
 from sdgraph.runtime.core.program import Backend
+from sdgraph.runtime.rungs import AUTOTUNE
 
 from .platforms import AUTOMATIC, ENTRY_POINTS, GENERAL_BACKENDS, PLATFORMS, built_in_backends, load, parse_device
 
@@ -56,9 +57,13 @@ def check_installed(name: str, device: Device) -> None:
         except ImportError as error:
             raise InputError(f"backend {name} can't be loaded ({error}). Run: pip install {needs[1]}") from error
         getattr(load(_factories(device)[family]), "check_settings", lambda: None)()
-    if family == "compile" and option and option not in (known := torch.compiler.list_backends(exclude_tags=())):
+    if (
+        family == "compile"
+        and option
+        and option not in (known := [*torch.compiler.list_backends(exclude_tags=()), AUTOTUNE])
+    ):
         packaged = (name.partition(":")[2] for name in _PACKAGES if name.startswith("compile:"))
-        usual = sorted({*torch.compiler.list_backends(), *packaged})
+        usual = sorted({*torch.compiler.list_backends(), *packaged, AUTOTUNE})
         close = difflib.get_close_matches(option, known)
         raise InputError(f"torch.compile has no backend {option!r}; try {', '.join(close or usual)}")
 

@@ -10,6 +10,8 @@ from sdgraph.runtime.rungs import EAGER
 
 from .recorder import RecordingGpu
 
+_AMD_CHIPS_WITH_BFLOAT16 = ("gfx90a", "gfx94", "gfx95", "gfx11", "gfx12")
+
 
 class Cuda(RecordingGpu):
     kind = "cuda"
@@ -18,11 +20,25 @@ class Cuda(RecordingGpu):
     install_hint = "Install the driver and the CUDA or ROCm build of torch"
     # Convolutions use TF32 by default, which rounds as float16 does, and another layout picks another algorithm.
     float32_tolerance = 2e-2
+    has_attention_kernels = True
 
     @property
     def description(self) -> str:
         toolkit = f"ROCm {torch.version.hip}" if torch.version.hip else f"CUDA {torch.version.cuda}"
         return f"cuda {self.api.get_device_properties(self.ordinal).name}, {toolkit}"
+
+    @property
+    def has_bfloat16(self) -> bool:
+        properties = self.api.get_device_properties(self.ordinal)
+        if torch.version.hip:  # torch says yes for every AMD chip
+            return properties.gcnArchName.startswith(_AMD_CHIPS_WITH_BFLOAT16)
+        return properties.major >= 8
+
+    @property
+    def searches_convolutions(self) -> bool:
+        """MIOpen's search compiles for minutes. With either flag, the user has chosen for the whole process."""
+        cudnn = torch.backends.cudnn
+        return not torch.version.hip and cudnn.enabled and not (cudnn.benchmark or cudnn.deterministic)
 
     def new_graph(self) -> Any:
         return self.api.CUDAGraph()

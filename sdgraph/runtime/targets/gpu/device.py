@@ -11,14 +11,17 @@ from torch import Tensor
 from sdgraph._errors import InputError
 from sdgraph.runtime.core.device import Device
 from sdgraph.runtime.graph.channels_last import channels_last
-from sdgraph.runtime.graph.fuse_projections import fuse_projections
+from sdgraph.runtime.graph.fuse_projections import fuse_projections, fuse_time_projections
 from sdgraph.runtime.graph.plan import Pass
+from sdgraph.runtime.graph.share_halves import share_halves
 
 
 class Gpu(Device):
     api: Any  # torch.cuda or torch.xpu
     install_hint: str
     runs_inductor = True
+    has_attention_kernels = False  # several, that can be called by name
+    untimed_passes = (share_halves, fuse_projections, fuse_time_projections)  # they only leave work out
 
     def __init__(self, index: int | None = None) -> None:
         super().__init__(index)
@@ -39,6 +42,11 @@ class Gpu(Device):
     def torch_device(self) -> torch.device:
         return torch.device(self.kind, self.ordinal)
 
+    @property
+    def searches_convolutions(self) -> bool:
+        """Whether its library can time its own algorithms in moments."""
+        return False
+
     def selected(self) -> AbstractContextManager[Any]:
         """Calls that name no card act on the current one, and would open card 0."""
         return self.api.device(self.ordinal)
@@ -50,7 +58,7 @@ class Gpu(Device):
         self.api.set_device(self.ordinal)
 
     def passes(self, for_compiler: bool) -> list[Pass]:
-        return [fuse_projections, channels_last]
+        return [*self.untimed_passes, channels_last]
 
     def upload(self, tensor: Tensor) -> Tensor:
         # A copy from pageable memory would wait for everything queued before it.

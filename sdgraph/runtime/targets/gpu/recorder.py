@@ -6,6 +6,7 @@ It calls begin and end itself: torch's context managers leave the wrong stream c
 from __future__ import annotations
 
 import functools
+import os
 import warnings
 import weakref
 from collections.abc import Callable
@@ -15,9 +16,11 @@ from typing import Any
 import torch
 
 from sdgraph.runtime.backends.device_graph import collector_paused
+from sdgraph.runtime.graph.plan import Pass
 from sdgraph.runtime.graph.structure import Tensors
 
 from .device import Gpu
+from .tuning.recipe import tune
 
 _WARM_UP_RUNS = 2  # the first compiles and picks kernels; the second runs what it picked
 
@@ -27,6 +30,11 @@ class RecordingGpu(Gpu):
     def recorder(self) -> StreamRecorder:
         with self.selected():
             return StreamRecorder(self)
+
+    def recorded_passes(self) -> list[Pass]:
+        if os.environ.get("SDGRAPH_TUNE") == "0":
+            return self.passes(for_compiler=False)
+        return [*self.untimed_passes, functools.partial(tune, device=self)]
 
     def capturable_kernels(self) -> AbstractContextManager[Any]:
         """Covers a recording and its warm-up."""

@@ -33,6 +33,10 @@ class Xpu(RecordingGpu):
         properties = self.api.get_device_properties(self.ordinal)
         return f"xpu {properties.name}, driver {properties.driver_version}"
 
+    @property
+    def has_bfloat16(self) -> bool:
+        return getattr(self.api.get_device_properties(self.ordinal), "has_bfloat16_conversions", False)
+
     def ladder(self, backend: str) -> list[str]:
         if backend.startswith("xpu") and backend not in self.rungs:
             raise InputError(f"XPU graphs need torch 2.11 or later, not {torch.__version__}; leave --backend out")

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import operator
+import itertools
 from typing import Any
 
 from torch import fx
 
-from sdgraph.runtime.graph.nodes import arguments, aten, calls, discard, find, info, is_float32, only_user, replace
+from sdgraph.runtime.graph import patterns
+from sdgraph.runtime.graph.nodes import arguments, aten, calls, discard, find, info, only_user, replace
 from sdgraph.runtime.graph.plan import Plan
 from sdgraph.runtime.targets.cpu.kernels import operators
 
@@ -49,36 +50,17 @@ def _doubles(upsample: Any) -> bool:
 
 
 def _absorb_gate(product: fx.Node) -> None:
-    """GEGLU: `first, second = linear(x).chunk(2, -1); first * gelu(second)`."""
-    first: Any
-    gelu: Any
-    first, gelu = product.args
-    if not (calls(gelu, aten.gelu.default) and arguments(gelu)["approximate"] == "none"):
-        return
-    second = gelu.args[0]
-    if not all(calls(half, operator.getitem) and only_user(half) for half in (first, second)) or not only_user(gelu):
-        return
-    chunk = first.args[0]
-    if (first.args[1], *second.args) != (0, chunk, 1) or not calls(chunk, aten.chunk.default):
-        return
-    layer, shape = chunk.args[0], info(product).shape
-    is_whole = calls(layer, operators.linear) and only_user(layer) and len(chunk.users) == 2 and not layer.kwargs
-    if is_whole and info(layer).shape == (*shape[:-1], 2 * shape[-1]) and shape[-1] % operators.panel() == 0:
-        replace(product, operators.linear, *layer.args[:3], shape[-1], gated=True)
+    layer, width = patterns.geglu_input(product), info(product).shape[-1:]
+    if calls(layer, operators.linear) and only_user(layer) and not layer.kwargs and width[0] % operators.panel() == 0:
+        replace(product, operators.linear, *layer.args[:3], *width, gated=True)
 
 
 def _absorb_sum(total: fx.Node) -> None:
-    sides: list[Any] = list(total.args[:2])
-    if arguments(total)["alpha"] != 1 or not all(isinstance(side, fx.Node) for side in sides) or sides[0] is sides[1]:
-        return
-    for layer, other in (sides, sides[::-1]):
-        if not (calls(layer, *_CONVS, operators.linear) and only_user(layer) and "info" in other.meta):
+    for layer, other in itertools.permutations(patterns.terms(total), 2):
+        if not (calls(layer, *_CONVS, operators.linear) and only_user(layer)):
             continue
-        shape, role = info(layer).shape, None
-        if info(other).shape == shape:
-            role = "residual"
-        elif layer.target is operators.winograd_conv and info(other).shape == (*shape[:2], 1, 1):
-            role = "sample_bias"  # the time embedding
-        if role and role not in layer.kwargs and is_float32(other):
-            replace(total, layer.target, *layer.args, **layer.kwargs, **{role: other})
+        role = patterns.role_of_term(layer, other)
+        if role and role not in layer.kwargs and (role == "residual" or layer.target is operators.winograd_conv):
+            kernel: Any = layer.target
+            replace(total, kernel, *layer.args, **layer.kwargs, **{role: other})
             return

@@ -5,7 +5,8 @@ from __future__ import annotations
 import torch
 from torch import fx
 
-from sdgraph.runtime.graph.nodes import Info, arguments, aten, calls, find, info, insert, is_float32, only_user, replace
+from sdgraph.runtime.graph import patterns
+from sdgraph.runtime.graph.nodes import Info, arguments, aten, find, info, insert, is_float32, replace
 from sdgraph.runtime.graph.plan import Plan
 from sdgraph.runtime.targets.cpu.kernels import operators
 
@@ -20,8 +21,7 @@ def native_norm(graph: fx.Graph, plan: Plan) -> None:
             batch, channels = info(x).shape[:2]
             like = Info((batch, 2, channels), torch.float32)
             affine = insert(node, operators.group_affine, x, named["num_groups"], weight, bias, named["eps"], like=like)
-            user = only_user(node)
-            last = user if user and calls(user, aten.silu.default) else node
-            replace(last, operators.apply_affine, x, affine, last is not node)
+            norm = patterns.group_norm(node)
+            replace(norm.last, operators.apply_affine, x, affine, norm.activated)
         elif len(named["normalized_shape"]) == 1:
             replace(node, operators.layer_norm, x, weight, bias, named["eps"])

@@ -1,0 +1,1 @@
+"""Triton kernels, and torch's own kernels called by name."""

@@ -1,0 +1,1 @@
+"""Rewrites that are made only where they prove faster on this card."""
