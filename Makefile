@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 # Two processes with a thread each are faster than one with two: most tests wait on Python.
 PYTEST = OMP_NUM_THREADS=1 $(1)/python -m pytest -q -n 2 --dist loadfile
+# The tests use its samplers, and none of the training tools that it requires.
+K_DIFFUSION := --no-deps k-diffusion==0.1.1.post1
 
 .PHONY: run test test-slow test-simulated test-triton lint demo-model
 
@@ -36,6 +38,7 @@ demo-model: .venv/.installed
 
 .venv/.installed: .venv/.runnable
 	$(BIN)/python -m pip install -e ".[dev,train,serve,ray]"
+	$(BIN)/python -m pip install $(K_DIFFUSION)
 	touch $@
 
 include vendors.mk

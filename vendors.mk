@@ -5,6 +5,7 @@ $(VENDORS)/.installed: setup.cfg vendors.mk
 	$(PYTHON) -m venv $(VENDORS)
 	$(VENDORS)/bin/pip install torch==2.9.1 torchvision==0.24.1 torch_xla==2.9.0 \
 		iree-turbine==3.9.0 iree-base-compiler==3.14.0 iree-base-runtime==3.14.0 -e ".[dev,serve,ray]"
+	$(VENDORS)/bin/pip install $(K_DIFFUSION)
 	touch $@
 
 # The import comes first: a vendor that does not load must fail, not skip its tests.

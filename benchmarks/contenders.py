@@ -11,7 +11,8 @@ import torch
 
 import sdgraph
 from sdgraph.formats.config import read_config
-from sdgraph.models.loader import Dtypes, load_checkpoint
+from sdgraph.models.filling import Dtypes
+from sdgraph.models.loader import load_checkpoint
 
 
 class Denoise(torch.nn.Module):

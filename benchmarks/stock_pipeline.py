@@ -8,7 +8,8 @@ import torch
 
 from sdgraph.formats.config import read_config
 from sdgraph.models import tokenizer
-from sdgraph.models.loader import Dtypes, Storage, load_checkpoint
+from sdgraph.models.filling import Dtypes, Storage
+from sdgraph.models.loader import load_checkpoint
 
 
 class StockPipeline:

@@ -2,17 +2,22 @@
 
 import functools
 import gzip
+import importlib.machinery
+import importlib.util
+import sys
 
 import diffusers
 import open_clip.tokenizer
 import torch
 import transformers
 
+import sdgraph
 from sdgraph.formats.config import read_config
 from sdgraph.models import keymap
-from sdgraph.models.checkpoint import read_weights
-from sdgraph.models.infer import count_numbered, text_weights
-from sdgraph.models.loader import Dtypes, assemble
+from sdgraph.models.checkpoint import count_numbered, read_weights
+from sdgraph.models.filling import Dtypes
+from sdgraph.models.infer import text_weights
+from sdgraph.models.loader import assemble
 from tests import reference
 
 PROMPT = "two red foxes asleep in fresh snow"
@@ -85,11 +90,38 @@ def pipeline(name, path, config=None):
     return pipe
 
 
+def as_kind(kind, pipe, **more):
+    """Another of diffusers' pipelines around the same networks."""
+    other = kind.from_pipe(pipe, **more)
+    other.set_progress_bar_config(disable=True)
+    return other
+
+
+@functools.cache
+def k_diffusion():
+    """Its samplers alone: the package's own imports are those of a training script."""
+    spec = importlib.machinery.ModuleSpec("k_diffusion", None, is_package=True)
+    spec.submodule_search_locations = importlib.util.find_spec("k_diffusion").submodule_search_locations
+    sys.modules["k_diffusion"] = importlib.util.module_from_spec(spec)
+    return importlib.import_module("k_diffusion.sampling"), importlib.import_module("k_diffusion.external")
+
+
+def load_ours(checkpoint, name="sd1", use_graph=False, **options):
+    options = {"device": "cpu", "precision": "full", "strict": True} | options
+    return sdgraph.load(checkpoint(name), reference.config(name), use_graph=use_graph, **options)
+
+
+def captures(pipe, backend="fx"):
+    """The names of the stages, once for each capture. None may have fallen back."""
+    reference.assert_ran_on(report := pipe.runner.report(), backend)
+    return sorted(stage["stage"] for stage in report["stages"] for _ in range(stage["captures"]))
+
+
 def draw(pipe, prompt=PROMPT, steps=4, seed=42, **options):
     """Pixels are truncated, as in the original code; diffusers' own PIL output rounds them."""
     settings = {"num_inference_steps": steps, "guidance_scale": 5.0, "height": 64, "width": 64, "output_type": "np"}
     images = pipe(prompt, generator=torch.Generator().manual_seed(seed), **settings | options).images
-    return list((images * 255).astype("uint8"))
+    return images if isinstance(images, torch.Tensor) else list((images * 255).astype("uint8"))
 
 
 def draw_ours(pipe, prompt=PROMPT, **options):

@@ -115,6 +115,24 @@ def test_png_text_is_a1111s(cli):
     )
 
 
+def test_add_ons_flags_are_recorded_and_resumed(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(ROOT / "ckpt" / "demo.safetensors", "net.safetensors")  # only a real worker would read it
+    Image.new("RGB", (64, 64), "red").save("hint.png")
+    one = ["--controlnet", "net.safetensors", "--control_image", "hint.png"]
+    flags = [*one, *one, "--control_scale", 0.5, "--control_scale", 2, "--control_end", 0.8, "--schedule", "3,1"]
+    assert "one --control_image FILE for each --controlnet" in cli(*one[:2], status=2)
+    cli(*flags, "--n_iter", 1)
+    settings, record = cli.requests[0].settings, cli.out / ".sdgraph" / "run-0000.json"
+    assert [guide[1:] for guide in settings.guides("control")] == [(0.5, 0, 0.8), (2, 0, 0.8)]
+    for again, folder in ((flags, tmp_path), ([], ROOT)):
+        record.write_text(json.dumps(json.loads(record.read_text()) | {"finished": False}))
+        (cli.out / "samples" / "00001.png").unlink()
+        monkeypatch.chdir(folder)
+        cli(*again, "--resume")
+        assert cli.requests[0].settings == settings and len(cli.seeds()) == 3
+
+
 def test_the_original_scripts_flags(cli):
     old = ["--ddim_steps", 7, "--dpm_solver", "--fixed_code", "--C", 4, "--f", 8, "--n_rows", 2, "--skip_grid"]
     log = cli(*old, "--use_hpu_graph", "--bf16", "--softmax_flavor", 0, "--laion400m", "--torchscript", "--ipex")

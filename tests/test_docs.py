@@ -6,13 +6,16 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 from safetensors.torch import save_file
 
 import sdgraph
 from sdgraph.cli import generation
 from sdgraph.cli.main import main
-from sdgraph.models.infer import under
-from tests import oracle, reference
+from sdgraph.models.checkpoint import under
+from sdgraph.workers.opening import load_pipeline
+from tests import add_ons, oracle, reference
+from tests.census import transformers as census
 from tests.running import ROOT
 
 
@@ -21,7 +24,10 @@ def blocks(page, language):
 
 
 COMMANDS = [
-    line for page in ("command-line.md", "models.md") for block in blocks(page, "sh") for line in block.splitlines()
+    line
+    for page in ("command-line.md", "models.md", "add-ons.md")
+    for block in blocks(page, "sh")
+    for line in block.splitlines()
 ]
 
 
@@ -32,11 +38,19 @@ def files(checkpoint, tmp_path_factory):
         (folder / f"{name}.safetensors").symlink_to(checkpoint("sd1"))
     for name in ("style", "detail"):
         oracle.write_lora(stock, folder / f"{name}.safetensors")
-    for name in ("photo", "mask"):
+    for name in ("photo", "mask", "edges"):
         shutil.copy(reference.FOLDER / "sd1" / "init.png", folder / f"{name}.png")
     shutil.copy(reference.config("sd1"), folder / "model.yaml")
     save_file(under(reference.state_dict("sd1"), "first_stage_model."), folder / "vae.safetensors")
     (folder / "prompts.txt").write_text("a fox\n")
+    add_ons.controlnet(stock.unet).save_pretrained(folder / "canny")
+    add_ons.image_encoder().save_pretrained(folder / "image_encoder")
+    add_ons.save_ip_adapter(add_ons.ip_adapter(stock.unet, "plain"), folder / "ip-adapter.safetensors")
+    (folder / "embeddings").mkdir()
+    save_file({"emb_params": torch.ones(2, 128)}, folder / "embeddings" / "inkstyle.safetensors")
+    (folder / "sdxl.safetensors").symlink_to(checkpoint("sdxl"))
+    add_ons.write_refiner(folder / "refiner.safetensors")
+    census.flux()[0].save_pretrained(folder / "flux-folder")
     stock.save_pretrained(folder / "diffusers-folder")
     return folder
 
@@ -47,9 +61,7 @@ class InThisProcess:
     device = "cpu"
 
     def __init__(self, options):
-        from sdgraph.pipeline.pipeline import Pipeline
-
-        pipe = Pipeline(options, sdgraph.GraphRunner("cpu", options.backend, strict=True))
+        pipe = load_pipeline(options, sdgraph.GraphRunner("cpu", options.backend, strict=True))
         self.start, self.render, self.report, self.close = (
             lambda: pipe._info,
             pipe._render,

@@ -101,3 +101,8 @@ def test_inpainting_matches_diffusers(tmp_path, channels, backend):
     assert np.array_equal(np.asarray(ours)[~REPAINTED], np.asarray(INIT)[~REPAINTED])
     assert {stage["backend"] for stage in pipe.runner.report()["stages"]} == {backend}
     assert oracle.draw_ours(pipe, steps=1)[0].size == (64, 64)  # it does text to image too
+
+
+def test_unreadable_exif_costs_no_pixels(tmp_path):
+    Image.new("RGB", (8, 8), "teal").save(tmp_path / "init.png", exif=b"Exif\0\0not a tiff header")
+    assert open_picture(tmp_path / "init.png").getpixel((0, 0)) == (0, 128, 128)

@@ -19,8 +19,9 @@ from sdgraph.bench import seeded
 from sdgraph.formats.config import read_config
 from sdgraph.host.paths import bundled
 from sdgraph.models.checkpoint import read_weights
+from sdgraph.models.filling import Dtypes
 from sdgraph.models.infer import identify, infer_spec
-from sdgraph.models.loader import Dtypes, assemble
+from sdgraph.models.loader import assemble
 from sdgraph.models.text_encoder import layers_used
 from tests import reference, seeded_weights
 
@@ -121,8 +122,8 @@ def test_without_a_config_a_yaml_beside_the_file_is_used_else_the_shapes(checkpo
 def test_markers_change_or_refuse_the_prediction(checkpoint):
     weights = read_weights(checkpoint("sdxl"))
     assert build(weights | {"v_pred": torch.zeros(0)}, "sdxl").spec.prediction == "v"
-    with pytest.raises(sdgraph.InputError, match="ztsnr"):
-        build(weights | {"ztsnr": torch.zeros(0)}, "sdxl")
+    with pytest.raises(sdgraph.InputError, match="edm_vpred"):
+        build(weights | {"edm_vpred.sigma_max": torch.zeros(0)}, "sdxl")
 
 
 def test_clip_skip_counts_from_the_last_layer():

@@ -149,6 +149,6 @@ def test_a_lora_for_another_model_changes_nothing(checkpoint, lora):
     before = [p.clone() for p in pipe._model.unet.parameters()]
     with pytest.raises(sdgraph.InputError, match="for another model"):
         pipe.set_loras([lora])
-    with pytest.raises(sdgraph.InputError, match="no LoRA weights"):
+    with pytest.raises(sdgraph.InputError, match="not a LoRA, but a checkpoint"):
         pipe.set_loras([checkpoint("sd1")])
     assert all(map(torch.equal, before, pipe._model.unet.parameters()))

@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 
 import sdgraph
 from sdgraph.api.prompt_syntax import weighted_chunks, weighted_text
+from sdgraph.host.logs import warn_once
 from sdgraph.host.text import decode
 from sdgraph.jobs.job import prompts_in
 from sdgraph.models import tokenizer
-from sdgraph.pipeline.conditioning import prompt_chunks
 from tests import oracle, reference
 
 LONG = reference.facts("sd1")["prompts"]["long"]
@@ -43,7 +43,7 @@ def pipe(checkpoint):
 
 
 def test_a_cut_prompt_is_announced(pipe, caplog):
-    prompt_chunks.cache_clear()
+    warn_once.cache_clear()
     oracle.draw_ours(pipe, LONG, steps=1, prompt_syntax="a1111")
     assert "was cut" not in caplog.text
     oracle.draw_ours(pipe, LONG, steps=1)

@@ -8,7 +8,8 @@ import torch
 import sdgraph
 from sdgraph.api.request import Item, Settings
 from sdgraph.models import tokenizer
-from sdgraph.pipeline.conditioning import condition
+from sdgraph.pipeline.conditioning import Prompts
+from sdgraph.pipeline.vocabulary import Vocabulary
 from tests import reference
 
 CASES = [(name, case["name"]) for name in reference.MODELS for case in reference.facts(name)["cases"]]
@@ -81,9 +82,11 @@ def test_components(pipelines, name):
         for encoder, key in zip(model.text_encoders, ("tokens", "tokens_2"), strict=False):
             ids = tokenizer.frame(tokenizer.encode(prompt), encoder.padding)
             assert ids == wanted[f"text.{label}.{key}"].flatten().tolist()
-        held = condition([Item(prompt, 0, scale=1)], settings, model.spec, stages.encode_text)
+        held = Prompts(
+            [Item(prompt, 0, scale=1)], settings, model.spec, Vocabulary(model, None), stages.encode_text
+        ).at(0)
         for key, tensor in held._asdict().items():
-            if tensor is not None:
+            if isinstance(tensor, torch.Tensor):
                 errors[f"{label} {key}"] = reference.error(tensor, wanted[f"text.{label}.{key}"])
     extra = {"text_embeds": wanted["unet.y"], "time_ids": wanted["unet.y"][:, :0]} if "unet.y" in wanted else None
     for suffix in ("", "_fractional"):

@@ -10,8 +10,8 @@ from sdgraph.api.request import Item, Request, Settings
 from sdgraph.models.model import alphas_cumprod
 from sdgraph.pipeline.noise import NoiseSource
 from sdgraph.sampling.forecast import with_forecasts
-from sdgraph.sampling.samplers import SAMPLERS, TAKE_KARRAS
-from sdgraph.sampling.schedule import Schedule
+from sdgraph.sampling.samplers import SAMPLERS
+from sdgraph.sampling.schedule import SCHEDULES, Schedule
 from tests import oracle, reference
 
 
@@ -47,8 +47,8 @@ def test_clip_skip_matches_diffusers(checkpoint, stock, monkeypatch):
 def test_every_step_count_works_with_every_sampler(pipe, steps, whole):
     schedule = Schedule(alphas_cumprod(pipe._model.spec), whole)
     for sampler in set(SAMPLERS) - ({"lms"} if steps > 200 else set()):
-        for karras in {False, sampler in TAKE_KARRAS}:
-            grid = SAMPLERS[sampler].grid(schedule, steps, karras)
+        for name in (None, *(SCHEDULES if steps < 200 or sampler == "euler" else ["karras"])):
+            grid = SAMPLERS[sampler].grid(schedule, steps, name)
             assert (np.diff(grid.sigmas) < 0).all() and len(grid.timesteps) >= min(steps, 999)
             rows = with_forecasts(list(SAMPLERS[sampler].rows(grid, SAMPLERS[sampler].fixed_eta or 0.0)))
             assert np.isfinite([row.coefficients("v") for row in rows]).all()
@@ -90,7 +90,7 @@ def test_the_solver_on_the_host_gives_the_same_picture(checkpoint, pipe):
         ({"seed": -1}, "seed"),
         ({"prompt": "x" * 10_001}, "limit of 10,000"),
         ({"prompt": 3}, "must be text"),
-        ({"sampler": "heun"}, "choose from ddim"),
+        ({"sampler": "newton"}, "choose from ddim"),
         ({"karras": True}, "--karras needs"),
         ({"strength": 0.5}, "needs an input picture"),
     ],

@@ -13,7 +13,7 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 import sdgraph
-from sdgraph.models.infer import under
+from sdgraph.models.checkpoint import under
 from tests import oracle, reference, seeded_weights
 
 

@@ -20,5 +20,7 @@ def export(autoencoder: Autoencoder, denoiser: Denoiser, path: Path) -> None:
         weights[keymap.UNET_PREFIX + keymap.unet_key(key, spec.unet)] = value
     for key, value in autoencoder.vae.state_dict().items():
         is_projection = value.ndim == 2  # the original's attention uses 1x1 convolutions
-        weights[keymap.VAE_PREFIX + keymap.vae_key(key, spec.vae)] = value[..., None, None] if is_projection else value
+        weights[keymap.VAE_PREFIX + keymap.vae_key(key, len(spec.vae.widths))] = (
+            value[..., None, None] if is_projection else value
+        )
     path.write_bytes(save({key: value.half().contiguous() for key, value in weights.items()}))

@@ -19,16 +19,28 @@ class Declaration:
     limits: tuple[float, float] | None = None
     choices: tuple[str, ...] = ()
     open: Callable[[Any], Any] | None = None  # it is given as a file
+    parse: Callable[[Any], Any] | None = None  # from a flag's text, or a caller's list
+    each: bool = False  # a tuple: one for each ControlNet or IP-Adapter, from a flag that is repeated
     needs_picture: bool = False
+    needs: str | None = None  # the field without which it would do nothing
     png: str | None = None  # its key in the PNG text, where it stands unless it has its default
 
     @property
     def flag_name(self) -> str:
         return self.flags[0].removeprefix("--").replace("-", "_")
 
+    def read(self, value: Any) -> Any:
+        """From a value as a user gives it."""
+        convert = self.open or self.parse or (lambda same: same)
+        if not self.each:
+            return convert(value)
+        values = value if isinstance(value, (list, tuple)) else [value]
+        return tuple(None if one is None else convert(one) for one in values) or None
+
     def check(self, value: Any) -> None:
         if self.limits:
-            check_range(self.noun, value, *self.limits, whole=self.kind is int)
+            for one in value if self.each else [value]:
+                check_range(self.noun, one, *self.limits, whole=self.kind is int)
         if self.choices and value not in self.choices:
             raise InputError(f"unknown {self.noun} {value!r}; choose from {', '.join(self.choices)}")
 

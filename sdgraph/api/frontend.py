@@ -12,7 +12,7 @@ from sdgraph._errors import InputError
 from sdgraph.reporting.events import Progress
 
 from .fields import check_range
-from .infotext import parameters_text
+from .infotext import describe
 from .options import ModelInfo
 from .request import LARGEST_BATCH, SEED_MODES, Item, Request, Settings
 
@@ -47,8 +47,7 @@ class Frontend(abc.ABC):
         stream = (seed, 0) if seed_mode == "stream" else None
         request = Request(items, Settings.given(**settings), stream=stream).resolved(self._info)
         pictures = self._render(request, progress)
-        for index, picture in enumerate(pictures):
-            picture.info["parameters"] = parameters_text(request, index, self._info)
+        describe(pictures, request, self._info)
         return pictures
 
     @abc.abstractmethod

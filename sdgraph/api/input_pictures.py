@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import io
 import math
+import struct
 import warnings
 from typing import Any
 
@@ -28,11 +29,19 @@ def open_picture(source: Any, background: str = "white") -> Image.Image:
             Image.init()
             formats = [known for known in _FORMATS if known in Image.OPEN]
             picture = source if isinstance(source, Image.Image) else Image.open(source, formats=formats)
-            picture = _eight_bit(ImageOps.exif_transpose(picture)).convert("RGBA")
+            picture.load()
+            with contextlib.suppress(SyntaxError, ValueError, struct.error):  # the pixels don't depend on the EXIF
+                picture = ImageOps.exif_transpose(picture)
+            picture = _eight_bit(picture).convert("RGBA")
     except (OSError, ValueError, SyntaxError, AttributeError, Image.DecompressionBombError) as error:
         reason = getattr(error, "strerror", None) or error
         raise InputError(f"can't read {name} as a picture ({reason}); pass a PNG, JPEG, WebP or TIFF file") from error
     return Image.alpha_composite(Image.new("RGBA", picture.size, background), picture).convert("RGB")
+
+
+def open_hint(source: Any) -> Image.Image:
+    """To a ControlNet, nothing is black."""
+    return open_picture(source, background="black")
 
 
 def open_mask(source: Any) -> Image.Image:

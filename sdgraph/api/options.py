@@ -16,6 +16,12 @@ from sdgraph.runtime.rungs import check_capture_mode
 from sdgraph.runtime.targets.platforms import check_backend_name, parse_device
 
 PRECISIONS = ("auto", "full", "mixed", "autocast", "fp32", "fp16", "bf16")
+_SAME_AS_FLAGS = ("vae", "clip_skip", "refiner", "embeddings_dir", "zero_snr", "max_memory")
+_NATIVE_ONLY = (
+    *((name, f"--{name}") for name in (*_SAME_AS_FLAGS, "text_device", "vae_device", "solver_device")),
+    ("controlnets", "--controlnet"),
+    ("ip_adapters", "--ip_adapter"),
+)
 
 
 @dataclass(frozen=True)
@@ -36,6 +42,12 @@ class ModelOptions:
     strict: bool = False
     capture: str = "blocking"
     max_memory: float | None = None  # GB
+    controlnets: tuple[str, ...] = ()
+    ip_adapters: tuple[str, ...] = ()
+    image_encoders: tuple[str, ...] = ()  # one for all IP-Adapters, or one for each
+    refiner: str | None = None
+    embeddings_dir: str | None = None
+    zero_snr: bool = False
     auto_is_mixed: bool = True  # not in a run that began before there was mixed precision
 
     @property
@@ -60,17 +72,40 @@ class ModelOptions:
             raise InputError("--max_memory must be a positive number of gigabytes, such as 4")
         if self.clip_skip is not None and self.clip_skip < 1:
             raise InputError("--clip_skip must be at least 1")
-        if self.lora_dir and not Path(self.lora_dir).is_dir():
-            raise InputError(f"--lora_dir {self.lora_dir} is not a folder")
+        if len(self.image_encoders) not in (0, min(len(self.ip_adapters), 1), len(self.ip_adapters)):
+            raise InputError("give --image_encoder once, or once for each --ip_adapter")
         located = locate(self.ckpt, self.config)
+        if not located.is_native and (flag := next((f for name, f in _NATIVE_ONLY if getattr(self, name)), None)):
+            raise InputError(f"{self.ckpt} runs in diffusers' own pipeline, which has no {flag}; leave it out")
+        refiner = locate(self.refiner, None) if self.refiner else None
+        if refiner and not refiner.is_native:
+            raise InputError(f"--refiner {self.refiner} is not an SD 1.x, SD 2.x or SDXL model")
         return replace(
             self,
             ckpt=self.ckpt and str(located.path.absolute()),
             config=str(Path(self.config).absolute()) if self.config and Path(self.config).exists() else self.config,
             vae=self.vae and str(weights_file(self.vae)),
             loras=tuple((str(path), strength) for path, strength in checked_loras(self.loras)),
-            lora_dir=self.lora_dir and str(Path(self.lora_dir).absolute()),
+            lora_dir=_folder("--lora_dir", self.lora_dir),
+            controlnets=tuple(map(_file_or_folder, self.controlnets)),
+            ip_adapters=tuple(str(weights_file(name)) for name in self.ip_adapters),
+            image_encoders=tuple(map(_file_or_folder, self.image_encoders)),
+            refiner=str(refiner.path.absolute()) if refiner else None,
+            embeddings_dir=_folder("--embeddings_dir", self.embeddings_dir),
         )
+
+
+def _folder(flag: str, name: str | None) -> str | None:
+    if name and not Path(name).expanduser().is_dir():
+        raise InputError(f"{flag} {name} is not a folder")
+    return name and str(Path(name).expanduser().absolute())
+
+
+def _file_or_folder(name: str) -> str:
+    path = fetch(name)
+    if not path.is_dir():
+        sniff(path)
+    return str(path.absolute())
 
 
 def weights_file(name: str) -> Path:
@@ -91,6 +126,29 @@ def checked_loras(loras: Iterable[Any]) -> list[tuple[Path, float]]:
 
 
 @dataclass(frozen=True)
+class StockInfo:
+    """What one of diffusers' own pipelines can be asked."""
+
+    name: str
+    scheduler: str
+    keywords: dict[str, str]  # its name for each of our settings that it has
+
+    @property
+    def sampler(self) -> str | None:
+        return "euler" if self.scheduler.endswith("EulerDiscreteScheduler") else None
+
+    def takes(self, name: str, value: Any) -> bool:
+        if name == "sampler":
+            return value == self.sampler
+        if name == "schedule" and not isinstance(value, tuple):
+            return False
+        return name == "prompt_syntax" or name in self.keywords
+
+    def lacks(self, flag: str) -> InputError:
+        return InputError(f"diffusers' {self.name}, with its {self.scheduler}, has no {flag}; leave it out")
+
+
+@dataclass(frozen=True)
 class ModelInfo:
     """What a caller needs to know of a loaded model to make requests, and to label the pictures."""
 
@@ -102,10 +160,35 @@ class ModelInfo:
     clip_skip: int | None = None
     loras: tuple[tuple[str, float], ...] = ()
     precision: str | None = None  # the UNet's, as loaded
+    controlnets: tuple[str, ...] = ()  # these three are names
+    ip_adapters: tuple[str, ...] = ()
+    refiner: str | None = None
+    zero_snr: bool = False
+    stock: StockInfo | None = None
 
     @classmethod
     def of(cls, spec: ModelSpec, path: Path, options: ModelOptions) -> ModelInfo:
-        vae = spec.vae
+        spec = spec.with_zero_snr() if options.zero_snr else spec
         return cls(
-            path.stem, spec.family, spec.defaults, vae.factor, vae.latent_channels, options.clip_skip, options.loras
+            path.stem,
+            spec.family,
+            spec.defaults,
+            spec.vae.factor,
+            spec.vae.latent_channels,
+            options.clip_skip,
+            options.loras,
+            controlnets=tuple(map(_short_name, options.controlnets)),
+            ip_adapters=tuple(map(_short_name, options.ip_adapters)),
+            refiner=options.refiner and _short_name(options.refiner),
+            zero_snr=spec.zero_snr,
         )
+
+
+def _short_name(file: str) -> str:
+    """A file that diffusers named goes by its folder, and a download by its repository."""
+    path = Path(file)
+    if path.name.startswith("diffusion_pytorch_model"):
+        path = path.parent
+    if path.parent.name == "snapshots":
+        return path.parents[1].name.rpartition("--")[2]
+    return path.name if path.is_dir() else path.stem

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from PIL import Image
 
@@ -12,7 +12,8 @@ from sdgraph._errors import InputError
 from sdgraph.sampling.samplers import SAMPLERS, TAKE_KARRAS
 
 from .fields import check_range, declarations, declare
-from .input_pictures import open_mask, open_picture, working_size
+from .input_pictures import open_hint, open_mask, open_picture, working_size
+from .number_lists import parse_interval, parse_schedule
 from .options import ModelInfo
 
 LARGEST_SIDE = 4096
@@ -20,6 +21,14 @@ MOST_STEPS = 1000
 LARGEST_BATCH = 64
 LONGEST_PROMPT = 10_000
 SEED_MODES = ("image", "stream")
+# By their names in flags, and in A1111.
+UPSCALERS = {
+    "latent": "Latent",
+    "latent_nearest": "Latent (nearest-exact)",
+    "latent_bicubic": "Latent (bicubic)",
+    "lanczos": "Lanczos",
+    "nearest": "Nearest",
+}
 
 
 @dataclass(frozen=True)
@@ -40,6 +49,20 @@ class Item:
         check_range("the seed", self.seed, 0, 2**63 - 1)
         if self.scale is not None:
             check_range("the scale", self.scale, -100, 100, whole=False)
+
+
+class Guide(NamedTuple):
+    """A picture for a ControlNet or an IP-Adapter, its strength, and the fractions of the steps that it spans."""
+
+    picture: Image.Image
+    scale: float
+    start: float
+    end: float
+
+
+def _guide_number(kind: str, part: str, limits: tuple[float, float], help: str) -> Any:
+    flag = f"--{kind}_{part}"
+    return declare(None, flag, flag, kind=float, limits=limits, each=True, needs=f"{kind}_image", help=help)
 
 
 @dataclass(frozen=True)
@@ -84,6 +107,49 @@ class Settings:
     original_size: tuple[int, int] | None = declare(None)  # SDXL's conditioning, height first
     crop_top_left: tuple[int, int] = declare((0, 0))
     target_size: tuple[int, int] | None = declare(None)
+    schedule: str | tuple[float, ...] | None = declare(
+        None, "schedule", "--schedule", parse=parse_schedule,
+        help="uniform, karras, exponential, trailing, ays, or sigmas such as 14.6,3.9,1.4.  [default: the sampler's]",
+    )  # fmt: skip
+    guidance_rescale: float = declare(
+        0.0, "the guidance rescale", "--guidance_rescale", kind=float, limits=(0, 1), png="Guidance rescale",
+        help="Undo this much of the contrast that guidance adds; 0.7 suits zero-SNR models.",
+    )  # fmt: skip
+    guidance_interval: tuple[float, float] | None = declare(
+        None, "the guidance interval", "--guidance_interval", parse=parse_interval, png="Guidance interval",
+        help="Guide only these fractions of the steps, such as 0.1,0.7. The others are half the work.",
+    )  # fmt: skip
+    control_image: tuple[Image.Image | None, ...] | None = declare(
+        None, "a hint", "--control_image", open=open_hint, each=True, help="The prepared hint for each --controlnet."
+    )
+    control_scale: tuple[float, ...] | None = _guide_number("control", "scale", (-10, 10), "[default: 1]")
+    control_start: tuple[float, ...] | None = _guide_number("control", "start", (0, 1), "As a fraction of the steps.")
+    control_end: tuple[float, ...] | None = _guide_number("control", "end", (0, 1), "[default: 1]")
+    ip_image: tuple[Image.Image | None, ...] | None = declare(
+        None, "a picture", "--ip_image", open=open_picture, each=True, help="The picture for each --ip_adapter."
+    )
+    ip_scale: tuple[float, ...] | None = _guide_number("ip", "scale", (-10, 10), "[default: 1]")
+    ip_start: tuple[float, ...] | None = _guide_number("ip", "start", (0, 1), "As a fraction of the steps.")
+    ip_end: tuple[float, ...] | None = _guide_number("ip", "end", (0, 1), "[default: 1]")
+    hires_scale: float | None = declare(
+        None, "the hires scale", "--hires_scale", kind=float, limits=(1, 8), png="Hires upscale",
+        help="Hires fix: enlarge the picture by this factor, and sample it again.",
+    )  # fmt: skip
+    hires_upscaler: str = declare(
+        "latent", "upscaler", "--hires_upscaler", choices=tuple(UPSCALERS), needs="hires_scale"
+    )
+    hires_steps: int | None = declare(
+        None, "the hires step count", "--hires_steps", kind=int, limits=(1, MOST_STEPS), needs="hires_scale",
+        png="Hires steps", help="Steps of the second pass.  [default: --steps]",
+    )  # fmt: skip
+    hires_strength: float = declare(
+        0.7, "the hires strength", "--hires_strength", kind=float, limits=(0, 1), needs="hires_scale",
+        help="0 keeps the enlarged picture, 1 forgets it.",
+    )  # fmt: skip
+    refiner_start: float | None = declare(
+        None, "the refiner's start", "--refiner_start", kind=float, limits=(0, 1), png="Refiner switch at",
+        help="The fraction of the timesteps after which --refiner takes over.  [default: 0.8]",
+    )  # fmt: skip
 
     def __post_init__(self) -> None:
         for field, declared in declarations(self):
@@ -91,8 +157,16 @@ class Settings:
                 declared.check(value)
                 if declared.needs_picture and self.init_image is None:
                     raise InputError(f"{declared.noun} needs an input picture")
+                if declared.needs and getattr(self, declared.needs) is None and value != field.default:
+                    raise InputError(f"{declared.flags[0]} needs --{declared.needs}")
+        if self.karras and self.schedule not in (None, "karras"):
+            raise InputError("--karras and --schedule name two schedules; choose one")
+        if self.hires_scale and self.init_image is not None:
+            raise InputError("--hires_scale is for txt2img; to enlarge a picture of your own, give img2img --H and --W")
+        for kind in ("control", "ip"):
+            self.guides(kind)
         sampler = SAMPLERS.get(str(self.sampler))
-        if sampler and self.karras and sampler.own_grid:
+        if sampler and self.karras and not sampler.takes_karras:
             raise InputError(f"--karras needs --sampler {', '.join(TAKE_KARRAS)}; {self.sampler} has its own grid")
         if sampler and self.eta and not sampler.takes_eta:
             raise InputError(f"--ddim_eta is for the ddim sampler, not {self.sampler}; euler_a also adds noise")
@@ -101,23 +175,65 @@ class Settings:
     def given(cls, **values: Any) -> Settings:
         """From values as a user gives them: a picture may be a file's name."""
         for field, declared in declarations(cls):
-            if declared.open and values.get(field.name) is not None:
-                values[field.name] = declared.open(values[field.name])
+            if values.get(field.name) is not None:
+                values[field.name] = declared.read(values[field.name])
         return cls(**values)
 
+    def guides(self, kind: str) -> list[Guide | None]:
+        """`kind` is "control" or "ip". A number that is given once holds for all."""
+        pictures, columns = getattr(self, f"{kind}_image") or (), []
+        for part, default in (("scale", 1.0), ("start", 0.0), ("end", 1.0)):
+            values = getattr(self, f"{kind}_{part}") or (default,)
+            if len(values) not in (1, len(pictures)):
+                raise InputError(f"give --{kind}_{part} once, or once for each --{kind}_image")
+            columns.append(values * len(pictures) if len(values) == 1 else values)
+        guides = [Guide(*row) for row in zip(pictures, *columns, strict=True)]
+        if any(guide.start >= guide.end for guide in guides):
+            raise InputError(f"--{kind}_start must be less than --{kind}_end")
+        return [None if guide.picture is None else guide for guide in guides]
+
     def resolved(self, info: ModelInfo) -> Settings:
-        """Fill in the model's defaults, and refuse a size that it can't take."""
+        """Fill in the model's defaults, and refuse what it can't do."""
+        self._check_against(info)
         height, width = self.height or info.defaults.size, self.width or info.defaults.size
-        strength = self.strength
-        if self.init_image is not None:
-            width, height = working_size(self.init_image.size, self.width, self.height, info)
-            strength = (0.8 if self.mask is None else 1.0) if strength is None else strength
+        if model := self.init_image or next(filter(None, self.control_image or ()), None):
+            width, height = working_size(model.size, self.width, self.height, info)
         for name, side in (("height", height), ("width", width)):
             if side % info.factor:
                 nearest = math.ceil(side / info.factor) * info.factor
                 raise InputError(f"the {name} must be a multiple of {info.factor}, not {side}; try {nearest}")
-        sampler = self.sampler or info.defaults.sampler
-        return replace(self, height=height, width=width, sampler=sampler, strength=strength)
+        filled: dict[str, Any] = {"height": height, "width": width, "sampler": self.sampler or info.defaults.sampler}
+        filled["schedule"] = "karras" if self.karras else self.schedule or info.defaults.schedule
+        if isinstance(self.schedule, tuple):
+            filled["steps"] = len(self.schedule)
+        if self.init_image is not None and self.strength is None:
+            filled["strength"] = 0.8 if self.mask is None else 1.0
+        if info.refiner and self.refiner_start is None:
+            filled["refiner_start"] = 0.8
+        settings = replace(self, **filled)
+        check_range("the hires picture's side", max(settings.final_size(info.factor)), 1, LARGEST_SIDE)
+        return settings
+
+    def _check_against(self, info: ModelInfo) -> None:
+        if stock := info.stock:
+            for field, declared in declarations(self):
+                value = getattr(self, field.name)
+                if value != field.default and not stock.takes(field.name, value):
+                    shown = f" {value}" if isinstance(value, str) else ""
+                    raise stock.lacks(f"{declared.flags[0] if declared.flags else field.name}{shown}")
+        for pictures, files, picture_flag, file_flag in (
+            (self.control_image, info.controlnets, "--control_image", "--controlnet"),
+            (self.ip_image, info.ip_adapters, "--ip_image", "--ip_adapter"),
+        ):
+            if pictures and len(pictures) != len(files):
+                raise InputError(f"give one {picture_flag} for each {file_flag}, not {len(pictures)} for {len(files)}")
+        if self.refiner_start is not None and not info.refiner:
+            raise InputError("--refiner_start needs --refiner")
+
+    def final_size(self, factor: int) -> tuple[int, int]:
+        """Width and height after any hires fix, in whole latents."""
+        width, height = (int(side * (self.hires_scale or 1)) // factor * factor for side in self.size)
+        return width, height
 
     @property
     def size(self) -> tuple[int, int]:
@@ -139,6 +255,14 @@ class Request:
         check_range("the batch size", max(len(self.items), self.batch_size), 1, LARGEST_BATCH)
 
     def resolved(self, info: ModelInfo) -> Request:
+        if stock := info.stock:
+            for flag, name, is_used in (
+                ("--negative_prompt", "negative_prompt", any(item.negative_prompt for item in self.items)),
+                ("--scale", "scale", any(item.scale is not None for item in self.items)),
+                ("--seed_mode stream", "stream", self.stream),
+            ):
+                if is_used and name not in stock.keywords:
+                    raise stock.lacks(flag)
         items = tuple(
             replace(
                 item,

@@ -13,6 +13,7 @@ from typing import Any
 from sdgraph.api.options import ModelOptions
 from sdgraph.host.disk_cache import DiskCache
 from sdgraph.host.logs import log_to_stderr
+from sdgraph.host.memory_plan import DENOISERS
 from sdgraph.reporting.events import Event, StageEntered
 
 _NOT_ARTIFACTS = ("verdict", "speed", "kernels", "vendor", "hash", "prediction")
@@ -48,12 +49,11 @@ def measure(options: ModelOptions, work: Workload) -> dict[str, Any]:
     log_to_stderr()
     with tempfile.TemporaryDirectory(prefix="sdgraph-bench-") as cache:
         os.environ["SDGRAPH_CACHE_DIR"] = cache
-        from sdgraph.runtime.dispatch.runner import GraphRunner, dispatcher_of
+        from sdgraph.runtime.dispatch.runner import dispatcher_of
+        from sdgraph.workers.opening import load_pipeline, open_runner
 
-        runner = GraphRunner(options.device, options.backend, options.strict, precision=options.graph_precision)
-        from sdgraph.pipeline.pipeline import Pipeline
-
-        pipe, dispatcher = Pipeline(options, runner), dispatcher_of(runner)
+        runner = open_runner(options)
+        pipe, dispatcher = load_pipeline(options, runner), dispatcher_of(runner)
         shape: dict[str, Any] = {"width": work.width, "height": work.height, "n_samples": work.batch}
         pipe(steps=1, **shape)
         runs = []
@@ -67,11 +67,11 @@ def measure(options: ModelOptions, work: Workload) -> dict[str, Any]:
     stages = {}
     for record in report["stages"]:
         name = record["stage"]
-        calls = (record["replays"] + record["eager_calls"] + record["captures"]) // (work.repeats + 1)
+        calls = (record["replays"] + record["eager_calls"] + record["captures"]) // (work.repeats + 1) or 1
         stored = [e.size for e in entries if e.kind not in _NOT_ARTIFACTS and e.label.startswith(name)]
         stages[name] = {
             "backend": record["backend"],
-            "seconds": statistics.median(run[name] for run in runs) / (work.steps if name == "unet_step" else calls),
+            "seconds": statistics.median(run[name] for run in runs) / (work.steps if name in DENOISERS else calls),
             "capture_seconds": record["capture_seconds"],
             "operators": record.get("dispatches") or record.get("operators"),
             "artifact_bytes": record.get("binary_bytes") or sum(stored),

@@ -35,7 +35,10 @@ def shapes(spec: ModelSpec, text_sizes: list[tuple[int, int]]) -> dict[str, tupl
         clips = [build_clip(width, depth, 4 * width, END + 1, False).state_dict() for width, depth in text_sizes]
     found = {keymap.UNET_PREFIX + keymap.unet_key(key, spec.unet): tuple(t.shape) for key, t in unet.items()}
     for key, tensor in vae.items():
-        found[keymap.VAE_PREFIX + keymap.vae_key(key, spec.vae)] = (*tensor.shape, *(1, 1) * (tensor.ndim == 2))
+        found[keymap.VAE_PREFIX + keymap.vae_key(key, len(spec.vae.widths))] = (
+            *tensor.shape,
+            *(1, 1) * (tensor.ndim == 2),
+        )
     for index, (text, clip) in enumerate(zip(spec.text, clips, strict=True)):
         prefix = f"conditioner.embedders.{index}." if spec.family == "sdxl" else "cond_stage_model."
         for key, tensor in clip.items():
@@ -49,12 +52,16 @@ def shapes(spec: ModelSpec, text_sizes: list[tuple[int, int]]) -> dict[str, tupl
     return found
 
 
-def write_seeded(name: str, path: Path) -> None:
+def drawn(wanted: dict[str, tuple[int, ...]], dtype: torch.dtype) -> dict[str, torch.Tensor]:
     generator, weights = torch.Generator().manual_seed(0), {}
-    dtype = torch.float16 if name == "sdxl" else torch.float32  # as they are published
-    for key, shape in shapes(read_config(config_of(name)), MODELS[name][1]).items():
+    for key, shape in wanted.items():
         reach = math.sqrt(3 / math.prod(shape[1:])) if len(shape) > 1 else 0.1
         reach *= 0.05 if key.endswith("post_quant_conv.weight") else 1  # undenoised latents are large
         mean = float(len(shape) == 1 and key.endswith(".weight"))
         weights[key] = torch.empty(shape).uniform_(mean - reach, mean + reach, generator=generator).to(dtype)
-    save_file(weights, path)
+    return weights
+
+
+def write_seeded(name: str, path: Path) -> None:
+    dtype = torch.float16 if name == "sdxl" else torch.float32  # as they are published
+    save_file(drawn(shapes(read_config(config_of(name)), MODELS[name][1]), dtype), path)

@@ -43,6 +43,17 @@ model_flags = together(
     click.option("--vae", metavar="FILE", help="Use this VAE instead of the checkpoint's."),
     click.option("--lora", metavar="FILE[:STRENGTH]", multiple=True, help="Apply a LoRA. Repeatable."),
     click.option("--lora_dir", metavar="FOLDER", help="Where <lora:name:strength> in a prompt is looked up."),
+    click.option("--embeddings_dir", metavar="FOLDER", help="Textual inversions, which prompts use by file name."),
+    click.option("--controlnet", metavar="PATH", multiple=True, help="A ControlNet's file or folder. Repeatable."),
+    click.option("--ip_adapter", metavar="FILE", multiple=True, help="An IP-Adapter. Repeatable."),
+    click.option(
+        "--image_encoder",
+        metavar="PATH",
+        multiple=True,
+        help="The IP-Adapters' CLIP vision model.  [default: the folder image_encoder beside each]",
+    ),
+    click.option("--refiner", metavar="PATH", help="A second checkpoint, which does the last steps."),
+    switch("--zero_snr", help="The model was trained with zero terminal SNR, and its file doesn't say so."),
     click.option("--clip_skip", type=int, help="Take the text encoder's Nth layer from the end."),
     switch("--use_graph", "--use_hpu_graph", "use_graph", help="Capture each stage once per shape, and replay it."),
     click.option(
@@ -93,12 +104,16 @@ def model_options(flags: Flags) -> ModelOptions:
     from sdgraph.formats.locate import locate
 
     same = ("ckpt", "config", "vae", "lora_dir", "clip_skip", "device", "softmax_flavor", "strict", "max_memory")
+    also = ("text_device", "vae_device", "solver_device", "refiner", "embeddings_dir", "zero_snr")
     options = ModelOptions(
         loras=tuple(map(split_lora, flags["lora"])),
         backend=flags["backend"] if flags["use_graph"] or flags["backend"] != "auto" else "eager",
         precision="bf16" if flags["bf16"] else flags["precision"],
         auto_is_mixed=flags.get("auto_is_mixed", True),
-        **{name: flags[name] for name in (*same, "text_device", "vae_device", "solver_device")},
+        controlnets=tuple(flags["controlnet"]),
+        ip_adapters=tuple(flags["ip_adapter"]),
+        image_encoders=tuple(flags["image_encoder"]),
+        **{name: flags[name] for name in (*same, *also)},
     ).checked()
     if options.ckpt is None and (spec := locate(None, options.config).spec):
         words = ", ".join(spec.defaults.vocabulary)

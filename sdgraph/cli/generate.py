@@ -19,9 +19,8 @@ def _setting_flag(default: Any, declared: Declaration) -> Decorator:
     if declared.kind is bool:
         return switch(*names, help=declared.help)
     kind = click.Choice(declared.choices) if declared.choices else declared.kind
-    return click.option(
-        *names, type=kind, default=default, help=declared.help, metavar="FILE" if declared.open else None
-    )
+    metavar = "FILE" if declared.open else None
+    return click.option(*names, type=kind, default=default, multiple=declared.each, help=declared.help, metavar=metavar)
 
 
 def _picture_flags(outdir: str, n_samples: int, n_iter: int, takes_picture: bool) -> Decorator:

@@ -98,6 +98,9 @@ def _job(command: str, flags: Flags) -> Job:
         raise InputError(f"the flags name several samplers ({', '.join(sorted(samplers))}); choose one")
     if command == "img2img" and not flags["init_img"]:
         raise InputError("img2img needs a picture to start from; pass --init-img FILE")
+    for network, picture in (("controlnet", "control_image"), ("ip_adapter", "ip_image")):
+        if len(flags[network]) != len(flags[picture]):
+            raise InputError(f"give one --{picture} FILE for each --{network}")
     values = {
         field.name: flags[declared.flag_name]
         for field, declared in declarations(Settings)

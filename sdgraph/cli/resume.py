@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+from typing import Any
 
 import click
 from click.core import ParameterSource
@@ -25,7 +26,8 @@ _CHANGEABLE = (
     "max_memory",
 )
 _PICTURES = [declared.flag_name for _, declared in declarations(Settings) if declared.open]
-_PATHS = ("ckpt", "config", "vae", "lora_dir", "from_file", *_PICTURES)
+_ADD_ONS = ("controlnet", "ip_adapter", "image_encoder", "refiner", "embeddings_dir")
+_PATHS = ("ckpt", "config", "vae", "lora_dir", "from_file", *_ADD_ONS, *_PICTURES)
 
 
 def flags_to_record(flags: Flags) -> Flags:
@@ -34,7 +36,12 @@ def flags_to_record(flags: Flags) -> Flags:
     def absolute(name: str | None) -> str | None:
         return os.path.abspath(name) if name and os.path.exists(name) else name
 
-    kept = {name: absolute(value) if name in _PATHS else value for name, value in flags.items()}
+    def stored(name: str, value: Any) -> Any:
+        if isinstance(value, (list, tuple)):
+            return [stored(name, one) for one in value]
+        return absolute(value) if name in _PATHS else value
+
+    kept = {name: stored(name, value) for name, value in flags.items()}
     kept["lora"] = [f"{absolute(name)}:{strength}" for name, strength in map(split_lora, flags["lora"])]
     return {name: value for name, value in kept.items() if name not in _PER_COMMAND}
 

@@ -29,11 +29,12 @@ def read_config(path: Path) -> ModelSpec:
         spec.inpainting or spec.unet.in_channels == spec.vae.latent_channels
     ):
         raise _unsupported(model, f"a UNet with {spec.unet.in_channels} in and {spec.unet.out_channels} out channels")
-    return replace(spec, defaults=_defaults(root.section("sdgraph", optional=True), family_defaults(spec.family)))
+    spec = replace(spec, defaults=_defaults(root.section("sdgraph", optional=True), family_defaults(spec.family)))
+    return spec.with_zero_snr() if model.section("params").flag("rescale_betas_zero_snr", False) else spec
 
 
 def _unsupported(section: Section, what: str) -> InputError:
-    return InputError(f"{section.file}: {what} is not supported; sdgraph runs SD 1.x, SD 2.x and SDXL base models")
+    return InputError(f"{section.file}: {what} is not supported; sdgraph runs SD 1.x, SD 2.x and SDXL")
 
 
 def _ldm(params: Section) -> ModelSpec:
@@ -66,11 +67,11 @@ def _sgm(params: Section) -> ModelSpec:
     sizes = [embedder for embedder in embedders if embedder.target() == _SIZE_EMBEDDER]
     text = tuple(_text(embedder, sgm=True) for embedder in embedders if embedder not in sizes)
     families: dict[tuple[object, ...], Family] = {("clip", 0): "sd1", ("open_clip", 0): "sd2"}
-    families["clip", "open_clip", 3] = "sdxl"
+    families["clip", "open_clip", 3] = families["open_clip", 3] = "sdxl"
     family = families.get((*(encoder.kind for encoder in text), len(sizes)))
     unet = _unet(params.section("network_config"))
     if family is None or (family == "sdxl") != (unet.vector_dim is not None and text[-1].pooled):
-        raise _unsupported(params, "this set of conditioners (a refiner?)")
+        raise _unsupported(params, "this set of conditioners")
     betas = schedule.section("params", optional=True)
     return ModelSpec(
         family,

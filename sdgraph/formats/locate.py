@@ -10,19 +10,21 @@ from sdgraph._errors import InputError
 from sdgraph.host.paths import bundled
 
 from .config import read_config
+from .diffusers_index import INDEX, needed_parts, refuse_custom_code, runs_natively
 from .spec import ModelSpec
 from .weight_files import sniff
 
 log = logging.getLogger("sdgraph")
 
 HUB_PREFIX = "hf:"
-_PARTS = ("unet", "vae", "text_encoder", "text_encoder_2")
+_SMALL_FILES = (".json", ".txt", ".model", ".jinja")
 
 
 @dataclass(frozen=True)
 class Located:
     path: Path
     spec: ModelSpec | None  # None for a diffusers folder, or a checkpoint without a yaml
+    is_native: bool = True  # or it runs in diffusers' own pipeline
 
 
 def locate(ckpt: str | None, config: str | None) -> Located:
@@ -35,13 +37,14 @@ def locate(ckpt: str | None, config: str | None) -> Located:
         return Located(bundled("ckpt", "demo.safetensors"), spec or demo)
     path = fetch(ckpt)
     if path.is_dir():
-        if not (path / "model_index.json").is_file():
+        if not (path / INDEX).is_file():
             raise InputError(f"{path} is a folder without model_index.json; pass a checkpoint or a diffusers folder")
         if spec is not None:
             raise InputError(f"{path} is a diffusers folder, which has its own configuration; leave --config out")
-        for file in (file for part in _PARTS for file in (path / part).glob("*.safetensors")):
+        refuse_custom_code(path)
+        for file in (file for part in needed_parts(path) for file in (path / part).glob("*.safetensors")):
             sniff(file)
-        return Located(path, None)
+        return Located(path, None, runs_natively(path))
     sniff(path)
     if spec is None:
         beside = [path.with_suffix(".yaml"), path.with_suffix(".yml")]
@@ -88,17 +91,21 @@ def _fetch_repository(repository: str) -> Path:
         files = huggingface_hub.list_repo_files(repository)
     except Exception as error:
         try:
-            return Path(huggingface_hub.hf_hub_download(repository, "model_index.json", local_files_only=True)).parent
+            return Path(huggingface_hub.hf_hub_download(repository, INDEX, local_files_only=True)).parent
         except OSError:
             raise error from None
-    if "model_index.json" not in files:
+    if INDEX in files:
+        folder = Path(huggingface_hub.hf_hub_download(repository, INDEX)).parent
+        parts = [[file for file in files if file.startswith(f"{part}/")] for part in needed_parts(folder)]
+    elif "config.json" in files and any(file.startswith("diffusion_pytorch_model") for file in files):  # a ControlNet
+        parts = [[file for file in files if file == "config.json" or file.startswith("diffusion_pytorch_model")]]
+    else:
         singles = [file for file in files if file.endswith((".safetensors", ".ckpt"))]
         if len(singles) != 1:
             raise InputError(f"name one file, as hf:{repository}/FILE; it has {', '.join(singles[:10]) or 'none'}")
         return Path(huggingface_hub.hf_hub_download(repository, singles[0]))
-    wanted = ["model_index.json", "scheduler/scheduler_config.json"]
-    for part in _PARTS:
-        wanted += [f"{part}/config.json", *_one_copy_of_weights([f for f in files if f.startswith(f"{part}/")])]
+    wanted = [file for part in parts for file in part if file.endswith(_SMALL_FILES) and ".index." not in file]
+    wanted += [file for part in parts for file in _one_copy_of_weights(part)]
     return Path(huggingface_hub.snapshot_download(repository, allow_patterns=wanted))
 
 

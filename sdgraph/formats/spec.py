@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 Family = Literal["sd1", "sd2", "sdxl"]
 Prediction = Literal["eps", "v"]
+
+FAMILY_NAMES = {"sd1": "SD 1.x", "sd2": "SD 2.x", "sdxl": "SDXL"}
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,7 @@ class UNetSpec:
     in_channels: int = 4
     out_channels: int = 4
     vector_dim: int | None = None  # SDXL's pooled text and sizes
+    guidance_dim: int | None = None  # an LCM is told the scale, and needs no negative prompt
 
 
 @dataclass(frozen=True)
@@ -53,10 +56,11 @@ class Defaults:
     """What a request gets when it doesn't say. A yaml may set these under `sdgraph:`."""
 
     size: int = 512
-    scale: float = 9.0
-    sampler: str = "ddim"
+    scale: float | None = 9.0
+    sampler: str | None = "ddim"
     prompt: str = "a professional photograph of an astronaut riding a triceratops"
     vocabulary: tuple[str, ...] = ()  # the only words that the model knows, if it is that small
+    schedule: str | None = None
 
 
 @dataclass(frozen=True)
@@ -71,11 +75,28 @@ class ModelSpec:
     timesteps: int = 1000
     size_embedding_dim: int = 256
     use_ema: bool = False
+    zero_snr: bool = False  # its noisiest step is pure noise
     defaults: Defaults = field(default_factory=Defaults)
 
     @property
     def inpainting(self) -> bool:
         return self.unet.in_channels == 2 * self.vae.latent_channels + 1
+
+    @property
+    def is_refiner(self) -> bool:
+        return self.family == "sdxl" and len(self.text) == 1
+
+    @property
+    def label(self) -> str:
+        return "SDXL refiner" if self.is_refiner else FAMILY_NAMES[self.family]
+
+    def with_zero_snr(self) -> ModelSpec:
+        """DDIM's own grid never visits the noisiest step, where such a model must start."""
+        return replace(self, zero_snr=True, defaults=replace(self.defaults, schedule="trailing"))
+
+    def with_guidance_input(self, width: int) -> ModelSpec:
+        defaults = replace(self.defaults, sampler="lcm", scale=8.5)
+        return replace(self, unet=replace(self.unet, guidance_dim=width), defaults=defaults)
 
 
 def family_defaults(family: Family) -> Defaults:

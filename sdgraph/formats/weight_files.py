@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import zipfile
 from pathlib import Path
 from typing import Literal
@@ -10,6 +11,8 @@ from typing import Literal
 from sdgraph._errors import InputError
 
 Format = Literal["safetensors", "zip", "pickle"]
+
+SUFFIXES = (".safetensors", ".ckpt", ".pt", ".bin")
 
 _LARGEST_HEADER = 100_000_000
 _LEGACY_MAGIC = bytes.fromhex("8a0a6cfc9c46f9206aa85019")
@@ -42,13 +45,33 @@ def sniff(path: Path) -> Format:
     raise InputError(f"{path} is neither a PyTorch checkpoint nor a safetensors file; {_AGAIN}")
 
 
-def _check_safetensors(path: Path, size: int) -> None:
+def files_under(folder: Path) -> list[Path]:
+    """The weight files in a folder and its subfolders, linked ones too."""
+    found, seen = list[Path](), set[str]()
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        seen.add(os.path.realpath(parent))
+        folders[:] = [name for name in sorted(folders) if os.path.realpath(os.path.join(parent, name)) not in seen]
+        # macOS leaves a "._" file beside each one that it copies.
+        found += [Path(parent, name) for name in sorted(names) if name.lower().endswith(SUFFIXES) and name[:2] != "._"]
+    return found
+
+
+def metadata(path: Path) -> dict[str, str]:
+    """The notes in a safetensors file's header. Other formats have none."""
+    notes = json.loads(_header(path)).get("__metadata__") if sniff(path) == "safetensors" else None
+    return notes if isinstance(notes, dict) else {}
+
+
+def _header(path: Path) -> bytes:
     with path.open("rb") as file:
-        length = int.from_bytes(file.read(8), "little")
-        header = file.read(length)
+        return file.read(int.from_bytes(file.read(8), "little"))
+
+
+def _check_safetensors(path: Path, size: int) -> None:
+    header = _header(path)
     try:
         entries = [entry for key, entry in json.loads(header).items() if key != "__metadata__"]
-        needed = 8 + length + max((int(entry["data_offsets"][1]) for entry in entries), default=0)
+        needed = 8 + len(header) + max((int(entry["data_offsets"][1]) for entry in entries), default=0)
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError, OverflowError) as error:
         raise InputError(f"{path} is truncated or damaged (its header doesn't parse); {_AGAIN}") from error
     if size < needed:

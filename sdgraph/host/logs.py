@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 
 
@@ -17,3 +18,9 @@ def log_to_stderr(debug: bool = False) -> None:
     log = logging.getLogger("sdgraph")
     log.handlers, log.propagate = [handler], False
     log.setLevel(logging.DEBUG if debug else logging.INFO)
+
+
+@functools.lru_cache(maxsize=256)
+def warn_once(message: str) -> None:
+    """For what every batch of a run would say again."""
+    logging.getLogger("sdgraph").warning("%s", message)

@@ -5,6 +5,8 @@ from __future__ import annotations
 import sys
 from dataclasses import dataclass, replace
 
+DENOISERS = ("unet_step", "refiner_step", "transformer")  # the stages that run at every step
+
 
 @dataclass(frozen=True)
 class MemoryPlan:
@@ -18,13 +20,14 @@ class MemoryPlan:
     def next(self, stage: str, batch: int, on_host: bool) -> tuple[MemoryPlan, str] | None:
         """Return the next remedy that can help this stage, and what it does; None when there is no more."""
         batch, is_vae = min(batch, self.batch_limit), stage.startswith("vae")
+        is_denoiser = stage in DENOISERS
         if stage == "loading":
             return None
         if self.packs_weights:
             return replace(self, packs_weights=False), "dropping cached graphs and packed weights"
-        if stage == "unet_step" and batch > 1:
+        if is_denoiser and batch > 1:
             return replace(self, batch_limit=(batch + 1) // 2), f"splitting the batch to {(batch + 1) // 2} at a time"
-        if (is_vae or stage == "unet_step") and not self.slices_attention:
+        if (is_vae or is_denoiser) and not self.slices_attention:
             return replace(self, slices_attention=True), "slicing attention"
         if not on_host and not self.offloads:
             return replace(self, offloads=True), "moving idle stages off the device"

@@ -14,7 +14,7 @@ from PIL import Image
 from tqdm.contrib.logging import tqdm_logging_redirect
 
 from sdgraph._errors import SdgraphError
-from sdgraph.api.infotext import parameters_text
+from sdgraph.api.infotext import describe
 from sdgraph.api.options import ModelInfo
 from sdgraph.api.request import Request
 from sdgraph.formats.model_hash import ModelHash
@@ -155,8 +155,7 @@ class Dispatch:
 
         request = batch.places[0][0].request.resolved(info)
         pictures = worker.render(request, progress)
-        for place, picture in enumerate(pictures):
-            picture.info["parameters"] = parameters_text(request, place, info, self._hash.get())
+        describe(pictures, request, info, self._hash.get())
         return pictures
 
     def _show(self) -> None:

@@ -57,7 +57,7 @@ class Job:
         return -(-self.total // GRID_PAGE) if self.saves_grids else 0
 
     def check(self, info: ModelInfo) -> None:
-        self.settings.resolved(info)
+        Request((self.first,), self.settings, stream=(0, 0) if self.stream else None).resolved(info)
         for flag, given, own in zip(
             ("--C", "--f"), self.latent_shape, (info.latent_channels, info.factor), strict=True
         ):

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import pickle
+import re
 import types
 import warnings
 from collections import OrderedDict
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +17,7 @@ from torch import Tensor
 
 from sdgraph._errors import InputError
 from sdgraph.diagnosis.matcher import is_out_of_memory
+from sdgraph.formats.diffusers_index import INDEX, read_json
 from sdgraph.formats.weight_files import sniff
 
 Weights = dict[str, Tensor]
@@ -32,12 +35,21 @@ class _Inert:
     __setstate__ = __setitem__ = __call__ = append = extend = add = _ignore
 
 
+class _Parameters(dict[str, Any]):
+    """Stands for the ParameterDict in which older embeddings keep their vectors."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.update(state["_parameters"])
+
+
 class _TensorsOnly(pickle.Unpickler):
     """torch's own `weights_only` reader refuses the stand-ins' dict and list subclasses, hence this allow-list."""
 
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) == ("collections", "OrderedDict"):
             return OrderedDict
+        if (module, name) == ("torch.nn.modules.container", "ParameterDict"):
+            return _Parameters
         if module == "torch._utils" and name in _TENSOR_BUILDERS:
             return lambda *args: getattr(torch._utils, name)(*args)
         if module == "torch" and (name == "Size" or isinstance(vars(torch).get(name), torch.dtype)):
@@ -67,7 +79,42 @@ def read_weights(path: Path) -> Weights:
         content = content["state_dict"]
     if not isinstance(content, dict):
         raise InputError(f"{path} holds no state dict; pass a Stable Diffusion checkpoint")
+    weights = _tensors(content)
+    for name, part in content.items():  # embeddings and IP-Adapters have a second level
+        if isinstance(name, str) and isinstance(part, dict):
+            weights |= {f"{name}.{key}": value for key, value in _tensors(part).items()}
+    return weights
+
+
+def _tensors(content: dict[Any, Any]) -> Weights:
     return {key: value.detach() for key, value in content.items() if isinstance(key, str) and isinstance(value, Tensor)}
+
+
+def under(weights: Weights, prefix: str) -> Weights:
+    return {key.removeprefix(prefix): value for key, value in weights.items() if key.startswith(prefix)}
+
+
+def count_numbered(keys: Iterable[str], prefix: str) -> int:
+    """One more than the highest N among keys that start with `prefix` + N."""
+    pattern = re.compile(re.escape(prefix) + r"(\d{1,3})\.")
+    return max((int(match[1]) + 1 for key in keys if (match := pattern.match(key))), default=0)
+
+
+def read_network(path: Path) -> tuple[Weights, dict[str, Any]]:
+    """One network from a file, or from a folder as the libraries save it; and its config, if it has one."""
+    file = path
+    if path.is_dir():
+        files = [file for suffix in (".safetensors", ".bin") for file in sorted(path.glob(f"*{suffix}"), key=_length)]
+        if not files or (path / INDEX).exists():
+            raise InputError(f"{path} is not the folder of one network, with config.json and a file of weights")
+        file = files[0]
+    config = file.with_name("config.json")
+    is_named_by_library = path.is_dir() or file.name.startswith(("diffusion_pytorch_model", "pytorch_model", "model."))
+    return read_weights(file), read_json(config) if is_named_by_library and config.is_file() else {}
+
+
+def _length(path: Path) -> int:
+    return len(path.name)  # the shortest is the one without a variant
 
 
 def _unpickle(path: Path, mapped: bool) -> Any:

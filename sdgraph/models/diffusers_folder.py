@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from sdgraph._errors import InputError
+from sdgraph.formats.diffusers_index import INDEX, components, read_json, weights_variant
 from sdgraph.formats.spec import Family, ModelSpec, TextSpec, UNetSpec, VaeSpec, family_defaults
 
-from .loader import Dtypes, Storage
+from .filling import Dtypes, Storage, missing
+from .infer import check_channels
 from .mapped_layers import keep_mapped
 from .model import Model, alphas_cumprod
 from .text_encoder import TextEncoder, layers_used
@@ -22,13 +23,15 @@ def load_folder(folder: Path, dtypes: Callable[[ModelSpec], Dtypes], clip_skip: 
 
     try:
         spec = _spec(folder)
+        check_channels(spec, folder)
         types = dtypes(spec)
-        unet = _load(diffusers.UNet2DConditionModel, folder / "unet", types.unet)
-        vae = _load(diffusers.AutoencoderKL, folder / "vae", types.vae)
+        unet = load_part(diffusers.UNet2DConditionModel, folder / "unet", types.unet)
+        vae = load_part(diffusers.AutoencoderKL, folder / "vae", types.vae)
         encoders = []
-        for name, text in zip(("text_encoder", "text_encoder_2"), spec.text, strict=False):
+        for text in spec.text:
+            name = "text_encoder_2" if text.pooled else "text_encoder"
             kind = transformers.CLIPTextModelWithProjection if text.pooled else transformers.CLIPTextModel
-            loaded = _load(kind, folder / name, types.text)
+            loaded = load_part(kind, folder / name, types.text)
             clip = getattr(loaded, "text_model", loaded)
             projection = loaded.text_projection.weight.T.contiguous() if text.pooled else None
             used = layers_used(text, len(clip.encoder.layers), clip_skip)
@@ -41,38 +44,28 @@ def load_folder(folder: Path, dtypes: Callable[[ModelSpec], Dtypes], clip_skip: 
     return Model(spec, folder, unet, vae, encoders, alphas_cumprod(spec))
 
 
-def _load(kind: Any, folder: Path, storage: Storage) -> Any:
-    names = [file.name for file in folder.iterdir() if ".safetensors" in file.name or ".bin" in file.name]
-    variant = "fp16" if names and all(".fp16" in name for name in names) else None
+def load_part(kind: Any, folder: Path, storage: Storage) -> Any:
+    variant = weights_variant(folder)
     module, found = kind.from_pretrained(
         str(folder), torch_dtype=storage.dtype, variant=variant, local_files_only=True, output_loading_info=True
     )
-    if missing := sorted(found["missing_keys"]):
-        raise InputError(f"{folder} is missing {len(missing)} weight(s), such as {missing[0]}; download it again")
+    if absent := sorted(found["missing_keys"]):
+        raise missing(folder, absent, "Check its config.json")
     if storage.is_mapped:
         keep_mapped(module, dict(module.state_dict()))
     return module.eval().requires_grad_(False)
 
 
 def _spec(folder: Path) -> ModelSpec:
-    def read(name: str) -> dict[str, Any]:
-        return dict(json.loads((folder / name).read_text(encoding="utf-8-sig")))
-
-    unet, vae, scheduler = read("unet/config.json"), read("vae/config.json"), read("scheduler/scheduler_config.json")
-    clip, prediction = read("text_encoder/config.json"), scheduler.get("prediction_type", "epsilon")
+    unet, vae = (read_json(folder / part / "config.json") for part in ("unet", "vae"))
+    scheduler = read_json(folder / "scheduler" / "scheduler_config.json")
+    prediction = scheduler.get("prediction_type", "epsilon")
     if prediction not in ("epsilon", "v_prediction") or scheduler.get("beta_schedule") != "scaled_linear":
         raise ValueError(f"{prediction} with a {scheduler.get('beta_schedule')} schedule is not supported")
-    if scheduler.get("rescale_betas_zero_snr") or unet.get("time_cond_proj_dim") or unet.get("class_embed_type"):
-        raise ValueError("zero-SNR, LCM and unCLIP models are not supported")
-    family: Family = "sd1" if clip.get("hidden_act", "quick_gelu") == "quick_gelu" else "sd2"
-    # diffusers stores SD2's encoder without its unused last layer.
-    text: tuple[TextSpec, ...] = (
-        TextSpec("clip") if family == "sd1" else TextSpec("open_clip", int(clip["num_hidden_layers"] == 23)),
-    )
-    if unet.get("addition_embed_type") == "text_time":
-        family = "sdxl"
-        text = (TextSpec("clip", 1, final_norm=False), TextSpec("open_clip", 1, final_norm=False, pooled=True))
-    return ModelSpec(
+    if unet.get("class_embed_type") or unet.get("num_class_embeds"):
+        raise ValueError("upscalers and unCLIP models are not supported")
+    family, text = _text(folder, is_xl=unet.get("addition_embed_type") == "text_time")
+    spec = ModelSpec(
         family,
         _unet_spec(unet),
         VaeSpec(tuple(vae["block_out_channels"]), vae["layers_per_block"], vae["latent_channels"]),
@@ -84,6 +77,19 @@ def _spec(folder: Path) -> ModelSpec:
         unet.get("addition_time_embed_dim") or 256,
         defaults=family_defaults(family),
     )
+    if unet.get("time_cond_proj_dim"):
+        spec = spec.with_guidance_input(unet["time_cond_proj_dim"])
+    return spec.with_zero_snr() if scheduler.get("rescale_betas_zero_snr") else spec
+
+
+def _text(folder: Path, is_xl: bool) -> tuple[Family, tuple[TextSpec, ...]]:
+    if is_xl:
+        text = (TextSpec("clip", 1, final_norm=False), TextSpec("open_clip", 1, final_norm=False, pooled=True))
+        return "sdxl", text if "text_encoder" in components(read_json(folder / INDEX)) else text[1:]
+    clip = read_json(folder / "text_encoder" / "config.json")
+    if clip.get("hidden_act", "quick_gelu") == "quick_gelu":
+        return "sd1", (TextSpec("clip"),)
+    return "sd2", (TextSpec("open_clip", int(clip["num_hidden_layers"] == 23)),)  # it is stored without its 24th
 
 
 def _unet_spec(config: dict[str, Any]) -> UNetSpec:
@@ -91,7 +97,8 @@ def _unet_spec(config: dict[str, Any]) -> UNetSpec:
 
     def per_level(key: str) -> tuple[int, ...]:
         value = config.get(key, 1)
-        return tuple(value) if isinstance(value, list) else (value,) * len(widths)
+        values = value if isinstance(value, list) else [value] * len(widths)
+        return tuple(max(one) if isinstance(one, list) else one for one in values)  # a pruned model has lists
 
     depths = per_level("transformer_layers_per_block")
     return UNetSpec(

@@ -2,30 +2,18 @@
 
 from __future__ import annotations
 
-import re
 from pathlib import Path
 
 from sdgraph._errors import InputError
 from sdgraph.formats.spec import Family, ModelSpec, TextSpec, UNetSpec, VaeSpec, family_defaults
 
-from .checkpoint import Weights
+from .checkpoint import Weights, count_numbered, under
+from .filling import missing
 from .keymap import UNET_PREFIX, VAE_PREFIX
+from .kinds import wrong_kind
 
-_TEXT: dict[Family, tuple[TextSpec, ...]] = {
-    "sd1": (TextSpec("clip"),),
-    "sd2": (TextSpec("open_clip", skip=1),),
-    "sdxl": (TextSpec("clip", layer=11, final_norm=False), TextSpec("open_clip", 1, final_norm=False, pooled=True)),
-}
-
-
-def under(weights: Weights, prefix: str) -> Weights:
-    return {key.removeprefix(prefix): value for key, value in weights.items() if key.startswith(prefix)}
-
-
-def count_numbered(weights: Weights, prefix: str) -> int:
-    """One more than the highest N among keys that start with `prefix` + N."""
-    pattern = re.compile(re.escape(prefix) + r"(\d{1,3})\.")
-    return max((int(match[1]) + 1 for key in weights if (match := pattern.match(key))), default=0)
+_XL_TEXT = (TextSpec("clip", layer=11, final_norm=False), TextSpec("open_clip", 1, final_norm=False, pooled=True))
+_TEXT = {"sd1": (TextSpec("clip"),), "sd2": (TextSpec("open_clip", skip=1),)}
 
 
 def text_weights(weights: Weights, kind: str) -> Weights:
@@ -38,55 +26,59 @@ def text_weights(weights: Weights, kind: str) -> Weights:
     return {}
 
 
+def context_width(weights: Weights) -> int | None:
+    """That of the prompts which a UNet or a ControlNet attends to, in either layout."""
+    return next((v.shape[1] for key, v in weights.items() if key.endswith(".attn2.to_k.weight") and v.ndim == 2), None)
+
+
 def identify(weights: Weights, path: Path) -> Family:
     """Return the family, or raise InputError that says what the file is instead."""
-    if not any(key.startswith(UNET_PREFIX) for key in weights):
-        raise InputError(f"{path} {_what_else(weights)}")
-    kinds = (bool(text_weights(weights, "clip")), bool(text_weights(weights, "open_clip")))
-    families: dict[tuple[bool, bool], Family] = {(True, False): "sd1", (False, True): "sd2", (True, True): "sdxl"}
-    has_vector = f"{UNET_PREFIX}label_emb.0.0.weight" in weights or f"{UNET_PREFIX}label_emb.weight" in weights
-    is_unet = any(key.startswith(f"{UNET_PREFIX}input_blocks.") for key in weights)
-    if kinds not in families or not is_unet or (has_vector and kinds != (True, True)):
-        raise InputError(
-            f"{path} is not supported: it lacks a CLIP text encoder, or is a refiner, upscaler or transformer model. "
-            "Pass a whole SD 1.x, SD 2.x or SDXL base checkpoint"
-        )
-    if marker := next((key for key in weights if key == "ztsnr" or key.startswith("edm_")), None):
+    unet = under(weights, UNET_PREFIX)
+    if not count_numbered(unet, "input_blocks."):
+        raise wrong_kind(path, weights, "a checkpoint")
+    has_clip, has_open_clip = (bool(text_weights(weights, kind)) for kind in ("clip", "open_clip"))
+    if not (has_clip or has_open_clip):
+        raise InputError(f"{path} is not supported: it has a UNet, but no CLIP text encoder. Pass a whole checkpoint")
+    has_vector = "label_emb.0.0.weight" in unet
+    if "label_emb.weight" in unet or any(key.startswith("embedder.") for key in weights):
+        raise InputError(f"{path} is not supported: it is an upscaler or an unCLIP model")
+    if (has_vector and not has_open_clip) or (has_clip and has_open_clip and not has_vector):
+        raise InputError(f"{path} is not supported: its text encoders are not those of its UNet's family")
+    if marker := next((key for key in weights if key.startswith("edm_")), None):
         raise InputError(f"{path} is marked {marker}, a noise schedule that is not supported; use another checkpoint")
-    return families[kinds]
-
-
-def _what_else(weights: Weights) -> str:
-    if any("lora" in key or "hada_" in key or "lokr_" in key for key in weights):
-        return "is a LoRA, not a model; pass a whole checkpoint to --ckpt, and this file to --lora"
-    if any(key.removeprefix(VAE_PREFIX).startswith("decoder.") for key in weights):
-        return "is a VAE, not a model; pass a whole checkpoint to --ckpt, and this file to --vae"
-    if any(key.startswith("down_blocks.") for key in weights):
-        return "is one part of a diffusers model; pass the folder that holds model_index.json"
-    return "holds no Stable Diffusion UNet; pass a whole checkpoint"
+    return "sdxl" if has_vector else "sd1" if has_clip else "sd2"
 
 
 def infer_spec(weights: Weights, family: Family, path: Path) -> ModelSpec:
+    text = _TEXT.get(family) or (_XL_TEXT if text_weights(weights, "clip") else _XL_TEXT[1:])
     try:
         unet, vae = _unet(under(weights, UNET_PREFIX), family), infer_vae(under(weights, VAE_PREFIX))
         size_dim = 256
         if unet.vector_dim:
-            size_dim = (unet.vector_dim - text_weights(weights, "open_clip")["text_projection"].shape[1]) // 6
+            pooled = text_weights(weights, "open_clip")["text_projection"].shape[1]
+            size_dim = (unet.vector_dim - pooled) // (6 if len(text) == 2 else 5)
     except LookupError as error:
-        raise InputError(f"{path} is missing the weight {error}; it is incomplete, so download it again") from error
+        raise missing(path, [str(error)]) from error
     spec = ModelSpec(
         family,
         unet,
         vae,
-        _TEXT[family],
-        "v" if family == "sd2" and unet.in_channels == vae.latent_channels else "eps",
+        text,
+        "v" if family == "sd2" and unet.in_channels == unet.out_channels else "eps",
         0.13025 if family == "sdxl" else 0.18215,
         size_embedding_dim=size_dim,
         defaults=family_defaults(family),
     )
-    if not (spec.inpainting or unet.in_channels == vae.latent_channels):
-        raise InputError(f"{path} is not supported: its UNet takes {unet.in_channels} channels, not 4 or 9")
+    check_channels(spec, path)
     return spec
+
+
+def check_channels(spec: ModelSpec, path: Path) -> None:
+    unet, latents = spec.unet, spec.vae.latent_channels
+    if unet.out_channels != latents:
+        raise InputError(f"{path} makes latents of {unet.out_channels} channels, and the VAE takes {latents}")
+    if not (spec.inpainting or unet.in_channels == latents):
+        raise InputError(f"{path} is not supported: its UNet takes {unet.in_channels} channels, not 4 or 9")
 
 
 def _unet(weights: Weights, family: Family) -> UNetSpec:
@@ -97,15 +89,20 @@ def _unet(weights: Weights, family: Family) -> UNetSpec:
         else:
             levels[-1].append(block)
     widths = tuple(weights[f"input_blocks.{level[0]}.0.out_layers.3.weight"].shape[0] for level in levels)
+    depths, end = [], count_numbered(weights, "output_blocks.")
+    for level in levels:  # the deepest of its blocks, since they differ in a pruned model
+        outputs, end = range(end - len(level) - 1, end), end - len(level) - 1
+        blocks = [*(f"input_blocks.{n}" for n in level), *(f"output_blocks.{n}" for n in outputs)]
+        depths.append(max(count_numbered(weights, f"{block}.1.transformer_blocks.") for block in blocks))
     return UNetSpec(
         widths,
         tuple(map(len, levels)),
-        tuple(count_numbered(weights, f"input_blocks.{level[0]}.1.transformer_blocks.") for level in levels),
+        tuple(depths),
         # The shapes don't give the number of heads: these are each family's.
         tuple(8 if family == "sd1" else max(width // 64, 1) for width in widths),
-        count_numbered(weights, "middle_block.1.transformer_blocks."),
-        weights["middle_block.1.transformer_blocks.0.attn2.to_k.weight"].shape[1],
-        weights["middle_block.1.proj_in.weight"].ndim == 2,
+        count_numbered(weights, "middle_block.1.transformer_blocks.") or 1,
+        context_width(weights) or 0,
+        any(key.endswith(".proj_in.weight") and value.ndim == 2 for key, value in weights.items()),
         weights["input_blocks.0.0.weight"].shape[1],
         weights["out.2.weight"].shape[0],
         weights["label_emb.0.0.weight"].shape[1] if family == "sdxl" else None,

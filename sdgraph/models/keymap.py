@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import re
 
-from sdgraph.formats.spec import UNetSpec, VaeSpec
+from sdgraph.formats.spec import UNetSpec
 
 UNET_PREFIX, VAE_PREFIX = "model.diffusion_model.", "first_stage_model."
 
 _UNET_ENDS = {
     "time_embedding.linear_1": "time_embed.0",
     "time_embedding.linear_2": "time_embed.2",
+    "time_embedding.cond_proj": "time_embed.cond_proj",
     "add_embedding.linear_1": "label_emb.0.0",
     "add_embedding.linear_2": "label_emb.0.2",
     "conv_in": "input_blocks.0.0",
@@ -25,7 +26,7 @@ _RESNET = {
     "conv2": "out_layers.3",
     "conv_shortcut": "skip_connection",
 }
-_VAE_PARTS = {
+VAE_PARTS = {
     "conv_shortcut": "nin_shortcut",
     "group_norm": "norm",
     "to_q": "q",
@@ -69,7 +70,19 @@ def unet_key(key: str, spec: UNetSpec) -> str:
     return f"{'input' if side == 'down' else 'output'}_blocks.{first + index}.{slot}.{part}.{parameter}"
 
 
-def vae_key(key: str, spec: VaeSpec) -> str:
+def controlnet_key(key: str, spec: UNetSpec, hint_blocks: int) -> str:
+    """`hint_blocks` counts the convolutions between the hint encoder's first and last."""
+    module, _, parameter = key.rpartition(".")
+    owner, _, part = module.partition(".")
+    if owner == "controlnet_cond_embedding":
+        place = 0 if part == "conv_in" else hint_blocks + 1 if part == "conv_out" else int(part.partition(".")[2]) + 1
+        return f"input_hint_block.{2 * place}.{parameter}"
+    if owner == "controlnet_down_blocks":
+        return f"zero_convs.{part}.0.{parameter}"
+    return f"middle_block_out.0.{parameter}" if owner == "controlnet_mid_block" else unet_key(key, spec)
+
+
+def vae_key(key: str, levels: int) -> str:
     module, _, parameter = key.rpartition(".")
     half, _, rest = module.partition(".")
     match = _BLOCK.fullmatch(rest)
@@ -80,9 +93,9 @@ def vae_key(key: str, spec: VaeSpec) -> str:
     if side == "mid":
         place = f"mid.{name}_{index + 1}"
     else:
-        level = block if side == "down" else len(spec.widths) - 1 - block
+        level = block if side == "down" else levels - 1 - block
         place = f"{side}.{level}.{side}sample" if kind.endswith("samplers") else f"{side}.{level}.{name}.{index}"
-    return f"{half}.{place}.{_VAE_PARTS.get(part, part)}.{parameter}"
+    return f"{half}.{place}.{VAE_PARTS.get(part, part)}.{parameter}"
 
 
 def open_clip_key(key: str) -> tuple[str, int | None]:

@@ -1,120 +1,110 @@
-"""Builds the networks on the meta device and hands them the mapped weights: no initialisation, no copy."""
+"""From a single-file checkpoint to the libraries' networks."""
 
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from sdgraph._errors import InputError
-from sdgraph.formats.spec import ModelSpec, TextSpec, VaeSpec
+from sdgraph.formats.spec import FAMILY_NAMES, ModelSpec, TextSpec, VaeSpec
 
 from . import keymap
-from .checkpoint import Weights, read_weights
-from .infer import count_numbered, identify, infer_spec, text_weights, under
-from .mapped_layers import keep_mapped
+from .checkpoint import Weights, count_numbered, read_weights, under
+from .filling import Dtypes, Storage, fill, mismatch, missing, prune, refuse_unused
+from .infer import identify, infer_spec, text_weights
+from .kinds import wrong_kind
 from .model import Model, alphas_cumprod
 from .networks import build_unet, build_vae
+from .spellings import original_names, original_vae
 from .text_encoder import TextEncoder, build_clip, layers_used
 
 log = logging.getLogger("sdgraph")
 
-_FAMILY_NAMES = {"sd1": "SD 1.x", "sd2": "SD 2.x", "sdxl": "SDXL"}
-_OLD_ATTENTION_NAMES = {".to_q.": ".query.", ".to_k.": ".key.", ".to_v.": ".value.", ".to_out.0.": ".proj_attn."}
+_PURE_NOISE = 1e-6  # a last step that keeps less of the picture than this has zero SNR
 
 
-@dataclass(frozen=True)
-class Storage:
-    dtype: torch.dtype = torch.float32
-    is_mapped: bool = False  # large layers read the file, whatever its type
+class VaeFile(NamedTuple):
+    path: Path
+    weights: Weights  # by their original names
 
-
-@dataclass(frozen=True)
-class Dtypes:
-    text: Storage = Storage()
-    unet: Storage = Storage()
-    vae: Storage = Storage()
+    @classmethod
+    def read(cls, path: Path) -> VaeFile:
+        """On its own, in the original or the diffusers layout, or out of a whole checkpoint."""
+        weights = read_weights(path)
+        vae = original_vae(under(weights, keymap.VAE_PREFIX) or weights)
+        if "decoder.conv_in.weight" not in vae:
+            raise wrong_kind(path, weights, "a VAE")
+        return cls(path, vae)
 
 
 def load_checkpoint(
-    path: Path, spec: ModelSpec | None, dtypes: Callable[[ModelSpec], Dtypes], clip_skip: int | None = None
+    path: Path,
+    spec: ModelSpec | None,
+    dtypes: Callable[[ModelSpec], Dtypes],
+    clip_skip: int | None = None,
+    vae: VaeFile | None = None,
 ) -> Model:
-    """Load a single-file checkpoint. Without a spec, the architecture is read from the shapes."""
-    return assemble(read_weights(path), path, spec, dtypes, clip_skip)
+    """Without a spec, the architecture is read from the shapes. `vae` replaces the checkpoint's, if it has one."""
+    return assemble(read_weights(path), path, spec, dtypes, clip_skip, vae)
 
 
 def assemble(
-    weights: Weights, path: Path, spec: ModelSpec | None, dtypes: Callable[[ModelSpec], Dtypes], clip_skip: int | None
+    weights: Weights,
+    path: Path,
+    spec: ModelSpec | None,
+    dtypes: Callable[[ModelSpec], Dtypes],
+    clip_skip: int | None,
+    vae: VaeFile | None = None,
 ) -> Model:
+    weights = original_names(weights)
     family, inferred = identify(weights, path), spec is None
+    vae = vae or VaeFile(path, under(weights, keymap.VAE_PREFIX))
+    if not vae.weights:
+        raise InputError(f"{path} was saved without a VAE; pass one with --vae")
     if spec is None:
-        spec = infer_spec(weights, family, path)
-        log.info("no yaml given: read %s as %s from its shapes", path.name, _FAMILY_NAMES[family])
+        others = {key: value for key, value in weights.items() if not key.startswith(keymap.VAE_PREFIX)}
+        spec = infer_spec(others | {keymap.VAE_PREFIX + key: v for key, v in vae.weights.items()}, family, path)
+        log.info("no yaml given: read %s as %s from its shapes", path.name, spec.label)
     elif spec.family != family:
         raise InputError(
-            f"{path} is an {_FAMILY_NAMES[family]} checkpoint, but the yaml describes {_FAMILY_NAMES[spec.family]}; "
+            f"{path} is an {FAMILY_NAMES[family]} checkpoint, but the yaml describes {spec.label}; "
             "pass the yaml that belongs to it, or leave --config out"
         )
-    if "v_pred" in weights:
-        spec = replace(spec, prediction="v")
+    kept = _stored_schedule(weights, spec)
+    spec = _as_marked(spec, weights, kept)
     types = dtypes(spec)
     encoders = [_text_encoder(weights, text, types.text, clip_skip, path) for text in spec.text]
     if (width := sum(encoder.token_embedding.embedding_dim for encoder in encoders)) != spec.unet.context_dim:
-        raise _mismatch(path, f"its text encoder is {width} wide, and context_dim is {spec.unet.context_dim}")
+        raise mismatch(path, f"its text encoder is {width} wide, and context_dim is {spec.unet.context_dim}")
     unet = _unet(weights, spec, types.unet, path)
-    vae = _vae(under(weights, keymap.VAE_PREFIX), spec.vae, types.vae, path, keymap.VAE_PREFIX)
+    kept = alphas_cumprod(spec) if kept is None else kept
     assumed = inferred and family == "sd2" and "v_pred" not in weights
-    return Model(spec, path, unet, vae, encoders, _schedule(weights, spec), assumed)
+    return Model(spec, path, unet, load_vae(vae, spec.vae, types.vae), encoders, kept, assumed)
 
 
-def load_vae(path: Path, spec: VaeSpec, storage: Storage) -> nn.Module:
-    """Load a VAE on its own, in the original or the diffusers layout, or out of a whole checkpoint."""
-    weights = read_weights(path)
-    weights = under(weights, keymap.VAE_PREFIX) or weights
-    if "decoder.conv_in.weight" not in weights:
-        raise InputError(f"{path} is not a VAE; pass a VAE file to --vae")
-    if "decoder.conv_norm_out.weight" in weights:
-        for new, old in _OLD_ATTENTION_NAMES.items():
-            weights = {key.replace(old, new): value for key, value in weights.items()}
-        weights = {keymap.vae_key(key, spec): value for key, value in weights.items()}
-    return _vae(weights, spec, storage, path, "")
+def _as_marked(spec: ModelSpec, weights: Weights, kept: np.ndarray | None) -> ModelSpec:
+    if "v_pred" in weights:
+        spec = replace(spec, prediction="v")
+    if "ztsnr" in weights or (kept is not None and kept[-1] < _PURE_NOISE):
+        spec = spec.with_zero_snr()
+    guidance = weights.get(f"{keymap.UNET_PREFIX}time_embed.cond_proj.weight")
+    return spec if guidance is None else spec.with_guidance_input(guidance.shape[-1])
 
 
-def _mismatch(path: Path, detail: str) -> InputError:
-    return InputError(f"{path} doesn't match the yaml or model: {detail}. Pass the right --config, or leave it out")
-
-
-def _fill(module: nn.Module, found: dict[str, tuple[str, Tensor | None]], storage: Storage, path: Path) -> None:
-    """`found` gives, for each of the module's weights, its name in the file and its value."""
-    state = {}
-    for key, wanted in module.state_dict().items():
-        name, value = found.get(key, (key, None))
-        if value is None:
-            continue
-        if value.shape != wanted.shape and value.squeeze().shape != wanted.squeeze().shape:  # 1x1 conv or linear
-            raise _mismatch(path, f"{name} has shape {list(value.shape)}, not {list(wanted.shape)}")
-        state[key] = value.reshape(wanted.shape)
-    if missing := [name for name, value in found.values() if value is None]:
-        raise InputError(
-            f"{path} is missing {len(missing)} weight(s), such as {missing[0]}. "
-            "It is incomplete, or the yaml is for another model: download it again, or pass the right --config"
-        )
-    if storage.is_mapped:
-        keep_mapped(module, state)
-    state = {key: value.to(storage.dtype).contiguous() for key, value in state.items()}
-    module.load_state_dict(state, strict=False, assign=True)
-    module.eval().requires_grad_(False)
-
-
-def _refuse_unused(stored: Iterable[str], used: Iterable[str], blocks: tuple[str, ...], path: Path) -> None:
-    """A yaml with too few blocks would otherwise run part of the network without a word."""
-    if extra := sorted(key for key in set(stored) - set(used) if key.startswith(blocks)):
-        raise _mismatch(path, f"{len(extra)} weight(s) have no place in it, such as {extra[0]}")
+def load_vae(file: VaeFile, spec: VaeSpec, storage: Storage) -> nn.Module:
+    with torch.device("meta"):
+        vae = build_vae(spec)
+    names = {key: keymap.vae_key(key, len(spec.widths)) for key in vae.state_dict()}
+    fill(vae, {key: (f"the VAE's {name}", file.weights.get(name)) for key, name in names.items()}, storage, file.path)
+    refuse_unused(file.weights, names.values(), ("encoder.", "decoder."), file.path)
+    return vae
 
 
 def _unet(weights: Weights, spec: ModelSpec, storage: Storage, path: Path) -> nn.Module:
@@ -126,19 +116,15 @@ def _unet(weights: Weights, spec: ModelSpec, storage: Storage, path: Path) -> nn
         averaged = "model_ema." + name.removeprefix("model.").replace(".", "")
         return weights.get(averaged if spec.use_ema and averaged in weights else name)
 
-    _fill(unet, {key: (name, pick(name)) for key, name in names.items()}, storage, path)
+    stored = [key for key, name in names.items() if pick(name) is not None]
+    if len(stored) < len(names):
+        prune(unet, stored)
+    fill(unet, {key: (names[key], pick(names[key])) for key in unet.state_dict()}, storage, path)
+    if len(stored) < len(names):
+        log.info("%s is a pruned model: its UNet has %d of %d weights", path.name, len(stored), len(names))
     blocks = tuple(keymap.UNET_PREFIX + block for block in ("input_blocks", "middle_block", "output_blocks"))
-    _refuse_unused(weights, names.values(), blocks, path)
+    refuse_unused(weights, names.values(), blocks, path)
     return unet
-
-
-def _vae(weights: Weights, spec: VaeSpec, storage: Storage, path: Path, prefix: str) -> nn.Module:
-    with torch.device("meta"):
-        vae = build_vae(spec)
-    names = {key: keymap.vae_key(key, spec) for key in vae.state_dict()}
-    _fill(vae, {key: (prefix + name, weights.get(name)) for key, name in names.items()}, storage, path)
-    _refuse_unused(weights, names.values(), ("encoder.", "decoder."), path)
-    return vae
 
 
 def _text_encoder(all_weights: Weights, spec: TextSpec, storage: Storage, skip: int | None, path: Path) -> TextEncoder:
@@ -151,7 +137,7 @@ def _text_encoder(all_weights: Weights, spec: TextSpec, storage: Storage, skip: 
 
     def matrix(name: str, value: Tensor | None) -> Tensor:
         if value is None or value.ndim != 2:
-            raise InputError(f"{path} is missing {name}. It is incomplete: download it again")
+            raise missing(path, [name])
         return value
 
     stored = count_numbered(weights, "encoder.layers." if is_clip else "transformer.resblocks.")
@@ -162,18 +148,18 @@ def _text_encoder(all_weights: Weights, spec: TextSpec, storage: Storage, skip: 
         clip = build_clip(width, max(used, stored) if spec.pooled else used, hidden, vocabulary, quick_gelu=is_clip)
     needs_norm = spec.final_norm or spec.pooled
     keys = [key for key in clip.state_dict() if needs_norm or not key.startswith("final_layer_norm")]
-    _fill(clip, {key: find(key) for key in keys}, storage, path)
+    fill(clip, {key: find(key) for key in keys}, storage, path)
     projection = matrix("text_projection", weights.get("text_projection")).to(storage.dtype) if spec.pooled else None
     return TextEncoder(clip, spec, used, projection).eval()
 
 
-def _schedule(weights: Weights, spec: ModelSpec) -> np.ndarray:
+def _stored_schedule(weights: Weights, spec: ModelSpec) -> np.ndarray | None:
     """As in the original code, a schedule stored in the checkpoint replaces the yaml's."""
     stored = weights.get("denoiser.sigmas" if spec.family == "sdxl" else "alphas_cumprod")
     if stored is not None and stored.shape == (spec.timesteps,):
         values = stored.double().numpy()
         values = 1 / (1 + values**2) if spec.family == "sdxl" else values
-        if ((values > 0) & (values < 1)).all() and (np.diff(values) < 0).all():
+        if ((values >= 0) & (values < 1)).all() and (np.diff(values) < 0).all():
             return values
         log.warning("the checkpoint's noise schedule is damaged; using the one computed from the yaml")
-    return alphas_cumprod(spec)
+    return None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,11 @@ import numpy as np
 
 from sdgraph.formats.spec import ModelSpec
 
+from .controlnet import ControlNet
+from .image_adapter import ImageAdapter
 from .text_encoder import TextEncoder
+
+_ALMOST_NOTHING = 2.0**-24  # as in diffusers: sigma stays finite
 
 
 @dataclass
@@ -22,6 +26,21 @@ class Model:
     text_encoders: list[TextEncoder]
     alphas_cumprod: np.ndarray
     prediction_is_assumed: bool = False
+    controlnets: list[ControlNet] = field(default_factory=list)
+    image_adapters: list[ImageAdapter] = field(default_factory=list)
+    refiner: Model | None = None
+
+    def networks(self) -> list[Any]:
+        return [self.unet, self.vae, *self.text_encoders]
+
+    @property
+    def schedule(self) -> np.ndarray:
+        """The share of the picture's variance that each timestep keeps."""
+        if not self.spec.zero_snr:
+            return self.alphas_cumprod
+        # Lin et al., "Common Diffusion Noise Schedules and Sample Steps are Flawed" (2023), algorithm 1.
+        root = np.sqrt(self.alphas_cumprod)
+        return np.maximum(((root - root[-1]) * root[0] / (root[0] - root[-1])) ** 2, _ALMOST_NOTHING)
 
 
 def alphas_cumprod(spec: ModelSpec) -> np.ndarray:

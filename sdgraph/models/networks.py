@@ -19,17 +19,36 @@ def import_libraries() -> None:
 def build_unet(spec: UNetSpec) -> nn.Module:
     from diffusers.models.unets.unet_2d_condition import UNet2DConditionModel
 
-    prefixes = ["CrossAttn" if depth else "" for depth in spec.depths]
+    return UNet2DConditionModel(
+        out_channels=spec.out_channels,
+        up_block_types=[f"{'CrossAttn' * bool(depth)}UpBlock2D" for depth in reversed(spec.depths)],
+        time_cond_proj_dim=spec.guidance_dim,
+        **_encoder_options(spec),
+    )
+
+
+def build_controlnet(spec: UNetSpec, hint_channels: int, hint_widths: tuple[int, ...], pools: bool) -> Any:
+    from diffusers.models.controlnets.controlnet import ControlNetModel
+
+    return ControlNetModel(
+        conditioning_channels=hint_channels,
+        conditioning_embedding_out_channels=hint_widths,
+        global_pool_conditions=pools,
+        **_encoder_options(spec),
+    )
+
+
+def _encoder_options(spec: UNetSpec) -> dict[str, Any]:
+    """What describes a UNet's first half, which a ControlNet repeats."""
+    # The middle block takes the last entry, whether or not that level has attention.
+    depths = [*spec.depths[:-1], max(spec.depths[-1], spec.middle_depth)]
     options: dict[str, Any] = {
         "in_channels": spec.in_channels,
-        "out_channels": spec.out_channels,
         "block_out_channels": spec.widths,
         # Parts of diffusers take only a single number here.
         "layers_per_block": spec.res_blocks if len(set(spec.res_blocks)) > 1 else spec.res_blocks[0],
-        "down_block_types": [f"{prefix}DownBlock2D" for prefix in prefixes],
-        "up_block_types": [f"{prefix}UpBlock2D" for prefix in reversed(prefixes)],
-        # The middle block takes the last entry, whether or not that level has attention.
-        "transformer_layers_per_block": [max(d, 1) for d in spec.depths[:-1]] + [spec.middle_depth],
+        "down_block_types": [f"{'CrossAttn' * bool(depth)}DownBlock2D" for depth in spec.depths],
+        "transformer_layers_per_block": [max(depth, 1) for depth in depths],
         "attention_head_dim": spec.heads,  # diffusers' name for the number of heads
         "cross_attention_dim": spec.context_dim,
         "use_linear_projection": spec.linear_projection,
@@ -40,7 +59,7 @@ def build_unet(spec: UNetSpec) -> nn.Module:
             "addition_time_embed_dim": 256,
             "projection_class_embeddings_input_dim": spec.vector_dim,
         }
-    return UNet2DConditionModel(**options)
+    return options
 
 
 def build_vae(spec: VaeSpec) -> nn.Module:

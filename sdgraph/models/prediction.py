@@ -23,7 +23,7 @@ def observed_prediction(model: Model) -> Prediction | None:
     side = max(16, 1 << (len(spec.unet.widths) - 1))
     noise = torch.randn((1, spec.unet.out_channels, side, side), generator=torch.Generator().manual_seed(0))
     steps = [spec.timesteps - 1, spec.timesteps // 3]
-    noisy = torch.cat([noise * float(1 - model.alphas_cumprod[step]) ** 0.5 for step in steps])
+    noisy = torch.cat([noise * float(1 - model.schedule[step]) ** 0.5 for step in steps])
     noisy = torch.nn.functional.pad(noisy, (0, 0, 0, 0, 0, spec.unet.in_channels - spec.unet.out_channels))
     tokens = torch.tensor([tokenizer.frame([], encoder.padding)] * 2)
     with InFloat32():  # CPUs are slow at half

@@ -57,9 +57,17 @@ class TextEncoder(nn.Module):
         mask = torch.full((1, 1, CONTEXT_LENGTH, CONTEXT_LENGTH), -torch.inf, dtype=dtype).triu(1)
         self.register_buffer("causal_mask", mask, persistent=False)
 
-    def forward(self, tokens: Tensor, at_end: Tensor) -> tuple[Tensor, Tensor | None]:
-        """`at_end` is 1 at the end token and 0 elsewhere. Returns the context and the pooled vector."""
-        hidden = context = self.token_embedding(tokens) + self.position_embedding.weight
+    def forward(
+        self, tokens: Tensor, at_end: Tensor, inserted: tuple[Tensor, Tensor] | None = None
+    ) -> tuple[Tensor, Tensor | None]:
+        """Return the context and the pooled vector.
+
+        `at_end` is 1 at the end token and 0 elsewhere. `inserted` has embeddings' vectors, and 1 where there is none.
+        """
+        words = self.token_embedding(tokens)
+        if inserted is not None:
+            words = inserted[0].to(words.dtype) + inserted[1].to(words.dtype) * words
+        hidden = context = words + self.position_embedding.weight
         for count, layer in enumerate(self.layers, 1):
             hidden = layer(hidden, self.causal_mask)
             if count == self.used:

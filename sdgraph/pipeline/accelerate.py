@@ -40,10 +40,18 @@ def accelerate(
     """
     names = _checked_names(pipeline, components)
     runner = GraphRunner(device or pipeline.device, backend, strict, max_graphs, capture, precision)
+    attach(pipeline, runner, names, follows_modules=device is None)
+    return runner
+
+
+def is_usual(name: str) -> bool:
+    return name.startswith(_USUAL_COMPONENTS)
+
+
+def attach(pipeline: Any, runner: GraphRunner, names: Callable[[str], bool], follows_modules: bool = False) -> None:
     dispatcher_of(runner).policy.economises = True
     decelerate(pipeline)
-    vars(pipeline)[_STATE] = _Acceleration(pipeline, names, runner, follows_modules=device is None)
-    return runner
+    vars(pipeline)[_STATE] = _Acceleration(pipeline, names, runner, follows_modules)
 
 
 def decelerate(pipeline: Any) -> None:
@@ -98,9 +106,6 @@ class _Acceleration:
 
 
 def _checked_names(pipeline: Any, components: Iterable[str] | None) -> Callable[[str], bool]:
-    def is_usual(name: str) -> bool:
-        return name.startswith(_USUAL_COMPONENTS)
-
     if not any(_networks(pipeline, is_usual if components is None else lambda name: True)):
         raise InputError(
             f"accelerate takes a diffusers pipeline, not a {type(pipeline).__name__}; see GraphRunner.wrap"

@@ -3,67 +3,150 @@
 from __future__ import annotations
 
 import functools
-import logging
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from sdgraph.api.prompt_syntax import CHUNK_TOKENS, Chunk, weighted_chunks, without_lora_tags
+from sdgraph.api.prompt_editing import EditedPrompt, Timeline, weighted_parts
+from sdgraph.api.prompt_syntax import CHUNK_TOKENS, Chunk, Vector, weighted_chunks
+from sdgraph.api.prompt_tags import without_tags
 from sdgraph.api.request import Item, Settings
 from sdgraph.formats.spec import ModelSpec
+from sdgraph.host.logs import warn_once
 from sdgraph.models import tokenizer
 
 from .step import Conditioning
+from .vocabulary import Vocabulary
 
-log = logging.getLogger("sdgraph")
+# Token ids and embeddings' vectors, to each encoder's context and a pooled vector.
+Encode = Callable[[list[int], Any], tuple[list[Tensor], Any]]
 
-Encode = Callable[[list[int]], tuple[list[Tensor], Any]]  # token ids to each encoder's context, and a pooled vector
+_IGNORED = -10_000.0  # as an attention score
+_AESTHETIC_SCORES = {False: 6.0, True: 2.5}  # that a refiner is told; by whether the prompt is the negative one
 
 
-@functools.lru_cache(maxsize=256)  # it also keeps a warning from repeating for every batch
-def prompt_chunks(prompt: str, syntax: str) -> list[Chunk]:
-    if syntax == "a1111":
-        return weighted_chunks(without_lora_tags(prompt), tokenizer.encode)
-    ids = tokenizer.encode(prompt)
-    if len(ids) > CHUNK_TOKENS:
-        log.warning(
-            "the prompt %r was cut from %d to 75 tokens; --prompt_syntax a1111 uses all of it", prompt[:40], len(ids)
+class _Part(NamedTuple):
+    texts: Sequence[str | None]  # for each UNet call; None stands for zeros
+    weight: float
+
+
+class Prompts:
+    """A batch's prompts as one model reads them, at each UNet call of a pass."""
+
+    def __init__(
+        self,
+        items: Sequence[Item],
+        settings: Settings,
+        spec: ModelSpec,
+        vocabulary: Vocabulary,
+        encode: Encode,
+        calls: int = 1,
+        timeline: Timeline | None = None,
+    ) -> None:
+        self._settings, self._spec, self._vocabulary, self._encode = settings, spec, vocabulary, encode
+        self._is_a1111 = settings.prompt_syntax == "a1111"
+        timeline = timeline or Timeline(calls)
+        over_time = functools.cache(
+            lambda text: EditedPrompt(text).texts(calls, timeline) if self._is_a1111 else [text] * calls
         )
-    return [[(token, 1.0) for token in ids[:CHUNK_TOKENS]]]
+        self._scales = [float(item.scale or 0) for item in items]
+        joined = [weighted_parts(str(item.prompt)) if self._is_a1111 else [(str(item.prompt), 1.0)] for item in items]
+        self._is_composed = any([weight for _, weight in parts] != [1] for parts in joined)
+        most = max(map(len, joined))
+        filled = [parts + [(parts[0][0], 0.0)] * (most - len(parts)) for parts in joined]
+        # Batch by batch: every picture's first part, then every picture's second.
+        self._parts = [_Part(over_time(text), weight) for batch in zip(*filled, strict=True) for text, weight in batch]
+        self._negatives = []
+        if self._needs_negatives(self._scales):
+            zeros = _Part([None] * calls, 0) if spec.family == "sdxl" and not spec.is_refiner else None  # as trained
+            texts = [without_tags(item.negative_prompt) if self._is_a1111 else item.negative_prompt for item in items]
+            self._negatives = [zeros if zeros and not text else _Part(over_time(text), 0) for text in texts]
+        elif any(item.negative_prompt for item in items):
+            warn_once("the negative prompt does nothing at scale 1, or with an LCM")
+        used = dict.fromkeys(text for part in (*self._parts, *self._negatives) for text in part.texts)
+        self._chunks = {text: self._read(text) for text in used if text is not None}
+        self._embedded = {text: self._embed(chunks) for text, chunks in self._chunks.items()}
 
+    def are_finite(self) -> bool:
+        return all(context.isfinite().all() for context, _ in self._embedded.values())
 
-def condition(items: Sequence[Item], settings: Settings, spec: ModelSpec, encode: Encode) -> Conditioning:
-    """Return the prompts' part of it, on the host."""
-    guided = any(item.scale != 1 for item in items)
-    embed = functools.cache(lambda prompt: _embed(prompt_chunks(prompt, settings.prompt_syntax), encode))
-    pairs = [embed(item.prompt) for item in items]
-    scale = vector = None
-    if guided:
-        # SDXL was trained with zeros for "no prompt".
-        zeros = (torch.zeros_like(pairs[0][0]), torch.zeros_like(pairs[0][1])) if spec.family == "sdxl" else None
-        pairs = [zeros if zeros and not item.negative_prompt else embed(item.negative_prompt) for item in items] + pairs
-        scale = torch.tensor([item.scale for item in items]).view(-1, 1, 1, 1)
-    # Attention over a repeated context gives the same result, so repeating evens out the lengths exactly.
-    length = math.lcm(*(context.shape[1] for context, _ in pairs))
-    context = torch.cat([context.repeat(1, length // context.shape[1], 1) for context, _ in pairs])
-    if spec.unet.vector_dim:
-        sizes = _embed_sizes(settings, spec.size_embedding_dim)
-        vector = torch.cat([torch.cat([pooled, sizes], 1) for _, pooled in pairs])
-    return Conditioning(context, scale, vector)
+    def embeddings(self, picture: int) -> set[str]:
+        parts = (*self._parts, *self._negatives)[picture :: len(self._scales)]
+        chunks = (chunk for part in parts for text in set(part.texts) if text for chunk in self._chunks[text])
+        return {token.name for chunk in chunks for token, _ in chunk if isinstance(token, Vector)}
 
+    def texts(self, call: int) -> tuple[str | None, ...]:
+        return tuple(part.texts[call] for part in (*self._negatives, *self._parts))
 
-def _embed(chunks: list[Chunk], encode: Encode) -> tuple[Tensor, Any]:
-    contexts, pooled = [], []
-    for chunk in chunks:
-        parts, vector = encode([token for token, _ in chunk])
-        weights = torch.ones(tokenizer.CONTEXT_LENGTH, 1)
-        weights[1 : len(chunk) + 1, 0] = torch.tensor([weight for _, weight in chunk])
-        contexts.append(torch.cat([_emphasise(part, weights) for part in parts], -1))
-        pooled.append(vector)
-    return torch.cat(contexts, 1), pooled[0]
+    def at(self, call: int, is_guided: bool = True) -> Conditioning:
+        """The prompts' part of it, on the host."""
+        scales = self._scales if is_guided else [1.0] * len(self._scales)
+        negatives = len(self._negatives) if self._needs_negatives(scales) else 0
+        texts = self.texts(call)[len(self._negatives) - negatives :]
+        held = self._joined([self._embedded[text] if text is not None else self._zeros for text in texts], negatives)
+        if width := self._spec.unet.guidance_dim:
+            angles = 1000 * (torch.tensor(scales)[:, None] - 1) * _frequencies(width // 2, width // 2 - 1)
+            held, scales = held._replace(embedded_scale=torch.cat([angles.sin(), angles.cos()], 1)), [1.0] * len(scales)
+        if negatives:
+            weighted = [part.weight * scales[place % len(scales)] for place, part in enumerate(self._parts)]
+            held = held._replace(scale=torch.tensor(weighted).view(-1, 1, 1, 1))
+            if rescale := float(self._settings.guidance_rescale):
+                held = held._replace(rescale=torch.tensor([rescale]))
+        return held
+
+    def _needs_negatives(self, scales: list[float]) -> bool:
+        return self._is_composed or (not self._spec.unet.guidance_dim and any(scale != 1 for scale in scales))
+
+    @property
+    def _zeros(self) -> tuple[Tensor, Any]:
+        context, pooled = next(iter(self._embedded.values()))
+        return torch.zeros_like(context[:, : tokenizer.CONTEXT_LENGTH]), torch.zeros_like(pooled)
+
+    def _joined(self, pairs: list[tuple[Tensor, Any]], negatives: int) -> Conditioning:
+        length = max(context.shape[1] for context, _ in self._embedded.values())
+        contexts, padding, vector = [context for context, _ in pairs], None, None
+        if length <= 2 * tokenizer.CONTEXT_LENGTH:  # attention over a repeated context is the same, and needs no mask
+            contexts = [context.repeat(1, length // context.shape[1], 1) for context in contexts]
+        else:
+            lengths = torch.tensor([context.shape[1] for context in contexts]).view(-1, 1, 1, 1)
+            padding = (torch.arange(length) >= lengths) * _IGNORED
+            contexts = [nn.functional.pad(context, (0, 0, 0, length - context.shape[1])) for context in contexts]
+        if self._spec.unet.vector_dim:
+            rows = [torch.cat([pooled, self._sizes(row < negatives)], 1) for row, (_, pooled) in enumerate(pairs)]
+            vector = torch.cat(rows)
+        return Conditioning(torch.cat(contexts), vector=vector, padding=padding)
+
+    def _sizes(self, is_negative: bool) -> Tensor:
+        settings, half = self._settings, self._spec.size_embedding_dim // 2
+        own = settings.size[::-1]
+        ending = [_AESTHETIC_SCORES[is_negative]] if self._spec.is_refiner else settings.target_size or own
+        values = torch.tensor([*(settings.original_size or own), *settings.crop_top_left, *ending])
+        angles = values[:, None] * _frequencies(half, half)
+        return torch.cat([angles.cos(), angles.sin()], 1).reshape(1, -1)
+
+    def _read(self, text: str) -> list[Chunk]:
+        if self._is_a1111:
+            return weighted_chunks(text, self._vocabulary.encode)
+        tokens = self._vocabulary.encode(text)
+        if len(tokens) > CHUNK_TOKENS:
+            fix = "--prompt_syntax a1111 uses all of it"
+            warn_once(f"the prompt {text[:40]!r} was cut from {len(tokens)} to 75 tokens; {fix}")
+        return [[(token, 1.0) for token in tokens[:CHUNK_TOKENS]]]
+
+    def _embed(self, chunks: list[Chunk]) -> tuple[Tensor, Any]:
+        contexts, pooled = [], []
+        for chunk in chunks:
+            tokens = [token for token, _ in chunk]
+            ids = [0 if isinstance(token, Vector) else token for token in tokens]
+            parts, vector = self._encode(ids, self._vocabulary.inserted(tokens))
+            weights = torch.ones(tokenizer.CONTEXT_LENGTH, 1)
+            weights[1 : len(chunk) + 1, 0] = torch.tensor([weight for _, weight in chunk])
+            contexts.append(torch.cat([_emphasise(part, weights) for part in parts], -1))
+            pooled.append(vector)
+        return torch.cat(contexts, 1), pooled[0]
 
 
 def _emphasise(context: Tensor, weights: Tensor) -> Tensor:
@@ -74,8 +157,5 @@ def _emphasise(context: Tensor, weights: Tensor) -> Tensor:
     return weighted * (context.mean() / weighted.mean())
 
 
-def _embed_sizes(settings: Settings, width: int) -> Tensor:
-    own = settings.size[::-1]
-    values = torch.tensor([*(settings.original_size or own), *settings.crop_top_left, *(settings.target_size or own)])
-    angles = values[:, None] * torch.exp(-math.log(10_000) * torch.arange(width // 2) / (width // 2))
-    return torch.cat([angles.cos(), angles.sin()], 1).reshape(1, -1)
+def _frequencies(count: int, span: int) -> Tensor:
+    return torch.exp(-math.log(10_000) * torch.arange(count) / span)

@@ -2,21 +2,28 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 from dataclasses import replace
 from pathlib import Path
 
 import torch
 
+from sdgraph._errors import InputError
 from sdgraph.api.options import ModelOptions
 from sdgraph.formats.locate import locate
 from sdgraph.formats.spec import ModelSpec, Prediction
 from sdgraph.host.disk_cache import DiskCache, digest
 from sdgraph.host.files import file_identity
+from sdgraph.models.controlnet import load_controlnet
 from sdgraph.models.diffusers_folder import load_folder
-from sdgraph.models.loader import Dtypes, Storage, load_checkpoint, load_vae
+from sdgraph.models.filling import Dtypes, Storage
+from sdgraph.models.image_adapter import load_image_adapter
+from sdgraph.models.image_encoder import ImageEncoder, load_image_encoder
+from sdgraph.models.loader import VaeFile, load_checkpoint, load_vae
 from sdgraph.models.model import Model
 from sdgraph.models.prediction import observed_prediction
+from sdgraph.models.spellings import original_vae
 from sdgraph.runtime.core.device import Device
 from sdgraph.runtime.rungs import HOST
 
@@ -32,28 +39,58 @@ _NAMED = {
 _YAMLS = {"v": "configs/stable-diffusion/v2-inference-v.yaml", "eps": "configs/stable-diffusion/v2-inference.yaml"}
 
 
-def load_model(options: ModelOptions, devices: dict[str, Device]) -> Model:
-    def dtypes(spec: ModelSpec) -> Dtypes:
-        types = {part: _dtype(options, device) for part, device in devices.items()}
-        if spec.family == "sdxl" and types["vae"] == torch.float16:  # its activations pass 65,504
-            types["vae"] = torch.bfloat16 if devices["vae"].has_bfloat16 else torch.float32
-        may_map = options.backend in ("auto", "fx") or options.max_memory is not None
-        mapped = {part: may_map and devices[part].is_host and types[part] == torch.float32 for part in types}
-        return Dtypes(**{part: Storage(types[part], mapped[part]) for part in types})
-
-    located = locate(options.ckpt, options.config)
+def load_model(options: ModelOptions, devices: dict[str, Device], vae: VaeFile | None = None) -> Model:
+    dtypes, located = functools.partial(_dtypes, options, devices), locate(options.ckpt, options.config)
+    if not located.is_native:
+        raise InputError(f"{located.path} has another architecture than Stable Diffusion's; load it with sdgraph.load")
+    vae = vae or (VaeFile.read(Path(options.vae)) if options.vae else None)
     if located.path.is_dir():
         model = load_folder(located.path, dtypes, options.clip_skip)
+        model.vae = load_vae(vae, model.spec.vae, dtypes(model.spec).vae) if vae else model.vae
     else:
-        model = load_checkpoint(located.path, located.spec, dtypes, options.clip_skip)
-    if options.vae:
-        model.vae = load_vae(Path(options.vae), model.spec.vae, dtypes(model.spec).vae)
+        model = load_checkpoint(located.path, located.spec, dtypes, options.clip_skip, vae)
+    if options.zero_snr:
+        model.spec = model.spec.with_zero_snr()
     if model.spec.family == "sd2":
         _check_prediction(model)
     return model
 
 
-def _dtype(options: ModelOptions, device: Device) -> torch.dtype:
+def load_add_ons(model: Model, options: ModelOptions, devices: dict[str, Device]) -> None:
+    """Give a model its ControlNets, IP-Adapters and refiner."""
+    types = _dtypes(options, devices, model.spec)
+    model.controlnets = [load_controlnet(Path(path), model.spec, types.unet) for path in options.controlnets]
+    encoder_at = functools.cache(lambda path: load_image_encoder(path, types.text))
+
+    def encoder(number: int) -> ImageEncoder:
+        given, beside = options.image_encoders, Path(options.ip_adapters[number]).with_name("image_encoder")
+        if not (given or beside.is_dir()):
+            raise InputError(f"there is no {beside}; name the IP-Adapter's CLIP vision model with --image_encoder")
+        return encoder_at(Path(given[number % len(given)]) if given else beside)
+
+    for number, path in enumerate(options.ip_adapters):
+        adapter = load_image_adapter(Path(path), model.spec, model.unet, functools.partial(encoder, number), types)
+        model.image_adapters.append(adapter)
+    if options.refiner:
+        vae = VaeFile(model.path, original_vae(model.vae.state_dict()))  # its own would never run
+        refiner = load_model(replace(options, ckpt=options.refiner, config=None, clip_skip=None), devices, vae)
+        if (refiner.spec.family == "sdxl") != (model.spec.family == "sdxl"):
+            raise InputError(f"--refiner {refiner.path} is {refiner.spec.label}, and can't refine {model.spec.label}")
+        if refiner.spec.inpainting != model.spec.inpainting:
+            raise InputError("the model and its refiner must both be inpainting models, or neither")
+        model.refiner = refiner
+
+
+def _dtypes(options: ModelOptions, devices: dict[str, Device], spec: ModelSpec) -> Dtypes:
+    types = {part: chosen_dtype(options, device) for part, device in devices.items()}
+    if spec.family == "sdxl" and types["vae"] == torch.float16:  # its activations pass 65,504
+        types["vae"] = torch.bfloat16 if devices["vae"].has_bfloat16 else torch.float32
+    may_map = options.backend in ("auto", "fx") or options.max_memory is not None
+    mapped = {part: may_map and devices[part].is_host and types[part] == torch.float32 for part in types}
+    return Dtypes(**{part: Storage(types[part], mapped[part]) for part in types})
+
+
+def chosen_dtype(options: ModelOptions, device: Device) -> torch.dtype:
     # The originals' `autocast` is for accelerators: a stage that was put on the CPU beside one stays float32.
     if options.precision == "autocast" and (not device.is_host or options.device == HOST):
         return device.half_dtype

@@ -17,7 +17,7 @@ from sdgraph.runtime.core.device import Device
 from .stages import TILE_LATENTS
 
 # At a network's peak, run eagerly, in feature maps of its largest size; and in copies of its largest weight.
-_UNET_MAPS, _VAE_MAPS, _WEIGHT_COPIES = 40, 6, 4
+_UNET_MAPS, _CONTROLNET_MAPS, _VAE_MAPS, _WEIGHT_COPIES = 40, 10, 6, 4
 _LIBRARIES, _GRAPHS_AND_SLACK = 950e6, 250e6  # bytes
 
 
@@ -26,7 +26,7 @@ class MemoryBudget:
         self._gigabytes, self._model, self._is_host = gigabytes, model, device.is_host
         self._base = _GRAPHS_AND_SLACK
         if self._is_host:
-            weights = [weight for part in (model.unet, model.vae, *model.text_encoders) for weight in part.parameters()]
+            weights = [weight for network, _ in self._stages(0, 0) for weight in network.parameters()]
             expected = _LIBRARIES + sum(weight.nbytes for weight in weights if not is_only_stored(weight))
             # The estimate usually wins. Every run then plans alike, and finds its graphs' verdicts in the cache.
             self._base += max(expected, psutil.Process().memory_info().rss)
@@ -47,19 +47,27 @@ class MemoryBudget:
         )
 
     def _need(self, plan: MemoryPlan, pixels: int) -> float:
-        model, vae = self._model, self._model.spec.vae
+        vae = self._model.spec.vae
         latents = 2 * plan.batch_limit * pixels // vae.factor**2
         pixels = min(pixels, (TILE_LATENTS * vae.factor) ** 2) if plan.tiles_vae else pixels
-        stages = [
-            (model.unet, latents * model.spec.unet.widths[0] * _UNET_MAPS),
-            (model.vae, pixels * max(vae.widths[:2]) * _VAE_MAPS),
-            (nn.ModuleList(model.text_encoders), 0),
-        ]
+        stages = self._stages(latents, pixels)
         working = [_working_bytes(network, values) for network, values in stages]
         weights = [0 if self._is_host else sum(p.nbytes for p in network.parameters()) for network, _ in stages]
         if plan.offloads:
             return self._base + max(map(sum, zip(working, weights, strict=True)))
         return self._base + max(working) + sum(weights)
+
+    def _stages(self, latents: int, pixels: int) -> list[tuple[nn.Module, int]]:
+        """Each one's networks, and the values that it holds at its peak."""
+        model = self._model
+        stages = [(model.vae, pixels * max(model.spec.vae.widths[:2]) * _VAE_MAPS)]
+        stages += [(adapter.tokens, 0) for adapter in model.image_adapters]
+        for one in filter(None, (model, model.refiner)):
+            beside = [*(net.network for net in one.controlnets), *(adapter.layers for adapter in one.image_adapters)]
+            maps = _UNET_MAPS + _CONTROLNET_MAPS * len(one.controlnets)
+            stages.append((nn.ModuleList([one.unet, *beside]), latents * one.spec.unet.widths[0] * maps))
+            stages.append((nn.ModuleList(one.text_encoders), 0))
+        return stages
 
 
 def _working_bytes(network: nn.Module, values: int) -> int:

@@ -7,6 +7,8 @@ import operator
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from sdgraph.reporting.events import StageEntered
+
 if TYPE_CHECKING:
     from sdgraph.runtime.dispatch.dispatcher import Dispatcher
     from sdgraph.runtime.dispatch.stage_runner import StageRunner
@@ -67,6 +69,7 @@ class Replayer(Patch):
 
     def _call(self, *args: Any, **kwargs: Any) -> Any:
         dispatcher = self._dispatcher
+        dispatcher.events.send(StageEntered(self._stage))
         weight = next(self._owner.parameters(), None) if self._follows_module else None
         place = dispatcher.device.name if weight is None else str(weight.device)
         if place == "meta":  # offloaded, layer by layer

@@ -2,136 +2,129 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 
-import numpy as np
 import torch
 from PIL import Image
-from torch import Tensor
+from torch import Tensor, nn
 
-from sdgraph.api.request import Request, Settings
+from sdgraph.api.request import Request
 from sdgraph.models.model import Model
 from sdgraph.reporting.events import Events, StepsDone
-from sdgraph.sampling.forecast import with_forecasts
 from sdgraph.sampling.samplers import SAMPLERS
-from sdgraph.sampling.schedule import Schedule
-from sdgraph.sampling.solvers import Row
 
-from .conditioning import condition
+from .course import Course, plan_courses
+from .finite import require_finite
+from .guidance import Guidance
 from .noise import Draw, NoiseSource
+from .pixels import input_pixels, to_picture, to_tensor
 from .stages import Stages
-from .step import Conditioning, ForecastStep, State, advance
+from .step import ForecastStep, State, advance
 
-
-class NotFiniteError(ArithmeticError):
-    """The stage that ran last gave NaN or infinity."""
-
-
-def require_finite(tensor: Tensor) -> Tensor:
-    if not bool(tensor.isfinite().all()):
-        raise NotFiniteError
-    return tensor
+_LATENT_UPSCALERS = {"latent": "bilinear", "latent_nearest": "nearest-exact", "latent_bicubic": "bicubic"}
 
 
 class SamplingLoop:
-    def __init__(self, model: Model, stages: Stages, events: Events) -> None:
-        self._model, self._stages, self._events = model, stages, events
-        self._noise = NoiseSource()
+    def __init__(self, model: Model, stages: Stages, events: Events, embeddings_dir: str | None) -> None:
+        self._model, self._stages, self._events, self._embeddings_dir = model, stages, events, embeddings_dir
+        self._noises = NoiseSource(), NoiseSource()  # a hires pass starts from the same seeds again
+        self.embeddings: list[set[str]] = []  # those that each picture of the last batch used
 
     def latents(self, request: Request, places: Sequence[int]) -> Tensor:
         """Return the final latents for these places of a resolved request, on the host."""
-        settings, spec = request.settings, self._model.spec
-        held = condition([request.items[place] for place in places], settings, spec, self._stages.encode_text)
-        require_finite(held.context)
-        rows, start_sigma, noise_scale = self._plan(settings)
-        always_draws = SAMPLERS[str(settings.sampler)].draws_every_step
-        first_draws = 1 + (settings.init_image is not None) + spec.inpainting
-        shape = (spec.vae.latent_channels, settings.size[1] // spec.vae.factor, settings.size[0] // spec.vae.factor)
-        draw = self._noise.start(request, places, shape, first_draws + always_draws * len(rows))
-        x, held = self._first_latent(settings, held, draw, start_sigma, noise_scale)
-        if not rows:
-            return x
-        if noise_scale is None:  # the noise may be a step ahead of the first row; keep its variance
-            x = x * (math.hypot(1, rows[0].sigma) / math.hypot(1, start_sigma))
-        x = self.sample(rows, held, x, draw)
-        return require_finite(x) / math.hypot(1, rows[-1].sigma_next)
+        items, spec = [request.items[place] for place in places], self._model.spec
+        self.embeddings = [set() for _ in items]
+        x = None
+        for course, source in zip(plan_courses(request.settings, self._model), self._noises, strict=False):
+            guidance = Guidance(items, course, self._model, self._stages, self._embeddings_dir)
+            if self._embeddings_dir:
+                self.embeddings = [used | guidance.embeddings(n) for n, used in enumerate(self.embeddings)]
+            width, height = (side // spec.vae.factor for side in course.settings.size)
+            draw = source.start(request, places, (spec.vae.latent_channels, height, width), self._draws(course, x))
+            x = self._first_latent(course, guidance, draw, None if x is None else self._enlarged(x, course, draw))
+            if rows := course.rows:
+                if course.noise_scale is None:  # the noise may be a step ahead of the first row; keep its variance
+                    x = x * (math.hypot(1, rows[0].sigma) / math.hypot(1, course.start_sigma))
+                x = require_finite(self.sample(course, guidance, x, draw)) / math.hypot(1, rows[-1].sigma_next)
+        assert x is not None
+        return x
 
-    def _plan(self, settings: Settings) -> tuple[list[Row], float, float | None]:
-        """Return the rows, the first latent's noise level, and its scale if it is pure noise."""
-        sampler = SAMPLERS[str(settings.sampler)]
-        schedule = Schedule(self._model.alphas_cumprod, whole_timesteps=self._model.spec.family == "sdxl")
-        grid = whole = sampler.grid(schedule, settings.steps, settings.karras)
-        from_noise = settings.strength is None or (settings.strength == 1 and settings.mask is not None)
-        if not from_noise:
-            grid = whole.last(int((settings.strength or 0) * settings.steps))
-        rows = list(sampler.rows(grid, sampler.fixed_eta or settings.eta))
-        start_sigma = float(grid.sigmas[0]) if rows else 0.0
-        if rows and not from_noise and sampler.overshoots:
-            start_sigma = float(whole.last(len(grid.timesteps) + 1).sigmas[0])
-        return with_forecasts(rows) if settings.fast else rows, start_sigma, whole.noise_scale if from_noise else None
+    def decode(self, latents: Tensor) -> list[Image.Image]:
+        scaled = latents / self._model.spec.scale_factor
+        return [to_picture(self._stages.run("vae_decode", one)[0]) for one in scaled.split(1)]
 
-    def _first_latent(
-        self, settings: Settings, held: Conditioning, draw: Draw, sigma: float, noise_scale: float | None
-    ) -> tuple[Tensor, Conditioning]:
-        """Also return the conditioning with what inpainting needs."""
-        spec = self._model.spec
-        pixels, mask = _pixels(settings)
-        known = self._encode(pixels, draw()) if settings.init_image is not None else None
+    def _draws(self, course: Course, earlier: Tensor | None) -> int:
+        """How many noises a batch takes from a seed stream."""
+        settings = course.settings
+        is_enlarged = earlier is not None and settings.hires_upscaler not in _LATENT_UPSCALERS
+        always = SAMPLERS[str(settings.sampler)].draws_every_step
+        first = 1 + (settings.init_image is not None or is_enlarged) + self._model.spec.inpainting
+        return first + sum(always or row.noise > 0 for row in course.rows)
+
+    def _enlarged(self, x: Tensor, course: Course, draw: Draw) -> Tensor:
+        upscaler, size = course.settings.hires_upscaler, course.settings.size
+        if upscaler in _LATENT_UPSCALERS:
+            sides = [side // self._model.spec.vae.factor for side in reversed(size)]
+            return nn.functional.interpolate(x, sides, mode=_LATENT_UPSCALERS[upscaler])
+        pixels = [to_tensor(picture, size, Image.Resampling[upscaler.upper()]) for picture in self.decode(x)]
+        return self._encode(torch.cat(pixels) * 2 - 1, draw())
+
+    def _first_latent(self, course: Course, guidance: Guidance, draw: Draw, known: Tensor | None) -> Tensor:
+        """Also give the guidance what inpainting needs."""
+        settings, spec = course.settings, self._model.spec
+        pixels, mask = input_pixels(settings)
+        if settings.init_image is not None:
+            known = self._encode(pixels, draw())
         noise = draw()
         small_mask = mask[..., :: spec.vae.factor, :: spec.vae.factor].repeat(len(noise), 1, 1, 1)
         if spec.inpainting:
-            held = held._replace(extra_channels=torch.cat([small_mask, self._encode(pixels * (1 - mask), draw())], 1))
+            channels = torch.cat([small_mask, self._encode(pixels * (1 - mask), draw())], 1)
+            guidance.inpainting = {"extra_channels": channels}
         elif known is not None and settings.mask is not None:
-            held = held._replace(keep=1 - small_mask, known=known, known_noise=noise)
-        if noise_scale is not None or known is None:
-            return noise * (noise_scale or 1), held
-        return known + sigma * noise, held
+            guidance.inpainting = {"keep": 1 - small_mask, "known": known, "known_noise": noise}
+        if course.noise_scale is not None or known is None:
+            return noise * (course.noise_scale or 1)
+        return known + course.start_sigma * noise
 
     def _encode(self, pixels: Tensor, noise: Tensor) -> Tensor:
         mean, log_variance = require_finite(self._stages.run_singly("vae_encode", pixels)).chunk(2, 1)
         return (mean + (log_variance.clamp(-30, 20) / 2).exp() * noise) * self._model.spec.scale_factor
 
-    def sample(self, rows: list[Row], host_held: Conditioning, x: Tensor, draw: Draw) -> Tensor:
+    def sample(self, course: Course, guidance: Guidance, x: Tensor, draw: Draw) -> Tensor:
         """Take a latent on the host from the first row's noise level to the last one's."""
-        stages = self._stages
+        stages, rows = self._stages, course.rows
         upload, on_host = stages.device("unet_step").upload, stages.solves_on_host
         place: Callable[[Tensor], Tensor] = Tensor.contiguous if on_host else lambda tensor: upload(tensor.contiguous())
         forecast: Callable[..., State] = ForecastStep()
         if not on_host and any(row.forecast is not None for row in rows):
             forecast = stages.enter("forecast_step")
-        step = stages.enter("unet_step")
-        held = Conditioning._make(None if tensor is None else upload(tensor.contiguous()) for tensor in host_held)
-        solver_held = host_held if on_host else held
         # Uploaded one by one: on a lazy device, each new index into a table would compile again.
-        table = [
-            place(torch.tensor(row.coefficients(self._model.spec.prediction), dtype=torch.float32)) for row in rows
-        ]
+        table = [place(self._coefficients(course, call)) for call in range(len(rows))]
         x, history, silence = place(x), place(torch.zeros(3, *x.shape)), place(torch.zeros(x.shape))
-        estimates: list[Tensor] = []
-        with step.unchanging():
-            for done, (row, coefficients) in enumerate(zip(rows, table, strict=True)):
-                self._events.send(StepsDone(done, len(rows)))
-                state = (x, history, place(draw()) if row.noise else silence, coefficients)
-                if row.forecast is not None:
-                    x, history, _ = forecast(solver_held, *state, *estimates)
-                    continue
-                if on_host:
-                    x, history, clean = advance(host_held, *state, step(held, upload(x), upload(coefficients)).cpu())
-                else:
-                    x, history, clean = step(held, *state)
-                estimates = [*estimates[-1:], clean]
-        self._events.send(StepsDone(len(rows), len(rows)))
+        total, host_held, estimates = course.rows_before + len(rows) + course.rows_after, None, list[Tensor]()
+        for is_refined, calls in itertools.groupby(range(len(rows)), course.is_refined):
+            if host_held:  # so that the refiner isn't blamed for the first model's overflow
+                require_finite(x.cpu())
+            step = stages.enter("refiner_step" if is_refined else "unet_step")
+            with step.unchanging():
+                for call in calls:
+                    self._events.send(StepsDone(course.rows_before + call, total))
+                    if (wanted := guidance.at(call)) is not host_held:
+                        host_held, held = wanted, wanted.mapped(lambda _, tensor: upload(tensor.contiguous()))
+                    state = (x, history, place(draw()) if rows[call].noise else silence, table[call])
+                    if rows[call].forecast is not None:
+                        x, history, _ = forecast(wanted if on_host else held, *state, *estimates)
+                        continue
+                    if on_host:
+                        x, history, clean = advance(wanted, *state, step(held, upload(x), upload(table[call])).cpu())
+                    else:
+                        x, history, clean = step(held, *state)
+                    estimates = [*estimates[-1:], clean]
+        self._events.send(StepsDone(course.rows_before + len(rows), total))
         return x.cpu()
 
-
-def _pixels(settings: Settings) -> tuple[Tensor, Tensor]:
-    """The input picture in [-1, 1], and 1 where it is repainted. Without them: grey, and everywhere."""
-    width, height = settings.size
-    pixels, mask = torch.zeros(1, 1, 1, 1).expand(1, 3, height, width), torch.ones(1, 1, height, width)
-    if settings.init_image is not None:
-        levels = np.array(settings.init_image.resize(settings.size, Image.Resampling.LANCZOS))
-        pixels = torch.from_numpy(levels).permute(2, 0, 1)[None] / 255 * 2 - 1
-    if settings.mask is not None:
-        mask = torch.from_numpy(np.array(settings.mask.resize(settings.size)) >= 128).float()[None, None]
-    return pixels, mask
+    def _coefficients(self, course: Course, call: int) -> Tensor:
+        model = self._model.refiner if self._model.refiner and course.is_refined(call) else self._model
+        return torch.tensor(course.rows[call].coefficients(model.spec.prediction), dtype=torch.float32)

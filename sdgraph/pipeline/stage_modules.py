@@ -1,4 +1,4 @@
-"""The text and VAE stages as pure modules."""
+"""The stages around the sampling loop, as pure modules."""
 
 from __future__ import annotations
 
@@ -15,10 +15,25 @@ class TextStage(nn.Module):
         super().__init__()
         self.encoders = nn.ModuleList(encoders)
 
-    def forward(self, tokens: list[Tensor], at_end: Tensor) -> tuple[list[Tensor], Tensor | None]:
-        results = [encoder(ids, at_end) for encoder, ids in zip(self.encoders, tokens, strict=True)]
+    def forward(
+        self, tokens: list[Tensor], at_end: Tensor, inserted: list[tuple[Tensor, Tensor]] | None
+    ) -> tuple[list[Tensor], Tensor | None]:
+        results = [
+            encoder(tokens[n], at_end, inserted[n] if inserted else None) for n, encoder in enumerate(self.encoders)
+        ]
         pooled = results[-1][1]
         return [context.float() for context, _ in results], None if pooled is None else pooled.float()
+
+
+class PictureStage(nn.Module):
+    """The encoders of the ControlNets' hints, or of the IP-Adapters' pictures."""
+
+    def __init__(self, encoders: Sequence[nn.Module]) -> None:
+        super().__init__()
+        self.encoders = nn.ModuleList(encoders)
+
+    def forward(self, pixels: Tensor, number: int) -> Tensor:
+        return self.encoders[number](pixels.to(next(self.parameters()).dtype)).float()
 
 
 class _VaeStage(nn.Module):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor, nn
 
-from sdgraph.host.memory_plan import MemoryPlan
+from sdgraph.host.memory_plan import DENOISERS, MemoryPlan
 from sdgraph.models import tokenizer
 from sdgraph.models.model import Model
 from sdgraph.reporting.events import StageEntered
@@ -15,7 +15,7 @@ from sdgraph.runtime.dispatch.dispatcher import Dispatcher
 from sdgraph.runtime.dispatch.stage_runner import StageRunner
 from sdgraph.runtime.rungs import EAGER
 
-from .stage_modules import DecodeStage, EncodeStage, TextStage
+from .stage_modules import DecodeStage, EncodeStage, PictureStage, TextStage
 from .step import Denoiser, ForecastStep, SamplerStep
 from .step_probes import step_probes
 
@@ -26,27 +26,34 @@ class Stages:
     def __init__(self, model: Model, dispatcher: Dispatcher, devices: dict[str, Device], solves_on_host: bool) -> None:
         """`devices` has `text`, `unet` and `vae`."""
         self._model, self._dispatcher, self.solves_on_host = model, dispatcher, solves_on_host
-        self._denoiser = Denoiser(model.unet)
         self._decoder, self._encoder = DecodeStage(model.vae), EncodeStage(model.vae)
         self._modules: dict[str, tuple[nn.Module, Device]] = {
-            "text_encoder": (TextStage(model.text_encoders), devices["text"]),
-            "unet_step": (self._denoiser if solves_on_host else SamplerStep(self._denoiser), devices["unet"]),
             "forecast_step": (ForecastStep(), devices["unet"]),
             "vae_decode": (self._decoder, devices["vae"]),
             "vae_encode": (self._encoder, devices["vae"]),
+            "control_hint": (PictureStage([net.hint_encoder for net in model.controlnets]), devices["unet"]),
+            "image_encoder": (PictureStage([adapter.tokens for adapter in model.image_adapters]), devices["text"]),
         }
+        self._denoisers: list[Denoiser] = []
+        self._add(model, "text_encoder", "unet_step", devices)
+        if model.refiner:
+            self._add(model.refiner, "refiner_text_encoder", "refiner_step", devices)
         self._wrapped: dict[str, StageRunner] = {}
         self._placed: set[str] = set()
         self._plan = MemoryPlan()
         self._banned_for_tiles: set[tuple[str, str]] = set()
-        self.current = "loading"
+
+    def _add(self, model: Model, text: str, step: str, devices: dict[str, Device]) -> None:
+        controlnets, layers = [net.network for net in model.controlnets], [one.layers for one in model.image_adapters]
+        self._denoisers.append(denoiser := Denoiser(model.unet, controlnets, layers))
+        self._modules[text] = TextStage(model.text_encoders), devices["text"]
+        self._modules[step] = denoiser if self.solves_on_host else SamplerStep(denoiser), devices["unet"]
 
     def device(self, name: str) -> Device:
         return self._modules[name][1]
 
     def enter(self, name: str) -> StageRunner:
         """Make a stage ready to run, and return its wrapped module."""
-        self.current = name
         self._dispatcher.events.send(StageEntered(name))
         module, device = self._modules[name]
         if name not in self._placed:
@@ -60,29 +67,39 @@ class Stages:
                 name,
                 device=device,
                 held=int(name.endswith("_step")),
-                pack=name != "text_encoder",  # it runs too seldom to pay for a packed copy of its weights
-                probes=step_probes if name == "unet_step" else None,
+                pack=not name.endswith("_encoder"),  # these run too seldom to pay for a packed copy of their weights
+                probes=step_probes if name in DENOISERS else None,
             )
         return self._wrapped[name]
 
-    def encode_text(self, ids: list[int]) -> tuple[list[Tensor], Tensor | None]:
-        stage, upload = self.enter("text_encoder"), self.device("text_encoder").upload
-        tokens = [torch.tensor([tokenizer.frame(ids, encoder.padding)]) for encoder in self._model.text_encoders]
+    def encode_text(
+        self, ids: list[int], inserted: list[tuple[Tensor, Tensor]] | None = None, for_refiner: bool = False
+    ) -> tuple[list[Tensor], Tensor | None]:
+        name = "refiner_text_encoder" if for_refiner else "text_encoder"
+        model = self._model.refiner if for_refiner and self._model.refiner else self._model
+        stage, upload = self.enter(name), self.device(name).upload
+        tokens = [torch.tensor([tokenizer.frame(ids, encoder.padding)]) for encoder in model.text_encoders]
         at_end = torch.zeros(tokens[0].shape).index_fill(1, tokens[0].argmax(1), 1)
-        contexts, pooled = stage([upload(row) for row in tokens], upload(at_end))
-        if self.device("text_encoder").is_host:  # they aren't packed, and the UNet can use the room
-            for weight in self._modules["text_encoder"][0].parameters():
-                release_pages(weight)
+        inserted = inserted and [(upload(vectors), upload(others)) for vectors, others in inserted]
+        contexts, pooled = stage([upload(row) for row in tokens], upload(at_end), inserted)
+        self._release_pages(name)
         return [context.cpu() for context in contexts], None if pooled is None else pooled.cpu()
+
+    def run(self, name: str, tensor: Tensor, *arguments: int) -> Tensor:
+        """From the host to the host."""
+        result = self.enter(name)(self.device(name).upload(tensor.contiguous()), *arguments).cpu()
+        self._release_pages(name)
+        return result
 
     def run_singly(self, name: str, batch: Tensor) -> Tensor:
         """One picture fills a device, and one graph then serves every batch size."""
-        stage, upload = self.enter(name), self.device(name).upload
-        results = []
-        for single in batch.split(1):
-            self._dispatcher.events.send(StageEntered(name))
-            results.append(stage(upload(single.contiguous())).cpu())
-        return torch.cat(results)
+        return torch.cat([self.run(name, single) for single in batch.split(1)])
+
+    def _release_pages(self, name: str) -> None:
+        module, device = self._modules[name]
+        if name.endswith("_encoder") and device.is_host:  # they aren't packed, and the UNet can use the room
+            for weight in module.parameters():
+                release_pages(weight)
 
     def narrow_type(self, name: str) -> str | None:
         """The name of a stage's type, unless that is float32."""
@@ -97,8 +114,9 @@ class Stages:
         limit = plan.packed_limit if plan.packs_weights else 0
         if limit is not None and (plan.packs_weights, plan.packed_limit) != (before.packs_weights, before.packed_limit):
             self._dispatcher.limit_packing(limit)
-        for module in (self._denoiser, self._decoder, self._encoder):
-            module.slices_attention = plan.slices_attention
+        for denoiser in self._denoisers:
+            denoiser.slices_attention = plan.slices_attention
+        self._decoder.slices_attention = self._encoder.slices_attention = plan.slices_attention
         if plan.tiles_vae != before.tiles_vae:
             self._tile(plan.tiles_vae)
         if plan.offloads and not before.offloads:

@@ -18,11 +18,12 @@ from .step import Conditioning
 
 _TIMESTEPS = (131.0, 877.0)
 _GUIDANCE = 2.0  # both halves count, and unequally
+_STRENGTH = 0.7
 _SIDE_TERMS = 0.25
 
 
 def step_probes(held: Conditioning, x: Tensor, *others: Tensor) -> list[tuple[Any, ...]]:
-    """Arguments shaped like these, on the host; then the same at another timestep, and with another prompt."""
+    """Arguments shaped like these, on the host; then at another timestep, and with another prompt, hint or picture."""
     generator = torch.Generator().manual_seed(0)
 
     def noise(*shape: int) -> Tensor:
@@ -40,11 +41,15 @@ def step_probes(held: Conditioning, x: Tensor, *others: Tensor) -> list[tuple[An
     def held_value(name: str, like: Tensor) -> Tensor:
         if name == "scale":
             return torch.full(like.shape, _GUIDANCE)
-        if name == "context":
+        if name in ("strength", "rescale"):
+            return torch.full(like.shape, _STRENGTH)
+        if name in ("context", "pictures"):
             return prompt(like)
+        if name == "padding":
+            return 2 * noise(*like.shape)
         return noise(*like.shape) * (_SIDE_TERMS if like.dim() == 4 else 1)
 
-    held = held._replace(**{name: held_value(name, like) for name, like in held._asdict().items() if like is not None})
+    held = held.mapped(held_value)
     state = [latent(x), *(_SIDE_TERMS * noise(*like.shape) for like in others[:-1])]
     mixing = _SIDE_TERMS * noise(4, 6)
     mixing[:, 1] = 1
@@ -60,5 +65,9 @@ def step_probes(held: Conditioning, x: Tensor, *others: Tensor) -> list[tuple[An
         mixing=mixing.flatten().tolist(),
     )
     row, other_row = (torch.tensor(first._replace(timestep=timestep).joined()) for timestep in _TIMESTEPS)
-    other_held = held._replace(context=prompt(held.context))
-    return [(held, *state, row), (held, *state, other_row), (other_held, *state, row)]
+
+    def with_other(varied: str) -> Conditioning:
+        return held.mapped(lambda name, tensor: held_value(name, tensor) if name == varied else tensor)
+
+    varied = ["context", *(name for name in ("hints", "pictures") if getattr(held, name))]
+    return [(held, *state, row), (held, *state, other_row), *((with_other(name), *state, row) for name in varied)]

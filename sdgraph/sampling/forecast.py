@@ -22,5 +22,7 @@ def with_forecasts(rows: list[Row]) -> list[Row]:
             planned.append(row)
         else:
             older, newer = computed[-2:]
-            planned.append(replace(row, forecast=math.log(row.sigma / newer) / math.log(newer / older)))
+            # Heun calls twice at one noise level, which gives no slope.
+            reach = math.log(row.sigma / newer) / math.log(newer / older) if newer != older else 0.0
+            planned.append(replace(row, forecast=reach))
     return planned

@@ -1,11 +1,11 @@
-"""The samplers. Each is an entry here, and a function in solvers.py."""
+"""The samplers. Each is an entry here, and a function in solvers.py or multistep.py."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from . import solvers
+from . import multistep, solvers
 from .schedule import Grid, Schedule
 
 
@@ -13,26 +13,39 @@ from .schedule import Grid, Schedule
 class Sampler:
     label: str  # what A1111 calls it, in PNG text and in its API
     rows: Callable[[Grid, float], Iterator[solvers.Row]]  # from a grid and eta
-    own_grid: Callable[[Schedule, int], Grid] | None = None  # without one, it can take Karras's
+    own_grid: Callable[[Schedule, int], Grid] | None = None  # where no schedule is named; else it is uniform
+    takes_karras: bool = True  # as `--karras`; `--schedule` goes with every sampler
     takes_eta: bool = False
     fixed_eta: float | None = None
+    calls_per_step: int = 1
     draws_every_step: bool = False  # used or not, as the original does, which moves a seed stream on
     overshoots: bool = False  # in img2img, the original adds one step's worth more noise
-    karras_is_assumed: bool = False  # by A1111, when the PNG text names no schedule
+    names_uniform: bool = False  # in PNG text, since A1111 would assume another schedule
 
-    def grid(self, schedule: Schedule, steps: int, karras: bool) -> Grid:
-        if self.own_grid:
-            return self.own_grid(schedule, steps)
-        return schedule.karras(steps) if karras else schedule.uniform(steps)
+    def grid(self, schedule: Schedule, steps: int, chosen: str | tuple[float, ...] | None) -> Grid:
+        """`chosen` is a name from SCHEDULES, or sigmas."""
+        if isinstance(chosen, tuple):
+            grid = schedule.listed(chosen)
+        else:
+            grid = getattr(schedule, chosen)(steps) if chosen else (self.own_grid or Schedule.uniform)(schedule, steps)
+        # Those with a grid of their own were defined on latents of unit variance.
+        return grid.with_unit_variance() if self.own_grid else grid
 
 
 SAMPLERS = {
-    "ddim": Sampler("DDIM", solvers.euler, Schedule.strided, takes_eta=True, draws_every_step=True, overshoots=True),
-    "plms": Sampler("PLMS", solvers.plms, Schedule.strided, draws_every_step=True),
-    "dpm": Sampler("DPM-Solver++", solvers.dpm_solver, Schedule.continuous),
-    "dpmpp_2m": Sampler("DPM++ 2M", solvers.dpmpp_2m, karras_is_assumed=True),
+    "ddim": Sampler(
+        "DDIM", solvers.euler, Schedule.strided, False, takes_eta=True, draws_every_step=True, overshoots=True
+    ),
+    "plms": Sampler("PLMS", solvers.plms, Schedule.strided, False, draws_every_step=True),
+    "dpm": Sampler("DPM-Solver++", multistep.dpm_solver, Schedule.continuous, False),
+    "dpmpp_2m": Sampler("DPM++ 2M", multistep.dpmpp_2m, names_uniform=True),
+    "dpmpp_2m_sde": Sampler("DPM++ 2M SDE", multistep.dpmpp_2m_sde, fixed_eta=1.0, names_uniform=True),
+    "dpmpp_3m_sde": Sampler("DPM++ 3M SDE", multistep.dpmpp_3m_sde, fixed_eta=1.0, names_uniform=True),
     "euler": Sampler("Euler", solvers.euler),
     "euler_a": Sampler("Euler a", solvers.euler, fixed_eta=1.0, draws_every_step=True),
+    "heun": Sampler("Heun", solvers.heun, calls_per_step=2),
+    "lcm": Sampler("LCM", solvers.lcm, Schedule.distilled),
     "lms": Sampler("LMS", solvers.lms),
+    "unipc": Sampler("UniPC", multistep.unipc, Schedule.rounded),
 }
-TAKE_KARRAS = [name for name, sampler in SAMPLERS.items() if not sampler.own_grid]
+TAKE_KARRAS = [name for name, sampler in SAMPLERS.items() if sampler.takes_karras]

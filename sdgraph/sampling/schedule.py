@@ -3,11 +3,24 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+# By their names in flags, and in A1111.
+SCHEDULES = {
+    "uniform": "Uniform",
+    "karras": "Karras",
+    "exponential": "Exponential",
+    "trailing": "SGM Uniform",
+    "ays": "Align Your Steps",
+}
 _KARRAS_RHO = 7
+_DISTILLED_STEPS = 50  # an LCM was trained on this many timesteps
+# Sabour et al., "Align Your Steps" (2024), table 3.
+_ALIGNED = (14.615, 6.475, 3.861, 2.697, 1.886, 1.396, 0.963, 0.652, 0.399, 0.152, 0.029)
+_ALIGNED_XL = (14.615, 6.315, 3.771, 2.181, 1.342, 0.862, 0.555, 0.380, 0.234, 0.113, 0.029)
 
 
 @dataclass(frozen=True)
@@ -20,10 +33,13 @@ class Grid:
         skipped = max(len(self.timesteps) - steps, 0)
         return Grid(self.timesteps[skipped:], self.sigmas[skipped:], self.noise_scale)
 
+    def with_unit_variance(self) -> Grid:
+        return _unit_variance(self.timesteps, self.sigmas)
+
 
 class Schedule:
-    def __init__(self, alphas_cumprod: np.ndarray, whole_timesteps: bool = False) -> None:
-        self._kept, self._whole_timesteps = alphas_cumprod, whole_timesteps  # SDXL's samplers use whole ones
+    def __init__(self, alphas_cumprod: np.ndarray, is_sdxl: bool = False) -> None:
+        self._kept, self._is_sdxl = alphas_cumprod, is_sdxl
         self._log_sigmas = np.log(_sigma(alphas_cumprod))
         self._indices = np.arange(len(alphas_cumprod))
         self._last = len(alphas_cumprod) - 1
@@ -37,19 +53,47 @@ class Schedule:
         points = np.linspace(self._last, 0, steps + 1)
         return _unit_variance(points[:-1], _sigma(np.exp(np.interp(points, self._indices, np.log(self._kept)))))
 
+    def distilled(self, steps: int) -> Grid:
+        """LCM's."""
+        count = min(max(steps, _DISTILLED_STEPS), self._last + 1)
+        trained = np.arange(count, 0, -1) * (self._last + 1) // count - 1
+        return self._down_to_zero(trained[np.unique(np.arange(steps) * count // steps)])
+
+    def rounded(self, steps: int) -> Grid:
+        """That of diffusers' multistep solvers."""
+        return self._down_to_zero(np.unique(np.linspace(0, self._last, steps + 1)[1:].round())[::-1])
+
     def karras(self, steps: int) -> Grid:
         high, low = np.exp(self._log_sigmas[[-1, 0]] / _KARRAS_RHO)
-        log_sigmas = _KARRAS_RHO * np.log(np.linspace(high, low, steps))
-        return self._down_to_zero(np.interp(log_sigmas, self._log_sigmas, self._indices))
+        grid = self.listed(np.linspace(high, low, steps) ** _KARRAS_RHO)
+        return grid.with_unit_variance() if self._is_sdxl else grid
 
     def uniform(self, steps: int) -> Grid:
-        if self._whole_timesteps:
-            return self._down_to_zero(np.unique(np.linspace(self._last, 0, steps, endpoint=False).astype(int))[::-1])
+        if self._is_sdxl:  # its original samplers use whole timesteps
+            timesteps = np.unique(np.linspace(self._last, 0, steps, endpoint=False).astype(int))[::-1]
+            return self._down_to_zero(timesteps).with_unit_variance()
         return self._down_to_zero(np.linspace(self._last, 0, steps))
 
+    def exponential(self, steps: int) -> Grid:
+        return self.listed(np.exp(np.linspace(self._log_sigmas[-1], self._log_sigmas[0], steps)))
+
+    def trailing(self, steps: int) -> Grid:
+        """Turbo, Lightning and Hyper models were trained on these."""
+        ends = np.linspace(self._last + 1, 0, steps, endpoint=False).round()
+        return self._down_to_zero(np.unique(np.maximum(ends - 1, 0))[::-1])
+
+    def ays(self, steps: int) -> Grid:
+        table = np.log(_ALIGNED_XL if self._is_sdxl else _ALIGNED)
+        places = np.linspace(0, len(table) - 1, steps, endpoint=False)
+        return self.listed(np.exp(np.interp(places, np.arange(len(table)), table)))
+
+    def listed(self, sigmas: Sequence[float] | np.ndarray) -> Grid:
+        timesteps = np.interp(np.log(sigmas), self._log_sigmas, self._indices)
+        return Grid(timesteps, np.append(sigmas, 0.0), float(sigmas[0]))
+
     def _down_to_zero(self, timesteps: np.ndarray) -> Grid:
-        sigmas = np.append(np.exp(np.interp(timesteps, self._indices, self._log_sigmas)), 0.0)
-        return _unit_variance(timesteps, sigmas) if self._whole_timesteps else Grid(timesteps, sigmas, sigmas[0])
+        sigmas = np.exp(np.interp(timesteps, self._indices, self._log_sigmas))
+        return Grid(timesteps, np.append(sigmas, 0.0), sigmas[0])
 
 
 def _sigma(kept: np.ndarray) -> np.ndarray:

@@ -20,6 +20,7 @@ from numpy.polynomial import Polynomial
 from .schedule import Grid
 
 _ADAMS_BASHFORTH = ([1], [3 / 2, -1 / 2], [23 / 12, -16 / 12, 5 / 12], [55 / 24, -59 / 24, 37 / 24, -9 / 24])
+_CONSISTENCY_SCALE = 10 / 0.5  # LCM's timestep scaling, over its sigma_data
 
 
 class Coefficients(NamedTuple):
@@ -66,29 +67,28 @@ class Row:
         return Coefficients(c_in, self.timestep, *to_d, self.sigma_next, *to_x0, forecast, mixing.flat).joined()
 
 
-def _steps(grid: Grid) -> Iterator[tuple[int, float, float, float]]:
+def steps_of(grid: Grid) -> Iterator[tuple[int, float, float, float]]:
     for i, timestep in enumerate(grid.timesteps):
         yield i, float(timestep), float(grid.sigmas[i]), float(grid.sigmas[i + 1])
 
 
 def euler(grid: Grid, eta: float) -> Iterator[Row]:
     """DDIM is this, on its own grid."""
-    for _, timestep, sigma, target in _steps(grid):
+    for _, timestep, sigma, target in steps_of(grid):
         up = min(eta * target * math.sqrt(1 - (target / sigma) ** 2), target)
         yield Row(timestep, sigma, target, history=[math.sqrt(target**2 - up**2) - sigma], noise=up)
 
 
 def plms(grid: Grid, eta: float) -> Iterator[Row]:
-    for i, timestep, sigma, target in _steps(grid):
+    for i, timestep, sigma, target in steps_of(grid):
         step = target - sigma
         yield Row(timestep, sigma, target, history=[step * weight for weight in _ADAMS_BASHFORTH[min(i, 3)]])
-        if i == 0:  # look again from where that step landed, and redo it with the mean of both slopes
-            second = float(grid.timesteps[min(1, len(grid.timesteps) - 1)])
-            yield Row(second, target, target, history=[step / 2, -step / 2], keeps_history=True)
+        if i == 0 and target:
+            yield _second_look(float(grid.timesteps[min(1, len(grid.timesteps) - 1)]), sigma, target)
 
 
 def lms(grid: Grid, eta: float) -> Iterator[Row]:
-    for i, timestep, sigma, target in _steps(grid):
+    for i, timestep, sigma, target in steps_of(grid):
         offsets = [grid.sigmas[i - back] - sigma for back in range(min(i + 1, 4))]
         weights = []
         for offset in offsets:  # integrate each Lagrange basis polynomial over the step
@@ -100,17 +100,21 @@ def lms(grid: Grid, eta: float) -> Iterator[Row]:
         yield Row(timestep, sigma, target, history=weights)
 
 
-def dpm_solver(grid: Grid, eta: float) -> Iterator[Row]:
-    return _dpm_2m(grid, first_order_end=len(grid.timesteps) < 15)
+def heun(grid: Grid, eta: float) -> Iterator[Row]:
+    for i, timestep, sigma, target in steps_of(grid):
+        yield Row(timestep, sigma, target, history=[target - sigma])
+        if target:
+            yield _second_look(float(grid.timesteps[i + 1]), sigma, target)
 
 
-def dpmpp_2m(grid: Grid, eta: float) -> Iterator[Row]:
-    return _dpm_2m(grid, first_order_end=True)
+def _second_look(timestep: float, sigma: float, target: float) -> Row:
+    """Look again from where an Euler step landed, and redo it with the mean of both slopes."""
+    step = target - sigma
+    return Row(timestep, target, target, history=[step / 2, -step / 2], keeps_history=True)
 
 
-def _dpm_2m(grid: Grid, first_order_end: bool) -> Iterator[Row]:
-    for i, timestep, sigma, target in _steps(grid):
-        ratio, lead = target / sigma, 0.0
-        if i > 0 and not (first_order_end and i == len(grid.timesteps) - 1):
-            lead = math.log(sigma / target) / (2 * math.log(grid.sigmas[i - 1] / sigma))
-        yield Row(timestep, sigma, target, ratio, [(1 - ratio) * (1 + lead), -(1 - ratio) * lead], d_is_x0=True)
+def lcm(grid: Grid, eta: float) -> Iterator[Row]:
+    """Jump to the clean latent, and add fresh noise."""
+    for _, timestep, sigma, target in steps_of(grid):
+        skip = 1 / (1 + (timestep * _CONSISTENCY_SCALE) ** 2)
+        yield Row(timestep, sigma, target, skip / math.hypot(1, sigma), [math.sqrt(1 - skip)], target, d_is_x0=True)

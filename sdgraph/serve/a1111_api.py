@@ -9,6 +9,7 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
+from sdgraph.api.infotext import sampler_label
 from sdgraph.api.request import Item, Settings
 from sdgraph.formats.spec import Defaults
 from sdgraph.sampling.samplers import SAMPLERS
@@ -97,7 +98,7 @@ def _submit(service: Service, body: Txt2Img) -> tuple[ServerTask, Canvas | None]
     canvas = prepare(body, (width, height), service.limits.side) if isinstance(body, Img2Img) else None
     settings = Settings(
         min(Settings.steps, service.limits.steps) if body.steps is None else body.steps,
-        *sampling(body),
+        **sampling(body, model),
         height=height,
         width=width,
         prompt_syntax="a1111",
@@ -105,7 +106,8 @@ def _submit(service: Service, body: Txt2Img) -> tuple[ServerTask, Canvas | None]
         mask=canvas.mask if canvas else None,
         strength=body.denoising_strength if canvas else None,
     )
-    first = Item(body.prompt, chosen_seed(body.seed), body.negative_prompt or "", body.cfg_scale)
+    scale = body.cfg_scale if model.is_native or "cfg_scale" in body.model_fields_set else None
+    first = Item(body.prompt, chosen_seed(body.seed), body.negative_prompt or "", scale)
     return service.submit(API, model, settings, first, body.batch_size * body.n_iter), canvas
 
 
@@ -122,7 +124,7 @@ def _reply(task: ServerTask, body: Txt2Img, canvas: Canvas | None) -> str:
         "width": settings.width,
         "height": settings.height,
         "steps": settings.steps,
-        "sampler_name": SAMPLERS[str(settings.sampler)].label,
+        "sampler_name": sampler_label(settings, task.model.info),
         "cfg_scale": first.scale,
         "denoising_strength": settings.strength,
         "batch_size": body.batch_size,

@@ -7,9 +7,10 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, Field
 
 from sdgraph.sampling.samplers import SAMPLERS
+from sdgraph.sampling.schedule import SCHEDULES
 
 from .errors import Refusal, unsupported
-from .model_store import ModelStore
+from .model_store import Model, ModelStore
 
 # Each of these acts only together with a field that is refused, or not on the picture at all.
 _INERT = frozenset(
@@ -26,7 +27,7 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "mask_round": (None, True),
     "refiner_checkpoint": (*_EMPTY, "None", "none"),
 }
-SCHEDULERS = {"automatic": "Automatic", "uniform": "Uniform", "karras": "Karras"}
+SCHEDULERS = {"automatic": "Automatic", **SCHEDULES}
 
 
 class Txt2Img(BaseModel):
@@ -88,8 +89,8 @@ def refuse_other_options(given: dict[str, Any], store: ModelStore) -> None:
             raise unsupported(name, f"on this server it is {fixed[name]}" if name in fixed else "leave it out")
 
 
-def sampling(body: Txt2Img) -> tuple[str, bool, float]:
-    """Our sampler's name, whether it takes Karras's levels, and DDIM's eta."""
+def sampling(body: Txt2Img, model: Model) -> dict[str, Any]:
+    """The sampler, its schedule and DDIM's eta, as our settings."""
     given = body.sampler_name or body.sampler_index or "Euler"
     label = given.lower().removesuffix(" karras")
     name = next((name for name, s in SAMPLERS.items() if label in (name, f"k_{name}", s.label.lower())), None)
@@ -97,12 +98,20 @@ def sampling(body: Txt2Img) -> tuple[str, bool, float]:
         labels = ", ".join(sampler.label for sampler in SAMPLERS.values())
         raise unsupported("sampler_name", f"choose from {labels}, not {given[:100]!r}")
     sampler = SAMPLERS[name]
-    scheduler = (body.scheduler or "automatic").lower()
-    if scheduler not in SCHEDULERS:
-        raise unsupported("scheduler", f"choose from {', '.join(SCHEDULERS.values())}, not {scheduler[:100]!r}")
-    karras = scheduler == "karras" or label != given.lower()
-    if karras and sampler.own_grid:
+    schedule = "karras" if label != given.lower() else _schedule(body.scheduler or "automatic")
+    if schedule == "karras" and not sampler.takes_karras:
         raise Refusal(f"scheduler: {sampler.label} has its own noise levels, and can't take Karras's", "scheduler")
+    if schedule == "uniform" and not sampler.takes_karras:  # its own are uniform too
+        schedule = None
     if sampler.fixed_eta is not None and body.eta not in (None, sampler.fixed_eta):
         raise unsupported("eta", f"with {sampler.label} it is always {sampler.fixed_eta:g}")
-    return name, karras, body.eta or 0.0 if sampler.takes_eta else 0.0
+    if not (model.is_native or {"sampler_name", "sampler_index"} & body.model_fields_set):
+        return {"schedule": schedule}
+    return {"sampler": name, "schedule": schedule, "eta": body.eta or 0.0 if sampler.takes_eta else 0.0}
+
+
+def _schedule(given: str) -> str | None:
+    for name, label in SCHEDULERS.items():
+        if given.lower().replace("_", " ") in (name, label.lower()):
+            return None if name == "automatic" else name
+    raise unsupported("scheduler", f"choose from {', '.join(SCHEDULERS.values())}, not {given[:100]!r}")

@@ -8,9 +8,11 @@ from pathlib import Path
 
 from sdgraph._errors import InputError
 from sdgraph.api.options import ModelInfo, ModelOptions
-from sdgraph.api.prompt_syntax import lora_tags
+from sdgraph.api.prompt_tags import lora_tags
 from sdgraph.formats.locate import locate
+from sdgraph.formats.lora_folder import LoraFolders, LoraUse
 from sdgraph.formats.model_hash import ModelHash
+from sdgraph.formats.weight_files import files_under
 
 from .errors import Refusal
 
@@ -20,7 +22,7 @@ _WEIGHTS = (".safetensors", ".ckpt")
 class Model:
     def __init__(self, options: ModelOptions) -> None:
         located = locate(options.ckpt, options.config)
-        self.options, self.path = options, located.path
+        self.options, self.path, self.is_native = options, located.path, located.is_native
         # Without a yaml, this is known only once a worker has loaded the model.
         self.info = ModelInfo.of(located.spec, located.path, options) if located.spec else None
         self.hash = ModelHash(options.ckpt)
@@ -52,13 +54,12 @@ class ModelStore:
             raise Refusal(f"{field}: there is no model named {str(name)[:200]!r}; there are: {known}", field, 404)
         with self._lock:
             if path not in self._opened:
-                self._opened[path] = Model(replace(self.first.options, ckpt=str(path), config=None))
+                self._opened[path] = Model(replace(self.first.options, ckpt=str(path), config=None).checked())
             return self._opened[path]
 
     def loras(self) -> list[Path]:
-        files = (path for folder in self._lora_folders for path in sorted(folder.iterdir()))
-        return [path for path in files if path.suffix in (*_WEIGHTS, ".pt", ".bin")]
+        return [path for folder in self._lora_folders for path in files_under(folder)]
 
-    def loras_in(self, prompt: str) -> tuple[tuple[Path, float], ...]:
+    def loras_in(self, prompt: str, negative_prompt: str) -> tuple[LoraUse, ...]:
         """Without --lora_dir every tag is refused here, before a worker could look for it in other places."""
-        return tuple(lora_tags(prompt, self._lora_folders))
+        return lora_tags(prompt, negative_prompt, LoraFolders(self._lora_folders))

@@ -9,7 +9,7 @@ from typing import Any
 from PIL import Image
 
 from sdgraph._errors import SdgraphError
-from sdgraph.api.infotext import parameters_text
+from sdgraph.api.infotext import describe
 from sdgraph.api.options import ModelInfo
 from sdgraph.api.request import Item, Request, Settings
 from sdgraph.jobs.task import Batch
@@ -47,8 +47,7 @@ class ModelWorker:
         items = tuple(task.items[index] for task, index in batch.places)
         request = Request(items, first.settings, batch.size).resolved(info)
         pictures = self._worker.render(request, progress)
-        for index, picture in enumerate(pictures):
-            picture.info["parameters"] = parameters_text(request, index, info, first.model.hash.get())
+        describe(pictures, request, info, first.model.hash.get())
         self.images += len(pictures)
         return pictures
 

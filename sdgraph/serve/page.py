@@ -46,7 +46,7 @@ class _Actions:
         width: int | None,
         height: int | None,
         steps: int,
-        sampler: str,
+        sampler: str | None,
         scale: float | None,
         seed: int | None,
         count: int | None,
@@ -120,7 +120,10 @@ def mount(app: FastAPI, service: Service, folder: Path) -> None:
                     count = _number(1, "Pictures")
                 with gr.Row():
                     choices = [(sampler.label, name) for name, sampler in SAMPLERS.items()]
-                    sampler = gr.Dropdown(choices, value=defaults.sampler, label="Sampler")
+                    is_native = service.store.first.is_native  # diffusers' own pipelines keep their schedulers
+                    sampler = gr.Dropdown(
+                        choices, value=defaults.sampler if is_native else None, label="Sampler", visible=is_native
+                    )
                     scale = gr.Number(defaults.scale if info else None, label="Guidance", step=0.5, min_width=100)
                     seed = _number(-1, "Seed", " (-1 is random)")
                 with gr.Row():

@@ -9,7 +9,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from sdgraph._errors import InputError, SdgraphError
+from sdgraph.api.prompt_editing import weighted_parts
 from sdgraph.api.prompt_syntax import weighted_text
+from sdgraph.api.prompt_tags import without_tags
 from sdgraph.api.request import Item, Request, Settings
 from sdgraph.jobs.scheduler import Scheduler
 from sdgraph.workers.placement import Card
@@ -91,10 +93,12 @@ class Service:
             raise Refusal("a prompt holds half of a surrogate pair, which is not text", "prompt") from None
         loras: object = ()
         if settings.prompt_syntax == "a1111":
-            loras = self.store.loras_in(first.prompt or "")
-            weighted_text(first.prompt or "")
-            weighted_text(first.negative_prompt)
+            loras = self.store.loras_in(first.prompt or "", first.negative_prompt)
+            for text, _ in [*weighted_parts(first.prompt or ""), (without_tags(first.negative_prompt), 1)]:
+                weighted_text(text)
         items = tuple(Item(first.prompt, first.seed + i, first.negative_prompt, first.scale) for i in range(count))
+        if model.info:  # a batch is shared, so it must not fail for one request's sake
+            Request((first,), settings).resolved(model.info)
         key = (model, settings, loras) if settings.init_image is None else None
         task = ServerTask(api, model, settings, items, self._batch_sizes(settings), key)
         with self._admitting:

@@ -28,6 +28,12 @@ def load(
     vae: PathLike | None = None,
     loras: Iterable[Any] = (),
     lora_dir: PathLike | None = None,
+    embeddings_dir: PathLike | None = None,
+    controlnet: PathLike | Iterable[PathLike] | None = None,
+    ip_adapter: PathLike | Iterable[PathLike] | None = None,
+    image_encoder: PathLike | Iterable[PathLike] | None = None,
+    refiner: PathLike | None = None,
+    zero_snr: bool = False,
     clip_skip: int | None = None,
     text_device: str | None = None,
     vae_device: str | None = None,
@@ -46,6 +52,12 @@ def load(
         vae=_name(vae),
         loras=tuple((str(path), strength) for path, strength in checked_loras(loras)),
         lora_dir=_name(lora_dir),
+        embeddings_dir=_name(embeddings_dir),
+        controlnets=_names(controlnet),
+        ip_adapters=_names(ip_adapter),
+        image_encoders=_names(image_encoder),
+        refiner=_name(refiner),
+        zero_snr=zero_snr,
         clip_skip=clip_skip,
         device=str(device),
         text_device=text_device,
@@ -66,3 +78,9 @@ def load(
 
 def _name(path: PathLike | None) -> str | None:
     return None if path is None else os.fspath(path)
+
+
+def _names(paths: PathLike | Iterable[PathLike] | None) -> tuple[str, ...]:
+    if isinstance(paths, (str, os.PathLike)):
+        return (os.fspath(paths),)
+    return tuple(os.fspath(path) for path in paths or ())

@@ -6,11 +6,12 @@ import time
 from typing import TYPE_CHECKING
 
 from sdgraph.api.options import ModelOptions
+from sdgraph.formats.locate import locate
 from sdgraph.host.memory_plan import MemoryPlan
 from sdgraph.runtime.dispatch.runner import GraphRunner, dispatcher_of
 
 if TYPE_CHECKING:
-    from sdgraph.pipeline.pipeline import Pipeline
+    from sdgraph.pipeline.local_pipeline import LocalPipeline
 
 
 def open_runner(options: ModelOptions) -> GraphRunner:
@@ -24,12 +25,14 @@ def open_runner(options: ModelOptions) -> GraphRunner:
     return runner
 
 
-def load_pipeline(options: ModelOptions, runner: GraphRunner, plan: MemoryPlan | None = None) -> Pipeline:
+def load_pipeline(options: ModelOptions, runner: GraphRunner, plan: MemoryPlan | None = None) -> LocalPipeline:
     phases = dispatcher_of(runner).phases
     with phases.doing("import"):
         from sdgraph.models.networks import import_libraries
         from sdgraph.pipeline.pipeline import Pipeline
+        from sdgraph.pipeline.stock_pipeline import StockPipeline
 
         import_libraries()
     with phases.doing("load"):
-        return Pipeline(options, runner, plan)
+        kind = Pipeline if locate(options.ckpt, options.config).is_native else StockPipeline
+        return kind(options, runner, plan)

@@ -1,0 +1,39 @@
+"""Settings that are several numbers: a list of sigmas, and a range of steps."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from typing import Any
+
+from sdgraph._errors import InputError
+from sdgraph.sampling.schedule import SCHEDULES
+
+_LEAST_SIGMA, _LARGEST_SIGMA = 1e-4, 1e5
+
+
+def _numbers(value: Any) -> tuple[float, ...]:
+    """Empty if it is anything else."""
+    try:
+        return tuple(map(float, re.findall(r"[^\s,\[\]]+", value) if isinstance(value, str) else value))
+    except (ValueError, TypeError):
+        return ()
+
+
+def parse_schedule(value: Any) -> str | tuple[float, ...]:
+    if isinstance(value, str) and value in SCHEDULES:
+        return value
+    if not (sigmas := _numbers(value)):
+        raise InputError(f"unknown schedule {value!r:.80}; choose from {', '.join(SCHEDULES)}, or list sigmas")
+    sigmas = sigmas[:-1] if len(sigmas) > 1 and sigmas[-1] == 0 else sigmas
+    falls = all(earlier > later for earlier, later in itertools.pairwise(sigmas))
+    if not (falls and _LEAST_SIGMA <= sigmas[-1] <= sigmas[0] <= _LARGEST_SIGMA):
+        raise InputError(f"sigmas must fall, within {_LARGEST_SIGMA:g} to {_LEAST_SIGMA:g}, as in 14.6,3.9,1.4,0.4")
+    return sigmas
+
+
+def parse_interval(value: Any) -> tuple[float, ...]:
+    ends = _numbers(value)
+    if len(ends) != 2 or not 0 <= ends[0] < ends[1] <= 1:
+        raise InputError(f"the guidance interval must be two rising fractions, as in 0.1,0.7, not {value!r:.80}")
+    return ends

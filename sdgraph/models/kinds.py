@@ -1,0 +1,41 @@
+"""Says what a file of weights is, for when it was given in another's place."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+
+from sdgraph._errors import InputError
+
+from .checkpoint import Weights
+
+# The first whose pattern is in any key holds.
+_KINDS = (
+    (r"^lora_controlnet|^lllite_|^(adapter\.)?body\.", "a Control-LoRA, LLLite or T2I-Adapter, which is not supported"),
+    (r"^image_proj\.", "an IP-Adapter; pass it to --ip_adapter"),
+    (r"lora|hada_|lokr_", "a LoRA; pass it to --lora"),
+    (
+        r"double_blocks\.|joint_blocks\.|^(model\.diffusion_model\.)?transformer_blocks\.",
+        "part of a transformer model such as SD3 or FLUX, which is not supported as a file; pass its diffusers folder",
+    ),
+    (r"input_hint_block\.|^controlnet_cond_embedding\.", "a ControlNet; pass it to --controlnet"),
+    (r"^model\.diffusion_model\.input_blocks\.", "a checkpoint; pass it to --ckpt"),
+    (r"^(first_stage_model\.)?decoder\.", "a VAE; pass it to --vae"),
+    (r"^down_blocks\.", "one part of a diffusers model; pass the folder that holds model_index.json"),
+    (r"^input_blocks\.", "a UNet without its text encoder; pass a whole checkpoint"),
+    (r"^string_to_param\.|^emb_params$|^clip_[lg]$", "an embedding; put it in the folder given as --embeddings_dir"),
+    (r"embeddings\.patch_embedding\.", "an image encoder; pass it to --image_encoder"),
+)
+
+
+def wrong_kind(path: Path, weights: Weights, wanted: str) -> InputError:
+    for pattern, kind in _KINDS:
+        if any(map(re.compile(pattern).search, weights)) and not kind.startswith(wanted):
+            return InputError(f"{path} is not {wanted}, but {kind}")
+    return InputError(f"{path} is not {wanted} of a kind that sdgraph knows, so it is not supported")
+
+
+def family_of_width(width: int) -> str:
+    """By the width of the prompt's context."""
+    names = {768: "SD 1.x", 1024: "SD 2.x", 1280: "the SDXL refiner", 2048: "SDXL"}
+    return names.get(width, f"a model whose prompts are {width} wide")

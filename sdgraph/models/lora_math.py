@@ -1,0 +1,88 @@
+"""The change that each kind of LoRA makes to one weight: LoRA and LoCon, LoHa and LoKr, and DoRA on top of any."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+Parts = dict[str, Tensor]  # by role
+
+_ON_TOP = {"alpha", "dora_scale", "magnitude"}
+_HADAMARD = {"hada_w1_a", "hada_w1_b", "hada_w2_a", "hada_w2_b"}
+_FIRST_FACTORS = ({"lokr_w1"}, {"lokr_w1_a", "lokr_w1_b"})
+_SECOND_FACTORS = ({"lokr_w2"}, {"lokr_w2_a", "lokr_w2_b"}, {"lokr_w2_a", "lokr_w2_b", "lokr_t2"})
+_KINDS = (
+    *({"up", "down"}, {"up", "down", "mid"}),
+    *(_HADAMARD, _HADAMARD | {"hada_t1", "hada_t2"}),
+    *(first | second for first in _FIRST_FACTORS for second in _SECOND_FACTORS),
+)
+
+
+def is_whole(roles: Collection[str]) -> bool:
+    return set(roles) - _ON_TOP in _KINDS
+
+
+def rank_of(parts: Parts) -> int | None:
+    """What alpha is divided by. A LoKr of two full factors has none, and ignores alpha."""
+    return next((len(parts[role]) for role in ("down", "hada_w1_b", "lokr_w2_b", "lokr_w1_b") if role in parts), None)
+
+
+def fits(parts: Parts, shape: torch.Size) -> bool:
+    try:
+        outline = {role: part.to("meta") for role, part in parts.items()}
+        change = _product(outline)
+        if "dora_scale" in parts or "magnitude" in parts:
+            _with_magnitude(change.reshape(shape), outline)
+    except (RuntimeError, IndexError):
+        return False
+    return len(change) == shape[0] and change.numel() == shape.numel() and rank_of(parts) != 0
+
+
+@dataclass(frozen=True)
+class Update:
+    parts: Parts
+    scale: float  # alpha over the rank
+    strength: float
+
+    def change(self, weight: Tensor) -> Tensor:
+        parts = {role: part.float() for role, part in self.parts.items()}
+        change = _product(parts).reshape(weight.shape)
+        if "dora_scale" in parts or "magnitude" in parts:  # the strength blends the finished weight, as in A1111
+            return self.strength * (_with_magnitude(weight + self.scale * change, parts) - weight)
+        return change.mul_(self.strength * self.scale)
+
+
+def _product(parts: Parts) -> Tensor:
+    if "mid" in parts:
+        return _joined(parts["up"].flatten(1).T, parts["down"], parts["mid"])
+    if "up" in parts:
+        return _joined(parts["up"], parts["down"])
+    if "hada_w1_a" in parts:
+        first, second = (_joined(parts[f"hada_w{n}_a"], parts[f"hada_w{n}_b"], parts.get(f"hada_t{n}")) for n in "12")
+        return first * second
+    first, second = (
+        parts[f"lokr_w{n}"]
+        if f"lokr_w{n}" in parts
+        else _joined(parts[f"lokr_w{n}_a"], parts[f"lokr_w{n}_b"], parts.get(f"lokr_t{n}"))
+        for n in "12"
+    )
+    return torch.kron(first.flatten(1).contiguous(), second.flatten(1).contiguous())
+
+
+def _joined(outputs: Tensor, inputs: Tensor, core: Tensor | None = None) -> Tensor:
+    """A matrix with a row for each output. With Tucker's core, which holds the kernel, both factors are rank first."""
+    if core is None:
+        return outputs.flatten(1) @ inputs.flatten(1)
+    return torch.einsum("abk,ao,bi->oik", core.flatten(2), outputs, inputs.flatten(1)).flatten(1)
+
+
+def _with_magnitude(weight: Tensor, parts: Parts) -> Tensor:
+    """PEFT keeps a length for each output. LyCORIS keeps one for each output or each input, as its shape shows."""
+    lengths = parts.get("dora_scale")
+    axis = int(lengths is not None and lengths.ndim > 1 and len(lengths) == 1 and len(weight) > 1)
+    norms = torch.linalg.vector_norm(weight, dim=[other for other in range(weight.ndim) if other != axis], keepdim=True)
+    lengths = parts["magnitude"] if lengths is None else lengths
+    return weight * (lengths.reshape(norms.shape) / (norms + torch.finfo(norms.dtype).eps))

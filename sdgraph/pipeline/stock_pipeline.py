@@ -1,0 +1,157 @@
+"""SD3, FLUX and the like: diffusers' own pipeline, accelerated, behind the same call as sdgraph's."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from PIL import Image
+
+from sdgraph._errors import InputError, SdgraphError
+from sdgraph.api.options import ModelInfo, ModelOptions, StockInfo
+from sdgraph.api.prompt_editing import plain_words
+from sdgraph.api.request import Item, Request, Settings
+from sdgraph.formats.locate import locate
+from sdgraph.formats.lora_folder import LoraUse
+from sdgraph.formats.spec import Defaults
+from sdgraph.host.memory_plan import MemoryPlan
+from sdgraph.models.stock_folder import load_stock_pipeline
+from sdgraph.models.stock_loras import StockLoras
+from sdgraph.reporting.events import Events, StepsDone
+from sdgraph.runtime.dispatch.runner import GraphRunner
+
+from .accelerate import attach, is_usual
+from .finite import require_finite
+from .loading import chosen_dtype
+from .local_pipeline import LocalPipeline
+
+# Our settings, by the keywords that diffusers has for them.
+_KEYWORDS = {
+    "steps": "num_inference_steps",
+    "schedule": "sigmas",
+    "crop_top_left": "crops_coords_top_left",
+    "scale": "guidance_scale",
+    **{name: name for name in ("height", "width", "eta", "guidance_rescale", "original_size", "target_size")},
+    "negative_prompt": "negative_prompt",
+}
+_TRUE_SCALE = "true_cfg_scale"
+
+
+class StockPipeline(LocalPipeline):
+    def __init__(self, options: ModelOptions, runner: GraphRunner, plan: MemoryPlan | None = None) -> None:
+        super().__init__(options, runner)
+        device, self._path = self._dispatcher.device, locate(options.ckpt, None).path
+        self._dtype = chosen_dtype(options, device)
+        if self._dtype == torch.float16 and options.precision != "fp16" and device.has_bfloat16:
+            self._dtype = torch.bfloat16  # as they were trained; several overflow in float16
+        self._pipeline = pipeline = load_stock_pipeline(self._path, self._dtype).to(device.home)
+        pipeline.progress_bar = functools.partial(_Steps, self._dispatcher.events)
+        attach(pipeline, runner, functools.partial(_is_captured, pipeline))
+        self._info = replace(_info_of(pipeline, self._path.name), precision=self._precision("transformer", self._dtype))
+        self._loras = StockLoras(pipeline)
+        self._follow(replace(plan or MemoryPlan(), slices_attention=True, offloads=True))  # it has neither remedy
+        self.set_loras(options.loras)
+
+    def load_weights(self, ckpt: Any, config: Any = None) -> None:
+        raise InputError(f"diffusers' {type(self._pipeline).__name__} can't swap weights; use sdgraph.load")
+
+    def _apply(self, loras: Sequence[LoraUse]) -> list[str]:
+        self._loras.set(loras)
+        return []
+
+    def _batch_key(self, item: Item) -> Hashable:
+        return item.scale, item.negative_prompt
+
+    def _draw(self, request: Request, places: list[int], wanted: int) -> list[Image.Image]:
+        items, settings = [request.items[place] for place in places], request.settings
+        generators = [torch.Generator().manual_seed(int(item.seed)) for item in items]
+        try:
+            made = self._pipeline(generator=generators, output_type="pt", **self._keywords(items, settings)).images
+        except ValueError as error:  # how its checks refuse
+            if isinstance(error, SdgraphError):
+                raise
+            raise InputError(f"{type(self._pipeline).__name__} refuses this request: {error}") from error
+        levels = (255 * require_finite(made[:wanted].cpu().float())).round().to(torch.uint8)
+        pictures = [Image.fromarray(one.permute(1, 2, 0).contiguous().numpy()) for one in levels]
+        if pictures[0].size != settings.size:
+            raise InputError("this model can't make {}x{}; try {}x{}".format(*settings.size, *pictures[0].size))
+        return pictures
+
+    def _keywords(self, items: list[Item], settings: Settings) -> dict[str, Any]:
+        assert self._info.stock
+        names, first = self._info.stock.keywords, items[0]
+        read = plain_words if settings.prompt_syntax == "a1111" else str
+        values = {name: value for name, value in vars(settings).items() if value != getattr(Settings, name)}
+        values["steps"] = settings.steps
+        if isinstance(settings.schedule, tuple):
+            values["schedule"] = list(settings.schedule)
+        if first.scale is not None:
+            values["scale"] = first.scale
+        if first.negative_prompt or (first.scale is not None and names.get("scale") == _TRUE_SCALE):
+            values["negative_prompt"] = [read(first.negative_prompt) or " "] * len(items)
+        prompts = [read(str(item.prompt)) for item in items]
+        return {"prompt": prompts} | {names[name]: value for name, value in values.items() if name in names}
+
+    def _obey(self, plan: MemoryPlan) -> None:
+        if not plan.packs_weights:
+            self._dispatcher.limit_packing(0)
+        if plan.tiles_vae and hasattr(self._pipeline.vae, "enable_tiling"):
+            self._pipeline.vae.enable_tiling()
+
+    def _mend_overflow(self, stage: str) -> None:
+        fix = "The model or a LoRA may be damaged" if self._dtype == torch.float32 else "Try --precision full"
+        raise SdgraphError(
+            f"the pipeline gave NaN or infinity in {self._info.precision}, so no picture was saved. {fix}"
+        )
+
+
+def _is_captured(pipeline: Any, name: str) -> bool:
+    """A language model gets prompts of every length, and returns a cache that no graph can hold."""
+    has_one_shape = type(getattr(pipeline, name)).__name__.startswith(("CLIP", "T5", "UMT5"))
+    return has_one_shape if name.startswith("text_encoder") else is_usual(name)
+
+
+def _info_of(pipeline: Any, name: str) -> ModelInfo:
+    defaults = {key: value.default for key, value in inspect.signature(pipeline.__call__).parameters.items()}
+    keywords = {ours: theirs for ours, theirs in _KEYWORDS.items() if theirs in defaults}
+    scale = defaults.get("guidance_scale")
+    if defaults.get(_TRUE_SCALE, 1) > 1:  # Qwen-Image guides only if it is asked to
+        keywords["scale"], scale = _TRUE_SCALE, None
+    elif _TRUE_SCALE in defaults:  # FLUX is told its scale, and would drop a negative prompt
+        keywords.pop("negative_prompt", None)
+    denoiser = getattr(pipeline, "transformer", None) or getattr(pipeline, "unet", None)
+    config, factor = getattr(denoiser, "config", {}), getattr(pipeline, "vae_scale_factor", 1)
+    latents = getattr(pipeline, "default_sample_size", None) or config.get("sample_size")
+    size = defaults["height"] or (latents * factor if isinstance(latents, int) else 1024)
+    patch = 2 if hasattr(pipeline, "_pack_latents") else config.get("patch_size")
+    stock = StockInfo(type(pipeline).__name__, type(pipeline.scheduler).__name__, keywords)
+    factor *= patch if isinstance(patch, int) else 1
+    channels = getattr(getattr(pipeline, "vae", None), "config", {}).get("latent_channels", 0)
+    return ModelInfo(name, stock.name, Defaults(size, scale, stock.sampler), factor, channels, stock=stock)
+
+
+class _Steps:
+    """In the place of a pipeline's progress bar."""
+
+    def __init__(self, events: Events, iterable: Iterable[Any] | None = None, total: int | None = None) -> None:
+        self._events, self._items = events, list(() if iterable is None else iterable)
+        self._done, self._total = 0, total or len(self._items)
+        self.update(0)
+
+    def update(self, steps: int = 1) -> None:
+        self._done += steps
+        self._events.send(StepsDone(self._done, self._total))
+
+    def __iter__(self) -> Iterator[Any]:
+        for item in self._items:
+            yield item
+            self.update()
+
+    def __enter__(self) -> _Steps:
+        return self
+
+    def __exit__(self, *_: object) -> None: ...

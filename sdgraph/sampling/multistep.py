@@ -1,0 +1,91 @@
+"""The DPM-Solver family, whose rows weigh the last few estimates of the clean latent.
+
+A step's length is measured in log sigma. Weights are vectors over the estimates, newest first.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from .schedule import Grid
+from .solvers import Row, steps_of
+
+_NEWEST, _OLDER, _OLDEST = np.eye(3)
+
+
+def _length(grid: Grid, step: int) -> float:
+    return math.log(grid.sigmas[step] / grid.sigmas[step + 1])
+
+
+def dpm_solver(grid: Grid, eta: float) -> Iterator[Row]:
+    return _dpm_2m(grid, 0.0, first_order_end=len(grid.timesteps) < 15 or not grid.sigmas[-1])
+
+
+def dpmpp_2m(grid: Grid, eta: float) -> Iterator[Row]:
+    return _dpm_2m(grid, 0.0, first_order_end=True)
+
+
+def dpmpp_2m_sde(grid: Grid, eta: float) -> Iterator[Row]:
+    return _dpm_2m(grid, eta, first_order_end=True)
+
+
+def _dpm_2m(grid: Grid, eta: float, first_order_end: bool) -> Iterator[Row]:
+    for i, timestep, sigma, target in steps_of(grid):
+        kept, noise = _decay(sigma, target, eta)
+        lead = 0.0
+        if i > 0 and not (first_order_end and i == len(grid.timesteps) - 1):
+            lead = _length(grid, i) / (2 * _length(grid, i - 1))
+        yield Row(timestep, sigma, target, kept, [(1 - kept) * (1 + lead), -(1 - kept) * lead], noise, d_is_x0=True)
+
+
+def _decay(sigma: float, target: float, eta: float) -> tuple[float, float]:
+    """How much of the latent a step keeps, and how much noise it adds."""
+    ratio = target / sigma
+    return ratio ** (1 + eta), target * math.sqrt(1 - ratio ** (2 * eta))
+
+
+def dpmpp_3m_sde(grid: Grid, eta: float) -> Iterator[Row]:
+    for i, timestep, sigma, target in steps_of(grid):
+        kept, noise = _decay(sigma, target, eta)
+        weights = (1 - kept) * _NEWEST
+        if i > 0 and target:
+            length = _length(grid, i)
+            first, second = _moments(length * (1 + eta))
+            near = _length(grid, i - 1) / length
+            slope = (_NEWEST - _OLDER) / near
+            weights = weights + first * slope
+            if i > 1:
+                far = _length(grid, i - 2) / length
+                bend = (slope - (_OLDER - _OLDEST) / far) / (near + far)
+                weights = weights + (first * near + second) * bend
+        yield Row(timestep, sigma, target, kept, weights.tolist(), noise, d_is_x0=True)
+
+
+def _moments(length: float) -> tuple[float, float]:
+    """What a step gathers from an estimate that grows as t, and as t^2 / 2, with t going from 0 to 1."""
+    first = 1 + math.expm1(-length) / length
+    return first, 0.5 - first / length
+
+
+def unipc(grid: Grid, eta: float) -> Iterator[Row]:
+    """Second order, with B(h) = e^h - 1. A row corrects the step before it, and then predicts as DPM++ 2M does."""
+    for i, row in enumerate(dpmpp_2m(grid, eta)):
+        weights = np.array([*row.history, 0.0])
+        if i > 0:
+            weights += row.x * _correction(grid, i - 1)
+        yield Row(row.timestep, row.sigma, row.sigma_next, row.x, weights.tolist(), d_is_x0=True)
+
+
+def _correction(grid: Grid, step: int) -> np.ndarray:
+    """The corrector's result less the predictor's, once the estimate at the step's end is known."""
+    length = _length(grid, step)
+    gain, change = -math.expm1(-length), _NEWEST - _OLDER
+    if step == 0:
+        return gain * change / 2
+    back = -_length(grid, step - 1) / length
+    first, second = _moments(length)
+    of_slope, of_change = np.linalg.solve(np.array([[1, 1], [back, 1]]), np.array([first, 2 * second]))
+    return (of_slope - gain / 2) * (_OLDEST - _OLDER) / back + of_change * change
