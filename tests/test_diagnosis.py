@@ -2,10 +2,16 @@
 
 data/failures.jsonl holds messages from public reports, each with its source. data/failures_reworded.jsonl holds other
 wordings of the same failures, written or shortened from other reports by a model, and model-labelled.
+data/failures_labelled.jsonl holds the public messages on which the matching was measured, as docs/troubleshooting.md
+describes. They are model-labelled: `evidence` says whether the thread gave the cause or it was inferred, and the kind
+`other` stands for a cause that the catalogue lacks. Patterns were written from the parts `study`, `second` and `third`.
+None was written from `last`: whoever learns from it needs a new part for the published figure.
 """
 
 import json
+import random
 import re
+import time
 from pathlib import Path
 
 import pytest
@@ -14,12 +20,19 @@ from click.testing import CliRunner
 from sdgraph._errors import DeviceLostError, InputError
 from sdgraph.cli import explain as explain_module
 from sdgraph.cli.explain import explain
-from sdgraph.diagnosis import catalogue, troubleshooting
+from sdgraph.diagnosis import catalogue, matcher, troubleshooting
 from sdgraph.diagnosis.matcher import cause_of, diagnose, diagnose_error, is_out_of_memory, needs_new_process
 
 HERE = Path(__file__).parent
-REPORTS = [json.loads(line) for line in (HERE / "data/failures.jsonl").read_text().splitlines()]
-REWORDED = [json.loads(line) for line in (HERE / "data/failures_reworded.jsonl").read_text().splitlines()]
+
+
+def rows(name):
+    return [json.loads(line) for line in (HERE / "data" / name).read_text(encoding="utf-8").splitlines()]
+
+
+REPORTS = rows("failures.jsonl")
+REWORDED = rows("failures_reworded.jsonl")
+LABELLED = rows("failures_labelled.jsonl")
 # The same words have more than one cause, so only one of them can come first.
 AMBIGUOUS = re.compile(r"HIP error: invalid device function|KeyError: 'state_dict'|^operation not permitted when")
 HIP = "RuntimeError: HIP error: invalid device function"
@@ -79,10 +92,11 @@ def chained(outer, inner):
     return outer
 
 
-def test_catalogue_has_the_kinds_of_the_reports():
-    own = {"device_hang", "side_effects", "result_mismatch", "missed_write"}
-    assert {entry.kind for entry in catalogue.entries()} == {row["kind"] for row in REPORTS} | own
-    assert {row["kind"] for row in REWORDED} == {entry.kind for entry in catalogue.entries()}
+def test_every_kind_has_a_message_that_finds_it():
+    messages = [row for row in REPORTS + REWORDED + LABELLED if row["kind"] != "other"]
+    known = {entry.kind for entry in catalogue.entries()}
+    assert {row["kind"] for row in messages} == known
+    assert {row["kind"] for row in messages if row["kind"] in kinds(row["message"])[:2]} == known
 
 
 @pytest.mark.parametrize("entry", catalogue.entries(), ids=lambda entry: entry.kind)
@@ -91,7 +105,7 @@ def test_entry_is_well_formed(entry):
     assert set(entry.devices) <= {"cpu", "cuda", "hpu", "xpu", "mps", "lazy", "xla", "tt"}
     for pattern in entry.signs + entry.hints + entry.context + entry.unless:
         assert pattern == pattern.strip()
-        assert not re.search(r"(?<!\\)[*+A-Z]", pattern), "an unbounded repeat, or a capital that cannot match"
+        assert not re.search(r"(?<!\\)[*+A-Z]|,\}", pattern), "an unbounded repeat, or a capital that cannot match"
         assert not any(expression.search("") for expression in catalogue.expressions(pattern))
     cause = cause_of(entry.kind)
     assert kinds(f"unet_step fell back. {cause.cause} {cause.fix}")[0] == entry.kind
@@ -108,6 +122,31 @@ def test_public_reports(row):
 @pytest.mark.parametrize("row", REWORDED, ids=lambda row: row["kind"])
 def test_other_wordings(row):
     assert kinds(row["message"])[:1] == [row["kind"]], row["message"]
+
+
+@pytest.mark.parametrize(
+    ("part", "total", "right", "confidently_wrong"),
+    [("study", 81, 78, 0), ("set_aside", 81, 72, 1), ("second", 58, 49, 2), ("third", 35, 34, 0), ("last", 38, 19, 0)],
+)
+def test_measured_shares_hold(part, total, right, confidently_wrong):
+    answers = [(row["kind"], diagnose(row["message"])) for row in LABELLED if row["part"] == part]
+    wrong = [causes[0] for kind, causes in answers if causes and causes[0].kind != kind]
+    assert len(answers) == total
+    assert sum(bool(causes) for _, causes in answers) - len(wrong) >= right
+    assert sum("likel" not in cause.cause.lower() for cause in wrong) <= confidently_wrong
+
+
+def test_half_was_set_aside_at_random():
+    parts = [row["part"] for row in LABELLED if row["part"] in ("study", "set_aside")]
+    drawn = random.Random(0).sample(range(len(parts)), len(parts) // 2)
+    assert [index for index, part in enumerate(parts) if part == "set_aside"] == sorted(drawn)
+    assert len({row["source"] for row in LABELLED}) == len(LABELLED)
+
+
+def test_a_guess_says_likely():
+    assert diagnose(OOM)[0] == cause_of("out_of_memory")
+    guess = diagnose("RuntimeError: CUDA error: CUBLAS_STATUS_NOT_INITIALIZED")[0]
+    assert "likely" in guess.cause.lower()
 
 
 @pytest.mark.parametrize("text", UNRELATED, ids=range(len(UNRELATED)))
@@ -137,6 +176,26 @@ def test_failure_is_found_in_the_middle_of_a_long_log(line):
     assert kinds(f"{filler}\n\x1b[31m{OOM}\x1b[0m\n{filler}") == ["out_of_memory"]
 
 
+def test_long_logs_lose_no_known_message(monkeypatch):
+    filler = "step 1 of 50\n" * 2_000
+    monkeypatch.setattr(matcher, "_WHOLE_TEXT_LIMIT", len(filler))
+    lost = []
+    for row in REPORTS + LABELLED:
+        if kinds(row["message"])[:1] == [row["kind"]]:
+            condensed = matcher._condense(f"{filler}{row['message']}\n{filler}")
+            if row["kind"] not in kinds(condensed.replace("step 1 of 50\n", "")):
+                lost.append(row["message"])
+    assert lost == []
+
+
+@pytest.mark.parametrize("piece", ["a", " ", "1", "error: ", "no module named '", "expected 1x"])
+def test_repetitive_logs_are_read_quickly(piece):
+    start = time.process_time()
+    diagnose(piece * (50_000 // len(piece)))
+    diagnose(piece * (2_000_000 // len(piece)))
+    assert time.process_time() - start < 10
+
+
 def test_errors_are_followed_to_their_cause():
     error = chained(RuntimeError("capture failed"), RuntimeError("XPU out of memory"))
     assert diagnose_error(error, phase="capture", device="xpu").kind == "out_of_memory"
@@ -156,7 +215,8 @@ def test_source_lines_of_a_traceback_are_no_evidence():
 def test_is_out_of_memory():
     assert is_out_of_memory(MemoryError())
     for row in REPORTS + REWORDED:
-        if not row["message"].endswith("Killed"):
+        # oneDNN fails with the same words when memory runs out and when it is given the wrong GPU.
+        if not row["message"].endswith(("Killed", "could not create a primitive")):
             expected = row["kind"] in ("out_of_memory", "xpu_alloc_limit")
             assert is_out_of_memory(RuntimeError(row["message"])) == expected, row["message"]
 

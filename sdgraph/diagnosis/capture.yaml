@@ -8,10 +8,11 @@
   phases: [capture]
   signs:
     - cpu fallback ~ (not supported|not allowed) ~ captur
-    - not permitted (when|while|on) ~ captur|stream_?capture_?(unsupported|implicit)
+    - not permitted (when|while|on) ~ captur|stream_?capture_?unsupported
     - (not supported|not allowed|unsupported|not permitted|cannot be (called|used)) ~ (during|while|under|inside) ~ (graph|stream) (captur|record)
     - (cannot|can't) call ~ (during|while) ~ captur|not yet available for use with (the )?sycl graph
-    - cannot be called for a queue which is recording|cannot be used ~ command graph|generator used during capture|would make the legacy stream depend on a capturing
+    - cannot be called for a queue which is recording|cannot be used ~ command graph|generator used during capture
+    - (reads|synchronization) ~ not supported during trace capture|cannot be graph captured|if you need this call to be captured
   hints:
     - previous error during capture|capture_?(status)?_?invalidated|capturing stream has unjoined work
     - skipping cudagraphs due to ~ (incompatible op|mutat)
@@ -27,6 +28,7 @@
     - copy between cpu and \w{1,8} tensors during ~ captur|unless the cpu tensor is pinned
     - (host.to.device|device.to.host|h2d|d2h|pageable|unpinned|memcpy) ~ (during|while|inside) ~ captur && error|fail|not |cannot
     - skipping cudagraphs due to cpu device
+    - writes are not supported during trace capture
     - &copy_in_capture >-
       (when|while) stream is capturing|error during capture|capture_?(status)?_?(invalidated|unsupported)
       && \.to\((device|[\w.]{1,30}\.device|.cuda)|\.cuda\(\)|\.cpu\(\)|torch\.(as_)?tensor\(|timestep_embedding|memcpy
@@ -49,9 +51,11 @@
       stream is capturing|error during capture|capture_?(status)?_?(invalidated|unsupported)
       && miopen|hipblas|rocblas|cublas_?(create|status)|cudnn_?(create|status|find)|autotun|cufft|cusolver|lazy.?init|moduleload
     - hip error. 'operation not permitted when stream is capturing'
+    - cannot call ~ during ~ capture && dynamo|inductor
     - cublas_status_not_initialized && captur|cuda\.graph
+    - binaries during trace capture|not yet in program cache|program cache miss ~ (forbidden|not allowed)
     - (initiali[sz]|autotun|compil)\w{0,8} ~ during ~ (graph|stream) capture && warm.?up && error|fail
-  context: [*library_in_capture, "capturing'\\(900\\)"]
+  context: [*library_in_capture, "capturing'\\(900\\)", current_seed && dynamo]
 
 - kind: capture_wrong_device
   title: Every replay returns the same result, or the graph is empty
@@ -62,7 +66,7 @@
   phases: [capture, replay]
   signs:
     - (cuda|hip|xpu|hpu) ?graph is empty|captured on (the )?wrong (device|stream)
-    - must be captured on a non-default stream|capture must end on the same stream|stream_?capture_?(unmatched|wrong_?thread|isolation)
+    - must be captured on a non-default stream|capture must end on the same stream|stream_?capture_?unmatched
     - skipping cudagraphs due to multiple devices
   hints:
     - stream is capturing
@@ -71,6 +75,31 @@
     - empty graph && replay|captur
   context:
     - cuda:[1-9]|second gpu|another gpu
+
+- kind: capture_wrong_device
+  title: Another stream or thread got in the capture's way
+  cause: Work on another stream, likely the default one or another thread's, was tied to the stream being captured.
+  fix: >-
+    Keep other threads off the device during a capture, and capture on a non-blocking stream that all the work uses.
+    --backend fx or --backend eager needs no device graph.
+  phases: [capture]
+  signs:
+    - &other_stream >-
+      legacy stream depend on a capturing|uncaptured work in another stream|capture sequence ~ (another|different) thread|merge of separate capture sequences|stream_?capture_?(implicit|wrong_?thread|isolation|merge)
+  context: [*other_stream]
+
+- kind: capture_allocator
+  title: The allocator does not work with the graph
+  cause: >-
+    The graph's memory pool is not as torch expects. Likely the allocator is cudaMallocAsync, or a tensor or pool was
+    kept or freed outside the graph's control.
+  fix: >-
+    Use torch's own allocator: unset PYTORCH_CUDA_ALLOC_CONF and PYTORCH_ALLOC_CONF (ComfyUI has a flag that disables
+    CUDA malloc). If it stays, compile without "reduce-overhead", or use --backend fx.
+  phases: [capture, replay]
+  signs:
+    - cudamallocasync does not (yet )?support|uncaptured allocation during graph capture|use_count > 0 internal assert
+    - in the cudagraph pool not tracked|data ptrs are not allocated in pool|tensor deallocate during graph
 
 - kind: capture_poisoned_state
   title: Everything fails after a failed capture

@@ -3,7 +3,8 @@
 An entry has a `kind`, a `title`, a `cause` and a `fix`. The rest says when it applies:
 
     signs        patterns that settle the matter
-    hints        patterns that fit other causes too, and descriptions of failures that print nothing
+    hints        patterns that fit other causes too, and descriptions of failures that print nothing;
+                 a cause found by hints alone is worded as a guess
     context      patterns that make a matching entry likelier
     unless       patterns that rule the entry out
     phases       where it usually happens; elsewhere it is less likely
@@ -29,9 +30,11 @@ import yaml
 _GAP = r"[^\n]{0,80}?"
 TOPICS = {
     "installation": "Installation and devices",
+    "devices": "Device access and vendor runtimes",
     "capture": "Graph capture and replay",
     "compiling": "Compilers and caches",
     "running": "Memory, hangs and precision",
+    "operators": "Operators and tensors",
     "checkpoints": "Checkpoints and configs",
 }
 

@@ -12,11 +12,32 @@
     - cannot open include file|cannot find -l(cuda|python|stdc|gomp|amdhip)|cannot execute .cc1
     - cannot find a working triton|tritonmissing|no module named 'triton'|triton is not (installed|available) ~ (requir|compil)
     - ninja is required|cannot find ptxas|cuda_home environment variable is not set
+    - libcuda\.so cannot (be )?found|failed to find (msvc|windows sdk|python libs)|include file '\w{1,20}\.h' not found
+    - microsoft visual c\+\+ ~ is required|could not find msvc|cannot open file 'python\d{1,4}\.lib'
     - (no such file or directory|not found). '(\S{0,80}/)?(g\+\+|gcc|c\+\+|cc|clang|clang\+\+|cl|cl\.exe|nvcc|hipcc|icpx|ninja)'
     - (^|[ /])(g\+\+|gcc|c\+\+|cc|clang\+\+|clang|nvcc|hipcc|icpx). (command )?not found|'cl(\.exe)?' is not recognized
   hints:
     - cppcompileerror|c\+\+ compile error|unrecognized command.line option ~ -std=
-    - command '\[?'?\S{0,80}(gcc|g\+\+|clang|cc)\b && non-zero exit status && triton|inductor
+    - command '\[?'?\S{0,80}(gcc|g\+\+|clang|cc|cl\.exe|icpx)\b && non-zero exit status && triton|inductor
+    - calledprocesserror && cuda_utils\.c|hip_utils\.c|__triton_launcher\.c
+
+- kind: compile_toolchain_missing
+  title: Inductor cannot read MSVC's output
+  cause: Inductor likely read the output of a compiler that speaks another language than English as UTF-8.
+  fix: Install Visual Studio's English language pack and set VSLANG=1033. --backend fx needs no compiler.
+  phases: [capture]
+  signs:
+    - (inductorerror|backendcompilerfailed)\W[\s\S]{0,80}unicodedecodeerror|cpp_builder\.py[\s\S]{0,400}unicodedecodeerror
+
+- kind: triton_resources
+  title: A Triton kernel is too large for the card
+  cause: A Triton kernel's blocks need more shared memory or registers than this card has.
+  fix: >-
+    Use smaller blocks or fewer stages (num_stages), or turn off the library that brings the kernel. --backend eager
+    compiles none.
+  signs:
+    - &triton_limit out of resource. ~ (shared memory|threads|registers|tensor memory)|outofresources|uses too much shared data
+  context: [*triton_limit]
 
 - kind: compile_cache_corrupt
   title: A damaged or stale compile cache
@@ -33,6 +54,7 @@
     - (no such file or directory|filenotfounderror) ~ (torchinductor_|\.triton.cache)|fx graph cache unable to load
     - (compil\w{1,5}|inductor|triton|kernel|recipe|graph) cache ~ (corrupt|damaged)|(corrupt|damaged)\w{0,2} ~ (compil\w{1,5}|inductor|triton|kernel|recipe) cache
     - database disk image is malformed && miopen
+    - dll load failed while importing (__triton_launcher|cuda_utils)
   hints:
     - pickle data was truncated
     - source code not available && inductor|triton
@@ -48,6 +70,18 @@
     - getpwuid\(\). uid not found|no username set in the environment|failed to map segment from shared object
     - (permission denied|read-only file system|no space left on device|quota exceeded|access is denied|not a directory|stale file handle|resource busy) ~ (cache|torchinductor|\.triton|miopen)
     - sqlite ~ (disk i/o error|unable to open|readonly|locked) && miopen
+    - filesystem error. cannot create director\w{1,3}. (permission denied|read-only|no space)
     - miopen ~ (unwritable|not writable|permission denied|read-?only|cannot open database)
     - cache (dir\w{0,6}|folder|path) ~ (not writ|unwrit|read-only|could not be created|noexec)|no usable temporary directory
     - (no space left on device|permission denied|read-only file system) && codecache|triton/runtime/cache|cache_dir_utils
+
+- kind: compiler_failure
+  title: The compiler fails on this graph
+  cause: Inductor, Triton or XLA could not compile the graph. It is likely a bug or a gap in that release.
+  fix: Use --backend fx or --backend eager, or try another release of torch with the Triton made for it.
+  phases: [capture]
+  hints:
+    - loweringexception|passmanager::run failed|triton compilation failed|ptxaserror|internaltorchdynamoerror
+    - triton\.compiler\.errors\.compilationerror|compilationerror. at \d|error while lowering
+    - inductorerror|backendcompilerfailed|error_build_program_failure|error_program_build_failure|failed to legalize operation
+    - torch_xla/csrc/(?!aten_xla_bridge|runtime)\S{1,60} ?. check failed

@@ -15,14 +15,45 @@
     - is required for a normal functioning of this module|xformers can't load c\+\+/cuda
     - "'clip\\w{1,40}' object has no attribute"
     - (compile-time|compiled against) ~ (pytorch|torch) ~ (differ|run-?time)|needs to work with pytorch
+    - resolutionimpossible|conflicting dependencies|triton only support cuda ~ but got|cudnn version incompatibility
+    - compiled with different cuda (major )?versions|detected cuda version ~ mismatches|peft backend is required
+    - runtimeerror. numpy is not available|pjrt api version ~ (mismatch|older|incompatible)|mismatched pjrt plugin
+    - no module named '(triton|accelerate|peft|torch_xla)\.\w|entry point ~ could not be located
+    - (dynamo|torch\.compile) is not supported on python|not yet supported for torch\.compile|incompatible python version
+    - does not recognize this architecture
   hints:
     - module '(torch|diffusers|transformers|huggingface_hub|numpy|accelerate|peft|triton|pil)[\w.]{0,60}' has no attribute(?! 'hpu')
     - unexpected keyword argument && diffusers|transformers|huggingface|hf_hub|accelerate|peft|from_pretrained|use_auth_token|weights_only
     - (unet2d|autoencoderkl|clip|stablediffusion|ddim|attnprocessor)\w{0,40}'? (object )?has no attribute
-    - no module named '(torchvision|diffusers|transformers|huggingface_hub|open_clip|safetensors)'|has been removed in ~ (torch|diffusers|transformers)
+    - has been removed in ~ (torch|diffusers|transformers)
+    - module '[\w.]{1,60}' has no attribute '(?!hpu')
     - (failed to import|could not import module) ~ (diffusers|transformers|clip|auto)
     - (torch|diffusers|transformers|huggingface.hub|accelerate|peft)\S{0,20} (\S{1,20} )?requires ~ (but (you have|found)|incompatible)
     - (requires?|need) ~ (upgrade|newer version of|latest version of) ~ (torch|diffusers|transformers|peft|accelerate)
+    - nameerror. name '\w{1,40}' is not defined && transformers|diffusers|accelerate
+    - (transformer\w{0,10}block|scheduler|pipeline|tokenizer|controlnetmodel)' object has no attribute
+    - (require|need)s? ~ to upgrade torch|requires (py)?torch ?(>=|version) ?\d
+    - not available in this library && tpu
+    - getattr\(\). attribute name must be string && load_method|diffusers
+    - (scheduler|clip\w{0,20}|attn\w{0,20}|attention\w{0,20}|unet\w{0,20}|hf_hub_download|snapshot_download)(\.\w{1,40})?\(\) got an unexpected keyword
+    - module '?(torchvision|torch_xla|jax|xformers|safetensors|open_clip|pytorch_lightning|gradio|httpx|pydantic)[\w.]{0,60}'? has no attribute|module diffusers\S{0,40} has no attribute
+
+- kind: missing_package
+  title: "`No module named`"
+  cause: A Python package that the program needs is not installed in the environment that runs it.
+  fix: >-
+    Activate the program's environment and install its requirements with `python -m pip`. The original scripts' `ldm`
+    and `sgm` need `pip install -e .` in their checkout.
+  phases: [import, load]
+  signs:
+    - no module named '?(torch|torchvision|torchaudio|torchsde|diffusers|transformers|accelerate|peft|huggingface_hub|safetensors|open_clip|clip|xformers|flash_attn|sageattention)(?![\w.])
+    - no module named '?(ldm|sgm|taming|k_diffusion|omegaconf|einops|kornia|timm|cv2|pil|numpy|scipy|yaml|imwatermark|gradio|insightface|onnxruntime|sentencepiece|ftfy|bitsandbytes|pkg_resources)(?![\w.])
+    - requires the \S{1,30} library but it was not found|make sure you have sentencepiece installed
+  hints:
+    - no module named '\w{1,40}' && custom_nodes|stable-diffusion-webui|comfyui
+    - \.placeholder'> ~ cannot be loaded|_lazymodule\.__getattr__\.<locals>\.placeholder
+  unless:
+    - find_class|unpickler\.load
 
 - kind: wrong_wheel_or_driver
   title: torch finds no GPU or no driver
@@ -38,15 +69,52 @@
     - driver ~ (is too old|version is insufficient)|driver/library version mismatch|cuda driver initialization failed
     - (cuda|hip)_?error_?(no_?device|insufficient_?driver|system_?driver_?mismatch)
     - number of (dpcpp|xpu|sycl) devices|xpu device count is zero|no device of requested type|can't initialize level zero
-    - lib(cuda|cudart|cudnn|cublas|nvidia-ml|amdhip64|hip|roc|miopen|hsa-runtime64|ze_loader|sycl|mkl_sycl|synapse)\w{0,20}\.so ~ cannot open
     - torch is not able to use gpu|unsupported display driver|forward compatibility was attempted
-    - unable to open /dev/kfd|/dev/kfd ~ (permission denied|no such file)|rock module is not loaded
+    - unable to open /dev/kfd(?! read-write. (permission|operation not))|/dev/kfd ~ no such file|rock module is not loaded
     - couldn't communicate with the nvidia driver|attempting to deserialize object on a cuda device
     - no (available )?(habana|gaudi|hpu|tenstorrent) (devices?|cards?) ~ (found|available|detected)|habanalabs ~ (driver|module) ~ not loaded
-    - unexpected error from cudagetdevicecount|(pi|ur_result)_error_device_not_found|ze_result_error_uninitialized
+    - unexpected error from (cuda|hip)getdevicecount|(pi|ur_result)_error_device_not_found|ze_result_error_uninitialized
+    - no module named '(habana_frameworks|torch_xla|ttnn|intel_extension_for_pytorch)(\.torch)?'|acquire failed\. no devices found
+    - no (tenstorrent )?chips detected|cuda driver is a stub library|unsupported toolchain|\b0 active drivers
+    - could not select device driver ~ gpu|unknown (or invalid )?runtime (specified|name.) (habana|nvidia)|nvidia-container-cli. ~ error
+    - (failed to|could not|unable to|can't) initiali[sz]e (the )?(xpu|nvml|nvidia driver|cuda driver|hip runtime)|are you sure you have a\s{1,40}cuda build
   hints:
     - (cuda|xpu)\.is_available\(\) ~ (returns|is|gives) false
     - (torch|pytorch) ~ (does not|doesn't|can't|cannot) (see|detect|find) ~ (gpu|card)
+    - cuda unknown error|(compiled|built) without (gpu|cuda) support|no cuda runtime is found|cuda setup failed
+    - abort was called at \d{1,6} line in file|hsa_status_error_(not_initialized|incompatible)
+    - hip error. the operation cannot be performed in the present state|(cuda|hip) error. (initialization error|system not yet initialized)
+
+- kind: wrong_wheel_or_driver
+  title: A runtime library cannot be loaded
+  cause: A library that this build of torch needs is missing, or is not on the library path.
+  fix: >-
+    Reinstall torch with its dependencies in a new virtual environment, or install the library and add its folder to
+    LD_LIBRARY_PATH. For Intel's extension, source oneAPI's setvars.sh. On Windows, install the Visual C++ runtime.
+  phases: [import, load]
+  signs:
+    - lib(cu(da|dnn|blas|sparse|solver|fft|rand|pti|file)|nv|nccl|amdhip|hip|roc|miopen|hsa|ze_|sycl|mkl|ur_|pti|svml|imf|synapse|tt_metal|torch|c10)[\w-]{0,30}\.so ~ (cannot open|not found in)
+    - (could not|unable to|failed to) (load|locate) (dynamic )?(library )? ?(any of )?\W?(lib)?(cudnn|cublas|cudart|nvrtc|zlibwapi)
+    - winerror (126|127|182|193|1114)\b && error loading \S[^\n]{0,240}(torch|rocm|cuda)
+  hints:
+    - dll load failed|cannot open shared object|glibc(xx)?_[\d.]{1,10}' not found && torch|_xlac|xformers|habana|ttnn
+
+- kind: wrong_wheel_or_driver
+  title: pip finds no torch to install
+  cause: The index likely has no wheel of that release for this Python version, operating system or processor.
+  fix: Use a 64-bit Python version that the release supports, and the index URL from the vendor's installation page.
+  phases: [import]
+  signs:
+    - (satisfies the requirement|no matching distribution found for) (torch|triton|xformers|intel.extension|habana|ttnn|libtpu)
+    - \.whl is not a supported wheel on this platform
+
+- kind: wrong_wheel_or_driver
+  title: "Intel: `could not create an engine`"
+  cause: oneDNN likely found no OpenCL driver for the GPU.
+  fix: Install intel-opencl-icd beside the Level Zero driver, and unset OCL_ICD_VENDORS.
+  devices: [xpu]
+  signs:
+    - could not (create|make) an engine
 
 - kind: gpu_arch_mismatch
   title: "`invalid device function`, `no kernel image`"
@@ -62,6 +130,9 @@
     - (cannot read|could not load) ~ tensilelibrary|tensilelibrary ~ (no such file|illegal seek|for gpu arch)
     - unsupported (gpu|hip|cuda) architecture|sm_\d{2,3}a?' is not (defined|a recognized)
     - gfx\d{3,4}\w? (is )?(not supported|unsupported)
+    - too old to be supported by the triton|gputoooldfortriton|(error|exception) ~ hipblaslt on an? unsupported arch
+    - invalid value for --gpu-architecture|cu(blas|dnn)_status_arch_mismatch|unsupported (gpu )?target. '?gfx
+    - is for sm\d{2,3}-sm\d{2,3}, but was built for
   hints:
     - segmentation fault|sigsegv && libamdhip64|\bgfx\d|rocm
 
@@ -86,7 +157,7 @@
 
 - kind: hpu_kernel_path
   title: "Gaudi: `Graph compile failed`, status 26"
-  cause: Gaudi's graph compiler could not build the graph, most often because it has no kernel library.
+  cause: Gaudi's graph compiler could not build the graph, most likely because it has no kernel library.
   fix: >-
     Set GC_KERNEL_PATH=/usr/lib/habanalabs/libtpc_kernels.so and start again. If it is set already, --debug makes
     Gaudi's logs name the operator at fault.
@@ -106,13 +177,16 @@
   cause: Gaudi's bridge is in the wrong mode or was not loaded. HPU graphs need lazy mode; torch.compile needs eager mode.
   fix: >-
     Set PT_HPU_LAZY_MODE=1 before torch is imported, use Intel's build of torch, and import habana_frameworks.torch
-    before touching torch.hpu. For torch.compile or a stock torch set PT_HPU_LAZY_MODE=0.
+    before touching torch.hpu. For torch.compile or a stock torch set PT_HPU_LAZY_MODE=0. Collectives in a graph also need
+    PT_HPU_ENABLE_LAZY_COLLECTIVES=1.
   signs:
     - (available|supported|works?) ~ in lazy mode only|only (available |supported )?in lazy mode|not supported in lazy mode
     - has no attribute '(hpu|hpugraph|wrap_in_hpu_graph)'|no module named 'torch\.hpu'
     - hpu.?graph ~ (not supported|unsupported|not available) ~ eager|hpu.?graphs? ~ requires? ~ lazy
+    - collective nonsfg is not supported
     - not linked with support for hpu|invalid backend. 'hpu_backend|cannot import name '(hpugraph|wrap_in_hpu_graph)'
     - pt_hpu_lazy_mode ~ (must|should|needs to) be|(requires?|please set) ~ pt_hpu_lazy_mode
+    - not supported with new eager mode
   context: [hpu]
   unless: [cpu fallback is not supported]
 
@@ -128,3 +202,7 @@
     - busy or unavailable|(cuda|hip)_?error_?devices?_?(unavailable|already_?in_?use)|exclusive-thread device already in use
     - \b(tpu|hpu|gpu|device|card|chip) (\d{1,2} )?is (already )?(in use|being used|held) by|syndevice(busy|alreadyacquired)
     - /dev/(accel|vfio|tenstorrent|kfd|dri|nvidia|hl) ~ busy|waiting for lock ~ chip_in_use
+    - another\sprocess is already holding|noc address of a hugepage does not match|libtpu ~ (already in use|lockfile)
+    - /dev/accel\d ~ operation not permitted
+  unless:
+    - acquire failed\. no devices found

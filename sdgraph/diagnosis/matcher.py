@@ -23,6 +23,9 @@ _DIGITS = str.maketrans("", "", "0123456789")
 _ALARMS = re.compile(
     r"err|fail|fatal|warn|exception|abort|kill|memory|alloc|not |n't|no |unable|unsupported|invalid|captur|hang|hung"
     r"|timeout|timed out|nan|mismatch|missing|unexpected|denied|recompil|break|overwr|black|lost|corrupt|dynamo"
+    r"|fault|expected|must |should |only |too |exceed|exhaust|beyond|clash|busy|in use|already|limit|empty|hugepage"
+    r"|resource|cudnn|miopen|cublas|gated|conflict|incompatible|without|nsfw|space|require|capabilit|call_function"
+    r"|load_method|cuda build"
 )
 _STICKY = re.compile(
     r"illegal (memory access|instruction was|address)|device-side assert triggered|misaligned address"
@@ -57,8 +60,8 @@ def diagnose(
     scored = [(_score(entry, text, phase, device, environment), entry) for entry in entries()]
     causes: dict[str, Cause] = {}
     for score, entry in sorted(scored, key=lambda pair: -pair[0]):
-        if score > 0:
-            causes.setdefault(entry.kind, Cause(entry.kind, entry.cause, entry.fix))
+        if score > 0 and entry.kind not in causes:
+            causes[entry.kind] = Cause(entry.kind, _worded(entry, text), entry.fix)
     return list(causes.values())[:_MOST_CAUSES]
 
 
@@ -93,6 +96,14 @@ def needs_new_process(error: BaseException) -> bool:
 
 def _shows(entry: Entry, text: str) -> bool:
     return bool(count_found(entry.signs, text)) and not count_found(entry.unless, text)
+
+
+def _worded(entry: Entry, text: str) -> str:
+    """Return the entry's cause, marked as a guess if only hints speak for it."""
+    cause = entry.cause.lower()
+    if "likely" in cause or cause in text or _shows(entry, text):
+        return entry.cause
+    return f"Likely: {entry.cause}"
 
 
 def _score(

@@ -13,11 +13,13 @@
     - (cublas|cudnn|hipblas|cusolver|cufft|miopen)_?(status)?_?alloc_?failed|(cuda|hip)errormemoryallocation|rocblas_status_memory_error
     - (ur_result|pi|ze_result|hsa_status)_error_out_of_resources|resource.?exhausted ~ (alloc|memory|hbm)
     - invalid buffer size. \d|paging file is too small|\boom.?kill|not enough space to allocate
+    - (os error|winerror) 1455\b|get_temporary_buffer failed|allocation on device( \d|\s?$)|resource_exhausted ~ attempting to reserve
     - could not create a (memory|primitive)(?! desc)|\bmalloc ~ failed|dnnl_out_of_memory
   hints:
     - ^killed$|\d killed {1,40}\S{0,80}(python|sdgraph)|exit(ed with)? (code|status):? (137|-9)\b|sigkill|killed by signal 9
     - \boom\b ~ (error|when|while|during|at|on)\b|(hit|got|get|getting|cuda|gpu) (an )?oom\b|could not execute a primitive
     - unable to find a valid cudnn algorithm
+    - resource_exhausted && xla|tpu|statusor
   unless:
     - java\.lang\.outofmemory|javascript heap
 
@@ -38,7 +40,7 @@
   title: The run hangs, or the device is lost
   cause: >-
     The device stopped answering. On Tenstorrent boards, power transients (di/dt) in large matmuls are a known cause;
-    elsewhere it is usually a driver fault or a watchdog.
+    elsewhere it is likely a driver fault or a watchdog, and on Intel GPUs it can mean that memory ran out.
   fix: >-
     Reset the device (`tt-smi -r` on Tenstorrent, where throttling matmuls also helps) and continue with --resume.
     --debug records where it stopped. If it was only slow, raise --step_timeout or --capture_timeout.
@@ -48,6 +50,8 @@
     - launch timed out and was terminated|(cuda|hip)_?error_?launch_?time_?out|dxgi_error_device_(hung|removed)
     - ring \w{1,20}(\.\d){0,2} timeout|amdgpu ~ gpu reset|kiogpucommandbuffercallbackerror(hang|timeout)
     - device timeout|potential hang detected|no progress error|timeout waiting for ~ (cores?|device|arc|ethernet)\b
+    - appears hung|(should reset the board|board should be reset)|memory barrier timed out|never acked barrier
+    - gpu device instance has been suspended|gpu will not respond to more commands
   hints:
     - >-
       \b(hangs?|hanging(?! from| on a| over)|hung(?! up)|freez(es?|ing)|froze|frozen at|stuck|stall(s|ed)?|deadlock\w{0,2}|unresponsive|never (returns|finishes|completes)|stop(s|ped) (responding|answering))\b
@@ -58,7 +62,7 @@
 
 - kind: unsupported_dtype
   title: The device lacks a number format
-  cause: The device has no kernel for this precision. MPS and Arc lack float64, Gaudi2D multiplies only in bf16, and older hardware lacks bf16 or fp16.
+  cause: The device has no kernel for this precision. MPS and Arc lack float64, Gaudi2D multiplies only in bf16, and older hardware lacks fp8, bf16 or fp16.
   fix: >-
     Choose another --precision: bf16 on Gaudi, fp16 on MPS, full on a CPU or an older GPU. --solver_device cpu keeps
     the sampler's arithmetic off the device.
@@ -68,9 +72,11 @@
     - \b(b?float(16|64)|bf16|fp16|fp64|double|half)'? (data ?type |type |dtype |precision )?(is |are )?(not supported|unsupported|only supported)
     - unsupported (scalar ?type|dtype|data ?type)|required aspect fp(64|16)|uses-fp64-math|convert ~ to the mps backend but it does not have support
     - synnodecreatewithid failed for node. \w{0,20}(gemm|convolution)|feature '\S{0,20}bf16\S{0,10}' requires
+    - \bfp8\w{0,8} (data type )?(is )?not supported|_scaled_mm is only supported on|(bf16|bfloat16) is only supported on
+    - unexpected type fp8
+    - use \W?(int4|fp4)\W? quantization for
   hints:
-    - synnodecreatewithid failed|expected scalar type (half|float|bfloat16) but found (half|float|bfloat16)
-    - input type \( ~ (half|float16) ~ should be the same|mat1 and mat2 must have the same dtype
+    - synnodecreatewithid failed
 
 - kind: fp16_nan
   title: Black pictures, or NaN
@@ -88,3 +94,18 @@
     - (?<!no )\bnans?\b && fp16|float16|half.precision && vae|unet|latent|diffusion|image
   unless:
     - nsfw content was detected
+
+- kind: safety_checker
+  title: The safety checker blacked the picture out
+  cause: The pipeline's safety checker replaced the picture with a black one.
+  fix: Try another seed or prompt. Very small or noisy pictures often set it off by mistake.
+  phases: [output]
+  signs:
+    - nsfw content was detected
+
+- kind: disk_full
+  title: The disk is full
+  cause: A disk or a quota is full.
+  fix: Free some space, or move the output (--outdir) and the download cache (HF_HOME) to a larger disk.
+  signs:
+    - no space left on device|not enough (free disk )?space (on the disk|to download)|disk quota exceeded

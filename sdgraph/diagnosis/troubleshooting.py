@@ -35,7 +35,16 @@ and ROCm, `PT_XLA_DEBUG_LEVEL` on XLA. They slow the run down, and Gaudi's logs 
 temporary folder. It holds the error, diagnosis, device, stage, shapes, command, traceback, log tail, versions and
 relevant variables. Tokens and passwords are masked. Prompts and paths are not, so read it before you post it.
 
-The entries below come from public bug reports and the vendors' sources. The matching is tested on those messages.
+**How often `explain` is right.** On 38 public messages gathered after the patterns were written, its first cause was
+right for 19 (50%). It knew no cause for 17 and guessed wrong for 2. None was wrong without the word "likely", which
+marks a guess. The sample is small: two earlier ones, each measured before the patterns learnt from it, gave 27 right
+of 58 and 21 of 35, each with 3 wrong and not marked. Errors in a vendor's usual words do better: 72 were right of the
+81 set aside at random from a first 162, but the patterns' author had read those while collecting them.
+
+The messages are short excerpts from GitHub threads, kept with their sources in `tests/data/failures_labelled.jsonl`.
+They are model-labelled, with the cause that the thread gave or, for about two in five, an inferred one.
+
+The entries below come from public bug reports and the vendors' sources.
 """
 
 
