@@ -33,6 +33,11 @@ def rows(name):
 REPORTS = rows("failures.jsonl")
 REWORDED = rows("failures_reworded.jsonl")
 LABELLED = rows("failures_labelled.jsonl")
+# The supervisor recognises these without a message, and writes their cause into the log.
+OWN_LOGS = [
+    {"kind": kind, "message": f"the worker {event}, in unet_step; restarting it\n  cause: {cause_of(kind).cause}"}
+    for kind, event in [("killed_from_outside", "was killed by SIGKILL"), ("worker_frozen", "stopped answering")]
+]
 # The same words have more than one cause, so only one of them can come first.
 AMBIGUOUS = re.compile(r"HIP error: invalid device function|KeyError: 'state_dict'|^operation not permitted when")
 HIP = "RuntimeError: HIP error: invalid device function"
@@ -93,7 +98,7 @@ def chained(outer, inner):
 
 
 def test_every_kind_has_a_message_that_finds_it():
-    messages = [row for row in REPORTS + REWORDED + LABELLED if row["kind"] != "other"]
+    messages = [row for row in REPORTS + REWORDED + OWN_LOGS + LABELLED if row["kind"] != "other"]
     known = {entry.kind for entry in catalogue.entries()}
     assert {row["kind"] for row in messages} == known
     assert {row["kind"] for row in messages if row["kind"] in kinds(row["message"])[:2]} == known
@@ -119,7 +124,7 @@ def test_public_reports(row):
     assert row["kind"] in kinds(row["message"], phase=row["phase"], device=device)[:depth]
 
 
-@pytest.mark.parametrize("row", REWORDED, ids=lambda row: row["kind"])
+@pytest.mark.parametrize("row", REWORDED + OWN_LOGS, ids=lambda row: row["kind"])
 def test_other_wordings(row):
     assert kinds(row["message"])[:1] == [row["kind"]], row["message"]
 
@@ -161,6 +166,11 @@ def test_circumstances_decide_between_causes():
     assert kinds(HIP, device="hpu") == []
     assert kinds("UnpicklingError: pickle data was truncated", phase="capture")[0] == "compile_cache_corrupt"
     assert kinds("UnpicklingError: pickle data was truncated", phase="load")[0] == "ckpt_bad_download"
+
+
+def test_a_device_gets_its_own_cause():
+    assert "tt-smi" in cause_of("device_hang", "tt").fix
+    assert cause_of("device_hang", "cuda") == cause_of("device_hang") != cause_of("device_hang", "tt")
 
 
 def test_at_most_three_different_kinds():

@@ -72,9 +72,10 @@ def diagnose_error(error: BaseException | str, *, phase: str, device: str) -> Ca
     return causes[0] if causes else UNKNOWN
 
 
-def cause_of(kind: str) -> Cause:
-    """Return the general cause and fix of a kind, for a failure that was recognised without a message."""
-    return next((Cause(kind, entry.cause, entry.fix) for entry in entries() if entry.kind == kind), UNKNOWN)
+def cause_of(kind: str, device: str | None = None) -> Cause:
+    """Return a kind's cause and fix, for a failure that was recognised without a message: the device's own, if any."""
+    fitting = sorted((entry for entry in entries() if entry.kind == kind), key=lambda one: one.devices != (device,))
+    return Cause(kind, fitting[0].cause, fitting[0].fix) if fitting else UNKNOWN
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -38,12 +38,10 @@
 
 - kind: device_hang
   title: The run hangs, or the device is lost
-  cause: >-
-    The device stopped answering. On Tenstorrent boards, power transients (di/dt) in large matmuls are a known cause;
-    elsewhere it is likely a driver fault or a watchdog, and on Intel GPUs it can mean that memory ran out.
+  cause: The device stopped answering, likely through a driver fault or a watchdog. On Intel GPUs it can mean that memory ran out.
   fix: >-
-    Reset the device (`tt-smi -r` on Tenstorrent, where throttling matmuls also helps) and continue with --resume.
-    --debug records where it stopped. If it was only slow, raise --step_timeout or --capture_timeout.
+    Reset the device and continue with --resume. --debug records where it stopped. If it was only slow, raise
+    --step_timeout or --capture_timeout.
   restart: true
   signs:
     - error_device_lost|device (was |is )?lost\b|gpu hang|gpu has fallen off the bus|hw exception by gpu
@@ -78,6 +76,38 @@
   hints:
     - synnodecreatewithid failed
 
+- kind: device_hang
+  title: A Tenstorrent board hangs
+  cause: The board stopped answering. Power transients (di/dt) in large matmuls are a likely cause.
+  fix: >-
+    Reset it with `tt-smi -r`, and continue with --resume; throttling matmuls also helps. If it was only slow, raise
+    --step_timeout or --capture_timeout.
+  devices: [tt]
+  restart: true
+  signs:
+    - (tenstorrent|wormhole|blackhole|tt.metal|ttnn|tt-smi|\bumd\b) && \bhang|\bhung|timeout|should be reset|should reset|never acked
+  context:
+    - tenstorrent|wormhole|blackhole|tt.metal|ttnn|tt-smi|\bumd\b
+
+- kind: worker_frozen
+  title: A worker on the CPU goes silent
+  cause: The worker did nothing for too long. Likely it was suspended, the machine is swapping or overloaded, or the step is just slow.
+  fix: The failure report shows where it stood. If it was only slow, raise --step_timeout or --capture_timeout.
+
+- kind: killed_from_outside
+  title: A worker is killed from outside
+  cause: >-
+    Another program killed the worker; the kernel counted no kill for lack of memory. Likely it was a person, a job
+    scheduler, or a memory watchdog such as earlyoom or systemd-oomd.
+  fix: If nobody meant it, look in the system's log for who sent the signal.
+
+- kind: nan_in_float32
+  title: NaN in float32 or bfloat16
+  cause: These types hardly ever overflow. Likely the checkpoint or a LoRA holds NaN, or a strength is far too high.
+  fix: Try without LoRAs and at lower strengths, and compare the checkpoint's hash with the published one.
+  signs:
+    - gave nan or infinity (even )?in (float32|bfloat16|mixed)
+
 - kind: fp16_nan
   title: Black pictures, or NaN
   cause: A value overflowed float16 and became NaN, which is saved as black. Some VAEs, SD 2's attention and GTX 16 cards do this.
@@ -94,6 +124,7 @@
     - (?<!no )\bnans?\b && fp16|float16|half.precision && vae|unet|latent|diffusion|image
   unless:
     - nsfw content was detected
+    - gave nan or infinity (even )?in (float32|bfloat16|mixed)
 
 - kind: safety_checker
   title: The safety checker blacked the picture out
@@ -108,4 +139,4 @@
   cause: A disk or a quota is full.
   fix: Free some space, or move the output (--outdir) and the download cache (HF_HOME) to a larger disk.
   signs:
-    - no space left on device|not enough (free disk )?space (on the disk|to download)|disk quota exceeded
+    - no space left on device|not enough (free disk )?space (on the disk|to download)|disk quota exceeded|errno 27. file too large

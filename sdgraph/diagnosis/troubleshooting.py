@@ -18,9 +18,10 @@ _HEAD = """\
 | see what the device was doing | the failed command again, with `--debug` |
 
 **`sdgraph doctor`** compares the torch build with the hardware, checks Gaudi's settings, the compiler, the cache folder
-and the library versions, and captures a tiny model on each backend. Imports and captures run in child processes, so a
-broken torch, a crash or a hang is a finding like any other. Inductor's first compile is slow, so only its compiler and
-headers are tried unless you add `--full`. The exit status is 1 if a check fails; warnings leave it 0. `--json` prints
+and the library versions, tries the C kernels and a write to the disk cache, and captures a tiny model on each backend.
+It prints each step as it starts. Imports and captures run in child processes, so a broken torch, a crash or a hang is a
+finding like any other. Inductor's first compile is slow, so only its compiler and headers are tried unless you add
+`--full`. The exit status is 1 if a check fails; warnings leave it 0. `--json` prints
 `{"ok": true, "checks": [{"name", "status", "detail", "kind", "fix"}]}`, where `status` is `ok`, `warn` or `fail`.
 
 **`sdgraph explain`** reads a file or standard input: a log from any Stable Diffusion program, or a sentence such as
