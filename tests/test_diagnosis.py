@@ -131,7 +131,7 @@ def test_other_wordings(row):
 
 @pytest.mark.parametrize(
     ("part", "total", "right", "confidently_wrong"),
-    [("study", 81, 78, 0), ("set_aside", 81, 72, 1), ("second", 58, 49, 2), ("third", 35, 34, 0), ("last", 38, 19, 0)],
+    [("study", 81, 78, 0), ("set_aside", 81, 76, 1), ("second", 58, 51, 2), ("third", 35, 34, 0), ("last", 38, 32, 0)],
 )
 def test_measured_shares_hold(part, total, right, confidently_wrong):
     answers = [(row["kind"], diagnose(row["message"])) for row in LABELLED if row["part"] == part]

@@ -13,9 +13,12 @@
     - (cannot|can't) call ~ (during|while) ~ captur|not yet available for use with (the )?sycl graph
     - cannot be called for a queue which is recording|cannot be used ~ command graph|generator used during capture
     - (reads|synchronization) ~ not supported during trace capture|cannot be graph captured|if you need this call to be captured
+    - (hip|cuda)errorcapturedevent|last recorded in a capturing stream|(during|inside) ~ graph capture ~ (is )?not (supported|allowed|permitted)
+    - (event|host) ~ not supported during trace capture|graph ~ recording ~ (wait|host task) ~ (cannot|not supported)|wait cannot be called for
   hints:
     - previous error during capture|capture_?(status)?_?invalidated|capturing stream has unjoined work
     - skipping cudagraphs due to ~ (incompatible op|mutat)
+    - skipping cudagraphs due to ~ (input storage mutation|graph with symbolic|disabling cudagraphs|custom op)|capture_end && invalid capture\.
   context:
     - \.item\(\)|nonzero|masked_select|\.tolist\(\)|synchronize\(
 
@@ -68,6 +71,7 @@
     - (cuda|hip|xpu|hpu) ?graph is empty|captured on (the )?wrong (device|stream)
     - must be captured on a non-default stream|capture must end on the same stream|stream_?capture_?unmatched
     - skipping cudagraphs due to multiple devices
+    - capture was not ended in the same stream|default cuda rng generator on current device at capture end
   hints:
     - stream is capturing
     - replay ~ (same|old|stale|identical|unchanged|previous) (output|result|image|picture|value)s?\b(?! as eager)
@@ -100,6 +104,10 @@
   signs:
     - cudamallocasync does not (yet )?support|uncaptured allocation during graph capture|use_count > 0 internal assert
     - in the cudagraph pool not tracked|data ptrs are not allocated in pool|tensor deallocate during graph
+    - cudagraph capture requires the caching allocator|expected dead indices before graph|live storage data ptrs ~ not accounted
+  hints:
+    - expandable_segments && (cuda|hip).?graph|captur && error|assert
+    - checkpointpoolstate|setcheckpointpoolstate|curr_block->(next|allocated) ~ assert|graph_pools\S{0,20} internal assert
 
 - kind: capture_poisoned_state
   title: Everything fails after a failed capture
@@ -114,6 +122,8 @@
   hints:
     - illegal memory access|misaligned address|unspecified launch failure && \breplay|cuda.?graph|graph capture
     - after (a |the )?(failed capture|capture fail) ~ (every|all|later|random|eager) ~ (fail|crash|raise)
+    - >-
+      without a preceding successful capture|graph:: (graph )?capture (already )?in progress
 
 - kind: graph_output_overwritten
   title: A replay overwrote an earlier result
@@ -148,8 +158,11 @@
     - \bunsupported. ~ (call_function|call_method|tensor\.item|builtin|generic_jump|dynamic shape operator)
     - ^unsupported:\s\w|not supported for non-export|observedexception|torch\._dynamo\.exc\.(observed|uncapturedhigherorder)
     - cannot access data pointer of tensor \(e\.g\. faketensor|\.numpy\(\) is not supported for tensor subclasses
+    - _dynamo\.exc\.(stepunsupported|unsafescriptobject|infinitegenerator|condopargsmismatch)|attempted to (call|inline) ~ marked as skipped
+    - torch\.compile with fullgraph=true ~ (no compiled frames|graph break)|could not guard on data.dependent|tracer(bool|array|integer)conversionerror|concretizationtypeerror
   hints:
     - (\b[1-9]\d{0,4}|many|hundreds of|dozens of|lots of) graph.breaks|graph.break count. [1-9]
+    - please convert all tensors to faketensors|developer debug context|constraints violated \(|constraintviolationerror
 
 - kind: side_effects
   title: A stage keeps state or draws random numbers
@@ -194,6 +207,18 @@
     - hit config\.(accumulated_)?(recompile|cache_size)_limit|recompilelimit(hit|exceeded)|cachelimitexceeded
     - (recompile|cache_size)_limit (reached|exceeded|hit)|recompiling function \S{1,80} in|recompileerror
     - compiletime too frequent|recording too many cudagraphs|observed \d{1,4} distinct sizes|too many (recompil|different graphs)
+    - failonrecompilelimithit|compilation cause. ~ too frequent
   hints:
     - (recompil\w{1,6}|compil\w{1,6} (a new graph|again)) ~ (every|each) (new |single |denoising |input )?(step|iteration|shape|call|size|resolution|prompt|batch|time)
     - (every|each) ~ (step|iteration|shape|size|resolution) ~ (recompil|new compil)|keeps recompiling|constant recompil
+
+- kind: graph_inputs_changed
+  title: A replay got other inputs than the capture
+  cause: A graph keeps the shapes and addresses that it was captured with, and an input or a weight now has others.
+  fix: >-
+    Capture a graph for each shape, and copy new values into the captured tensors (GraphRunner.wrap does both). Don't
+    move, offload or replace weights after the capture.
+  phases: [replay]
+  signs:
+    - mark user input sizes is not same|(static input|cudagraph managed tensor) data pointer changed
+    - input addresses for cudagraphs are different during replay

@@ -77,6 +77,7 @@
     - mat1 and mat2 shapes cannot be multiplied \(\d{1,6}x(768|1024|2048) and (768|1024|2048)x
     - error\(s\) in loading state_dict for (latentdiffusion|diffusionengine)
     - argument of type 'nonetype' is not iterable && added_cond_kwargs
+    - pipeline\.__init__\(\) got an unexpected keyword argument '(text_encoder|tokenizer)_2'
 
 - kind: addon_mismatch
   title: An add-on belongs to another model family
@@ -90,6 +91,7 @@
     - expected input\[[\d, ]{1,30}\] to have (4 channels, but got 16|16 channels, but got 4) channels
     - target modules ~ not found in the base model|did you try using a controlnet for sdxl
     - must specify y if and only if|size of tensor a \((768|1024|1280|2048)\) must match the size of tensor b \((768|1024|1280|2048)\) at non-singleton dimension 1
+    - controlnet model ~ is not compatible with sd model|models and clips are mixed
   hints:
     - lora key not loaded
   context: [*addon_shape]
@@ -112,6 +114,7 @@
     - position.ids && merg|float|broken|wrong|ignored|unexpected
     - (tokens?|words?) ~ (ignored|weakened) && merg
     - cannot copy out of meta tensor
+    - (keyerror. |^)'(decoder|encoder|first_stage_model|cond_stage_model)\.[\w.]{1,80}\.(weight|bias)'
   unless:
     - size mismatch for \S
 

@@ -16,10 +16,15 @@
     - microsoft visual c\+\+ ~ is required|could not find msvc|cannot open file 'python\d{1,4}\.lib'
     - (no such file or directory|not found). '(\S{0,80}/)?(g\+\+|gcc|c\+\+|cc|clang|clang\+\+|cl|cl\.exe|nvcc|hipcc|icpx|ninja)'
     - (^|[ /])(g\+\+|gcc|c\+\+|cc|clang\+\+|clang|nvcc|hipcc|icpx). (command )?not found|'cl(\.exe)?' is not recognized
+    - \b(sycl|ze_api|hip_runtime_api|cuda_runtime|cuda_fp16|stdio|stddef|assert|pyconfig|windows|vcruntime)\.h(pp)?'?(. no such file| file not found| not found)
+    - cannot find -l(ze_loader|sycl|cudart|torch|omp)|cannot find (cuobjdump|nvdisasm)|ld\.lld ~ not found|tritonunavailableerror
+    - >-
+      '(algorithm|cstddef|cstdint|cmath|type_traits|utility|limits)' file not found|libdevice ~ not found|can't find libdevice
   hints:
     - cppcompileerror|c\+\+ compile error|unrecognized command.line option ~ -std=
     - command '\[?'?\S{0,80}(gcc|g\+\+|clang|cc|cl\.exe|icpx)\b && non-zero exit status && triton|inductor
     - calledprocesserror && cuda_utils\.c|hip_utils\.c|__triton_launcher\.c
+    - (cuda|xpu)compileerror|failed to load newly compiled|(icpx|sycl headers?) ~ (not found|cannot find|can't find)
 
 - kind: compile_toolchain_missing
   title: Inductor cannot read MSVC's output
@@ -37,6 +42,9 @@
     compiles none.
   signs:
     - &triton_limit out of resource. ~ (shared memory|threads|registers|tensor memory)|outofresources|uses too much shared data
+    - no valid triton configs ~ (out of resource|outofmemory)|register allocation failed|insufficient registers|shared memory size limit exceeded
+  hints:
+    - too many resources requested for launch|exceeds triton maximum tensor numel|total scratch space exceeds
   context: [*triton_limit]
 
 - kind: compile_cache_corrupt
@@ -58,6 +66,8 @@
   hints:
     - pickle data was truncated
     - source code not available && inductor|triton
+    - (fileexistserror|winerror 183)[^\n]{0,240}(torchinductor_|\.triton)
+    - (filenotfounderror|no such file or directory)[^\n]{0,240}(torchinductor_|\.triton)|lru cache corruption|during recipe load from disk
   context: [*damaged_cache_file]
 
 - kind: cache_dir_unusable
@@ -74,6 +84,7 @@
     - miopen ~ (unwritable|not writable|permission denied|read-?only|cannot open database)
     - cache (dir\w{0,6}|folder|path) ~ (not writ|unwrit|read-only|could not be created|noexec)|no usable temporary directory
     - (no space left on device|permission denied|read-only file system) && codecache|triton/runtime/cache|cache_dir_utils
+    - could not create or locate cache dir
 
 - kind: compiler_failure
   title: The compiler fails on this graph
@@ -85,3 +96,11 @@
     - triton\.compiler\.errors\.compilationerror|compilationerror. at \d|error while lowering
     - inductorerror|backendcompilerfailed|error_build_program_failure|error_program_build_failure|failed to legalize operation
     - torch_xla/csrc/(?!aten_xla_bridge|runtime)\S{1,60} ?. check failed
+    - cppwrappercodegenerror|resumeprologuetracingerror|novalidchoiceserror|no choices to select|unsupportedlanguageconstruct|compiletimeassertionfailure
+    - llvm error. |ptxas (fatal|error)|internal triton ptx codegen error|failures have been detected while processing an mlir pass|error encountered during parsing
+    - ze_result_error_module_(build|link)_failure|error_program_link_failure|igc. internal compiler error|cannot convert ~ spir-?v
+    - lowering not implemented for node|unable to lower scalar|mosaic failed to compile|internal. ret_check failure|during context .(pre|post)-optimization|xla compil\w{1,5} ~ fail
+    - failed to (convert from (vhlo|shlo) to|run (stablehlo|ttirtottnn|ttnn)\w{0,30} pipeline|generate flatbuffer binary|generate binaries for)|error. '(ttir|ttnn|stablehlo|sdy|tt|ttg|arith|llvm)\.\w{1,40}' op
+    - (trisc\d|ncrisc|brisc|erisc) (build|compile|link) fail|error code. 13\b && tt.xla|ttnn|pjrt|_xla|tt.metal|risc
+    - cycle within synapse graph|synapse shape inference failed|synnodecreatewithid failed for node. (?!\w{0,20}(gemm|convolution))
+    - (assertionerror|keyerror|nameerror|notimplementederror) && torch/_inductor/(ir|lowering|graph|scheduler|codegen/\w{1,30})\.py

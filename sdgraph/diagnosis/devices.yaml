@@ -35,6 +35,7 @@
     `sdgraph doctor` lists them.
   signs:
     - invalid device (ordinal|id\b)|(cuda|hip)_?error_?invalid_?device\b|device < num_gpus|device index (is )?out of range
+    - invalid device index|device index ~ (is )?out of (range|bounds)|cannot access ~ device ~ only \d{1,2} (are |is )?available
   unless:
     - unexpected error from (cuda|hip)getdevicecount
 
@@ -58,6 +59,10 @@
     - \b(arc|firmware|fw) ~ (not (yet )?(booted|started|ready)|failed to (boot|start|load)) && \barc (fw|core|firmware)|tenstorrent|tt.smi|\bumd\b|habanalabs
     - (dram|eth) training ~ (timed out|failed)|chip initialization failed|failed to initialize fw
     - habanalabs ~ (failed to (initialize|load firmware|communicate)|not usable)
+    - requires kmd (version )?\d|eth core heartbeat check failed|not recognized by arc firmware|device has no bar\d uc mapping
+  hints:
+    - did not find edge with expected number|chips with differing architectures|bar\d( uc)? mapping failed|fw ~ mismatch ~ eth
+    - waiting for active ethernet core ~ to become active|(mesh graph|mgd) ~ could not fit|ethernet links? ~ (missing|down|not trained)
 
 - kind: xpu_igpu_selected
   title: "Intel: `could not create a primitive`"
@@ -85,6 +90,7 @@
   phases: [capture, replay]
   signs:
     - empty tensor optional|neither storage attached to input tensor|validatesyncinputtensors tensor_data is empty
+    - no storage tensor attached to lazy tensor|lazy tensor doesn't has a storage|getlazytensordataptr doesn't have
 
 - kind: xla_setup
   title: "XLA: the runtime does not start"
@@ -98,6 +104,12 @@
     - runtime is already initialized|pjrt_device is not set|unknown pjrt_device|missing xla configuration
     - tpu initialization failed|failed to get global tpu topology|(failed to (open|load)|could not load) ~ libtpu
     - initializecomputationclient ~ only be called once|unable to initialize backend 'tpu'|no (tpu|jellyfish) devices? found
+    - failed to initialize pjrt client|can only initialize the xlacoordinator once|dynamic plugins after xla runtime is initialized
+    - (failed to establish|could not establish) slicebuilder|expected \d{1,3} worker addresses|tpu platform initialization failed|unsupported nprocs
+    - please enable spmd via|invalid device specification|xla_use_spmd ~ (must|should) be set
+  hints:
+    - failed to (connect to all addresses|get tpu (env|metadata))|could not get tpu ~ metadata && tpu|xla
+    - defaulting to pjrt_device=cpu|pjrt_api not found|(libtpu\.so|tpu library) ~ not found|cannot replicate if number of devices
   unless:
     - /dev/(accel|vfio) ~ (busy|not permitted)|already in use
 
@@ -111,6 +123,8 @@
   signs:
     - &no_hugepages >-
       (mapping|opening) a hugepage failed|insufficient numhugepages|(increase|sufficient) number of hugepages|hugepages must be|failed to pin pages for|no huge ?page mount|hugepage file has zero size|required for sysmem without hugepages
+  hints:
+    - hugepages? ~ (fail|not found|not available|no such file)|failed to (allocate|map) ~ (hugepage|sysmem)|with iommu disabled
   context: [*no_hugepages]
 
 - kind: tt_trace_region
@@ -143,3 +157,46 @@
   devices: [tt]
   hints:
     - tt_(fatal|throw) @ \S{0,200}(/operations/|/op_library/)
+    - tt_(fatal|throw|assert) ~ (/ttnn/|_op\.cpp|_operation\.cpp|_factory\.cpp|tensor_(spec|layout)\.cpp)|\w_(op|device_operation)\.cpp:\d{1,5}. ~ (==|<=|>=)
+    - (act|out|in0)_(sub)?block_[hw] ~ (must|should)|per_core_[mn] ~ (must|should)|(shard (shape|spec|grid|width|height)|core grid|number of shards) ~ (must|should|exceed)
+    - must be ~ (tile.aligned|tilized|tile.sized|(multiple of|divisible by) tile|(tile|row.major) layout|(height|width|block).sharded)
+    - ttnn\.\w{1,40}. ~ (must|unsupported|not supported|only support)|incompatible function arguments && ttnn
+    - tt_fatal && must be|must have|not supported|unsupported|only support|invalid subtile broadcast
+
+- kind: tt_setup
+  title: "Tenstorrent: tt-metal cannot find its files"
+  cause: tt-metal builds its kernels as it runs, and cannot find their sources or its compiler.
+  fix: >-
+    Point TT_METAL_RUNTIME_ROOT (in older releases TT_METAL_HOME) at the tt-metal that is installed, and install the
+    SFPI compiler of that release.
+  devices: [tt]
+  phases: [import, load]
+  signs:
+    - (tt_metal_(home|runtime_root)|arch_name) ~ (is not set|not defined|must be set)|(set|provide) tt_metal_(home|runtime_root) ~ env
+    - root directory is not set && tt_fatal|tt_throw|rtoptions
+    - sfpi ~ (not found|no such file)|kernel file ~ doesn't exist in any of the searched paths
+
+- kind: xpu_runtime_failure
+  title: "Intel: `UR error`, `Native API failed`"
+  cause: Intel's runtime refused a call without saying why. Likely the GPU's driver is too old for this torch, or another oneAPI is on the library path.
+  fix: >-
+    Update the GPU's driver and compute runtime, and don't source oneAPI's setvars.sh for a torch from pip.
+    SYCL_UR_TRACE=2 shows the call that failed.
+  devices: [xpu]
+  hints:
+    - \bur (backend failed|error)|native api failed|(level_zero|opencl) backend failed with error|triton error .ze.
+    - (ze_result|ur_result|pi)_error_(unknown|unsupported_feature|invalid_(argument|value|operation|binary|kernel|null))
+  unless:
+    - error_(device_lost|out_of_|\w{0,20}(build|link)_|invalid_work_group)
+
+- kind: collective_failure
+  title: Several cards cannot talk to each other
+  cause: The library that connects the cards failed. Likely another process died first, or the network or shared memory is not set up.
+  fix: >-
+    Look for an earlier error in every process's log, and try one card. Give a container the host's network and more
+    shared memory (--shm-size). NCCL_DEBUG=INFO says more on NVIDIA and AMD cards.
+  hints:
+    - \b[nrh]ccl ?(error|system ?error|internal ?error|unhandled|remote ?error)|synfailhccl|hcclcomminitrank ~ fail|oneccl. ~ exception
+    - watchdog caught collective operation timeout|distnetworkerror
+  unless:
+    - captur

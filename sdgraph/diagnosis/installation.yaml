@@ -21,6 +21,11 @@
     - no module named '(triton|accelerate|peft|torch_xla)\.\w|entry point ~ could not be located
     - (dynamo|torch\.compile) is not supported on python|not yet supported for torch\.compile|incompatible python version
     - does not recognize this architecture
+    - (ze|ur)_result_error_unsupported_version|miopenstatusversionmismatch|cudnn_status_(sublibrary_)?version_mismatch
+    - no module named '(habana_frameworks\.torch|optimum|intel_extension_for_pytorch|ttnn|jax|jaxlib)\.\w
+    - undefined symbol ~ (_zn3c10|_znk3c10|_znk2at|_zn3xla|_zn2tt|habana|\bur[a-z]{4}|\bze[a-z]{4}|hsa_|amd_comgr|rocm|rsmi)
+    - lib(sycl|ur_loader|hsa-runtime64|amdhip64|torch)\S{0,30} ~ version \W\w{1,40}[\d.]{0,10}' not found
+    - unexpected pjrt_\w{1,60} size|jaxlib (is )?version ~ (requires|incompatible|newer than)|requires a libtpu version
   hints:
     - module '(torch|diffusers|transformers|huggingface_hub|numpy|accelerate|peft|triton|pil)[\w.]{0,60}' has no attribute(?! 'hpu')
     - unexpected keyword argument && diffusers|transformers|huggingface|hf_hub|accelerate|peft|from_pretrained|use_auth_token|weights_only
@@ -37,6 +42,14 @@
     - getattr\(\). attribute name must be string && load_method|diffusers
     - (scheduler|clip\w{0,20}|attn\w{0,20}|attention\w{0,20}|unet\w{0,20}|hf_hub_download|snapshot_download)(\.\w{1,40})?\(\) got an unexpected keyword
     - module '?(torchvision|torch_xla|jax|xformers|safetensors|open_clip|pytorch_lightning|gradio|httpx|pydantic)[\w.]{0,60}'? has no attribute|module diffusers\S{0,40} has no attribute
+    - (habana|synapseai|optimum.habana|gaudi software) ~ (has been validated for|version mismatch|versions? (does|do) not match)
+    - program is tested to work with (torch|xformers)|tpu_legacy client is no longer available
+    - (decode|encode|forward|__call__|sample|step)\(\) (takes (from )?\d{1,2} ~ positional arguments? but|missing \d required positional|got an unexpected keyword|got multiple values)
+    - >-
+      '\w{0,40}(block|attention|attn\w{0,20}|unet\w{0,30}|vae|compiledkernel|jitfunction|kernelmetadata|deviceproperties)' object has no attribute
+    - keyword argument \w{1,40} was specified but unrecognised|'_opnamespace' '\w{1,40}' object has no attribute
+    - torch\._(inductor|dynamo)\.config\.[\w.]{1,60} does not exist|(ptx \.version|unsupported \.version) ~ (does not support|current version)
+    - failed to (deserialize|parse) ~ (stablehlo|vhlo|mosaic)|failed to create vhlo module
 
 - kind: missing_package
   title: "`No module named`"
@@ -49,6 +62,7 @@
     - no module named '?(torch|torchvision|torchaudio|torchsde|diffusers|transformers|accelerate|peft|huggingface_hub|safetensors|open_clip|clip|xformers|flash_attn|sageattention)(?![\w.])
     - no module named '?(ldm|sgm|taming|k_diffusion|omegaconf|einops|kornia|timm|cv2|pil|numpy|scipy|yaml|imwatermark|gradio|insightface|onnxruntime|sentencepiece|ftfy|bitsandbytes|pkg_resources)(?![\w.])
     - requires the \S{1,30} library but it was not found|make sure you have sentencepiece installed
+    - no module named '(tensorflow|jax|jaxlib|flax|optimum|deepspeed|datasets|setuptools|distutils|packaging|loguru|optimum\.habana)'
   hints:
     - no module named '\w{1,40}' && custom_nodes|stable-diffusion-webui|comfyui
     - \.placeholder'> ~ cannot be loaded|_lazymodule\.__getattr__\.<locals>\.placeholder
@@ -78,12 +92,17 @@
     - no (tenstorrent )?chips detected|cuda driver is a stub library|unsupported toolchain|\b0 active drivers
     - could not select device driver ~ gpu|unknown (or invalid )?runtime (specified|name.) (habana|nvidia)|nvidia-container-cli. ~ error
     - (failed to|could not|unable to|can't) initiali[sz]e (the )?(xpu|nvml|nvidia driver|cuda driver|hip runtime)|are you sure you have a\s{1,40}cuda build
+    - ur_result_error_(uninitialized|invalid_platform|adapter_not_found)|ze_result_error_dependency_unavailable|no xpu devices
+    - synnodevicefound|synstatus[ =]{1,3}\d{1,2} .no devices? found|synapse lib not loaded|habana ~ driver ~ not (installed|loaded)
+    - no chips were detected|no (silicon|tenstorrent) devices? ~ (detected|found)|cannot locate libamdhip64|backend device '\w{1,10}' is not active
   hints:
     - (cuda|xpu)\.is_available\(\) ~ (returns|is|gives) false
     - (torch|pytorch) ~ (does not|doesn't|can't|cannot) (see|detect|find) ~ (gpu|card)
     - cuda unknown error|(compiled|built) without (gpu|cuda) support|no cuda runtime is found|cuda setup failed
     - abort was called at \d{1,6} line in file|hsa_status_error_(not_initialized|incompatible)
     - hip error. the operation cannot be performed in the present state|(cuda|hip) error. (initialization error|system not yet initialized)
+    - (xpu|hpu|hip|rocm)\S{0,20} (device |backend )?is not available|no supported devices found for platform|cuda-enabled jaxlib is not installed
+    - hsa_status_error_out_of_resources && rocminfo|hsa_init
 
 - kind: wrong_wheel_or_driver
   title: A runtime library cannot be loaded
@@ -96,6 +115,8 @@
     - lib(cu(da|dnn|blas|sparse|solver|fft|rand|pti|file)|nv|nccl|amdhip|hip|roc|miopen|hsa|ze_|sycl|mkl|ur_|pti|svml|imf|synapse|tt_metal|torch|c10)[\w-]{0,30}\.so ~ (cannot open|not found in)
     - (could not|unable to|failed to) (load|locate) (dynamic )?(library )? ?(any of )?\W?(lib)?(cudnn|cublas|cudart|nvrtc|zlibwapi)
     - winerror (126|127|182|193|1114)\b && error loading \S[^\n]{0,240}(torch|rocm|cuda)
+    - lib(habana|hl-thunk|hlml|hcl|scal|tpu|pjrt|_?ttnn|ttmlir|intlng|irng|igc|opencl|ccl|umf|dnnl|rccl|amd_comgr|drm_amdgpu|mpi|python3)[\w.-]{0,30}\.so ~ (cannot open|not found in)
+    - error relocating \S{0,200}torch|cannot enable executable stack
   hints:
     - dll load failed|cannot open shared object|glibc(xx)?_[\d.]{1,10}' not found && torch|_xlac|xformers|habana|ttnn
 
@@ -133,8 +154,13 @@
     - too old to be supported by the triton|gputoooldfortriton|(error|exception) ~ hipblaslt on an? unsupported arch
     - invalid value for --gpu-architecture|cu(blas|dnn)_status_arch_mismatch|unsupported (gpu )?target. '?gfx
     - is for sm\d{2,3}-sm\d{2,3}, but was built for
+    - rocblas_status_(arch_mismatch|excluded_from_build)|hipblas_status_arch_mismatch|hiperrorinvalid(image|kernelfile)|cudaerrorinvalid(ptx|kernelimage)
+    - requires \.target sm_\d|\.target sm_\d{2,3} or higher|requires nvidia sm\d|num_ctas > 1 not supported on|computecapability not supported
+    - (cannot find|no) ~ (code object|\.hsaco|tensile ?library) ~ gfx\d|not a recognized processor for this target|invalid target id
   hints:
     - segmentation fault|sigsegv && libamdhip64|\bgfx\d|rocm
+    - (requires?|only supported (on|for)|only supports?) ~ (compute capability|sm_?\d\d|ampere|hopper)|failed to execute cutlass gemm|cutlass ~ arch(itecture)? mismatch
+    - hip error. shared object initialization failed|hiperrorsharedobjectinitfailed
 
 - kind: rocm_igpu_selected
   title: ROCm picked the integrated GPU
@@ -171,6 +197,8 @@
     - synstatus[ =]{1,3}26\b|syngraphcompile ~ fail
   context:
     - graph compil(e|ation) failed
+  unless:
+    - synnodecreatewithid failed
 
 - kind: hpu_lazy_mode
   title: "Gaudi: HPU graphs need lazy mode"
@@ -187,6 +215,9 @@
     - not linked with support for hpu|invalid backend. 'hpu_backend|cannot import name '(hpugraph|wrap_in_hpu_graph)'
     - pt_hpu_lazy_mode ~ (must|should|needs to) be|(requires?|please set) ~ pt_hpu_lazy_mode
     - not supported with new eager mode
+    - wrong pt plugin library loaded|pt_hpu_enable_lazy_collectives ~ required|not supposed to be used in lazy mode
+  hints:
+    - gethblazytensor for a non lazy tensor|hpu.?graphs? ~ (with|and) ~ torch\.compile ~ not
   context: [hpu]
   unless: [cpu fallback is not supported]
 
@@ -204,5 +235,7 @@
     - /dev/(accel|vfio|tenstorrent|kfd|dri|nvidia|hl) ~ busy|waiting for lock ~ chip_in_use
     - another\sprocess is already holding|noc address of a hugepage does not match|libtpu ~ (already in use|lockfile)
     - /dev/accel\d ~ operation not permitted
+    - synstatus[ =]{1,3}\d{1,2} .device (is )?(busy|already acquired)|permission_denied. open\(/dev/accel|ze_result_error_not_available
+    - tpu is already in use|failed to allocate tlb window|tt_tlb_alloc failed
   unless:
     - acquire failed\. no devices found

@@ -25,7 +25,7 @@ _ALARMS = re.compile(
     r"|timeout|timed out|nan|mismatch|missing|unexpected|denied|recompil|break|overwr|black|lost|corrupt|dynamo"
     r"|fault|expected|must |should |only |too |exceed|exhaust|beyond|clash|busy|in use|already|limit|empty|hugepage"
     r"|resource|cudnn|miopen|cublas|gated|conflict|incompatible|without|nsfw|space|require|capabilit|call_function"
-    r"|load_method|cuda build"
+    r"|load_method|cuda build|mixed|tested to|positional|\.(weight|bias)'|wrong|changed|deleted|fallback|reset"
 )
 _STICKY = re.compile(
     r"illegal (memory access|instruction was|address)|device-side assert triggered|misaligned address"

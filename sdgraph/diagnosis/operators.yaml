@@ -9,6 +9,9 @@
     - not currently (implemented|supported) for the \w{1,12} device|dispatchstub. (unsupported device|missing kernel)
     - could not run '\w{1,30}::[\w.]{1,80}' with arguments(?! from the 'meta)|is not yet supported on hpu
     - missingoperatorwith(out)?decomp|conv(transpose)? ?3d is not supported on mps|device type \w{1,12} is not supported for
+    - (operator|op) '?aten::[\w.]{1,60}'? ~ not (currently |yet )?(implemented|supported)|computation on xpu is not implemented|xlasymnodeimpl ~ has not been implemented
+  hints:
+    - (aten op|operator) fallback from xpu to cpu|op\(s\) not lowered|not (yet )?(implemented|supported) (on|for|in) (the )?(hpu|xpu|xla|pytorch/xla|rocm)\b
   unless:
     - xformers::|falling back to cpu
 
@@ -23,6 +26,10 @@
     - no available kernel\. {1,2}aborting|no viable backend for scaled_dot_product_attention|cutlass[fb]. no kernel found
     - expected is_sm\d\d ~ to be true
     - &flash_limit flash.?attention ~ only supports?
+    - not compiled with sycltla|no execution plans support the graph
+  hints:
+    - (flash|memory.efficient|mem.efficient) attention ~ (not compiled|was not compiled|still experimental|kernel not used)|not compiled with (flash|memory efficient) attention
+    - aotriton ~ (fail|error|not support|only support)|fusedsdpa ~ (not support|unsupported)
   context: [*flash_limit]
 
 - kind: kernel_library_failure
@@ -37,6 +44,9 @@
   hints:
     - (cudnn|cublas|hipblas|rocblas|miopen)_?status_?(internal|unknown|execution|not_?init|not_?supp|not_?impl|bad_?param|mapping|invalid|sublibrary)
     - cudnn (frontend )?error|miopen error|(get|find) was unable to find an engine|no suitable algorithm was found
+    - miopenstatus(badparm|unsupportedop|gpuoperationsskipped)|rocblas_status_(invalid|not_implemented)|(cufft|hipfft|cusolver)_\w{0,10}(internal_error|exec_failed)
+    - miopen ~ (code object build failed|no invoker was registered|no solver found|forward convolution cannot be executed)|hiprtc_error_compilation
+    - (rocblas|hipblaslt|rocblaslt) error|hipblaslt ~ no (valid )?solution
 
 - kind: device_memory_fault
   title: A kernel touched memory that it does not own
@@ -50,6 +60,7 @@
   signs:
     - memory access fault by gpu|hsa_status_error_(memory_(aperture|fault)|exception)|device-side assert triggered
     - illegal memory access|illegal instruction was|error. (misaligned address|unspecified launch failure)|(cuda|hip)_?error_?(illegal|launch_?fail)
+    - hsa_status_error_illegal_instruction|amdgpu ~ page fault|gcvm_l2_protection_fault
   unless:
     - \breplay && illegal memory access|misaligned address|unspecified launch failure
 
@@ -65,6 +76,11 @@
     - input tensor is not an xla tensor|check failed. xtensor|placeholder storage has not been allocated on mps|tensor ~ is on cpu, but expected
     - input type \(torch\.(float|half|bfloat16)tensor\) and weight type \((torch\.(cuda|xpu)|mps|hpu|xpu)
     - input type \((torch\.(cuda|xpu)|mps|hpu|xpu)[\w.]{1,20}\) and weight type \(torch\.(float|half|bfloat16)tensor
+    - got a non-hpu tensor|expected all tensors to be on the hpu device|habana fusion needs all tensors|must be an? (xpu|cuda) tensor|on the same xpu device
+    - is not on the expected device|pointer argument ~ cannot be accessed from triton|unhandled faketensor device propagation|input is not an xla tensor
+    - expected (all tensors ~ to be )?xla tensor|expected ~ to be (an? )?xpu( tensor)?, but got|but got ~ is on \w{1,6}(.\d)?, different from other tensors
+  hints:
+    - cannot copy out of meta tensor|doesn't reference xpu device memory
 
 - kind: dtype_mismatch
   title: Tensors are in different precisions
@@ -74,6 +90,8 @@
     - input type \( ~ and (bias|weight) type \( ~ should be the same|(must|to) have the same dtype
     - expected scalar type (half|float|bfloat16|double) but found (half|float|bfloat16|double)|found dtype \w{1,10} but expected
     - mixed dtype \(cpu\)|requires the same element type for all operands|input types 'tensor<\S{0,40}f(16|32)> ~ not broadcast compatible
+    - both operands must be same (d)?type|input and output must have the same element type|floating point types of different precisions in
+    - expected ~ to have the same dtype|expected query, key, and value to have the same
 
 - kind: inference_mode
   title: "`inference tensor`"
@@ -105,5 +123,18 @@
   fix: Lower --n_samples or --H and --W, or decode in tiles.
   signs:
     - canuse32bitindexmath|must fit into 32-bit index|ndarray ~ > (2\*\*3[12]|int_max)|less than int_max elements
+    - (input|output|weight) tensor is too large|tensor too large or too many|provided range ~ (out of integer limits|does not fit in int)
   hints:
     - (cuda|hip) error. invalid configuration argument
+    - (ze|ur|pi)_(result_)?error_invalid_(work_group_size|global_work_size|global_width)|(cuda|hip)errorinvalidconfiguration
+
+- kind: xla_buffer_deleted
+  title: "XLA: a tensor's buffer is gone"
+  cause: A tensor's data is no longer on the device. Likely an earlier step failed, or the buffer was given to a step's output.
+  fix: >-
+    Look for an earlier error. Otherwise call torch_xla.sync() before reading the tensor, clone what must outlive a step,
+    or set XLA_ENABLE_PARAM_ALIASING=0.
+  devices: [xla, tt]
+  signs:
+    - buffer with shape ~ is (deleted|null)|buffer has been deleted or donated|pjrt buffer is null in|donation requested for invalid buffer
+    - while an async operation is in flight|xlatensor does not have data handle|check failed. ~ (hasvalue\(\)|tensor_data\b)

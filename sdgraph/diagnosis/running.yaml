@@ -15,11 +15,15 @@
     - invalid buffer size. \d|paging file is too small|\boom.?kill|not enough space to allocate
     - (os error|winerror) 1455\b|get_temporary_buffer failed|allocation on device( \d|\s?$)|resource_exhausted ~ attempting to reserve
     - could not create a (memory|primitive)(?! desc)|\bmalloc ~ failed|dnnl_out_of_memory
+    - synfailedtoallocatedevicememory|synoutofresources|(synstatus|status)[ =:]{1,3}\d{1,2} .failed to allocate
+    - exceeded (hbm|vmem) capacity|error allocating device buffer|hipmalloc ~ fail|enforce fail at (cpuallocator|alloc_cpu)
+    - native api returns. -[456] |ze_result\w{0,10}\W{1,4}0x7000000[23]\b
   hints:
     - ^killed$|\d killed {1,40}\S{0,80}(python|sdgraph)|exit(ed with)? (code|status):? (137|-9)\b|sigkill|killed by signal 9
     - \boom\b ~ (error|when|while|during|at|on)\b|(hit|got|get|getting|cuda|gpu) (an )?oom\b|could not execute a primitive
     - unable to find a valid cudnn algorithm
     - resource_exhausted && xla|tpu|statusor
+    - defragmentation ~ (fail|cannot be started)|all possible device memory handles
   unless:
     - java\.lang\.outofmemory|javascript heap
 
@@ -50,12 +54,15 @@
     - device timeout|potential hang detected|no progress error|timeout waiting for ~ (cores?|device|arc|ethernet)\b
     - appears hung|(should reset the board|board should be reset)|memory barrier timed out|never acked barrier
     - gpu device instance has been suspended|gpu will not respond to more commands
+    - ze_result_error_device_requires_reset|ze_result\w{0,10}\W{1,4}0x70000001\b|mes failed to respond|syndevicereset
+    - read 0xffffffff (from|over) (pcie|arc)
   hints:
     - >-
       \b(hangs?|hanging(?! from| on a| over)|hung(?! up)|freez(es?|ing)|froze|frozen at|stuck|stall(s|ed)?|deadlock\w{0,2}|unresponsive|never (returns|finishes|completes)|stop(s|ped) (responding|answering))\b
       && \b(gpu|hpu|xpu|tpu|device|board|card|unet|matmuls?|sampl\w{2,3}|denois\w{1,3}|diffusion|sdxl|n150|n300|wormhole|tenstorrent|tt.metal|ttnn|gaudi|cuda|rocm|step \d|replay|capture|inference|generat\w{1,3})\b
     - \b(hangs?|hung|freezes|froze|stalls|stuck) ~ (forever|indefinitely|no (output|error|message|progress)|without (an |any )?(output|error|message))
     - di/dt|no progress (for|in|after) \d
+    - synapse detected a device critical error|waiting for hpu execution failed|compute or dma timeout|engine reset. engine_class|timedout job
   phases: [capture, replay]
 
 - kind: unsupported_dtype
@@ -73,8 +80,10 @@
     - \bfp8\w{0,8} (data type )?(is )?not supported|_scaled_mm is only supported on|(bf16|bfloat16) is only supported on
     - unexpected type fp8
     - use \W?(int4|fp4)\W? quantization for
+    - complex datatype is not supported on hpu|(xla|scalar|tensor) type not supported|unsupported synapse type|type fp8\w{1,8} not supported
+    - not implemented for '(float4\w{0,12}|complex\w{0,10})'|double type is not supported|fp64 ~ (not|isn't) supported|unsupported cast operation
   hints:
-    - synnodecreatewithid failed
+    - x64 element types|(f64|c128) is not supported|conversion from/to f8\w{1,10} is only supported
 
 - kind: device_hang
   title: A Tenstorrent board hangs
