@@ -4,14 +4,15 @@ data/failures.jsonl holds messages from public reports, each with its source. da
 wordings of the same failures, written or shortened from other reports by a model, and model-labelled.
 data/failures_labelled.jsonl holds the public messages on which the matching was measured, as docs/troubleshooting.md
 describes. They are model-labelled: `evidence` says whether the thread gave the cause or it was inferred, and the kind
-`other` stands for a cause that the catalogue lacks. Patterns were written from the parts `study`, `second` and `third`.
-None was written from `last`: whoever learns from it needs a new part for the published figure.
+`other` stands for a cause that the catalogue lacks. Patterns were written from every part but `fresh`, which gives
+the published figure: whoever learns from it needs a new part.
 """
 
 import json
 import random
 import re
 import time
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -92,6 +93,15 @@ def kinds(text, **circumstances):
     return [cause.kind for cause in diagnose(text, **circumstances)]
 
 
+def outcome(row):
+    causes = diagnose(row["message"])
+    if not causes:
+        return "no cause"
+    if causes[0].kind == row["kind"]:
+        return "right"
+    return "wrong guess" if "likel" in causes[0].cause.lower() else "wrong"
+
+
 def chained(outer, inner):
     outer.__cause__ = inner
     return outer
@@ -131,7 +141,14 @@ def test_other_wordings(row):
 
 @pytest.mark.parametrize(
     ("part", "total", "right", "confidently_wrong"),
-    [("study", 81, 78, 0), ("set_aside", 81, 76, 1), ("second", 58, 51, 2), ("third", 35, 34, 0), ("last", 38, 32, 0)],
+    [
+        ("study", 81, 78, 0),
+        ("set_aside", 81, 76, 1),
+        ("second", 58, 51, 2),
+        ("third", 35, 34, 0),
+        ("last", 38, 32, 0),
+        ("fresh", 57, 29, 5),
+    ],
 )
 def test_measured_shares_hold(part, total, right, confidently_wrong):
     answers = [(row["kind"], diagnose(row["message"])) for row in LABELLED if row["part"] == part]
@@ -139,6 +156,17 @@ def test_measured_shares_hold(part, total, right, confidently_wrong):
     assert len(answers) == total
     assert sum(bool(causes) for _, causes in answers) - len(wrong) >= right
     assert sum("likel" not in cause.cause.lower() for cause in wrong) <= confidently_wrong
+
+
+def test_published_shares_of_each_family():
+    outcomes = defaultdict(list)
+    for row in LABELLED:
+        if row["part"] == "fresh":
+            outcomes[row["family"]].append(outcome(row))
+    assert len(outcomes) == 7
+    for family, found in outcomes.items():
+        counts = " | ".join(str(found.count(name)) for name in ("right", "no cause", "wrong guess", "wrong"))
+        assert f"| {family} | {len(found)} | {counts} |" in troubleshooting.render()
 
 
 def test_half_was_set_aside_at_random():
