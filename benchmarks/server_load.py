@@ -1,6 +1,6 @@
 """Loads `sdgraph serve` on loopback, kills its worker half way, and checks every reply and the memory.
 
-python benchmarks/server_load.py [--clients 16] [--requests 500] [--steps 4] [--size 64] [SERVER FLAGS]
+python benchmarks/server_load.py [--clients 16] [--requests 500] [SERVER FLAGS]
 """
 
 from __future__ import annotations
@@ -24,14 +24,19 @@ import psutil
 from PIL import Image
 
 SEEDS = 20  # they repeat, so that each reply can be compared with a picture that was made alone
+# Most are quick. Only the first size is warm.
+KINDS = [{"width": 64, "height": 64, "steps": 2}] * 3 + [
+    {"width": 96, "height": 64, "steps": 6, "n_iter": 2},
+    {"width": 128, "height": 128, "steps": 10, "n_iter": 6},
+]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    for name, default in (("clients", 16), ("requests", 500), ("steps", 4), ("size", 64)):
+    for name, default in (("clients", 16), ("requests", 500)):
         parser.add_argument(f"--{name}", type=int, default=default)
     wanted, flags = parser.parse_known_args()
-    command = [sys.executable, "-m", "sdgraph", "serve", "--port", "0", "--warm", f"{wanted.size}x{wanted.size}"]
+    command = [sys.executable, "-m", "sdgraph", "serve", "--port", "0", "--warm", "64x64", "--precision", "full"]
     with tempfile.NamedTemporaryFile(suffix=".log") as log:
         server = psutil.Popen([*command, *flags], stderr=log)
 
@@ -55,10 +60,18 @@ def main() -> None:
 
 
 def load(http: httpx.Client, server: psutil.Process, wanted: argparse.Namespace) -> dict[str, Any]:
+    spans: list[tuple[float, float, int]] = []  # each request's start, end and kind
+
     def ask(seed: int) -> np.ndarray:
-        body = {"prompt": "a red circle", "seed": seed, "steps": wanted.steps}
-        reply = http.post("/sdapi/v1/txt2img", json=body | {"width": wanted.size, "height": wanted.size})
-        return np.asarray(Image.open(io.BytesIO(base64.b64decode(reply.raise_for_status().json()["images"][0]))), int)
+        body, started = {"prompt": "a red circle", "seed": seed, **KINDS[seed % len(KINDS)]}, time.perf_counter()
+        images = http.post("/sdapi/v1/txt2img", json=body).raise_for_status().json()["images"]
+        spans.append((started, time.perf_counter(), seed % len(KINDS)))
+        return np.asarray([Image.open(io.BytesIO(base64.b64decode(image))) for image in images], int)
+
+    def median_seconds(kind: int) -> float:
+        return round(
+            float(np.median([end - start for start, end, own in spans[SEEDS:] if KINDS[own] == KINDS[kind]])), 2
+        )
 
     def worker() -> psutil.Process:
         return psutil.Process(http.get("/report").json()["workers"][0]["pid"])
@@ -80,6 +93,7 @@ def load(http: httpx.Client, server: psutil.Process, wanted: argparse.Namespace)
         "requests": wanted.requests,
         "lost": lost,
         "seconds": round(time.perf_counter() - started, 1),
+        "median_seconds": {"quick": median_seconds(0), "long": median_seconds(-1)},
         "largest_pixel_difference": difference,
         "restarts": sum(len(entry["restarts"]) for entry in http.get("/report").json()["workers"]),
         "batches_by_size": dict(re.findall(r'batches_total\{size="(\d+)"\} (\d+)', http.get("/metrics").text)),

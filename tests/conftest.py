@@ -7,6 +7,7 @@ import traceback
 import pytest
 from hypothesis import settings
 
+from sdgraph.host import logs
 from tests import reference
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
@@ -42,6 +43,7 @@ def undo_command_line_settings():
     """`main` takes over the log and SIGTERM, which later tests in this process must not inherit."""
     log, handler = logging.getLogger("sdgraph"), signal.getsignal(signal.SIGTERM)
     yield
+    logs._log_once.cache_clear()
     log.handlers, log.propagate = [], True
     log.setLevel(logging.NOTSET)
     signal.signal(signal.SIGTERM, handler)

@@ -109,7 +109,7 @@ def _step(name):
     spec, side = read_config(config_of(name)).unet, MODELS[name][1]
     with torch.device("meta"):
         denoiser = Denoiser(build_unet(spec).half()).eval()
-        held = [torch.empty(2, 77, spec.context_dim), torch.empty(())]
+        held = [torch.empty(2, 77, spec.context_dim), torch.empty(1, 1, 1, 1)]
         held += [torch.empty(2, denoiser.unet.add_embedding.linear_1.in_features)] if name == "sdxl" else []
         return denoiser, [*held, torch.empty(1, 4, side, side), torch.empty(32)], len(held)
 

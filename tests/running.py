@@ -1,17 +1,31 @@
-"""Runs the real command line in a subprocess."""
+"""Runs the real command line: in a subprocess, or with its worker in this process."""
 
 import json
 import os
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
 from PIL import Image
 
+from sdgraph.workers.opening import load_pipeline, open_runner
+
 ROOT = Path(__file__).parents[1]
 PATIENCE = 240
+
+
+class InThisProcess:
+    """A worker without the ten seconds that a new process takes."""
+
+    device = "cpu"
+
+    def __init__(self, options):
+        pipe = load_pipeline(options, open_runner(replace(options, device="cpu", strict=True)))
+        self.start, self.render, self.find_fault = lambda: pipe._info, pipe._render, pipe._find_fault
+        self.report, self.close = pipe.runner.report, pipe.close
 
 
 class Run:

@@ -7,8 +7,10 @@ import re
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
 import time
+from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
@@ -20,7 +22,8 @@ from sdgraph.api.options import ModelOptions
 from sdgraph.serve.access import Access
 from sdgraph.serve.app import make_app
 from sdgraph.serve.limits import Limits
-from sdgraph.serve.model_store import ModelStore
+from sdgraph.serve.model_store import Folders, ModelStore
+from sdgraph.serve.request_log import RequestLog
 from sdgraph.serve.service import Service
 from sdgraph.workers.placement import Card
 from sdgraph.workers.supervision import Supervision
@@ -35,26 +38,28 @@ def until(condition, seconds=300):
     return value
 
 
+def as_text(picture):
+    picture.save(data := io.BytesIO(), "PNG")
+    return base64.b64encode(data.getvalue()).decode()
+
+
 def decoded(text):
     return Image.open(io.BytesIO(base64.b64decode(text)))
 
 
 @contextlib.contextmanager
-def painted_server(
-    devices=("cpu",), shapes=(), key=None, ckpt_dir=None, lora_dir=None, page=None, held=False, **limits
-):
-    studio, store = Studio(), ModelStore(ModelOptions(lora_dir=lora_dir), ckpt_dir)
+def painted_server(devices=("cpu",), shapes=(), key=None, folders=None, options=None, held=False, **limits):
+    studio, store = Studio(), ModelStore(ModelOptions(**options or {}), Folders(**folders or {}))
     if held:
         studio.open.clear()
     with (
         mock.patch("sdgraph.serve.model_worker.CardWorker", studio),
         socket.create_server(("127.0.0.1", 0)) as listener,
+        tempfile.TemporaryDirectory() as folder,
     ):
         cards = [Card(name, name, {}) for name in devices]
         service = Service(store, cards, Supervision(), list(shapes), Limits(**limits))
-        app = make_app(service, Access("127.0.0.1", key))
-        if page:
-            page(app, service)
+        app = make_app(service, Access("127.0.0.1", key), Path(folder), RequestLog(as_json=True))
         server = uvicorn.Server(uvicorn.Config(app, log_level="warning", ws="none", timeout_graceful_shutdown=1))
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         service.start(on_failure=lambda: None)

@@ -1,7 +1,6 @@
 """Flags, files and `--resume`. The worker here is a stand-in that draws each picture's seed."""
 
 import errno
-import hashlib
 import json
 import os
 import shutil
@@ -39,6 +38,9 @@ class SeedPainter:
     def render(self, request, progress=None):
         self.requests.append(request)
         return [Image.new("RGB", request.settings.size, (item.seed % 256, 9, 9)) for item in request.items]
+
+    def find_fault(self, requests):
+        return None
 
     def report(self):
         return {"device": "cpu", "stages": [], "fallbacks": []}
@@ -104,13 +106,12 @@ def test_real_models_get_the_defaults_of_sd2_or_sdxl(cli, checkpoint):
 def test_png_text_is_a1111s(cli):
     prompt = 'ein "Fuchs", 🦊\nzwei: <b>'
     cli("--prompt", prompt, "--negative_prompt", "dull", "--k_sampler", "dpmpp_2m", "--karras", "--W", 64, "--seed", 7)
-    model = hashlib.sha256((ROOT / "ckpt" / "demo.safetensors").read_bytes()).hexdigest()[:10]
     assert (
         Image.open(cli.out / "samples" / "00001.png")
         .info["parameters"]
         .startswith(
             f"{prompt}\nNegative prompt: dull\nSteps: 50, Sampler: DPM++ 2M, Schedule type: Karras, CFG scale: 3.0, "
-            f"Seed: 8, Size: 64x128, Model hash: {model}, Model: demo, RNG: CPU, sdgraph format: 1, Version: sdgraph"
+            "Seed: 8, Size: 64x128, Model: demo, RNG: CPU, sdgraph format: 2, Version: sdgraph"
         )
     )
 
@@ -153,8 +154,8 @@ def test_a_prompt_file_keeps_its_order_and_pads_the_last_batch(cli, tmp_path):
 
 
 def test_grids_are_paged_and_a_second_run_overwrites_nothing(cli):
-    cli("--n_iter", 22, "--H", 8, "--W", 8, "--n_rows", 8)
-    assert [Image.open(path).size for path in sorted(cli.out.glob("grid*"))] == [(82, 82), (22, 12)]
+    cli("--n_iter", 22, "--H", 8, "--W", 16, "--n_rows", 8)
+    assert [Image.open(path).size for path in sorted(cli.out.glob("grid*"))] == [(146, 82), (38, 12)]
     (cli.out / "samples" / "00003.png").unlink()
     cli("--n_iter", 1, "--seed", 0)
     assert list(cli.seeds().items())[-4:] == [("00065.png", 107), ("00066.png", 0), ("00067.png", 1), ("00068.png", 2)]
@@ -248,6 +249,14 @@ def test_img2img_flags(cli):
         (["--from-file", os.devnull], "no prompts"),
         (["--outdir", f"{os.devnull}/out"], "another --outdir"),
         (["--report", ROOT], "--report"),
+        (["--H", 8, "--W", 8], "single latent"),
+        *(([flag, "~nobody-at-all/x"], "can't use") for flag in ("--ckpt", "--from-file", "--outdir", "--report")),
+        *(([flag, "x" * 300], "name too long") for flag in ("--ckpt", "--config", "--vae", "--lora_dir", "--from-png")),
+        (["--compare", "scale"], "as in scale=3,5,7"),
+        (["--compare", "colour=red"], "no setting named 'colour'"),
+        (["--compare", "steps=4,0"], "step count"),
+        (["--compare", "lora=0,1"], "needs --lora"),
+        (["--from-png", reference.FOLDER / "sd1" / "init.png"], "no parameters text"),
         (["--resume"], "no txt2img run"),
     ],
 )

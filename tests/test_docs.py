@@ -9,14 +9,13 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-import sdgraph
 from sdgraph.cli import generation
 from sdgraph.cli.main import main
+from sdgraph.jobs.picture_files import encode
 from sdgraph.models.checkpoint import under
-from sdgraph.workers.opening import load_pipeline
 from tests import add_ons, oracle, reference
 from tests.census import transformers as census
-from tests.running import ROOT
+from tests.running import ROOT, InThisProcess
 
 
 def blocks(page, language):
@@ -25,7 +24,7 @@ def blocks(page, language):
 
 COMMANDS = [
     line
-    for page in ("command-line.md", "models.md", "add-ons.md")
+    for page in ("command-line.md", "models.md", "add-ons.md", "batch-work.md")
     for block in blocks(page, "sh")
     for line in block.splitlines()
 ]
@@ -42,6 +41,10 @@ def files(checkpoint, tmp_path_factory):
         shutil.copy(reference.FOLDER / "sd1" / "init.png", folder / f"{name}.png")
     shutil.copy(reference.config("sd1"), folder / "model.yaml")
     save_file(under(reference.state_dict("sd1"), "first_stage_model."), folder / "vae.safetensors")
+    (folder / "photos").mkdir()
+    shutil.copy(folder / "photo.png", folder / "photos")
+    made = oracle.draw_ours(oracle.load_ours(checkpoint), steps=2)[0]
+    (folder / "made.png").write_bytes(encode(made))
     (folder / "prompts.txt").write_text("a fox\n")
     add_ons.controlnet(stock.unet).save_pretrained(folder / "canny")
     add_ons.image_encoder().save_pretrained(folder / "image_encoder")
@@ -55,21 +58,6 @@ def files(checkpoint, tmp_path_factory):
     return folder
 
 
-class InThisProcess:
-    """A worker without the ten seconds that a new process takes."""
-
-    device = "cpu"
-
-    def __init__(self, options):
-        pipe = load_pipeline(options, sdgraph.GraphRunner("cpu", options.backend, strict=True))
-        self.start, self.render, self.report, self.close = (
-            lambda: pipe._info,
-            pipe._render,
-            pipe.runner.report,
-            pipe.close,
-        )
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("command", COMMANDS)
 def test_command(files, command, monkeypatch, tmp_path):
@@ -78,7 +66,7 @@ def test_command(files, command, monkeypatch, tmp_path):
     small = ["--steps", "2", "--H", "64", "--W", "64", "--n_samples", "1", "--n_iter", "1", "--outdir", str(tmp_path)]
     with pytest.raises(SystemExit) as stop:
         main([*shlex.split(command)[1:], *small])
-    assert stop.value.code == 0 and (tmp_path / "samples" / "00000.png").is_file()
+    assert stop.value.code == 0 and list(tmp_path.glob("samples/00000.*"))
 
 
 @pytest.mark.slow

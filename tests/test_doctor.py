@@ -247,6 +247,7 @@ def test_doctor_really_captures(tmp_path, monkeypatch):
     monkeypatch.setenv("SDGRAPH_CACHE_DIR", str(tmp_path))
     ok, checks = run_doctor("--timeout", "600")
     assert ok, checks
+    assert checks["kernels cpu"]["status"] == checks["disk cache"]["status"] == "ok"
     assert checks["import diffusers"]["status"] == "ok"
     assert checks["capture cpu fx"]["detail"].startswith("ran on fx, 2 replays")
     assert checks["capture lazy lazy"]["detail"].startswith("ran on lazy, 2 replays")

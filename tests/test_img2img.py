@@ -106,3 +106,12 @@ def test_inpainting_matches_diffusers(tmp_path, channels, backend):
 def test_unreadable_exif_costs_no_pixels(tmp_path):
     Image.new("RGB", (8, 8), "teal").save(tmp_path / "init.png", exif=b"Exif\0\0not a tiff header")
     assert open_picture(tmp_path / "init.png").getpixel((0, 0)) == (0, 128, 128)
+
+
+@pytest.mark.parametrize(
+    "sampler, steps, taken", [("euler", 1, 1), ("euler", 20, 16), ("ddim", 1, 1), ("ddim", 20, 15)]
+)
+def test_a1111s_step_count(pipe, sampler, steps, taken):
+    totals, options = set(), {"sampler": sampler, "steps": steps, "strength": 0.75, "img2img_steps": "a1111"}
+    pipe(init_image=Image.new("RGB", (64, 64)), progress=lambda _, total: totals.add(total), **options)
+    assert totals == {taken}

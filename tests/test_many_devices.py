@@ -18,6 +18,7 @@ from sdgraph.workers.placement import cards
 from sdgraph.workers.pool import make_workers
 from sdgraph.workers.ray_workers import plan
 from sdgraph.workers.supervision import Supervision
+from tests.serving import until
 
 PICTURES = 24
 JOB = ("--H", "64", "--W", "64", "--steps", "8", "--n_samples", "2", "--n_iter", str(PICTURES // 2))
@@ -164,3 +165,15 @@ def test_joining_a_running_cluster(single, tmp_path, monkeypatch):
             pass
     assert files(tmp_path) == single
     assert json.loads((tmp_path / "report.json").read_text())["workers"] == [{"device": "cpu", "images": PICTURES}]
+
+
+@pytest.mark.slow
+def test_nothing_of_ray_outlives_a_killed_run():
+    code = "from sdgraph.workers.ray_cluster import connect; connect('local'); print(flush=True); input()"
+    with psutil.Popen([sys.executable, "-c", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as run:
+        run.stdout.readline()
+        until(lambda: descendants(run, "gent"), 60)
+        time.sleep(2)  # the sweeper looks twice a second
+        started = run.children(recursive=True)
+        run.kill()
+    assert all(left.status() == psutil.STATUS_ZOMBIE for left in psutil.wait_procs(started, 10)[1])

@@ -11,7 +11,6 @@ from sdgraph.api.prompt_editing import EditedPrompt, Timeline, plain_words, weig
 from sdgraph.api.prompt_syntax import weighted_text
 from sdgraph.api.prompt_tags import lora_tags, without_tags
 from sdgraph.formats.lora_folder import LoraFolders
-from sdgraph.host.logs import warn_once
 from tests import oracle
 from tests.oracle import draw
 from tests.reference import assert_same_pictures
@@ -94,7 +93,6 @@ def test_lora_tags(folders, tag, wanted):
 
 
 def test_what_is_not_supported_is_announced_and_not_drawn(folders, caplog):
-    warn_once.cache_clear()
     prompt = "a <hypernet:x:1><lora:ink v2:1:lbw=MIDD>"
     assert len(lora_tags(prompt, "<lora:ink v2>", folders)) == 1 and without_tags(prompt) == "a "
     assert all(words in caplog.text for words in ("<hypernet:x:1>", "'lbw'", "negative prompt"))

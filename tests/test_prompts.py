@@ -7,11 +7,15 @@ from hypothesis import strategies as st
 
 import sdgraph
 from sdgraph.api.prompt_syntax import weighted_chunks, weighted_text
-from sdgraph.host.logs import warn_once
 from sdgraph.host.text import decode
-from sdgraph.jobs.job import prompts_in
+from sdgraph.jobs.prompt_file import clean_lines, parse_lines
 from sdgraph.models import tokenizer
 from tests import oracle, reference
+
+
+def prompts_in(path):
+    return [line.changes.item["prompt"] for line in parse_lines(clean_lines(path), path)]
+
 
 LONG = reference.facts("sd1")["prompts"]["long"]
 
@@ -43,7 +47,6 @@ def pipe(checkpoint):
 
 
 def test_a_cut_prompt_is_announced(pipe, caplog):
-    warn_once.cache_clear()
     oracle.draw_ours(pipe, LONG, steps=1, prompt_syntax="a1111")
     assert "was cut" not in caplog.text
     oracle.draw_ours(pipe, LONG, steps=1)

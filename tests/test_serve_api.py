@@ -1,11 +1,11 @@
 """The two APIs, through their public clients. The pictures are painted by a double."""
 
-import base64
 import io
 import json
 import shutil
 import subprocess
 import sys
+from datetime import datetime
 
 import openai
 import pytest
@@ -14,9 +14,11 @@ from PIL import Image
 
 from sdgraph._errors import InputError
 from sdgraph.host.paths import bundled
+from sdgraph.serve.a1111_fields import Img2Img, Txt2Img
 from sdgraph.serve.access import Access
+from sdgraph.serve.openai_api import Generation
 from tests.doubles.painter import seed_of
-from tests.serving import decoded, painted_server
+from tests.serving import as_text, decoded, painted_server, until
 
 TXT2IMG, IMG2IMG, GENERATIONS = "/sdapi/v1/txt2img", "/sdapi/v1/img2img", "/v1/images/generations"
 
@@ -32,11 +34,6 @@ def webui(server):
     return webuiapi.WebUIApi(baseurl=f"{server.url}/sdapi/v1")
 
 
-def as_text(picture):
-    picture.save(data := io.BytesIO(), "PNG")
-    return base64.b64encode(data.getvalue()).decode()
-
-
 def test_openai_client(server):
     client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0)
     reply = client.images.generate(prompt="é (x)", model="dall-e-2", n=2, size="64x128", extra_body={"seed": 7})
@@ -47,8 +44,78 @@ def test_openai_client(server):
     assert decoded(url.removeprefix("data:image/webp;base64,")).format == "WEBP"
     assert [model.id for model in client.models.list()] == ["demo"]
     with pytest.raises(openai.BadRequestError) as refusal:
-        client.images.generate(prompt="x", style="vivid")
-    assert refusal.value.param == "style"
+        client.images.generate(prompt="x", background="transparent")
+    assert refusal.value.param == "background"
+    assert client.images.generate(prompt="x", style="vivid", quality="hd").data
+
+
+def test_openai_edits_repaint_what_is_transparent(server):
+    client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0)
+    holed = Image.new("RGBA", (64, 64), "white")
+    holed.paste((0, 0, 0, 0), (8, 8, 24, 40))
+    files = {}
+    for name, picture in (("holed", holed), ("whole", Image.new("RGB", (64, 64), "blue"))):
+        picture.save(data := io.BytesIO(), "PNG")
+        files[name] = (f"{name}.png", data.getvalue())
+    for given in ({"image": files["holed"]}, {"image": [files["whole"]], "mask": files["holed"]}):
+        reply = client.images.edit(prompt="x", n=2, quality="high", extra_body={"seed": 5}, **given)
+        assert [seed_of(decoded(entry.b64_json)) for entry in reply.data] == [5, 6]
+        assert server.studio.requests[-1].settings.mask.getbbox() == (8, 8, 24, 40)
+    client.images.edit(prompt="x", image=files["whole"], size="128x64", extra_body={"strength": 0.4})
+    settings = server.studio.requests[-1].settings
+    assert (settings.mask, settings.strength, settings.size) == (None, 0.4, (128, 64))
+    for given, field in (({"image": [files["whole"]] * 2}, "image"), ({"image": files["whole"], "n": "x"}, "n")):
+        with pytest.raises(openai.BadRequestError) as refusal:
+            client.images.edit(prompt="x", **given)
+        assert refusal.value.param == field
+
+
+def test_an_rgba_mask_is_its_alpha(server):
+    for brush in ("white", "black"):
+        (mask := Image.new("RGBA", (64, 64))).paste(brush, (16, 16, 32, 48))
+        body = {"init_images": [as_text(Image.new("RGB", (64, 64)))], "mask": as_text(mask), "mask_blur": 0}
+        server.http.post(IMG2IMG, json=body | {"inpaint_full_res": False, "width": 64, "height": 64})
+        assert server.studio.requests[-1].settings.mask.getbbox() == (16, 16, 32, 48)
+
+
+@pytest.mark.parametrize(
+    "number", ["NaN", "-Infinity", "1e999", "-1", "9" * 400, "9" * 5000], ids=lambda text: text[:9]
+)
+def test_odd_numbers_get_valid_json_and_no_500(server, number):
+    def refuse(constant):
+        raise AssertionError(f"{constant} is not JSON")
+
+    start = f'"prompt": "x", "init_images": ["{as_text(Image.new("RGB", (8, 8)))}"]'
+    start += ', "enable_hr": true, "width": 16, "height": 16'
+    fields = [(TXT2IMG, Txt2Img), (IMG2IMG, Img2Img), (GENERATIONS, Generation)]
+    for path, field in [(path, field) for path, kind in fields for field in (*kind.model_fields, "subseed", "new")]:
+        body = f'{{{start}, "override_settings": {{"new": {number}}}, "{field}": {number}}}'
+        reply = server.http.post(path, content=body, headers={"content-type": "application/json"})
+        assert reply.status_code < 500, (path, field)
+        json.loads(reply.text, parse_constant=refuse)
+
+
+def test_unknown_fields_are_ignored_and_logged_once(server, caplog):
+    for _ in range(2):
+        assert server.http.post(TXT2IMG, json={"a_future_field": 3, "override_settings": {"an_option": 1}}).is_success
+    assert caplog.text.count("'a_future_field'") == caplog.text.count("'an_option'") == 1
+
+
+def test_each_request_gets_one_line(server, capsys):
+    replies = [server.http.post(TXT2IMG, json={"steps": steps}) for steps in (1, 0)]
+    printed = []
+    until(
+        lambda: (
+            printed.extend(capsys.readouterr().out.splitlines()) or replies[1].headers["x-request-id"] in str(printed)
+        )
+    )
+    lines = {line["id"]: line for line in map(json.loads, printed)}
+    ours = [lines[reply.headers["x-request-id"]] for reply in replies]
+    assert [(line["path"], line["status"], line["outcome"]) for line in ours] == [
+        (TXT2IMG, 200, "done"),
+        (TXT2IMG, 400, "refused"),
+    ]
+    assert ours[0]["seconds"] > 0 and datetime.fromisoformat(ours[0]["time"]).tzinfo
 
 
 def test_a1111_client(server, webui):
@@ -80,17 +147,19 @@ def test_inpainting_only_the_masked_part(server, webui):
 @pytest.mark.parametrize(
     ("path", "fields", "named"),
     [
-        *[(TXT2IMG, {field: True}, field) for field in ("enable_hr", "tiling", "restore_faces", "save_images")],
+        *[(TXT2IMG, {field: True}, field) for field in ("tiling", "restore_faces")],
         (TXT2IMG, {"subseed_strength": 0.5}, "subseed_strength"),
-        (TXT2IMG, {"alwayson_scripts": {"ControlNet": {}}}, "alwayson_scripts"),
-        (TXT2IMG, {"a_future_field": 3}, "a_future_field"),
+        (TXT2IMG, {"alwayson_scripts": {"ADetailer": {"args": [True]}}}, "'ADetailer' is not supported"),
+        (TXT2IMG, {"enable_hr": True, "hr_upscaler": "SwinIR"}, "'SwinIR' is not supported; it must be one of Latent"),
+        (TXT2IMG, {"enable_hr": True, "hr_scale": 5}, "hr_scale must be a number from 1 to 4"),
+        (TXT2IMG, {"enable_hr": True, "hr_prompt": "other"}, "hr_prompt"),
         (TXT2IMG, {"sampler_name": "Restart"}, "sampler_name"),
         (TXT2IMG, {"scheduler": "Beta"}, "scheduler"),
         (TXT2IMG, {"sampler_name": "Euler a", "eta": 0.3}, "eta"),
-        (TXT2IMG, {"override_settings": {"CLIP_stop_at_last_layers": 2}}, "CLIP_stop_at_last_layers"),
+        (TXT2IMG, {"override_settings": {"randn_source": "GPU"}}, 'must be "CPU"'),
         (TXT2IMG, {"width": 1024}, "--max_side"),
         (TXT2IMG, {"width": 0}, "width"),
-        (TXT2IMG, {"height": 100}, "multiple of 8"),
+        (GENERATIONS, {"size": "64x100"}, "multiple of 8"),
         (TXT2IMG, {"steps": 61}, "--max_steps"),
         (TXT2IMG, {"steps": "many"}, "steps"),
         (TXT2IMG, {"batch_size": 3, "n_iter": 3}, "--max_images"),
@@ -125,7 +194,7 @@ def test_models_and_loras_come_only_from_their_folders(tmp_path):
         (tmp_path / folder).mkdir()
     for name in ("models/other", "loras/style", "outside"):
         shutil.copy(bundled("ckpt", "demo.safetensors"), tmp_path / f"{name}.safetensors")
-    with painted_server(ckpt_dir=str(tmp_path / "models"), lora_dir=str(tmp_path / "loras")) as server:
+    with painted_server(folders={"ckpt": tmp_path / "models"}, options={"lora_dir": str(tmp_path / "loras")}) as server:
         post = server.http.post
         for name in ("../outside", "../outside.safetensors", str(tmp_path / "outside.safetensors")):
             assert post(GENERATIONS, json={"prompt": "x", "model": name}).status_code == 404
@@ -164,7 +233,7 @@ def test_another_address_needs_a_key_or_an_opt_out():
 
 def test_a_missing_extra_is_one_line_and_imports_nothing_heavy():
     code = (
-        "import sys; sys.modules.update(dict.fromkeys(['fastapi', 'gradio', 'torch']))\n"
+        "import sys; sys.modules.update(dict.fromkeys(['fastapi', 'torch']))\n"
         "from sdgraph.cli.main import main; main(['serve'])"
     )
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)

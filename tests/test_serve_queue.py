@@ -1,13 +1,16 @@
 """Batching, the bound on the queue, cancellation and failing workers. The pictures are painted by a double."""
 
 import json
-from concurrent.futures import ThreadPoolExecutor
+import threading
+from concurrent.futures import ThreadPoolExecutor, as_completed
 
 import httpx
 import pytest
+from PIL import Image
 
+from sdgraph.serve import a1111_canvas
 from tests.doubles.painter import seed_of
-from tests.serving import decoded, painted_server, until
+from tests.serving import as_text, decoded, painted_server, until
 
 TXT2IMG = "/sdapi/v1/txt2img"
 
@@ -55,6 +58,27 @@ def test_alike_requests_share_warmed_batch_sizes(pool):
         assert 'sdgraph_requests_total{api="a1111",outcome="done"} 10.0' in metrics
 
 
+def test_a_quick_request_waits_for_one_batch_of_each_other(pool):
+    with painted_server() as server:
+        replies = queue_up(server, pool, [{"seed": 100, "n_iter": 3}, {"seed": 200, "n_iter": 3}, {"seed": 1}])
+        server.studio.open.set()
+        assert seeds(replies) == [100, 200, 1]
+        assert [request.items[0].seed for request in server.studio.requests] == [100, 200, 1, 101, 201, 102, 202]
+
+
+def test_pictures_are_decoded_one_at_a_time_and_only_with_a_place_in_the_queue(pool, monkeypatch):
+    entered, go_on, decode = [], threading.Event(), a1111_canvas.decoded
+    monkeypatch.setattr(a1111_canvas, "decoded", lambda *given: entered.append(1) or go_on.wait() and decode(*given))
+    with painted_server(queue=3) as server:
+        body = {"init_images": [as_text(Image.new("RGB", (8, 8)))]}
+        replies = [pool.submit(server.http.post, "/sdapi/v1/img2img", json=body) for _ in range(4)]
+        refused = next(as_completed(replies)).result()
+        count = until(lambda: len(entered))
+        go_on.set()
+        assert (refused.status_code, count) == (429, 1)
+        assert sorted(reply.result().status_code for reply in replies) == [200, 200, 200, 429]
+
+
 def test_a_full_queue_answers_429(pool):
     with painted_server(queue=2) as server:
         replies = queue_up(server, pool, [{"seed": seed} for seed in range(3)])
@@ -82,7 +106,7 @@ def test_a_broken_card_costs_no_request(pool):
         assert [worker["images"] for worker in server.http.get("/report").json()["workers"]] == [0, 4]
         server.studio.broken.add("cuda:1")
         reply = server.http.post(TXT2IMG, json={})
-        assert reply.status_code == 500 and "the card is broken" in reply.json()["detail"]
+        assert reply.status_code == 500 and reply.json()["detail"] == "the card is broken; see errors.log"
 
 
 def test_interrupt_stops_the_running_request_only(pool):
@@ -94,6 +118,7 @@ def test_interrupt_stops_the_running_request_only(pool):
             9,
             2,
         )
+        assert decoded(progress["current_image"]).getpixel((0, 0)) == (255, 165, 0)
         server.http.post("/sdapi/v1/interrupt")
         reply = running.result().json()
         assert reply["images"] == [] and json.loads(reply["info"])["interrupted"]

@@ -13,6 +13,9 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import sdgraph
+from sdgraph.api.options import ModelOptions
+from sdgraph.bench.comparison import compare
+from sdgraph.bench.measure import Workload
 from tests import oracle, reference
 from tests.census import transformers as builders
 from tests.reference import assert_same_pictures
@@ -175,3 +178,10 @@ def test_an_unfinished_run_is_resumed(folder, tmp_path):
     resumed, stock = Run(tmp_path / "out", "--resume").finish(), stock_of(folder("sd3"))
     assert resumed.report["images"] == 1 and not resumed.report["fallbacks"]
     assert_same_pictures(resumed.pictures, [draw(stock, seed=seed)[0] for seed in (42, 43, 44)])
+
+
+@pytest.mark.slow
+def test_bench(folder):
+    options = ModelOptions(str(folder("flux")), device="cpu", backend="fx", strict=True)
+    (result,) = compare(options, ["fx"], Workload(32, 32, batch=1, steps=2, repeats=1))
+    assert result["stages"]["transformer"]["backend"] == "fx" and result["stages"]["transformer"]["seconds"] > 0

@@ -41,8 +41,10 @@ class Declaration:
         if self.limits:
             for one in value if self.each else [value]:
                 check_range(self.noun, one, *self.limits, whole=self.kind is int)
+        if self.kind is bool and value not in (True, False, None):
+            raise InputError(f"{self.noun} must be True or False, not {value!r:.80}")
         if self.choices and value not in self.choices:
-            raise InputError(f"unknown {self.noun} {value!r}; choose from {', '.join(self.choices)}")
+            raise InputError(f"unknown {self.noun} {value!r:.80}; choose from {', '.join(self.choices)}")
 
 
 def declare(default: Any, noun: str = "", *flags: str, **details: Any) -> Any:
@@ -56,4 +58,5 @@ def declarations(owner: Any) -> list[tuple[dataclasses.Field[Any], Declaration]]
 def check_range(name: str, value: Any, low: float, high: float, whole: bool = True) -> None:
     is_number = isinstance(value, numbers.Integral if whole else numbers.Real) and not isinstance(value, bool)
     if not (is_number and low <= value <= high):
-        raise InputError(f"{name} must be a {'whole ' * whole}number from {low:,} to {high:,}, not {value!r}")
+        shown = "one so large" if isinstance(value, int) and value.bit_length() > 256 else f"{value!r:.80}"
+        raise InputError(f"{name} must be a {'whole ' * whole}number from {low:,} to {high:,}, not {shown}")

@@ -11,6 +11,7 @@ from PIL import Image
 from sdgraph._errors import InputError
 from sdgraph.reporting.events import Progress
 
+from . import notes
 from .fields import check_range
 from .infotext import describe
 from .options import ModelInfo
@@ -41,6 +42,8 @@ class Frontend(abc.ABC):
         check_range("the seed", seed, 0, 2**63 - 1)
         if seed_mode not in SEED_MODES:
             raise InputError(f"unknown seed mode {seed_mode!r}; choose image or stream")
+        if not (progress is None or callable(progress)):
+            raise InputError(f"progress must be a function, not a {type(progress).__name__}")
         prompts: list[Any] = list(prompt) if isinstance(prompt, (list, tuple)) else [prompt]
         repeated = [text for text in prompts for _ in range(n_samples)]
         items = tuple(Item(text, seed + i, negative_prompt or "", scale) for i, text in enumerate(repeated))
@@ -48,6 +51,8 @@ class Frontend(abc.ABC):
         request = Request(items, Settings.given(**settings), stream=stream).resolved(self._info)
         pictures = self._render(request, progress)
         describe(pictures, request, self._info)
+        for picture in pictures:
+            del picture.info[notes.KEY]
         return pictures
 
     @abc.abstractmethod

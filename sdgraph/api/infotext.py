@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,22 +11,25 @@ from typing import Any
 from PIL import Image
 
 from sdgraph._version import __version__
+from sdgraph.formats.weight_files import SUFFIXES
 from sdgraph.sampling.samplers import SAMPLERS
 from sdgraph.sampling.schedule import SCHEDULES
 
 from .fields import declarations
-from .options import ModelInfo
+from .notes import Notes, notes_of
+from .options import ModelInfo, short_name
 from .request import UPSCALERS, Request, Settings
 
-FORMAT = 1
-EMBEDDINGS = "embeddings"  # in a picture's `info`, from the pipeline: the names that its prompts used
+FORMAT = 2
 
 
-def describe(pictures: Sequence[Image.Image], request: Request, info: ModelInfo, model_hash: str | None = None) -> None:
+def describe(pictures: Sequence[Image.Image], request: Request, info: ModelInfo) -> None:
     """Give each picture of a resolved request its text."""
+    inputs = {"Input hashes": _input_hashes(request.settings) or None}
     for index, picture in enumerate(pictures):
-        item, fields = request.items[index], _fields(request, index, info, model_hash)
-        fields["Embeddings"] = picture.info.pop(EMBEDDINGS, None) or None
+        item, notes = request.items[index], notes_of(picture)
+        fields = _fields(request, index, info, notes.loaded.get(info.path)) | inputs
+        fields |= {"Embeddings": notes.embeddings or None, "File hashes": _file_hashes(notes, info) or None}
         fields |= {"sdgraph format": FORMAT, "Version": f"sdgraph {__version__}"}
         negative = [f"Negative prompt: {item.negative_prompt}"] if item.negative_prompt else []
         picture.info["parameters"] = "\n".join([str(item.prompt), *negative, _pairs(fields)])
@@ -49,19 +53,23 @@ def _fields(request: Request, index: int, info: ModelInfo, model_hash: str | Non
         "Model hash": model_hash,
         "Model": info.name,
         "Denoising strength": settings.hires_strength if settings.hires_scale else None,
-        "Clip skip": info.clip_skip if (info.clip_skip or 1) > 1 else None,
+        "Clip skip": settings.clip_skip or info.clip_skip,
         "RNG": "CPU",
         "Eta DDIM": None,  # it is declared, and only holds its place here
         "Seed stream": request.stream and f"batch {request.stream[1]} of size {request.batch_size} place {index}",
-        "Loras": [f"{Path(path).stem}:{strength:g}" for path, strength in (*info.loras, *request.loras)] or None,
+        "Loras": [f"{Path(path).stem}:{strength:.10g}" for path, strength in (*info.loras, *request.loras)] or None,
         "Precision": info.precision,
         "Noise Schedule": "Zero Terminal SNR" if info.zero_snr else None,
         "Hires upscaler": UPSCALERS[settings.hires_upscaler] if settings.hires_scale else None,
-        "Refiner": info.refiner,
+        "Refiner": info.refiner if settings.refiner_start != 1 else None,
+        "VAE": info.vae,
+        "Hires resize": settings.hires_size and "{}x{}".format(*settings.hires_size[::-1]),
     }
     for field, declared in declarations(settings):
         if declared.png and (value := getattr(settings, field.name)) != field.default:
             known[declared.png] = value
+    if settings.refiner_start == 1:
+        del known["Refiner switch at"]
     for label, kind, names in (("ControlNet", "control", info.controlnets), ("IP-Adapter", "ip", info.ip_adapters)):
         for number, guide in enumerate(settings.guides(kind)):
             if guide:
@@ -70,11 +78,31 @@ def _fields(request: Request, index: int, info: ModelInfo, model_hash: str | Non
     return known
 
 
+def _file_hashes(notes: Notes, info: ModelInfo) -> list[str]:
+    """Of the weights beside the model's own, by their names."""
+    beside = {path: value for path, value in notes.files.items() if not Path(path).is_relative_to(info.path or "?")}
+    return [f"{short_name(path)}: {value}" for path, value in beside.items() if Path(path).suffix in SUFFIXES]
+
+
+def _input_hashes(settings: Settings) -> list[str]:
+    """Of the input pictures' pixels, by their flags."""
+    hashes = []
+    for field, declared in declarations(settings):
+        value = getattr(settings, field.name) if declared.open else None
+        pictures = value if isinstance(value, tuple) else [value]
+        hashes += [f"{declared.flag_name}: {pixel_hash(picture)}" for picture in pictures if picture is not None]
+    return hashes
+
+
+def pixel_hash(picture: Image.Image) -> str:
+    return hashlib.sha256(picture.tobytes()).hexdigest()[:10]
+
+
 def _schedule(settings: Settings) -> dict[str, Any]:
     if isinstance(settings.schedule, tuple):
         return {"Sigmas": settings.schedule}
-    names_uniform = settings.sampler and SAMPLERS[settings.sampler].names_uniform
-    return {"Schedule type": SCHEDULES.get(settings.schedule or ("uniform" if names_uniform else ""))}
+    assumes_other = settings.sampler and SAMPLERS[settings.sampler].a1111_schedule
+    return {"Schedule type": SCHEDULES.get(settings.schedule or ("uniform" if assumes_other else ""))}
 
 
 def _pairs(fields: dict[str, Any]) -> str:

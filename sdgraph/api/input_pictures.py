@@ -5,15 +5,20 @@ from __future__ import annotations
 import contextlib
 import io
 import math
+import os
 import struct
 import warnings
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image, ImageCms, ImageOps
 
 from sdgraph._errors import InputError
+from sdgraph.host.paths import user_path
 
+from .infotext_reading import text_of
 from .options import ModelInfo
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF")  # not those that start other programs
@@ -22,21 +27,40 @@ _ROUNDING = 64  # as in the original script
 
 def open_picture(source: Any, background: str = "white") -> Image.Image:
     """Return a path, a file object or a PIL image as upright RGB, with transparency over `background`."""
-    name = source if isinstance(source, str) or hasattr(source, "__fspath__") else "the input picture"
+    with _opened(source) as picture:
+        picture.load()
+        with contextlib.suppress(SyntaxError, ValueError, struct.error):  # the pixels don't depend on the EXIF
+            picture = ImageOps.exif_transpose(picture)
+        picture = _eight_bit(picture)
+        if not picture.has_transparency_data:
+            return picture.convert("RGB")
+        picture = picture.convert("RGBA")
+    return Image.alpha_composite(Image.new("RGBA", picture.size, background), picture).convert("RGB")
+
+
+def check_header(path: Path) -> None:
+    with _opened(path):
+        pass
+
+
+def parameters_in(path: Path) -> str:
+    with _opened(path) as picture:
+        return text_of(picture)
+
+
+@contextlib.contextmanager
+def _opened(source: Any) -> Iterator[Image.Image]:
+    is_path = isinstance(source, (str, os.PathLike))
+    path = user_path(source) if is_path else source
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), contextlib.ExitStack() as stack:
             warnings.simplefilter("ignore", Image.DecompressionBombWarning)
             Image.init()
             formats = [known for known in _FORMATS if known in Image.OPEN]
-            picture = source if isinstance(source, Image.Image) else Image.open(source, formats=formats)
-            picture.load()
-            with contextlib.suppress(SyntaxError, ValueError, struct.error):  # the pixels don't depend on the EXIF
-                picture = ImageOps.exif_transpose(picture)
-            picture = _eight_bit(picture).convert("RGBA")
-    except (OSError, ValueError, SyntaxError, AttributeError, Image.DecompressionBombError) as error:
-        reason = getattr(error, "strerror", None) or error
+            yield source if isinstance(source, Image.Image) else stack.enter_context(Image.open(path, formats=formats))
+    except (OSError, ValueError, TypeError, SyntaxError, AttributeError, Image.DecompressionBombError) as error:
+        name, reason = source if is_path else "the input picture", getattr(error, "strerror", None) or error
         raise InputError(f"can't read {name} as a picture ({reason}); pass a PNG, JPEG, WebP or TIFF file") from error
-    return Image.alpha_composite(Image.new("RGBA", picture.size, background), picture).convert("RGB")
 
 
 def open_hint(source: Any) -> Image.Image:

@@ -1,4 +1,4 @@
-"""Settings that are several numbers: a list of sigmas, and a range of steps."""
+"""Settings that are several numbers: a list of sigmas, a range of steps, and sizes."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ def _numbers(value: Any) -> tuple[float, ...]:
     """Empty if it is anything else."""
     try:
         return tuple(map(float, re.findall(r"[^\s,\[\]]+", value) if isinstance(value, str) else value))
-    except (ValueError, TypeError):
+    except (ValueError, TypeError, OverflowError):
         return ()
 
 
@@ -37,3 +37,10 @@ def parse_interval(value: Any) -> tuple[float, ...]:
     if len(ends) != 2 or not 0 <= ends[0] < ends[1] <= 1:
         raise InputError(f"the guidance interval must be two rising fractions, as in 0.1,0.7, not {value!r:.80}")
     return ends
+
+
+def parse_pair(value: Any) -> tuple[int, ...]:
+    pair = _numbers(value)
+    if len(pair) != 2 or not all(0 <= number < 1e6 and number.is_integer() for number in pair):
+        raise InputError(f"a size or place must be two whole numbers, height first, as in 768,512, not {value!r:.80}")
+    return tuple(map(int, pair))

@@ -9,11 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from sdgraph._errors import InputError
-from sdgraph.formats.locate import fetch, locate
+from sdgraph.formats.locate import fetch, files_of, locate
 from sdgraph.formats.spec import Defaults, ModelSpec
 from sdgraph.formats.weight_files import sniff
+from sdgraph.host.paths import user_path
 from sdgraph.runtime.rungs import check_capture_mode
 from sdgraph.runtime.targets.platforms import check_backend_name, parse_device
+
+from .fields import check_range
 
 PRECISIONS = ("auto", "full", "mixed", "autocast", "fp32", "fp16", "bf16")
 _SAME_AS_FLAGS = ("vae", "clip_skip", "refiner", "embeddings_dir", "zero_snr", "max_memory")
@@ -56,6 +59,13 @@ class ModelOptions:
         is_mixed = self.precision == "mixed" or (self.precision == "auto" and self.auto_is_mixed)
         return "mixed" if is_mixed else "full"
 
+    def files(self) -> list[Path]:
+        """Those that a pipeline loads at its start, but for the LoRAs."""
+        found = locate(self.ckpt, self.config).files() + (locate(self.refiner, None).files() if self.refiner else [])
+        beside = [Path(adapter).with_name("image_encoder") for adapter in self.ip_adapters]
+        others = [self.vae, *self.controlnets, *self.ip_adapters, *(self.image_encoders or beside)]
+        return found + [file for name in others if name for file in files_of(Path(name))]
+
     def checked(self) -> ModelOptions:
         """Refuse what can be refused at once. Downloads `hf:` names, and returns absolute paths for all."""
         for device in (self.device, self.text_device, self.vae_device, self.solver_device):
@@ -70,8 +80,8 @@ class ModelOptions:
             isinstance(self.max_memory, (int, float)) and 0 < self.max_memory < 1e6
         ):
             raise InputError("--max_memory must be a positive number of gigabytes, such as 4")
-        if self.clip_skip is not None and self.clip_skip < 1:
-            raise InputError("--clip_skip must be at least 1")
+        if self.clip_skip is not None:
+            check_range("--clip_skip", self.clip_skip, 1, 64)
         if len(self.image_encoders) not in (0, min(len(self.ip_adapters), 1), len(self.ip_adapters)):
             raise InputError("give --image_encoder once, or once for each --ip_adapter")
         located = locate(self.ckpt, self.config)
@@ -83,22 +93,22 @@ class ModelOptions:
         return replace(
             self,
             ckpt=self.ckpt and str(located.path.absolute()),
-            config=str(Path(self.config).absolute()) if self.config and Path(self.config).exists() else self.config,
+            config=str(located.yaml.absolute()) if self.config and located.yaml else None,
             vae=self.vae and str(weights_file(self.vae)),
             loras=tuple((str(path), strength) for path, strength in checked_loras(self.loras)),
-            lora_dir=_folder("--lora_dir", self.lora_dir),
+            lora_dir=checked_folder("--lora_dir", self.lora_dir),
             controlnets=tuple(map(_file_or_folder, self.controlnets)),
             ip_adapters=tuple(str(weights_file(name)) for name in self.ip_adapters),
             image_encoders=tuple(map(_file_or_folder, self.image_encoders)),
             refiner=str(refiner.path.absolute()) if refiner else None,
-            embeddings_dir=_folder("--embeddings_dir", self.embeddings_dir),
+            embeddings_dir=checked_folder("--embeddings_dir", self.embeddings_dir),
         )
 
 
-def _folder(flag: str, name: str | None) -> str | None:
-    if name and not Path(name).expanduser().is_dir():
+def checked_folder(flag: str, name: str | None) -> str | None:
+    if name and not user_path(name).is_dir():
         raise InputError(f"{flag} {name} is not a folder")
-    return name and str(Path(name).expanduser().absolute())
+    return name and str(user_path(name).absolute())
 
 
 def _file_or_folder(name: str) -> str:
@@ -116,6 +126,8 @@ def weights_file(name: str) -> Path:
 
 def checked_loras(loras: Iterable[Any]) -> list[tuple[Path, float]]:
     """Each is a path, or a path and a strength."""
+    if isinstance(loras, (str, Path)) or not isinstance(loras, Iterable):
+        raise InputError("loras must be a list of paths, or of (path, strength) pairs")
     checked = []
     for lora in loras:
         name, strength = lora if isinstance(lora, (tuple, list)) and len(lora) == 2 else (lora, 1.0)
@@ -165,6 +177,8 @@ class ModelInfo:
     refiner: str | None = None
     zero_snr: bool = False
     stock: StockInfo | None = None
+    vae: str | None = None
+    path: str = ""
 
     @classmethod
     def of(cls, spec: ModelSpec, path: Path, options: ModelOptions) -> ModelInfo:
@@ -177,14 +191,16 @@ class ModelInfo:
             spec.vae.latent_channels,
             options.clip_skip,
             options.loras,
-            controlnets=tuple(map(_short_name, options.controlnets)),
-            ip_adapters=tuple(map(_short_name, options.ip_adapters)),
-            refiner=options.refiner and _short_name(options.refiner),
+            controlnets=tuple(map(short_name, options.controlnets)),
+            ip_adapters=tuple(map(short_name, options.ip_adapters)),
+            refiner=options.refiner and short_name(options.refiner),
             zero_snr=spec.zero_snr,
+            vae=options.vae and short_name(options.vae),
+            path=str(path),
         )
 
 
-def _short_name(file: str) -> str:
+def short_name(file: str) -> str:
     """A file that diffusers named goes by its folder, and a download by its repository."""
     path = Path(file)
     if path.name.startswith("diffusion_pytorch_model"):

@@ -13,7 +13,7 @@ from sdgraph.sampling.samplers import SAMPLERS, TAKE_KARRAS
 
 from .fields import check_range, declarations, declare
 from .input_pictures import open_hint, open_mask, open_picture, working_size
-from .number_lists import parse_interval, parse_schedule
+from .number_lists import parse_interval, parse_pair, parse_schedule
 from .options import ModelInfo
 
 LARGEST_SIDE = 4096
@@ -51,6 +51,10 @@ class Item:
             check_range("the scale", self.scale, -100, 100, whole=False)
 
 
+class UnknownSettingError(InputError, TypeError):
+    pass
+
+
 class Guide(NamedTuple):
     """A picture for a ControlNet or an IP-Adapter, its strength, and the fractions of the steps that it spans."""
 
@@ -63,6 +67,10 @@ class Guide(NamedTuple):
 def _guide_number(kind: str, part: str, limits: tuple[float, float], help: str) -> Any:
     flag = f"--{kind}_{part}"
     return declare(None, flag, flag, kind=float, limits=limits, each=True, needs=f"{kind}_image", help=help)
+
+
+def _told_size(name: str, png: str) -> Any:
+    return declare(None, name, f"--{name}", parse=parse_pair, png=png, help="What SDXL is told, as HEIGHT,WIDTH.")
 
 
 @dataclass(frozen=True)
@@ -89,24 +97,29 @@ class Settings:
         help="Skip most UNet calls and extrapolate. Changes the picture a little.",
     )  # fmt: skip
     prompt_syntax: str = declare(
-        "plain", "prompt syntax", "--prompt_syntax", choices=("plain", "a1111"),
+        "plain", "prompt syntax", "--prompt_syntax", choices=("plain", "a1111"), png="Prompt syntax",
         help="a1111 adds (word:1.2) weights, <lora:name:0.8>, and prompts past 75 tokens.",
     )  # fmt: skip
     init_image: Image.Image | None = declare(
         None, "a picture", "--init-img", "--init_img", open=open_picture, needs_picture=True,
-        help="The picture to start from.",
+        help="The picture to start from, or a folder of them.",
     )  # fmt: skip
     mask: Image.Image | None = declare(
         None, "a mask", "--mask", open=open_mask, needs_picture=True,
-        help="Inpaint: repaint where this picture is white.",
+        help="Inpaint: repaint where this picture is white. A folder has one for each picture.",
     )  # fmt: skip
     strength: float | None = declare(
         None, "the strength", "--strength", kind=float, limits=(0, 1), needs_picture=True, png="Denoising strength",
         help="0 keeps the picture, 1 forgets it.  [default: 0.8; with --mask 1]",
     )  # fmt: skip
-    original_size: tuple[int, int] | None = declare(None)  # SDXL's conditioning, height first
-    crop_top_left: tuple[int, int] = declare((0, 0))
-    target_size: tuple[int, int] | None = declare(None)
+    img2img_steps: str = declare(
+        "original", "way to count steps", "--img2img_steps", choices=("original", "a1111"), needs_picture=True,
+        png="Img2img steps", help="a1111 takes one step more than the strength's share of --steps.",
+    )  # fmt: skip
+    original_size: tuple[int, int] | None = _told_size("original_size", "Original size")
+    crop_top_left: tuple[int, int] | None = _told_size("crop_top_left", "Crop top left")
+    target_size: tuple[int, int] | None = _told_size("target_size", "Target size")
+    clip_skip: int | None = declare(None, "clip_skip", kind=int, limits=(1, 64))  # instead of the model's
     schedule: str | tuple[float, ...] | None = declare(
         None, "schedule", "--schedule", parse=parse_schedule,
         help="uniform, karras, exponential, trailing, ays, or sigmas such as 14.6,3.9,1.4.  [default: the sampler's]",
@@ -135,6 +148,10 @@ class Settings:
         None, "the hires scale", "--hires_scale", kind=float, limits=(1, 8), png="Hires upscale",
         help="Hires fix: enlarge the picture by this factor, and sample it again.",
     )  # fmt: skip
+    hires_size: tuple[int, int] | None = declare(
+        None, "the hires size", "--hires_size", parse=parse_pair, needs="hires_scale",
+        help="With --hires_scale 1: enlarge it to cover HEIGHT,WIDTH, and crop it to that.",
+    )  # fmt: skip
     hires_upscaler: str = declare(
         "latent", "upscaler", "--hires_upscaler", choices=tuple(UPSCALERS), needs="hires_scale"
     )
@@ -153,7 +170,8 @@ class Settings:
 
     def __post_init__(self) -> None:
         for field, declared in declarations(self):
-            if (value := getattr(self, field.name)) is not field.default:
+            value = getattr(self, field.name)
+            if not (type(value) is type(field.default) and value == field.default):
                 declared.check(value)
                 if declared.needs_picture and self.init_image is None:
                     raise InputError(f"{declared.noun} needs an input picture")
@@ -174,6 +192,8 @@ class Settings:
     @classmethod
     def given(cls, **values: Any) -> Settings:
         """From values as a user gives them: a picture may be a file's name."""
+        if unknown := values.keys() - {field.name for field, _ in declarations(cls)}:
+            raise UnknownSettingError(f"there is no setting named {min(unknown)!r:.80}")
         for field, declared in declarations(cls):
             if values.get(field.name) is not None:
                 values[field.name] = declared.read(values[field.name])
@@ -202,6 +222,8 @@ class Settings:
             if side % info.factor:
                 nearest = math.ceil(side / info.factor) * info.factor
                 raise InputError(f"the {name} must be a multiple of {info.factor}, not {side}; try {nearest}")
+        if height == width == info.factor:
+            raise InputError(f"{width}x{height} is a single latent, which can't be sampled; make it larger")
         filled: dict[str, Any] = {"height": height, "width": width, "sampler": self.sampler or info.defaults.sampler}
         filled["schedule"] = "karras" if self.karras else self.schedule or info.defaults.schedule
         if isinstance(self.schedule, tuple):
@@ -232,7 +254,8 @@ class Settings:
 
     def final_size(self, factor: int) -> tuple[int, int]:
         """Width and height after any hires fix, in whole latents."""
-        width, height = (int(side * (self.hires_scale or 1)) // factor * factor for side in self.size)
+        sides = self.hires_size[::-1] if self.hires_size else [side * (self.hires_scale or 1) for side in self.size]
+        width, height = (max(int(side) // factor, 1) * factor for side in sides)
         return width, height
 
     @property
@@ -250,6 +273,8 @@ class Request:
     # With (seed, n), the noise is the nth batch drawn from one generator; else each item has its own.
     stream: tuple[int, int] | None = None
     loras: tuple[tuple[str, float], ...] = ()  # for this request only
+    previews: bool = False  # now and then, wait for the device and show how far the pictures are
+    waits_for_graphs: bool = False  # whatever the capture mode
 
     def __post_init__(self) -> None:
         check_range("the batch size", max(len(self.items), self.batch_size), 1, LARGEST_BATCH)

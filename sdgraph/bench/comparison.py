@@ -29,11 +29,10 @@ def build_seeded(name: str, path: Path) -> str:
 
 
 def backends_of(device: str) -> list[str]:
-    """Eager, the device's own best, and Inductor where it runs."""
+    """Eager, and the device's own best."""
     from sdgraph.runtime.dispatch.runner import GraphRunner, dispatcher_of
 
-    opened = dispatcher_of(GraphRunner(device)).device
-    return ["eager", opened.rungs[0], *(["compile"] if opened.runs_inductor else [])]
+    return ["eager", dispatcher_of(GraphRunner(device)).device.rungs[0]]
 
 
 def compare(options: ModelOptions, backends: list[str], work: Workload) -> Results:

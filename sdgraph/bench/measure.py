@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import statistics
 import tempfile
@@ -15,6 +16,8 @@ from sdgraph.host.disk_cache import DiskCache
 from sdgraph.host.logs import log_to_stderr
 from sdgraph.host.memory_plan import DENOISERS
 from sdgraph.reporting.events import Event, StageEntered
+
+log = logging.getLogger("sdgraph")
 
 _NOT_ARTIFACTS = ("verdict", "speed", "kernels", "vendor", "hash", "prediction")
 
@@ -52,12 +55,15 @@ def measure(options: ModelOptions, work: Workload) -> dict[str, Any]:
         from sdgraph.runtime.dispatch.runner import dispatcher_of
         from sdgraph.workers.opening import load_pipeline, open_runner
 
+        log.info("%s: loading", options.backend)
         runner = open_runner(options)
         pipe, dispatcher = load_pipeline(options, runner), dispatcher_of(runner)
         shape: dict[str, Any] = {"width": work.width, "height": work.height, "n_samples": work.batch}
+        log.info("%s: the first picture, with any captures", options.backend)
         pipe(steps=1, **shape)
         runs = []
-        for _ in range(work.repeats):
+        for repeat in range(work.repeats):
+            log.info("%s: timing, run %d of %d", options.backend, repeat + 1, work.repeats)
             watch = _Stopwatch()
             with dispatcher.events.listening(watch.hear):
                 pictures = pipe(steps=work.steps, **shape)

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import psutil
@@ -18,7 +19,7 @@ from sdgraph.diagnosis.matcher import diagnose_error
 from sdgraph.runtime.targets.platforms import PLATFORMS, candidates
 from sdgraph.workers.preflight import cheap_checks
 
-from .toolchain import check_compiler
+from .toolchain import check_cache, check_compiler
 
 _LIBRARY_STEPS = ["import transformers", "import diffusers", "import open_clip"]
 # The child sees the parent's libraries, and not whatever lies in the current folder.
@@ -28,7 +29,13 @@ _START = (
 )
 
 
-def examine(device: str = "auto", *, full: bool = False, timeout: float = 120.0) -> list[Finding]:
+def examine(
+    device: str = "auto",
+    *,
+    full: bool = False,
+    timeout: float = 120.0,
+    announce: Callable[[str], None] = lambda _: None,
+) -> list[Finding]:
     """Check one device, or with "auto" all that are present. Inductor, which takes long, is tried only if `full`."""
     with tempfile.TemporaryDirectory(prefix="sdgraph-doctor-") as folder, contextlib.ExitStack() as stack:
         children = [
@@ -38,8 +45,12 @@ def examine(device: str = "auto", *, full: bool = False, timeout: float = 120.0)
         for child in children:
             stack.callback(child.stop)
             child.start()
-        findings = [*cheap_checks(device), check_compiler()]
-        while sum(child.poll() for child in children):
+        announce("the installation and the compiler")
+        findings, announced = [*cheap_checks(device), check_cache(), check_compiler()], set[str]()
+        while steps := [child.step for child in children if child.poll()]:
+            for step in sorted(set(steps) - announced):
+                announce(step)
+            announced.update(steps)
             time.sleep(0.05)
     # Several children import torch; the same finding is shown once.
     return list(dict.fromkeys([*findings, *(finding for child in children for finding in child.findings)]))
@@ -53,7 +64,7 @@ def _plan(device: str, full: bool) -> list[tuple[str, list[str]]]:
         likely = [platform for platform in PLATFORMS.values() if platform.is_likely()]
         # A plug-in reads its settings when torch is imported, so each needs a process of its own.
         groups = [[p.kind for p in likely if not p.package], *([p.kind] for p in likely if p.package)]
-    plan = [("cpu", ["import torch", *_LIBRARY_STEPS])]
+    plan = [("cpu", ["import torch", *_LIBRARY_STEPS, *["kernels cpu"] * (device in ("auto", "cpu"))])]
     for group in groups:
         steps = ["import torch"]
         for name in group:
@@ -78,6 +89,10 @@ class _Child:
         self._process: subprocess.Popen[bytes] | None = None
         self._lines_read = 0
         self._deadline = 0.0
+
+    @property
+    def step(self) -> str:
+        return self._steps[0]
 
     def start(self) -> None:
         self._results.write_bytes(b"")

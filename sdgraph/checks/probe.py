@@ -1,7 +1,7 @@
 """The doctor's child process: the checks that import torch, open a device, and so may crash or hang.
 
-A step is "import MODULE", "device DEVICE" or "capture DEVICE BACKEND". Each adds one line to the results file: its
-finding, or null if it does not apply.
+A step is "import MODULE", "kernels cpu", "device DEVICE" or "capture DEVICE BACKEND". Each adds one line to the
+results file: its finding, or null if it does not apply.
 """
 
 from __future__ import annotations
@@ -44,6 +44,8 @@ def _run(step: str, required: bool, unusable: set[str]) -> Finding | None:
     try:
         if action == "capture":
             return _capture(step, subject, backend[0])
+        if action == "kernels":
+            return _kernels(step)
         if action == "import":
             finding = _import(step, subject)
         else:
@@ -70,6 +72,27 @@ def _import(step: str, name: str) -> Finding:
     for attribute in _CLASSES.get(name, ()):
         getattr(module, attribute)
     return Finding(step, "ok", str(getattr(module, "__version__", "imported")))
+
+
+def _kernels(step: str) -> Finding:
+    import torch
+
+    from sdgraph.runtime.targets.cpu.kernels import library, operators
+
+    if (kernels := library.load()) is None:
+        return problem(
+            step, "warn", f"the C kernels are off: {library.why_off}", "unknown", "A CPU is slower without them."
+        )
+    operators.use(kernels)
+    query, key, value = torch.randn(3, 1, 2, 32, 16).unbind()
+    wanted = torch.nn.functional.scaled_dot_product_attention(query, key, value)
+    error = float((operators.attention(query, key, value, 0.25) - wanted).norm() / wanted.norm())
+    detail = f"the C kernels are built and run, relative error {error:.0e} against torch"
+    return (
+        Finding(step, "ok", detail)
+        if error < 1e-4
+        else problem(step, "fail", detail, "unknown", "Set SDGRAPH_NATIVE=0.")
+    )
 
 
 def _capture(step: str, device: str, backend: str) -> Finding:

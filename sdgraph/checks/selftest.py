@@ -19,13 +19,16 @@ from sdgraph.runtime.dispatch.runner import GraphRunner, dispatcher_of
 from sdgraph.workers.library import load
 
 from .conformance import CHECKS, ConformanceError, run_check
+from .own_model import OwnModel
 
 # The mean difference from the CPU's float32 picture, in levels of 255. Another seed's picture differs by tens.
 _MOST_LEVELS = {torch.float32: 1.0, torch.float16: 2.0, torch.bfloat16: 6.0}
 _REQUESTS = ({"seed": 1, "steps": 8}, {"seed": 2, "steps": 6, "scale": 3.0, "sampler": "euler"})
 
 
-def run_selftest(device: str, backend: str, write: Callable[[str], None]) -> bool:
+def run_selftest(
+    device: str, backend: str, write: Callable[[str], None], ckpt: str | None = None, config: str | None = None
+) -> bool:
     """Return whether all passed. Each line is written as soon as it is known, in case the next check crashes."""
     runner = GraphRunner(device, backend)
     dispatcher = dispatcher_of(runner)
@@ -42,6 +45,9 @@ def run_selftest(device: str, backend: str, write: Callable[[str], None]) -> boo
     }
     steps["demo model"] = functools.partial(_demo_model, device, backend)
     steps["eps model"] = functools.partial(_eps_model, device, backend, dispatcher.device.half_dtype)
+    if ckpt:
+        own = OwnModel(ckpt, config, device, backend)
+        steps = {"eager picture": own.draw_eagerly, "captured picture": own.draw_on_graphs, "replay": own.replay}
     write("\n| Check | Result | Seconds | Detail |\n|---|---|---|---|")
     passed = sum(_report(name, step, dispatcher.device.kind, write) for name, step in steps.items())
     write(f"\n{passed} of {len(steps)} checks passed.")

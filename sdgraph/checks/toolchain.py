@@ -1,4 +1,4 @@
-"""Checks the compiler and headers that Inductor needs, in a fraction of the time that Inductor would take."""
+"""Checks the disk cache, and the compiler and headers that Inductor needs, far faster than Inductor would."""
 
 from __future__ import annotations
 
@@ -11,9 +11,17 @@ import tempfile
 from pathlib import Path
 
 from sdgraph.diagnosis.finding import Finding, problem
+from sdgraph.host.disk_cache import DiskCache
 
 _SOURCE = '#include <Python.h>\n#include <cstddef>\nextern "C" std::size_t probe() { return sizeof(PyObject); }\n'
 _TIMEOUT_SECONDS = 30
+
+
+def check_cache() -> Finding:
+    cache = DiskCache()
+    if fault := cache.fault():
+        return problem("disk cache", "warn", f"{cache.root}: {fault}", "cache_dir_unusable")
+    return Finding("disk cache", "ok", "an entry was written and read back")
 
 
 def check_compiler() -> Finding:

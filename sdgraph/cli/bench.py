@@ -18,7 +18,7 @@ from .flags import model_flags, model_options, switch
 @click.option(
     "--seeded", type=click.Choice(["sd15", "sd21", "sdxl"]), help="Build a full-size model with random weights."
 )
-@click.option("--backends", help="Such as eager,fx.  [default: eager and --backend, else all that suit the device]")
+@click.option("--backends", help="Such as eager,fx,compile.  [default: eager, and --backend or the device's best]")
 @click.option("--H", "height", type=int, help="Height.  [default: the model's]")
 @click.option("--W", "width", type=int, help="Width.")
 @click.option("--n_samples", default=1, help="The batch size.")
@@ -30,7 +30,7 @@ from .flags import model_flags, model_options, switch
 @click.option("--tolerance", type=click.FloatRange(min=0, min_open=True), default=1.1, help="Slack on golden times.")
 @model_flags
 def bench(**flags: Any) -> None:
-    """Time each stage and the whole image, for each backend on this machine."""
+    """Time each stage and the whole image, for each backend."""
     from sdgraph.api.request import Request, Settings
     from sdgraph.bench import comparison, golden
     from sdgraph.bench.measure import Workload

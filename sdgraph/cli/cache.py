@@ -10,6 +10,7 @@ import click
 
 from sdgraph._errors import InputError
 from sdgraph.host.disk_cache import DiskCache
+from sdgraph.host.paths import user_path
 
 from .flags import model_flags, model_options, parse_shapes, supervision, supervision_flags
 
@@ -53,7 +54,7 @@ def cache(action: str, folder: Path | None, clear: bool) -> None:
             "export and import take a folder, as in: sdgraph cache export warm-cache; the others take none"
         )
     if folder:
-        _copy(disk, action, folder.expanduser())
+        _copy(disk, action, user_path(folder))
         return
     entries = disk.entries()
     summary = f"{len(entries)} entries, {sum(entry.size for entry in entries) / 1e6:.1f} MB, in {disk.root}"

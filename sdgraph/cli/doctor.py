@@ -25,7 +25,11 @@ def doctor(device: str, full: bool, timeout: float, as_json: bool) -> None:
     parse_device(device)
     if not 0 < timeout <= _LONGEST_TIMEOUT:
         raise InputError(f"--timeout must be above 0 and at most {_LONGEST_TIMEOUT} seconds, not {timeout:g}")
-    findings = examine("auto" if device.startswith("auto") else device, full=full, timeout=timeout)
+
+    def announce(step: str) -> None:
+        click.echo(f"sdgraph: checking {step}", err=True)
+
+    findings = examine("auto" if device.startswith("auto") else device, full=full, timeout=timeout, announce=announce)
     healthy = all(finding.status != "fail" for finding in findings)
     if as_json:
         click.echo(json.dumps({"ok": healthy, "checks": [dataclasses.asdict(each) for each in findings]}, indent=2))

@@ -87,6 +87,10 @@ supervision_flags = together(
 )
 
 
+def was_typed(flag: str) -> bool:
+    return click.get_current_context().get_parameter_source(flag) is click.core.ParameterSource.COMMANDLINE
+
+
 def split_lora(text: str) -> tuple[str, float]:
     name, _, strength = text.rpartition(":")
     if name and not os.path.exists(text):

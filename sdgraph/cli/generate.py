@@ -32,7 +32,14 @@ def _picture_flags(outdir: str, n_samples: int, n_iter: int, takes_picture: bool
     return together(
         click.option("--prompt", help="What to draw.  [default: the model's]"),
         click.option("--negative_prompt", default="", help="What to steer away from."),
-        click.option("--from-file", "--from_file", "from_file", help="Read prompts from this file, one on each line."),
+        click.option("--from-file", "--from_file", "from_file", help="One prompt on each line, perhaps with settings."),
+        click.option("--from-png", "--from_png", "from_png", metavar="FILE", help="Make a picture again from its text, "
+                     "ours or A1111's. Other flags override it."),
+        click.option("--compare", metavar="NAME=A,B", multiple=True, help="A labelled grid over a setting, such as "
+                     "scale=3,7 or lora=0,0.5,1. Give it twice for rows too."),
+        click.option("--format", type=click.Choice(["png", "jpeg", "jpg", "webp"]), default="png",
+                     help="That of the single pictures."),
+        click.option("--quality", type=click.IntRange(1, 100), default=95, help="For JPEG and WebP."),
         click.option("--repeat", type=_COUNT, default=1, help="Pictures for each line of --from-file."),
         click.option("--outdir", default=outdir, help="Where samples/ and the grids go."),
         click.option("--n_samples", type=_COUNT, default=n_samples, help="The batch size."),

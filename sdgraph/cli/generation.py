@@ -11,21 +11,21 @@ from pathlib import Path
 from typing import Any
 
 from sdgraph._errors import InputError
-from sdgraph.api.fields import declarations
 from sdgraph.api.options import ModelInfo, ModelOptions
-from sdgraph.api.request import Item, Settings
 from sdgraph.formats.locate import locate
-from sdgraph.formats.model_hash import ModelHash
 from sdgraph.host.files import write_over
+from sdgraph.host.input_files import content_hash
 from sdgraph.host.logs import log_to_stderr
-from sdgraph.host.text import decode
+from sdgraph.host.paths import user_path
 from sdgraph.jobs.dispatch import Dispatch
 from sdgraph.jobs.job import Job
 from sdgraph.jobs.outputs import Outputs
 from sdgraph.jobs.record import Record, RunFolder
 from sdgraph.workers.pool import make_workers
 
+from . import from_png
 from .flags import Flags, model_options, supervision
+from .job_flags import follow_mended_prompts, job_of, picture_hashes, with_prompt_file
 from .resume import flags_to_record, run_to_resume
 
 log = logging.getLogger("sdgraph")
@@ -42,27 +42,47 @@ def generate(command: str, flags: Flags) -> None:
     for name, instead in _IGNORED.items():
         if flags[name]:
             log.warning("--%s is ignored; %s", name, instead)
-    with contextlib.closing(RunFolder(Path(flags["outdir"]).expanduser())) as folder:
+    with contextlib.closing(RunFolder(user_path(flags["outdir"]))) as folder:
         record = run_to_resume(command, flags, folder) if flags["resume"] else None
         if record and record.finished:
             log.info("that run is already complete, in %s", folder.outdir)
             return
-        job, limits, options = _job(command, flags), supervision(flags), model_options(flags)
+        wanted = from_png.fill_flags(command, flags) if flags["from_png"] and not record else None
+        job, limits, options = job_of(command, flags), supervision(flags), model_options(flags)
+        if any(value.lora_strength is not None for axis in job.axes for value in axis.values):
+            job, options = replace(job, compared_loras=tuple(p for p, _ in options.loras)), replace(options, loras=())
         _check_against_yaml(job, options)
         workers = make_workers(options, limits, folder.outdir, flags["devices"], flags["ray"])
         folder.open()
         _check_report_path(flags["report"])
-        if record:
-            folder.hold(record)
-        else:
-            if flags["from_file"]:
-                copy, count = folder.copy_prompts(Path(flags["from_file"]).expanduser())
-                job = replace(job, prompt_file=copy, prompt_count=count)
-            record = folder.begin(command, flags_to_record(flags), job)
-        if flags["from_file"]:
-            job = replace(job, prompt_file=folder.prompts_of(record), prompt_count=record.prompt_count)
-        outputs = Outputs(folder, record, job)
-        _run(Dispatch(job, workers, outputs, ModelHash(options.ckpt)), outputs, folder, record, flags["report"])
+        job, record, outputs = _resumed(job, flags, folder, record) if record else _begun(command, job, flags, folder)
+        dispatch = Dispatch(job, workers, outputs, has_embeddings=bool(options.embeddings_dir))
+        _run(dispatch, outputs, folder, record, flags["report"])
+        if wanted:
+            from_png.compare(wanted, outputs.last_text)
+
+
+def _begun(command: str, job: Job, flags: Flags, folder: RunFolder) -> tuple[Job, Record, Outputs]:
+    if flags["from_file"]:
+        job = with_prompt_file(job, user_path(flags["from_file"]), folder)
+    hashes = picture_hashes(job, flags)
+    record = folder.begin(command, flags_to_record(flags), job)
+    folder.confirm_files(record, hashes)
+    job = replace(job, prompt_file=folder.prompts_of(record)) if job.prompt_file else job
+    return job, record, Outputs(folder, record, job)
+
+
+def _resumed(job: Job, flags: Flags, folder: RunFolder, record: Record) -> tuple[Job, Record, Outputs]:
+    folder.hold(record)
+    folder.confirm_files(record, {path: content_hash(Path(path)) for path in record.files})
+    if flags["from_file"]:
+        job = replace(job, prompt_file=folder.prompts_of(record), prompt_count=record.prompt_count)
+    if added := [one.picture for one in job.inputs if str(one.picture) not in record.files]:
+        raise InputError(f"{added[0]} wasn't there when the run began; move it away, or start afresh")
+    outputs = Outputs(folder, record, job)
+    if flags["from_file"]:
+        follow_mended_prompts(job, folder, record, outputs)
+    return job, record, outputs
 
 
 def _run(dispatch: Dispatch, outputs: Outputs, folder: RunFolder, record: Record, report_file: str | None) -> None:
@@ -92,36 +112,6 @@ def _run(dispatch: Dispatch, outputs: Outputs, folder: RunFolder, record: Record
     )
 
 
-def _job(command: str, flags: Flags) -> Job:
-    samplers = {flags["sampler"], flags["k_sampler"], *(name for name in ("plms", "dpm") if flags[name])} - {None}
-    if len(samplers) > 1:
-        raise InputError(f"the flags name several samplers ({', '.join(sorted(samplers))}); choose one")
-    if command == "img2img" and not flags["init_img"]:
-        raise InputError("img2img needs a picture to start from; pass --init-img FILE")
-    for network, picture in (("controlnet", "control_image"), ("ip_adapter", "ip_image")):
-        if len(flags[network]) != len(flags[picture]):
-            raise InputError(f"give one --{picture} FILE for each --{network}")
-    values = {
-        field.name: flags[declared.flag_name]
-        for field, declared in declarations(Settings)
-        if declared.flags and flags.get(declared.flag_name) not in (None, "")
-    }
-    prompt, negative = (text and decode(os.fsencode(text)) for text in (flags["prompt"], flags["negative_prompt"]))
-    return Job(
-        Item(prompt, flags["seed"], negative, flags["scale"]),
-        Settings.given(**values | {"sampler": next(iter(samplers), None)}),
-        flags["n_samples"],
-        flags["n_iter"],
-        repeat=flags["repeat"],
-        stream=flags["seed_mode"] == "stream",
-        fixed_code=flags["fixed_code"],
-        n_rows=flags["n_rows"],
-        saves_pictures=not flags["skip_save"],
-        saves_grids=not flags["skip_grid"],
-        latent_shape=(flags["C"], flags["f"]),
-    )
-
-
 def _check_against_yaml(job: Job, options: ModelOptions) -> None:
     """With a yaml, a bad size shows now; without one, once the model is loaded."""
     located = locate(options.ckpt, options.config)
@@ -132,7 +122,7 @@ def _check_against_yaml(job: Job, options: ModelOptions) -> None:
 def _check_report_path(name: str | None) -> None:
     if name is None:
         return
-    path = Path(name)
+    path = user_path(name)
     with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
     if path.is_dir() or not (os.access(path, os.W_OK) or (path.parent.is_dir() and os.access(path.parent, os.W_OK))):
@@ -141,4 +131,4 @@ def _check_report_path(name: str | None) -> None:
 
 def _write_report(name: str | None, report: dict[str, Any]) -> None:
     if name:
-        write_over(Path(name), json.dumps(report, indent=1) + "\n")
+        write_over(user_path(name), json.dumps(report, indent=1) + "\n")

@@ -6,15 +6,12 @@ import logging
 import os
 from typing import Any
 
-import click
-from click.core import ParameterSource
-
 from sdgraph._errors import InputError
 from sdgraph.api.fields import declarations
 from sdgraph.api.request import Settings
 from sdgraph.jobs.record import Record, RunFolder
 
-from .flags import Flags, split_lora
+from .flags import Flags, split_lora, was_typed
 
 log = logging.getLogger("sdgraph")
 
@@ -27,14 +24,14 @@ _CHANGEABLE = (
 )
 _PICTURES = [declared.flag_name for _, declared in declarations(Settings) if declared.open]
 _ADD_ONS = ("controlnet", "ip_adapter", "image_encoder", "refiner", "embeddings_dir")
-_PATHS = ("ckpt", "config", "vae", "lora_dir", "from_file", *_ADD_ONS, *_PICTURES)
+_PATHS = ("ckpt", "config", "vae", "lora_dir", "from_file", "from_png", *_ADD_ONS, *_PICTURES)
 
 
 def flags_to_record(flags: Flags) -> Flags:
     """Paths become absolute, so that a run can be resumed from any folder."""
 
     def absolute(name: str | None) -> str | None:
-        return os.path.abspath(name) if name and os.path.exists(name) else name
+        return os.path.abspath(path) if name and os.path.exists(path := os.path.expanduser(name)) else name
 
     def stored(name: str, value: Any) -> Any:
         if isinstance(value, (list, tuple)):
@@ -48,12 +45,7 @@ def flags_to_record(flags: Flags) -> Flags:
 
 def run_to_resume(command: str, flags: Flags, folder: RunFolder) -> Record | None:
     """Return the newest run that agrees with the flags given, unfinished if possible, and fill in its other flags."""
-    context = click.get_current_context()
-    given = {
-        name: value
-        for name, value in flags_to_record(flags).items()
-        if context.get_parameter_source(name) is ParameterSource.COMMANDLINE
-    }
+    given = {name: value for name, value in flags_to_record(flags).items() if was_typed(name)}
 
     def conflicts(record: Record) -> list[str]:
         return [name for name, value in given.items() if name not in _CHANGEABLE and record.flags.get(name) != value]
@@ -62,6 +54,7 @@ def run_to_resume(command: str, flags: Flags, folder: RunFolder) -> Record | Non
     if found := next((record for record in records if not conflicts(record)), None):
         flags.update({name: value for name, value in found.flags.items() if name not in given})
         flags["auto_is_mixed"] = "max_memory" in found.flags  # the two came together; an older run goes on as it began
+        flags["lines_have_settings"] = "compare" in found.flags  # and so did these
         return found
     if records and not records[0].finished:
         name = conflicts(records[0])[0]

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import importlib.util
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import click
@@ -13,6 +15,7 @@ from sdgraph.serve.limits import Limits
 from .flags import model_flags, model_options, parse_shapes, supervision, supervision_flags, switch
 
 _COUNT = click.IntRange(min=1)
+_RETRY_SECONDS = 1800
 
 
 @click.command()
@@ -26,6 +29,10 @@ _COUNT = click.IntRange(min=1)
 @click.option("--batch_sizes", default="1,2,4", help="The batch sizes to warm, for shapes that name none.")
 @click.option("--devices", metavar="LIST", help="Run a worker on each of these, such as hpu:0,hpu:1, or on all.")
 @click.option("--ckpt_dir", metavar="FOLDER", help="Requests may also name the models in this folder.")
+@click.option("--vae_dir", metavar="FOLDER", help="Requests may name the VAEs in this folder.")
+@click.option("--controlnet_dir", metavar="FOLDER", help="Requests may name the ControlNets in this folder.")
+@click.option("--outdir", metavar="FOLDER", help="Where a request's save_images saves.  [default: nowhere]")
+@switch("--log_json", help="Also write each request's line to stdout, as JSON.")
 @click.option("--max_queue", type=_COUNT, default=Limits.queue, help="Waiting requests; more are answered 429.")
 @click.option("--max_side", type=_COUNT, default=Limits.side, help="The largest width or height.")
 @click.option("--max_steps", type=_COUNT, default=Limits.steps, help="The most steps in a request.")
@@ -35,11 +42,14 @@ _COUNT = click.IntRange(min=1)
 @supervision_flags
 def serve(**flags: Any) -> None:
     """Serve a web page, and the OpenAI and A1111 picture APIs. Graphs are captured unless --backend is eager."""
-    if not all(map(importlib.util.find_spec, ("fastapi", "gradio", "prometheus_client", "uvicorn"))):
+    if not all(map(importlib.util.find_spec, ("fastapi", "python_multipart", "prometheus_client", "uvicorn"))):
         raise InputError("the server needs more packages; install them with: pip install 'sdgraph[serve]'")
     from sdgraph.host.logs import log_to_stderr
+    from sdgraph.host.paths import user_path
+    from sdgraph.jobs.record import make_writable
     from sdgraph.serve.access import Access
-    from sdgraph.serve.model_store import ModelStore
+    from sdgraph.serve.model_store import Folders, ModelStore
+    from sdgraph.serve.request_log import RequestLog
     from sdgraph.serve.server import run
     from sdgraph.serve.service import Service
     from sdgraph.workers.pool import local_cards
@@ -48,9 +58,14 @@ def serve(**flags: Any) -> None:
     access = Access(flags["host"], flags["api_key"], flags["no_auth"])
     limits = Limits(*(flags[f"max_{name}"] for name in ("queue", "side", "steps", "images", "body_mb")))
     shapes, timeouts = _shapes(flags["warm"], flags["batch_sizes"]), supervision(flags)
-    options = model_options(flags | {"use_graph": True})
-    store = ModelStore(options, flags["ckpt_dir"])
-    run(Service(store, local_cards(options, flags["devices"]), timeouts, shapes, limits), access, flags["port"])
+    options = replace(model_options(flags | {"use_graph": True}), capture="background")
+    outdir = flags["outdir"] and str(user_path(flags["outdir"]).absolute())
+    store = ModelStore(options, Folders(flags["ckpt_dir"], flags["vae_dir"], flags["controlnet_dir"], outdir))
+    if outdir:
+        make_writable(Path(outdir))
+    cards = local_cards(options, flags["devices"])
+    service = Service(store, cards, replace(timeouts, retry_after=_RETRY_SECONDS), shapes, limits)
+    run(service, access, flags["port"], RequestLog(flags["log_json"]))
 
 
 def _shapes(warm: str | None, batch_sizes: str) -> list[tuple[int, int, int]]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sdgraph._errors import InputError
-from sdgraph.host.paths import bundled
+from sdgraph.host.paths import bundled, user_path
 
 from .config import read_config
 from .diffusers_index import INDEX, needed_parts, refuse_custom_code, runs_natively
@@ -25,16 +25,30 @@ class Located:
     path: Path
     spec: ModelSpec | None  # None for a diffusers folder, or a checkpoint without a yaml
     is_native: bool = True  # or it runs in diffusers' own pipeline
+    yaml: Path | None = None
+
+    def files(self) -> list[Path]:
+        """All that shape its pictures."""
+        if not self.path.is_dir():
+            return [self.path, *filter(None, [self.yaml])]
+        parts = [self.path / part for part in needed_parts(self.path)]
+        return [self.path / INDEX, *(file for part in parts for file in files_of(part))]
+
+
+def files_of(path: Path) -> list[Path]:
+    """A file, or those of one network's folder."""
+    return sorted(filter(Path.is_file, path.glob("*"))) if not path.is_file() else [path]
 
 
 def locate(ckpt: str | None, config: str | None) -> Located:
     """Find and check the files. Only a name that starts with `hf:` reaches the network."""
-    spec = read_config(_config_path(config)) if config else None
+    yaml = _config_path(config) if config else None
+    spec = read_config(yaml) if yaml else None
     if ckpt is None:
         demo = read_config(bundled("configs", "demo.yaml"))
         if spec is not None and (spec.unet, spec.vae) != (demo.unet, demo.vae):
             raise InputError(f"{config} is not the demo model's yaml; pass its checkpoint with --ckpt")
-        return Located(bundled("ckpt", "demo.safetensors"), spec or demo)
+        return Located(bundled("ckpt", "demo.safetensors"), spec or demo, yaml=yaml)
     path = fetch(ckpt)
     if path.is_dir():
         if not (path / INDEX).is_file():
@@ -50,14 +64,14 @@ def locate(ckpt: str | None, config: str | None) -> Located:
         beside = [path.with_suffix(".yaml"), path.with_suffix(".yml")]
         if path.stem in ("demo", "demo-eps") and path.resolve() == bundled("ckpt", path.name):
             beside.append(bundled("configs", f"{path.stem}.yaml"))
-        if found := next(filter(Path.is_file, beside), None):
-            spec = read_config(found)
-    return Located(path, spec)
+        if yaml := next(filter(Path.is_file, beside), None):
+            spec = read_config(yaml)
+    return Located(path, spec, yaml=yaml)
 
 
 def _config_path(config: str) -> Path:
     """`configs/...` also works outside a checkout: it falls back to the bundled yamls."""
-    path = Path(config).expanduser()
+    path = user_path(config)
     if not path.exists() and path.parts[:1] == ("configs",):
         shipped = bundled("configs", str(Path(*path.parts[1:])))
         return shipped if shipped.is_file() else path
@@ -67,7 +81,7 @@ def _config_path(config: str) -> Path:
 def fetch(name: str) -> Path:
     """Return a local path as it is; download `hf:owner/repo[/file]`."""
     if not name.startswith(HUB_PREFIX):
-        return Path(name).expanduser()
+        return user_path(name)
     owner, repository, file = [*name.removeprefix(HUB_PREFIX).split("/", 2), "", ""][:3]
     if not (owner and repository):
         raise InputError(f"{name} must be hf:owner/repo or hf:owner/repo/file")

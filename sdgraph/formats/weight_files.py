@@ -12,7 +12,7 @@ from sdgraph._errors import InputError
 
 Format = Literal["safetensors", "zip", "pickle"]
 
-SUFFIXES = (".safetensors", ".ckpt", ".pt", ".bin")
+SUFFIXES = (".safetensors", ".ckpt", ".pt", ".pth", ".bin")
 
 _LARGEST_HEADER = 100_000_000
 _LEGACY_MAGIC = bytes.fromhex("8a0a6cfc9c46f9206aa85019")

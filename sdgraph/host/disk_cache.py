@@ -17,9 +17,12 @@ import re
 import shutil
 import stat
 import tempfile
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
+
+import filelock
 
 from .files import write_over
 from .paths import cache_dir
@@ -31,6 +34,7 @@ FORMAT = 1
 DEFAULT_LIMIT_MB = 2048
 _ENTRIES, _VENDORS = "graph-cache", "vendor-caches"
 _ENTRY_NAME = re.compile(r"[a-z]+-[0-9a-f]{32}")
+_IN_USE, _ABANDONED_SECONDS = "in-use", 600
 _warned: set[Path] = set()
 
 
@@ -124,13 +128,27 @@ class DiskCache:
         else:
             os.environ[variable] = f"{folder}{suffix}"
 
-    def scratch_folder(self) -> tempfile.TemporaryDirectory[str]:
+    @contextlib.contextmanager
+    def scratch_folder(self) -> Iterator[str]:
         """A private temporary folder, under the cache if possible: /tmp often forbids loading code."""
         try:
-            return tempfile.TemporaryDirectory(dir=self._private(_ENTRIES), prefix=".partial-")
+            _sweep(parent := self._private(_ENTRIES))
+            scratch = tempfile.TemporaryDirectory(dir=parent, prefix=".partial-")
         except OSError as error:
             self._warn(error)
-            return tempfile.TemporaryDirectory(prefix="sdgraph-")
+            scratch = tempfile.TemporaryDirectory(prefix="sdgraph-")
+        with scratch as folder, filelock.FileLock(Path(folder, _IN_USE)):
+            yield folder
+
+    def fault(self) -> str | None:
+        """Why an entry can't be written and read back, if it can't."""
+        try:
+            with tempfile.TemporaryFile(dir=self._private(_ENTRIES)) as file:
+                file.write(payload := os.urandom(1 << 20))
+                file.seek(0)
+                return None if file.read() == payload else "what was written doesn't read back"
+        except OSError as error:
+            return str(error.strerror or error)
 
     def entries(self) -> list[Entry]:
         found = []
@@ -181,6 +199,7 @@ class DiskCache:
         return folder
 
     def _trim(self, folder: Path) -> None:
+        _sweep(folder)
         total = 0
         for (_, size), path in sorted(((_usage(path), path) for path in folder.glob("[!.]*")), reverse=True):
             total += size
@@ -200,6 +219,18 @@ class DiskCache:
                 folder,
                 error,
             )
+
+
+def _sweep(folder: Path) -> None:
+    """Remove what killed processes left half made. A live one holds its folder's lock, or has only just made it."""
+    for path in folder.glob(".*partial*"):
+        with contextlib.suppress(OSError):  # filelock's Timeout is one
+            is_locked = (path / _IN_USE).exists()
+            if time.time() - path.stat().st_mtime < (1 if is_locked else _ABANDONED_SECONDS):
+                continue
+            if is_locked:
+                filelock.FileLock(path / _IN_USE, timeout=0).acquire().lock.release()
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
 
 
 def _limit() -> int:

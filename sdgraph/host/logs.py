@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
 import functools
 import logging
+from collections.abc import Iterator
+
+_collected = contextvars.ContextVar[list[str] | None]("warnings", default=None)
 
 
 class _Formatter(logging.Formatter):
@@ -20,7 +25,22 @@ def log_to_stderr(debug: bool = False) -> None:
     log.setLevel(logging.DEBUG if debug else logging.INFO)
 
 
-@functools.lru_cache(maxsize=256)
 def warn_once(message: str) -> None:
-    """For what every batch of a run would say again."""
+    """For what every batch of a run would say again. A collector gets it each time."""
+    if (collected := _collected.get()) is not None and message not in collected:
+        collected.append(message)
+    _log_once(message)
+
+
+@functools.lru_cache(maxsize=256)
+def _log_once(message: str) -> None:
     logging.getLogger("sdgraph").warning("%s", message)
+
+
+@contextlib.contextmanager
+def collecting_warnings() -> Iterator[list[str]]:
+    token = _collected.set(collected := list[str]())
+    try:
+        yield collected
+    finally:
+        _collected.reset(token)

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from pathlib import Path
+from typing import Any
 
 import platformdirs
+
+from sdgraph._errors import InputError
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 
@@ -14,6 +18,18 @@ def bundled(folder: str, name: str) -> Path:
     """Return a file of `ckpt/` or `configs/`, in a wheel or in a checkout."""
     installed = _PACKAGE / f"_{folder}"
     return (installed if installed.is_dir() else _PACKAGE.parent / folder) / name
+
+
+def user_path(name: Any) -> Path:
+    """A path as a user typed it. The file need not exist, but it must be possible to ask."""
+    try:
+        path = Path(name).expanduser()
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            path.stat()
+    except (OSError, ValueError, TypeError, RuntimeError) as error:
+        reason = "~ must be followed by / or a user's name" if isinstance(error, RuntimeError) else error
+        raise InputError(f"can't use {str(name)[:80]!r} as a path: {getattr(error, 'strerror', reason)}") from error
+    return path
 
 
 def cache_dir() -> Path:

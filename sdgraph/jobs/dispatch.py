@@ -17,11 +17,11 @@ from sdgraph._errors import SdgraphError
 from sdgraph.api.infotext import describe
 from sdgraph.api.options import ModelInfo
 from sdgraph.api.request import Request
-from sdgraph.formats.model_hash import ModelHash
 from sdgraph.reporting.events import Progress
 
 from .job import Job
 from .outputs import Outputs
+from .prompt_file import bad_line
 from .scheduler import Scheduler
 from .task import Batch, Task
 
@@ -29,6 +29,7 @@ log = logging.getLogger("sdgraph")
 
 _REDRAW_SECONDS = 1.0
 _DOING = {"import": "Importing", "load": "Loading", "trace": "Tracing", "pack": "Packing", "check": "Checking"}
+_LINES_AT_ONCE = 1000
 _TASKS_PER_WORKER = 2  # that are open or unsaved, so that a slow disk holds the workers back
 
 
@@ -37,6 +38,7 @@ class Worker(Protocol):
 
     def start(self) -> ModelInfo: ...
     def render(self, request: Request, progress: Progress | None = None) -> list[Image.Image]: ...
+    def find_fault(self, requests: Sequence[Request]) -> tuple[int, str] | None: ...
     def report(self) -> dict[str, Any]: ...
     def close(self) -> None: ...
 
@@ -51,8 +53,9 @@ class _RunTask(Task):
 
 
 class Dispatch:
-    def __init__(self, job: Job, workers: Sequence[Worker], outputs: Outputs, model_hash: ModelHash) -> None:
-        self._job, self._workers, self._outputs, self._hash = job, workers, outputs, model_hash
+    def __init__(self, job: Job, workers: Sequence[Worker], outputs: Outputs, has_embeddings: bool) -> None:
+        self._job, self._workers, self._outputs, self._has_embeddings = job, workers, outputs, has_embeddings
+        self._checking, self._is_checked = threading.Lock(), False
         self._made = [0] * len(workers)
         self._ended: queue.Queue[_RunTask] = queue.Queue()
         self._scheduler = Scheduler[_RunTask](len(workers), lambda task, failed: self._ended.put(task))
@@ -104,7 +107,7 @@ class Dispatch:
         }
 
     def _tasks(self) -> Iterator[_RunTask]:
-        for start, request in self._job.batches():
+        for start, request in self._job.batches(self._outputs.is_done):
             if missing := sum(not self._outputs.is_done(start + place) for place in range(len(request.items))):
                 yield _RunTask(start, request, missing)
 
@@ -127,10 +130,7 @@ class Dispatch:
     def _save(self, task: _RunTask) -> None:
         task.done.result()
         for place, picture in sorted(task.pictures.items()):
-            try:
-                self._outputs.add(task.start + place, picture)
-            except OSError as error:
-                raise SdgraphError(f"can't save a picture: {error.strerror or error}. Make room on the disk") from error
+            self._outputs.add(task.start + place, picture)
         self._made[task.worker] += task.missing
         self._show()
 
@@ -139,6 +139,7 @@ class Dispatch:
         try:
             info = worker.start()
             self._job.check(info)
+            self._check_lines(worker)
             self._started = self._started or time.perf_counter()
             while batch := self._scheduler.take(number):
                 batch.places[0][0].worker = number
@@ -148,6 +149,19 @@ class Dispatch:
             if batch:
                 self._scheduler.hand_back(batch, number, error)
 
+    def _check_lines(self, worker: Worker) -> None:
+        """One worker reads every line that could be refused, before any starts to sample."""
+        job = self._job
+        with self._checking:
+            if self._is_checked:
+                return
+            checks_all = self._has_embeddings or job.settings.prompt_syntax != "plain"
+            lines = (line for line in job.lines() if checks_all or len(line.changes.item) > 1 or line.changes.settings)
+            while block := list(itertools.islice(lines, _LINES_AT_ONCE)):
+                if fault := worker.find_fault([job.request_for(line.changes) for line in block]):
+                    raise bad_line(job.prompt_source, block[fault[0]].number, fault[1])
+            self._is_checked = True
+
     def _render(self, worker: Worker, batch: Batch[_RunTask], info: ModelInfo) -> list[Image.Image]:
         def progress(done: int, total: int) -> None:
             batch.show_progress(done, total)
@@ -155,7 +169,7 @@ class Dispatch:
 
         request = batch.places[0][0].request.resolved(info)
         pictures = worker.render(request, progress)
-        describe(pictures, request, info, self._hash.get())
+        describe(pictures, request, info)
         return pictures
 
     def _show(self) -> None:

@@ -2,43 +2,49 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Iterator
-from dataclasses import dataclass
+import math
+import operator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from sdgraph._errors import InputError
+from sdgraph.api.input_pictures import open_mask, open_picture
 from sdgraph.api.options import ModelInfo
-from sdgraph.api.request import LONGEST_PROMPT, Item, Request, Settings
-from sdgraph.host.text import read_lines
+from sdgraph.api.request import Item, Request, Settings
+
+from .changes import Changes
+from .comparison import Axis
+from .input_folder import Input
+from .prompt_file import Line, parse_lines
 
 MOST_PICTURES = 100_000_000
-GRID_PAGE = 64
-_MOST_PROMPT_MEGABYTES = 256
-
-
-def prompts_in(path: Path) -> Iterator[str]:
-    for number, line in enumerate(read_lines(path, _MOST_PROMPT_MEGABYTES, "prompt file"), 1):
-        if len(line) > LONGEST_PROMPT:
-            raise InputError(f"{path}, line {number}: longer than the limit of {LONGEST_PROMPT:,} characters")
-        if line.strip():
-            yield line.strip()
+_GRID_PAGE = 64
 
 
 @dataclass(frozen=True)
 class Job:
-    first: Item  # the first picture; the others differ in seed, and in prompt if there is a prompt file
+    first: Item  # the first picture; the others differ in seed, and as the fields below say
     settings: Settings
     n_samples: int
     n_iter: int
     prompt_file: Path | None = None  # the run's own clean copy
-    prompt_count: int = 0
+    prompt_count: int = 0  # the pictures that its lines ask for
+    prompt_source: str = ""  # for messages
+    lines_have_settings: bool = True  # not in a run that began before they could
     repeat: int = 1
+    inputs: tuple[Input, ...] = ()  # of a folder; the settings have the first
+    axes: tuple[Axis, ...] = ()
+    compared_loras: tuple[str, ...] = ()
     stream: bool = False
     fixed_code: bool = False
     n_rows: int = 0
     saves_pictures: bool = True
     saves_grids: bool = True
+    file_format: str = "png"
+    quality: int = 95
     latent_shape: tuple[int | None, int | None] = (None, None)  # --C and --f, if given
 
     def __post_init__(self) -> None:
@@ -47,38 +53,98 @@ class Job:
         if self.first.seed + self.total >= 2**63:
             raise InputError("the seed is too large; each picture adds one to it, and all must stay below 2**63")
         Request((self.first,), self.settings, self.n_samples)
+        for changes in self._cells():
+            self.request_for(changes)
 
     @property
     def total(self) -> int:
+        return self._per_input * max(len(self.inputs), 1)
+
+    @property
+    def _per_input(self) -> int:
+        if self.axes:
+            return math.prod(len(axis.values) for axis in self.axes)
         return self.n_iter * (self.prompt_count * self.repeat if self.prompt_file else self.n_samples)
 
     @property
+    def page_size(self) -> int:
+        return self.total if self.axes else _GRID_PAGE
+
+    @property
     def pages(self) -> int:
-        return -(-self.total // GRID_PAGE) if self.saves_grids else 0
+        return -(-self.total // self.page_size) if self.saves_grids else 0
 
     def check(self, info: ModelInfo) -> None:
-        Request((self.first,), self.settings, stream=(0, 0) if self.stream else None).resolved(info)
+        for changes in self._cells():
+            self.request_for(changes).resolved(info)
         for flag, given, own in zip(
             ("--C", "--f"), self.latent_shape, (info.latent_channels, info.factor), strict=True
         ):
             if given not in (None, own):
                 raise InputError(f"{flag} is {given}, but this model's is {own}; leave the flag out")
 
-    def batches(self) -> Iterator[tuple[int, Request]]:
-        """Yield the index of each batch's first picture, and its request."""
-        size, prompts, first = min(self.n_samples, self.total), self._prompts(), self.first
-        for number, start in enumerate(range(0, self.total, size)):
-            seed = first.seed + (0 if self.fixed_code else start)
-            texts = enumerate(itertools.islice(prompts, size))
-            items = tuple(Item(text, seed + place, first.negative_prompt, first.scale) for place, text in texts)
-            stream = (first.seed, 0 if self.fixed_code else number) if self.stream else None
-            yield start, Request(items, self.settings, size, stream)
+    def request_for(self, changes: Changes) -> Request:
+        """One picture like those of a line or a cell."""
+        item, settings = changes.applied(self.first, self.settings)
+        return Request((item,), settings, stream=(0, 0) if self.stream else None)
 
-    def _prompts(self) -> Iterator[str | None]:
-        for _ in range(self.n_iter):
-            if self.prompt_file is None:
-                yield from itertools.repeat(self.first.prompt, self.n_samples)
+    def lines(self) -> Iterator[Line]:
+        if self.prompt_file:
+            with self.prompt_file.open(encoding="utf-8", newline="\n") as lines:
+                yield from parse_lines(lines, self.prompt_source, self.lines_have_settings)
+
+    def line_numbers(self) -> Iterator[int]:
+        """Of each picture."""
+        for _ in range(self.n_iter * max(len(self.inputs), 1)):
+            for line in self.lines():
+                yield from itertools.repeat(line.number, line.pictures * self.repeat)
+
+    def batches(self, is_done: Callable[[int], bool]) -> Iterator[tuple[int, Request]]:
+        """Yield the index of each batch's first picture, and its request. A finished input isn't decoded."""
+        for number in range(max(len(self.inputs), 1)):
+            indices, settings = range(number * self._per_input, (number + 1) * self._per_input), self.settings
+            if number and all(map(is_done, indices)):
                 continue
-            with self.prompt_file.open(encoding="utf-8") as lines:
-                for line in lines:
-                    yield from itertools.repeat(line.rstrip("\n"), self.repeat)
+            if number:
+                picture, mask = self.inputs[number]
+                settings = replace(
+                    settings, init_image=open_picture(picture), mask=open_mask(mask) if mask else settings.mask
+                )
+            yield from self._batches(indices, settings)
+
+    def _batches(self, indices: range, settings: Settings) -> Iterator[tuple[int, Request]]:
+        start, size = indices.start, min(self.n_samples, len(indices))
+        for _, alike in itertools.groupby(self._pictures(), lambda changes: (changes.settings, changes.lora_strength)):
+            while batch := list(itertools.islice(alike, size)):
+                # The run's last batch is padded to reuse the graph. Between changes of settings, that would cost more.
+                is_whole = len(batch) == size or (start + len(batch) == indices.stop and not batch[0].settings)
+                for part in [batch] if is_whole else [[changes] for changes in batch]:
+                    yield start, self._request(part, start, size if is_whole else 1, settings)
+                    start += len(part)
+
+    def _request(self, batch: list[Changes], start: int, size: int, settings: Settings) -> Request:
+        seed, items = self.first.seed + (0 if self.fixed_code else start), []
+        for place, changes in enumerate(batch):
+            seeded = replace(self.first, seed=self.first.seed if self.axes else seed + place)
+            items.append(replace(seeded, **changes.item))
+        stream = (self.first.seed, 0 if self.fixed_code or self.axes else start // size) if self.stream else None
+        strength = batch[0].lora_strength
+        loras = () if strength is None else tuple((path, strength) for path in self.compared_loras)
+        return Request(tuple(items), batch[0].applied(self.first, settings)[1], size, stream, loras)
+
+    def _cells(self) -> list[Changes]:
+        """Row by row. Without a comparison there is one, which changes nothing."""
+        rows = itertools.product(*(axis.values for axis in reversed(self.axes)))
+        return [functools.reduce(operator.or_, cell, Changes()) for cell in rows]
+
+    def _pictures(self) -> Iterator[Changes]:
+        if self.axes:
+            yield from self._cells()
+        elif self.prompt_file is None:
+            yield from itertools.repeat(Changes(), self._per_input)
+        else:
+            for iteration in range(self.n_iter):
+                for line in self.lines():
+                    count, seed = line.pictures * self.repeat, line.changes.item.get("seed")
+                    for offset in range(iteration * count, (iteration + 1) * count):
+                        yield line.changes if seed is None else line.changes | Changes({"seed": seed + offset})

@@ -6,28 +6,31 @@ PNG names its run and index, so the two can't disagree after a crash.
 
 from __future__ import annotations
 
+import contextlib
+import errno
 import hashlib
 import json
 import logging
 import os
 import re
 import tempfile
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 import filelock
 
-from sdgraph._errors import InputError
+from sdgraph._errors import InputError, SdgraphError
 from sdgraph.host.files import write_over
+from sdgraph.host.input_files import confirm
 
-from .job import Job, prompts_in
+from .job import Job
 
 log = logging.getLogger("sdgraph")
 
 FORMAT = 1
-PICTURE_NAME, GRID_NAME = re.compile(r"(\d+)\.png"), re.compile(r"grid-(\d+)\.png")
+PICTURE_NAME, GRID_NAME = re.compile(r"(\d+)\.(?:png|jpg|webp)"), re.compile(r"grid-(\d+)\.png")
 
 
 @dataclass
@@ -42,6 +45,7 @@ class Record:
     first_grid: int
     grids: int
     finished: bool = False
+    files: dict[str, str] = field(default_factory=dict)  # the hash of each input file, by its path
 
     @property
     def tag(self) -> str:
@@ -56,6 +60,27 @@ def numbered(folder: Path, pattern: re.Pattern[str]) -> Iterator[tuple[int, Path
             yield from ((int(m[1]), Path(entry.path)) for entry in entries if (m := pattern.fullmatch(entry.name)))
 
 
+@contextlib.contextmanager
+def saving(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        fix = "Make room on the disk, or raise the limit" if is_full else "Make the folder writable again"
+        raise SdgraphError(f"can't save in {folder}: {error.strerror or error}. {fix}") from error
+
+
+def make_writable(folder: Path) -> None:
+    """Make the folder, and prove that it can be written."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"can't write to {folder}: {getattr(error, 'strerror', error)}; choose another --outdir"
+        ) from error
+
+
 class RunFolder:
     def __init__(self, outdir: Path) -> None:
         self.outdir, self.samples, self._records = outdir, outdir / "samples", outdir / ".sdgraph"
@@ -63,14 +88,8 @@ class RunFolder:
         self._staged: Path | None = None
 
     def open(self) -> None:
-        """Make the folders, and prove that they can be written."""
         for folder in (self.outdir, self.samples, self._records):
-            try:
-                folder.mkdir(parents=True, exist_ok=True)
-                tempfile.TemporaryFile(dir=folder).close()
-            except (OSError, ValueError) as error:
-                reason = getattr(error, "strerror", error)
-                raise InputError(f"can't write to {folder}: {reason}; choose another --outdir") from error
+            make_writable(folder)
 
     def records(self) -> list[Record]:
         """Newest first."""
@@ -85,14 +104,16 @@ class RunFolder:
                 log.warning("can't read the run record %s: %s", path, error)
         return found
 
-    def copy_prompts(self, source: Path) -> tuple[Path, int]:
+    def copy_prompts(self, lines: list[str]) -> Path:
         """Keep a clean copy, so that the run needn't read a pipe twice or mind a later edit."""
-        with tempfile.NamedTemporaryFile("w", encoding="utf-8", dir=self._records, delete=False) as copy:
+        with saving(self._records), tempfile.NamedTemporaryFile(dir=self._records, delete=False) as copy:
             self._staged = Path(copy.name)
-            count = sum(1 for prompt in prompts_in(source) if copy.write(f"{prompt}\n"))
-        if not count:
-            raise InputError(f"{source} holds no prompts; put one on each line")
-        return self._staged, count
+            copy.write("\n".join(lines).encode())
+        return self._staged
+
+    def adopt_prompts(self, record: Record) -> None:
+        if self._staged:
+            self._staged.replace(self.prompts_of(record))
 
     def prompts_of(self, record: Record) -> Path:
         return self._file(record, "prompts")
@@ -114,10 +135,20 @@ class RunFolder:
                 job.pages,
             )
             self.hold(record)
-            if self._staged:
-                self._staged.replace(self.prompts_of(record))
-            write_over(self._file(record, "json"), json.dumps(asdict(record), indent=1))
+            self.adopt_prompts(record)
+            self._write(record)
         return record
+
+    def confirm_files(self, record: Record, hashes: Mapping[str, str]) -> None:
+        """A file must stay what it was when the run first read it, also across a resume."""
+        known = len(record.files)
+        confirm(record.files, hashes)
+        if len(record.files) > known:
+            self._write(record)
+
+    def _write(self, record: Record) -> None:
+        with saving(self._records):
+            write_over(self._file(record, "json"), json.dumps(asdict(record), indent=1))
 
     def hold(self, record: Record) -> None:
         lock = filelock.FileLock(self._file(record, "lock"), timeout=0)
@@ -129,7 +160,7 @@ class RunFolder:
 
     def finish(self, record: Record) -> None:
         record.finished = True
-        write_over(self._file(record, "json"), json.dumps(asdict(record), indent=1))
+        self._write(record)
         self._remove(record, "prompts", "lock")
 
     def abandon(self, record: Record) -> None:

@@ -43,7 +43,7 @@ class Scheduler(Generic[T]):
             self._changed.notify_all()
 
     def take(self, worker: int) -> Batch[T] | None:
-        """Wait for the oldest picture and those that can join it. Returns None once the queue is closed."""
+        """Wait for the picture whose turn it is, and those that can join it. Returns None once the queue is closed."""
         with self._changed:
             while not (eligible := [place for place in self._places if worker not in place[0].failed_on]):
                 if self.closed:
@@ -56,8 +56,13 @@ class Scheduler(Generic[T]):
             for task, index in alike[:size]:
                 self._places.remove((task, index))
                 task.started = task.started or time.monotonic()
-                task.running[index] = 0.0
+                task.running[index], task.step = 0.0, (0, 0)
+            self._send_back({task for task, _ in alike[:size]})
             return Batch(alike[:size], size)
+
+    def _send_back(self, served: set[T]) -> None:
+        """Tasks take turns."""
+        self._places.sort(key=lambda place: place[0] in served)
 
     def deliver(self, batch: Batch[T], pictures: list[Image.Image]) -> None:
         with self._changed:
@@ -67,6 +72,7 @@ class Scheduler(Generic[T]):
                     task.pictures[index] = picture
                     if len(task.pictures) == len(task.items):
                         self._end(task)
+            self._send_back({task for task, _ in batch.places})  # also behind those that came meanwhile
 
     def hand_back(self, batch: Batch[T], worker: int, error: Exception) -> None:
         """A failed batch is taken apart, so that one bad request fails alone; then other workers get their turn."""

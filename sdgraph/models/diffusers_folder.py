@@ -14,7 +14,7 @@ from .filling import Dtypes, Storage, missing
 from .infer import check_channels
 from .mapped_layers import keep_mapped
 from .model import Model, alphas_cumprod
-from .text_encoder import TextEncoder, layers_used
+from .text_encoder import TextEncoder
 
 
 def load_folder(folder: Path, dtypes: Callable[[ModelSpec], Dtypes], clip_skip: int | None) -> Model:
@@ -34,8 +34,7 @@ def load_folder(folder: Path, dtypes: Callable[[ModelSpec], Dtypes], clip_skip: 
             loaded = load_part(kind, folder / name, types.text)
             clip = getattr(loaded, "text_model", loaded)
             projection = loaded.text_projection.weight.T.contiguous() if text.pooled else None
-            used = layers_used(text, len(clip.encoder.layers), clip_skip)
-            encoders.append(TextEncoder(clip, text, used, projection).eval())
+            encoders.append(TextEncoder(clip, text, len(clip.encoder.layers), clip_skip, projection).eval())
     except InputError:
         raise
     except (OSError, ValueError, LookupError, TypeError) as error:

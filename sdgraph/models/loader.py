@@ -23,7 +23,7 @@ from .kinds import wrong_kind
 from .model import Model, alphas_cumprod
 from .networks import build_unet, build_vae
 from .spellings import original_names, original_vae
-from .text_encoder import TextEncoder, build_clip, layers_used
+from .text_encoder import TextEncoder, build_clip, layers_kept
 
 log = logging.getLogger("sdgraph")
 
@@ -141,16 +141,15 @@ def _text_encoder(all_weights: Weights, spec: TextSpec, storage: Storage, skip: 
         return value
 
     stored = count_numbered(weights, "encoder.layers." if is_clip else "transformer.resblocks.")
-    used = layers_used(spec, stored, skip)
     vocabulary, width = matrix(*find("embeddings.token_embedding.weight")).shape
     hidden = matrix(*find("encoder.layers.0.mlp.fc1.weight")).shape[0]
     with torch.device("meta"):
-        clip = build_clip(width, max(used, stored) if spec.pooled else used, hidden, vocabulary, quick_gelu=is_clip)
+        clip = build_clip(width, layers_kept(spec, stored, skip), hidden, vocabulary, quick_gelu=is_clip)
     needs_norm = spec.final_norm or spec.pooled
     keys = [key for key in clip.state_dict() if needs_norm or not key.startswith("final_layer_norm")]
     fill(clip, {key: find(key) for key in keys}, storage, path)
     projection = matrix("text_projection", weights.get("text_projection")).to(storage.dtype) if spec.pooled else None
-    return TextEncoder(clip, spec, used, projection).eval()
+    return TextEncoder(clip, spec, stored, skip, projection).eval()
 
 
 def _stored_schedule(weights: Weights, spec: ModelSpec) -> np.ndarray | None:

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import logging
 import math
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import torch
 from torch import Tensor, nn
 
 from sdgraph._errors import InputError
 from sdgraph.formats.lora_folder import LoraUse
+from sdgraph.host.logs import warn_once
 
 from .checkpoint import read_weights
 from .kinds import wrong_kind
@@ -20,8 +20,6 @@ from .lora_keys import group_keys, layers_by_name, peft_scale, peft_settings
 from .lora_math import Update, fits, is_whole, rank_of
 from .mapped_layers import widen_before_edit
 from .model import Model
-
-log = logging.getLogger("sdgraph")
 
 _TEXT_LAYER = re.compile(r"text(\d) layers_(\d+)_")
 
@@ -43,6 +41,11 @@ class Loras:
         for layer in [*updates, *(layer for layer in self._originals if layer not in updates)]:
             self._merge(layer, updates.get(layer, []))
         return unused
+
+    def check(self, loras: Collection[LoraUse]) -> None:
+        layers = layers_by_name(self._model) if loras else {}
+        for lora in loras:
+            self._read(lora, layers)
 
     def forget(self) -> None:
         """The weights were replaced, so the kept originals no longer apply."""
@@ -92,7 +95,7 @@ class Loras:
             raise InputError(f"{path} has no LoRA weights that fit this model")
         if unused:
             shown = ", ".join(sorted(unused)[:5])
-            log.warning("%s: %d of %d keys were not applied: %s", path.name, len(unused), len(weights), shown)
+            warn_once(f"{path.name}: {len(unused)} of {len(weights)} keys were not applied: {shown}")
         return updates, unused
 
     def _is_skipped_text_layer(self, name: str) -> bool:

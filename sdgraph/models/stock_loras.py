@@ -12,6 +12,7 @@ from sdgraph._errors import InputError
 from sdgraph.diagnosis.matcher import is_out_of_memory
 from sdgraph.formats.lora_folder import LoraUse
 from sdgraph.formats.weight_files import sniff
+from sdgraph.host.files import file_identity
 from sdgraph.host.logs import warn_once
 
 from .checkpoint import read_weights
@@ -22,10 +23,13 @@ class StockLoras:
     def __init__(self, pipeline: Any) -> None:
         self._pipeline, self._numbers = pipeline, itertools.count()
         self._names: dict[Path, str] = {}
+        self._identities: dict[Path, object] = {}
         self._active: Sequence[LoraUse] = ()
 
     def set(self, loras: Sequence[LoraUse]) -> None:
         """A bad file changes nothing."""
+        replaced = {lora.path for lora in loras if self._identities.get(lora.path) != file_identity(lora.path)}
+        self._keep_only(set(self._names) - replaced)
         before, wanted = set(self._names), {lora.path for lora in loras}
         try:
             for lora in loras:
@@ -33,7 +37,7 @@ class StockLoras:
                     self._load(lora.path)
         except BaseException:
             self._keep_only(before)
-            self._weigh(self._active)
+            self._weigh([lora for lora in self._active if lora.path in before])
             raise
         self._keep_only(wanted)
         self._weigh(loras)
@@ -66,6 +70,7 @@ class StockLoras:
             raise InputError(f"a LoRA on {type(pipeline).__name__} needs PEFT; run `pip install peft`")
         if not any("lora" in key for key in weights):
             raise wrong_kind(path, weights, "a LoRA")
+        self._identities[path] = file_identity(path)
         name = self._names[path] = f"lora{next(self._numbers)}"
         # By its name it is read with its metadata; but a pickle goes only through the restricted reader.
         is_plain = path.suffix == ".safetensors" and sniff(path) == "safetensors"

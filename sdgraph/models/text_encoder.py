@@ -39,26 +39,37 @@ def layers_used(spec: TextSpec, stored: int, clip_skip: int | None) -> int:
     return used
 
 
+def layers_kept(spec: TextSpec, stored: int, clip_skip: int | None) -> int:
+    """A request may skip fewer layers than the model was loaded with, down to its default."""
+    return max(layers_used(spec, stored, clip_skip), layers_used(spec, stored, None), stored * spec.pooled)
+
+
 class TextEncoder(nn.Module):
     """CLIPTextModel's own forward always runs every layer and an argmax, which cuts a lazy graph."""
 
     causal_mask: Tensor
 
-    def __init__(self, clip: Any, spec: TextSpec, used: int, projection: Tensor | None) -> None:
+    def __init__(self, clip: Any, spec: TextSpec, stored: int, skip: int | None, projection: Tensor | None) -> None:
         super().__init__()
-        self.used = used
+        self.spec, self.stored, self.used = spec, stored, layers_used(spec, stored, skip)
         self.padding = END if spec.kind == "clip" else 0
         self.token_embedding = clip.embeddings.token_embedding
         self.position_embedding = clip.embeddings.position_embedding
-        self.layers = clip.encoder.layers if spec.pooled else clip.encoder.layers[:used]
+        self.layers = clip.encoder.layers[: layers_kept(spec, stored, skip)]
         self.final_layer_norm = clip.final_layer_norm if spec.final_norm or spec.pooled else None
         self.projection = None if projection is None else nn.Parameter(projection, requires_grad=False)
         dtype = self.token_embedding.weight.dtype
         mask = torch.full((1, 1, CONTEXT_LENGTH, CONTEXT_LENGTH), -torch.inf, dtype=dtype).triu(1)
         self.register_buffer("causal_mask", mask, persistent=False)
 
+    def layers_for(self, clip_skip: int | None) -> int:
+        used = self.used if clip_skip is None else layers_used(self.spec, self.stored, clip_skip)
+        if used > len(self.layers):
+            raise InputError(f"clip_skip {clip_skip} needs a layer that wasn't loaded; load the model with it")
+        return used
+
     def forward(
-        self, tokens: Tensor, at_end: Tensor, inserted: tuple[Tensor, Tensor] | None = None
+        self, tokens: Tensor, at_end: Tensor, inserted: tuple[Tensor, Tensor] | None = None, used: int = 0
     ) -> tuple[Tensor, Tensor | None]:
         """Return the context and the pooled vector.
 
@@ -68,9 +79,10 @@ class TextEncoder(nn.Module):
         if inserted is not None:
             words = inserted[0].to(words.dtype) + inserted[1].to(words.dtype) * words
         hidden = context = words + self.position_embedding.weight
-        for count, layer in enumerate(self.layers, 1):
+        used = used or self.used
+        for count, layer in enumerate(list(self.layers)[: used if self.projection is None else None], 1):
             hidden = layer(hidden, self.causal_mask)
-            if count == self.used:
+            if count == used:
                 context = hidden
         if self.final_layer_norm is None:
             return context, None

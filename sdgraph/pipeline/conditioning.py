@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -42,11 +43,12 @@ class Prompts:
         settings: Settings,
         spec: ModelSpec,
         vocabulary: Vocabulary,
-        encode: Encode,
+        encode: Encode | None,
         calls: int = 1,
         timeline: Timeline | None = None,
     ) -> None:
-        self._settings, self._spec, self._vocabulary, self._encode = settings, spec, vocabulary, encode
+        """Without `encode`, they are only read, to find what is wrong with them."""
+        self._settings, self._spec, self._vocabulary = settings, spec, vocabulary
         self._is_a1111 = settings.prompt_syntax == "a1111"
         timeline = timeline or Timeline(calls)
         over_time = functools.cache(
@@ -68,15 +70,16 @@ class Prompts:
             warn_once("the negative prompt does nothing at scale 1, or with an LCM")
         used = dict.fromkeys(text for part in (*self._parts, *self._negatives) for text in part.texts)
         self._chunks = {text: self._read(text) for text in used if text is not None}
-        self._embedded = {text: self._embed(chunks) for text, chunks in self._chunks.items()}
+        self._embedded = {text: self._embed(chunks, encode) for text, chunks in self._chunks.items() if encode}
 
     def are_finite(self) -> bool:
         return all(context.isfinite().all() for context, _ in self._embedded.values())
 
-    def embeddings(self, picture: int) -> set[str]:
+    def embeddings(self, picture: int) -> set[Path]:
         parts = (*self._parts, *self._negatives)[picture :: len(self._scales)]
         chunks = (chunk for part in parts for text in set(part.texts) if text for chunk in self._chunks[text])
-        return {token.name for chunk in chunks for token, _ in chunk if isinstance(token, Vector)}
+        names = {token.name for chunk in chunks for token, _ in chunk if isinstance(token, Vector)}
+        return {self._vocabulary.files[name] for name in names}
 
     def texts(self, call: int) -> tuple[str | None, ...]:
         return tuple(part.texts[call] for part in (*self._negatives, *self._parts))
@@ -123,7 +126,7 @@ class Prompts:
         settings, half = self._settings, self._spec.size_embedding_dim // 2
         own = settings.size[::-1]
         ending = [_AESTHETIC_SCORES[is_negative]] if self._spec.is_refiner else settings.target_size or own
-        values = torch.tensor([*(settings.original_size or own), *settings.crop_top_left, *ending])
+        values = torch.tensor([*(settings.original_size or own), *(settings.crop_top_left or (0, 0)), *ending])
         angles = values[:, None] * _frequencies(half, half)
         return torch.cat([angles.cos(), angles.sin()], 1).reshape(1, -1)
 
@@ -136,12 +139,12 @@ class Prompts:
             warn_once(f"the prompt {text[:40]!r} was cut from {len(tokens)} to 75 tokens; {fix}")
         return [[(token, 1.0) for token in tokens[:CHUNK_TOKENS]]]
 
-    def _embed(self, chunks: list[Chunk]) -> tuple[Tensor, Any]:
+    def _embed(self, chunks: list[Chunk], encode: Encode) -> tuple[Tensor, Any]:
         contexts, pooled = [], []
         for chunk in chunks:
             tokens = [token for token, _ in chunk]
             ids = [0 if isinstance(token, Vector) else token for token in tokens]
-            parts, vector = self._encode(ids, self._vocabulary.inserted(tokens))
+            parts, vector = encode(ids, self._vocabulary.inserted(tokens))
             weights = torch.ones(tokenizer.CONTEXT_LENGTH, 1)
             weights[1 : len(chunk) + 1, 0] = torch.tensor([weight for _, weight in chunk])
             contexts.append(torch.cat([_emphasise(part, weights) for part in parts], -1))

@@ -49,9 +49,14 @@ def _first(settings: Settings, schedule: Schedule) -> Course:
     sampler = SAMPLERS[str(settings.sampler)]
     whole = sampler.grid(schedule, settings.steps, settings.schedule)
     timeline = Timeline(settings.steps * sampler.calls_per_step)
-    if settings.strength is None or (settings.strength == 1 and settings.mask is not None):
+    as_a1111 = settings.img2img_steps == "a1111"
+    if settings.strength is None or (settings.strength == 1 and settings.mask is not None and not as_a1111):
         return replace(_along(whole, settings, timeline), noise_scale=whole.noise_scale)
-    grid = whole.last(int(settings.strength * settings.steps))
+    taken = int(settings.strength * settings.steps)
+    if as_a1111:  # only its k-diffusion samplers take the extra step
+        share = int(min(settings.strength, 0.999) * settings.steps)
+        taken = share + 1 if sampler.takes_karras and settings.sampler != "unipc" else max(share, 1)
+    grid = whole.last(taken)
     course = _along(grid, settings, timeline)
     if course.rows and sampler.overshoots and settings.schedule is None:
         return replace(course, start_sigma=float(whole.last(len(grid.timesteps) + 1).sigmas[0]))

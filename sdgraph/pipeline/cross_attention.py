@@ -43,4 +43,5 @@ class _Processor:
 
 def accept_contexts(network: Any) -> None:
     for layer, attention in enumerate(cross_attentions(network)):
-        attention.set_processor(_Processor(attention.processor, layer))
+        if not isinstance(attention.processor, _Processor):
+            attention.set_processor(_Processor(attention.processor, layer))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -31,7 +32,8 @@ class Guidance:
         self._prompts: dict[bool, Prompts] = {}  # by whether they are the refiner's
         for is_refined in sorted(set(map(course.is_refined, range(len(course.rows))))):
             reader = model.refiner if is_refined and model.refiner else model
-            encode = functools.partial(stages.encode_text, for_refiner=is_refined)
+            skip = None if is_refined else course.settings.clip_skip
+            encode = functools.partial(stages.encode_text, for_refiner=is_refined, clip_skip=skip)
             vocabulary, calls = Vocabulary(reader, embeddings_dir), len(course.rows)
             prompts = Prompts(items, course.settings, reader.spec, vocabulary, encode, calls, course.timeline)
             if not prompts.are_finite():
@@ -43,7 +45,7 @@ class Guidance:
         self.inpainting: dict[str, Tensor] = {}  # fields of Conditioning
         self._latest: tuple[Any, Conditioning] | None = None
 
-    def embeddings(self, picture: int) -> set[str]:
+    def embeddings(self, picture: int) -> set[Path]:
         return {name for prompts in self._prompts.values() for name in prompts.embeddings(picture)}
 
     def at(self, call: int) -> Conditioning:

@@ -15,10 +15,10 @@ from sdgraph.formats.locate import locate
 from sdgraph.formats.spec import ModelSpec, Prediction
 from sdgraph.host.disk_cache import DiskCache, digest
 from sdgraph.host.files import file_identity
-from sdgraph.models.controlnet import load_controlnet
+from sdgraph.models.controlnet import ControlNet, load_controlnet
 from sdgraph.models.diffusers_folder import load_folder
 from sdgraph.models.filling import Dtypes, Storage
-from sdgraph.models.image_adapter import load_image_adapter
+from sdgraph.models.image_adapter import ImageAdapter, load_image_adapter
 from sdgraph.models.image_encoder import ImageEncoder, load_image_encoder
 from sdgraph.models.loader import VaeFile, load_checkpoint, load_vae
 from sdgraph.models.model import Model
@@ -56,10 +56,13 @@ def load_model(options: ModelOptions, devices: dict[str, Device], vae: VaeFile |
     return model
 
 
-def load_add_ons(model: Model, options: ModelOptions, devices: dict[str, Device]) -> None:
-    """Give a model its ControlNets, IP-Adapters and refiner."""
+def load_controlnets(model: Model, options: ModelOptions, devices: dict[str, Device]) -> list[ControlNet]:
+    storage = _dtypes(options, devices, model.spec).unet
+    return [load_controlnet(Path(path), model.spec, storage) for path in options.controlnets]
+
+
+def load_image_adapters(model: Model, options: ModelOptions, devices: dict[str, Device]) -> list[ImageAdapter]:
     types = _dtypes(options, devices, model.spec)
-    model.controlnets = [load_controlnet(Path(path), model.spec, types.unet) for path in options.controlnets]
     encoder_at = functools.cache(lambda path: load_image_encoder(path, types.text))
 
     def encoder(number: int) -> ImageEncoder:
@@ -68,17 +71,22 @@ def load_add_ons(model: Model, options: ModelOptions, devices: dict[str, Device]
             raise InputError(f"there is no {beside}; name the IP-Adapter's CLIP vision model with --image_encoder")
         return encoder_at(Path(given[number % len(given)]) if given else beside)
 
-    for number, path in enumerate(options.ip_adapters):
-        adapter = load_image_adapter(Path(path), model.spec, model.unet, functools.partial(encoder, number), types)
-        model.image_adapters.append(adapter)
-    if options.refiner:
-        vae = VaeFile(model.path, original_vae(model.vae.state_dict()))  # its own would never run
-        refiner = load_model(replace(options, ckpt=options.refiner, config=None, clip_skip=None), devices, vae)
-        if (refiner.spec.family == "sdxl") != (model.spec.family == "sdxl"):
-            raise InputError(f"--refiner {refiner.path} is {refiner.spec.label}, and can't refine {model.spec.label}")
-        if refiner.spec.inpainting != model.spec.inpainting:
-            raise InputError("the model and its refiner must both be inpainting models, or neither")
-        model.refiner = refiner
+    return [
+        load_image_adapter(Path(path), model.spec, model.unet, functools.partial(encoder, number), types)
+        for number, path in enumerate(options.ip_adapters)
+    ]
+
+
+def load_refiner(model: Model, options: ModelOptions, devices: dict[str, Device]) -> Model | None:
+    if not options.refiner:
+        return None
+    vae = VaeFile(model.path, original_vae(model.vae.state_dict()))  # its own would never run
+    refiner = load_model(replace(options, ckpt=options.refiner, config=None, clip_skip=None), devices, vae)
+    if (refiner.spec.family == "sdxl") != (model.spec.family == "sdxl"):
+        raise InputError(f"--refiner {refiner.path} is {refiner.spec.label}, and can't refine {model.spec.label}")
+    if refiner.spec.inpainting != model.spec.inpainting:
+        raise InputError("the model and its refiner must both be inpainting models, or neither")
+    return refiner
 
 
 def _dtypes(options: ModelOptions, devices: dict[str, Device], spec: ModelSpec) -> Dtypes:

@@ -10,27 +10,34 @@ from typing import Any
 
 import torch
 from PIL import Image
+from torch import nn
 
 from sdgraph._errors import InputError, SdgraphError
-from sdgraph.api.infotext import EMBEDDINGS
+from sdgraph.api.notes import notes_of
 from sdgraph.api.options import ModelInfo, ModelOptions
 from sdgraph.api.request import Request
 from sdgraph.diagnosis.matcher import cause_of
+from sdgraph.formats.locate import locate
 from sdgraph.formats.lora_folder import LoraUse
+from sdgraph.host.input_files import LoadedFiles, content_hash
 from sdgraph.host.logs import warn_once
 from sdgraph.host.memory_plan import MemoryPlan
 from sdgraph.models.lora import Loras
 from sdgraph.models.mapped_layers import widen_before_edit
+from sdgraph.models.model import Model
 from sdgraph.reporting.report import fallback_entry
 from sdgraph.runtime.dispatch.runner import GraphRunner
 from sdgraph.runtime.rungs import HOST
 
-from .loading import load_add_ons, load_model
+from .conditioning import Prompts
+from .course import plan_courses
+from .loading import load_controlnets, load_image_adapters, load_model, load_refiner
 from .local_pipeline import LocalPipeline
 from .memory_budget import MemoryBudget
 from .pixels import with_kept_pixels
 from .sampler import SamplingLoop
 from .stages import Stages
+from .vocabulary import Vocabulary
 
 log = logging.getLogger("sdgraph")
 
@@ -43,45 +50,80 @@ class Pipeline(LocalPipeline):
         named = {"text": options.text_device, "unet": None, "vae": options.vae_device}
         self._devices = {part: dispatcher.open(name) if name else dispatcher.device for part, name in named.items()}
         self._model = model = load_model(options, self._devices)
-        load_add_ons(model, options, self._devices)
-        self._path, precision = model.path, self._precision("unet_step", model.unet.dtype)
-        self._info = replace(ModelInfo.of(model.spec, model.path, options), precision=precision)
+        model.controlnets = load_controlnets(model, options, self._devices)
+        model.image_adapters = load_image_adapters(model, options, self._devices)
+        model.refiner = load_refiner(model, options, self._devices)
         self._stages = Stages(model, dispatcher, self._devices, solves_on_host=options.solver_device == HOST)
         self._loop = SamplingLoop(model, self._stages, dispatcher.events, options.embeddings_dir)
         self._loras = Loras(model)
+        self._describe(self._precision("unet_step", model.unet.dtype))
         self._follow(plan or MemoryPlan())
         self.set_loras(options.loras)
-        self._budget = options.max_memory and MemoryBudget(options.max_memory, model, dispatcher.device)
+
+    def _describe(self, precision: str | None) -> None:
+        model, options = self._model, self._options
+        self._info = replace(ModelInfo.of(model.spec, model.path, options), precision=precision)
+        self._budget = options.max_memory and MemoryBudget(options.max_memory, model, self._dispatcher.device)
 
     def load_weights(self, ckpt: Any, config: Any = None) -> None:
         options = replace(self._options, ckpt=str(ckpt), config=str(config) if config else self._options.config)
-        with self._lock, torch.no_grad():
-            old, new = self._model, load_model(options.checked(), self._devices)
-            shapes = [[p.shape for part in model.networks() for p in part.parameters()] for model in (old, new)]
-            if shapes[0] != shapes[1] or (old.spec.unet, old.spec.family) != (new.spec.unet, new.spec.family):
-                raise InputError(f"{ckpt} has another architecture than {old.path.name}; load it with sdgraph.load")
-            for target, source in zip(old.networks(), new.networks(), strict=True):
-                for weight, value in zip(target.parameters(), source.parameters(), strict=True):
-                    if weight.dtype != value.dtype:
-                        widen_before_edit(weight)
-                    weight.copy_(value)
-            old.spec, old.path, old.alphas_cumprod = new.spec, new.path, new.alphas_cumprod
-            info = ModelInfo.of(new.spec, new.path, replace(options, loras=self._info.loras))
-            self._options, self._path, self._info = options, new.path, replace(info, precision=self._info.precision)
-            self._loras.forget()
-            self._active = ()
-            self.set_loras(self._info.loras)
+        if not self._swap(options.checked(), reloads=True):
+            raise InputError(f"{ckpt} has another architecture than {self._model.path.name}; load it with sdgraph.load")
+
+    def _become(self, options: ModelOptions) -> bool:
+        if not locate(options.ckpt, options.config).is_native:
+            return False
+        if not self._files.are_current():
+            load_model(options, self._devices)
+            return False
+        return self._swap(options, reloads=(options.ckpt, options.config) != (self._options.ckpt, self._options.config))
+
+    @torch.no_grad()
+    def _swap(self, options: ModelOptions, reloads: bool) -> bool:
+        """All is read before anything changes."""
+        with self._lock:
+            model, before, files = self._model, self._options, LoadedFiles(options.files())
+            new = load_model(options, self._devices) if reloads or options.vae != before.vae else model
+            if _architecture(new) != _architecture(model):
+                return False
+            has_other_nets = options.controlnets != before.controlnets
+            has_other_refiner = options.refiner != before.refiner
+            controlnets = load_controlnets(new, options, self._devices) if has_other_nets else model.controlnets
+            model.refiner = load_refiner(new, options, self._devices) if has_other_refiner else model.refiner
+            model.controlnets = controlnets
+            if has_other_nets:
+                self._stages.follow_controlnets()
+            if has_other_refiner:
+                self._stages.follow_refiner()
+            for target, source in zip(model.networks(), new.networks(), strict=True):
+                if reloads or (target is model.vae and new is not model):
+                    _copy_weights(target, source)
+            model.spec, model.path, model.alphas_cumprod = new.spec, new.path, new.alphas_cumprod
+            self._options, self._files = replace(options, loras=self._info.loras), files
+            self._describe(self._info.precision)
+            if reloads:
+                self._loras.forget()
+                self.set_loras(self._info.loras)
+            return True
 
     def _apply(self, loras: Sequence[LoraUse]) -> list[str]:
         return self._loras.set(loras)
+
+    def _check(self, request: Request, loras: set[LoraUse]) -> None:
+        self._loras.check(loras)
+        vocabulary = Vocabulary(self._model, self._options.embeddings_dir)
+        for course in plan_courses(request.settings, self._model):
+            if calls := len(course.rows):
+                Prompts(request.items, course.settings, self._model.spec, vocabulary, None, calls, course.timeline)
 
     def _draw(self, request: Request, places: list[int], wanted: int) -> list[Image.Image]:
         for place in places:
             _warn_of_unknown_words(str(request.items[place].prompt), self._info.defaults.vocabulary)
         decoded = self._loop.decode(self._loop.latents(request, places)[:wanted])
         pictures = [with_kept_pixels(picture, request.settings) for picture in decoded]
-        for picture, names in zip(pictures, self._loop.embeddings, strict=False):
-            picture.info[EMBEDDINGS] = sorted(names)
+        for picture, files in zip(pictures, self._loop.embeddings, strict=False):
+            notes_of(picture).embeddings = sorted(file.stem for file in files)
+            notes_of(picture).named |= {str(file): content_hash(file) for file in sorted(files)}
         return pictures
 
     def _obey(self, plan: MemoryPlan) -> None:
@@ -103,11 +145,24 @@ class Pipeline(LocalPipeline):
         if dtype is None:
             raise SdgraphError(
                 f"{stage} gave NaN or infinity even in float32, so no picture was saved. "
-                "The checkpoint or a LoRA is damaged, or a strength is far too high"
+                "Likely the checkpoint or a LoRA holds such values, or a strength is far too high"
             )
         error = f"{stage} gave NaN or infinity in {dtype}"
-        self._dispatcher.ladder.note(fallback_entry(stage, "", dtype, "float32", error, cause_of("fp16_nan")))
+        cause = cause_of("fp16_nan" if dtype == "float16" else "nan_in_float32")
+        self._dispatcher.ladder.note(fallback_entry(stage, "", dtype, "float32", error, cause))
         self._stages.widen(stage)
+
+
+def _architecture(model: Model) -> tuple[Any, ...]:
+    shapes = [weight.shape for network in model.networks() for weight in network.parameters()]
+    return shapes, model.spec.unet, model.spec.family, [encoder.used for encoder in model.text_encoders]
+
+
+def _copy_weights(target: nn.Module, source: nn.Module) -> None:
+    for weight, value in zip(target.parameters(), source.parameters(), strict=True):
+        if weight.dtype != value.dtype:
+            widen_before_edit(weight)
+        weight.copy_(value)
 
 
 def _warn_of_unknown_words(prompt: str, vocabulary: tuple[str, ...]) -> None:

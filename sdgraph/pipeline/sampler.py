@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 import torch
 from PIL import Image
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 
 from sdgraph.api.request import Request
 from sdgraph.models.model import Model
-from sdgraph.reporting.events import Events, StepsDone
+from sdgraph.reporting.events import Events, Previewed, StepsDone
 from sdgraph.sampling.samplers import SAMPLERS
 
 from .course import Course, plan_courses
@@ -20,6 +21,7 @@ from .finite import require_finite
 from .guidance import Guidance
 from .noise import Draw, NoiseSource
 from .pixels import input_pixels, to_picture, to_tensor
+from .preview import Previewer
 from .stages import Stages
 from .step import ForecastStep, State, advance
 
@@ -30,13 +32,15 @@ class SamplingLoop:
     def __init__(self, model: Model, stages: Stages, events: Events, embeddings_dir: str | None) -> None:
         self._model, self._stages, self._events, self._embeddings_dir = model, stages, events, embeddings_dir
         self._noises = NoiseSource(), NoiseSource()  # a hires pass starts from the same seeds again
-        self.embeddings: list[set[str]] = []  # those that each picture of the last batch used
+        self.embeddings: list[set[Path]] = []  # those that each picture of the last batch used
+        self._previewer = Previewer(model.spec.vae.latent_channels)
+        self._previewed: Sequence[int] = ()  # the places of this batch, if its request wants previews
 
     def latents(self, request: Request, places: Sequence[int]) -> Tensor:
         """Return the final latents for these places of a resolved request, on the host."""
         items, spec = [request.items[place] for place in places], self._model.spec
         self.embeddings = [set() for _ in items]
-        x = None
+        self._previewed, x = places if request.previews else (), None
         for course, source in zip(plan_courses(request.settings, self._model), self._noises, strict=False):
             guidance = Guidance(items, course, self._model, self._stages, self._embeddings_dir)
             if self._embeddings_dir:
@@ -52,8 +56,13 @@ class SamplingLoop:
         return x
 
     def decode(self, latents: Tensor) -> list[Image.Image]:
-        scaled = latents / self._model.spec.scale_factor
-        return [to_picture(self._stages.run("vae_decode", one)[0]) for one in scaled.split(1)]
+        pictures = []
+        for latent in latents:
+            decoded = self._stages.run("vae_decode", latent[None] / self._model.spec.scale_factor)[0]
+            pictures.append(to_picture(decoded))
+            if self._previewed:
+                self._previewer.learn(latent, decoded)
+        return pictures
 
     def _draws(self, course: Course, earlier: Tensor | None) -> int:
         """How many noises a batch takes from a seed stream."""
@@ -64,12 +73,19 @@ class SamplingLoop:
         return first + sum(always or row.noise > 0 for row in course.rows)
 
     def _enlarged(self, x: Tensor, course: Course, draw: Draw) -> Tensor:
-        upscaler, size = course.settings.hires_upscaler, course.settings.size
+        """To cover the course's size, and cropped to it."""
+        upscaler, factor = course.settings.hires_upscaler, self._model.spec.vae.factor
+        width, height = (side // factor for side in course.settings.size)
+        zoom = max(height / x.shape[2], width / x.shape[3])
+        tall, wide = (round(zoom * side) for side in x.shape[2:]) if course.settings.hires_size else (height, width)
+        top, left = (tall - height) // 2, (wide - width) // 2
         if upscaler in _LATENT_UPSCALERS:
-            sides = [side // self._model.spec.vae.factor for side in reversed(size)]
-            return nn.functional.interpolate(x, sides, mode=_LATENT_UPSCALERS[upscaler])
-        pixels = [to_tensor(picture, size, Image.Resampling[upscaler.upper()]) for picture in self.decode(x)]
-        return self._encode(torch.cat(pixels) * 2 - 1, draw())
+            x = nn.functional.interpolate(x, (tall, wide), mode=_LATENT_UPSCALERS[upscaler])
+            return x[..., top : top + height, left : left + width]
+        size, resampling = (wide * factor, tall * factor), Image.Resampling[upscaler.upper()]
+        pixels = torch.cat([to_tensor(picture, size, resampling) for picture in self.decode(x)])
+        pixels = pixels.narrow(2, top * factor, height * factor).narrow(3, left * factor, width * factor)
+        return self._encode(pixels * 2 - 1, draw())
 
     def _first_latent(self, course: Course, guidance: Guidance, draw: Draw, known: Tensor | None) -> Tensor:
         """Also give the guidance what inpainting needs."""
@@ -122,6 +138,9 @@ class SamplingLoop:
                     else:
                         x, history, clean = step(held, *state)
                     estimates = [*estimates[-1:], clean]
+                    if self._previewed and self._previewer.is_due():
+                        shown = zip(self._previewed, self._previewer.pictures(clean.cpu()), strict=True)
+                        self._events.send(Previewed(dict(shown)))
         self._events.send(StepsDone(course.rows_before + len(rows), total))
         return x.cpu()
 

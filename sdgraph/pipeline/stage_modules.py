@@ -16,10 +16,11 @@ class TextStage(nn.Module):
         self.encoders = nn.ModuleList(encoders)
 
     def forward(
-        self, tokens: list[Tensor], at_end: Tensor, inserted: list[tuple[Tensor, Tensor]] | None
+        self, tokens: list[Tensor], at_end: Tensor, inserted: list[tuple[Tensor, Tensor]] | None, layers: list[int]
     ) -> tuple[list[Tensor], Tensor | None]:
         results = [
-            encoder(tokens[n], at_end, inserted[n] if inserted else None) for n, encoder in enumerate(self.encoders)
+            encoder(tokens[n], at_end, inserted[n] if inserted else None, layers[n])
+            for n, encoder in enumerate(self.encoders)
         ]
         pooled = results[-1][1]
         return [context.float() for context, _ in results], None if pooled is None else pooled.float()

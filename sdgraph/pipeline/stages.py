@@ -31,23 +31,38 @@ class Stages:
             "forecast_step": (ForecastStep(), devices["unet"]),
             "vae_decode": (self._decoder, devices["vae"]),
             "vae_encode": (self._encoder, devices["vae"]),
-            "control_hint": (PictureStage([net.hint_encoder for net in model.controlnets]), devices["unet"]),
             "image_encoder": (PictureStage([adapter.tokens for adapter in model.image_adapters]), devices["text"]),
+            "text_encoder": (TextStage(model.text_encoders), devices["text"]),
         }
-        self._denoisers: list[Denoiser] = []
-        self._add(model, "text_encoder", "unet_step", devices)
-        if model.refiner:
-            self._add(model.refiner, "refiner_text_encoder", "refiner_step", devices)
+        self._devices, self._denoisers = devices, dict[str, Denoiser]()
         self._wrapped: dict[str, StageRunner] = {}
         self._placed: set[str] = set()
         self._plan = MemoryPlan()
         self._banned_for_tiles: set[tuple[str, str]] = set()
+        self.follow_controlnets()
+        self.follow_refiner()
 
-    def _add(self, model: Model, text: str, step: str, devices: dict[str, Device]) -> None:
+    def follow_controlnets(self) -> None:
+        hint_encoders = PictureStage([net.hint_encoder for net in self._model.controlnets])
+        self._replace("control_hint", hint_encoders, "unet")
+        self._replace_step("unet_step", self._model)
+
+    def follow_refiner(self) -> None:
+        if refiner := self._model.refiner:
+            self._replace("refiner_text_encoder", TextStage(refiner.text_encoders), "text")
+            self._replace_step("refiner_step", refiner)
+
+    def _replace_step(self, name: str, model: Model) -> None:
         controlnets, layers = [net.network for net in model.controlnets], [one.layers for one in model.image_adapters]
-        self._denoisers.append(denoiser := Denoiser(model.unet, controlnets, layers))
-        self._modules[text] = TextStage(model.text_encoders), devices["text"]
-        self._modules[step] = denoiser if self.solves_on_host else SamplerStep(denoiser), devices["unet"]
+        self._denoisers[name] = denoiser = Denoiser(model.unet, controlnets, layers)
+        denoiser.slices_attention = self._plan.slices_attention
+        self._replace(name, denoiser if self.solves_on_host else SamplerStep(denoiser), "unet")
+
+    def _replace(self, name: str, module: nn.Module, part: str) -> None:
+        if runner := self._wrapped.pop(name, None):
+            runner.drop_programs()
+        self._placed.discard(name)
+        self._modules[name] = module, self._devices[part]
 
     def device(self, name: str) -> Device:
         return self._modules[name][1]
@@ -73,7 +88,11 @@ class Stages:
         return self._wrapped[name]
 
     def encode_text(
-        self, ids: list[int], inserted: list[tuple[Tensor, Tensor]] | None = None, for_refiner: bool = False
+        self,
+        ids: list[int],
+        inserted: list[tuple[Tensor, Tensor]] | None = None,
+        for_refiner: bool = False,
+        clip_skip: int | None = None,
     ) -> tuple[list[Tensor], Tensor | None]:
         name = "refiner_text_encoder" if for_refiner else "text_encoder"
         model = self._model.refiner if for_refiner and self._model.refiner else self._model
@@ -81,7 +100,8 @@ class Stages:
         tokens = [torch.tensor([tokenizer.frame(ids, encoder.padding)]) for encoder in model.text_encoders]
         at_end = torch.zeros(tokens[0].shape).index_fill(1, tokens[0].argmax(1), 1)
         inserted = inserted and [(upload(vectors), upload(others)) for vectors, others in inserted]
-        contexts, pooled = stage([upload(row) for row in tokens], upload(at_end), inserted)
+        layers = [encoder.layers_for(clip_skip) for encoder in model.text_encoders]
+        contexts, pooled = stage([upload(row) for row in tokens], upload(at_end), inserted, layers)
         self._release_pages(name)
         return [context.cpu() for context in contexts], None if pooled is None else pooled.cpu()
 
@@ -114,7 +134,7 @@ class Stages:
         limit = plan.packed_limit if plan.packs_weights else 0
         if limit is not None and (plan.packs_weights, plan.packed_limit) != (before.packs_weights, before.packed_limit):
             self._dispatcher.limit_packing(limit)
-        for denoiser in self._denoisers:
+        for denoiser in self._denoisers.values():
             denoiser.slices_attention = plan.slices_attention
         self._decoder.slices_attention = self._encoder.slices_attention = plan.slices_attention
         if plan.tiles_vae != before.tiles_vae:

@@ -168,8 +168,8 @@ class ForecastStep(nn.Module):
 
 def advance(held: Conditioning, x: Tensor, history: Tensor, noise: Tensor, row: Tensor, out: Tensor) -> State:
     c = Coefficients.split(row)
-    d = c.d_from_x * x + c.d_from_output * out
-    clean = c.clean_from_x * x + c.clean_from_output * out
+    d = torch.addcmul(c.d_from_x * x, c.d_from_output, out)
+    clean = torch.addcmul(c.clean_from_x * x, c.clean_from_output, out)
     terms = torch.cat([x.unsqueeze(0), d.unsqueeze(0), history, noise.unsqueeze(0)])
     # Multiply and sum: a matrix product would be rounded by TF32 or autocast.
     # The latents are flattened, since Gaudi takes five dimensions at most.

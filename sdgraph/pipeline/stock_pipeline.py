@@ -6,13 +6,14 @@ import functools
 import inspect
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
 from PIL import Image
 
 from sdgraph._errors import InputError, SdgraphError
-from sdgraph.api.options import ModelInfo, ModelOptions, StockInfo
+from sdgraph.api.options import ModelInfo, ModelOptions, StockInfo, short_name
 from sdgraph.api.prompt_editing import plain_words
 from sdgraph.api.request import Item, Request, Settings
 from sdgraph.formats.locate import locate
@@ -26,7 +27,7 @@ from sdgraph.runtime.dispatch.runner import GraphRunner
 
 from .accelerate import attach, is_usual
 from .finite import require_finite
-from .loading import chosen_dtype
+from .loading import chosen_dtype, load_model
 from .local_pipeline import LocalPipeline
 
 # Our settings, by the keywords that diffusers has for them.
@@ -44,20 +45,28 @@ _TRUE_SCALE = "true_cfg_scale"
 class StockPipeline(LocalPipeline):
     def __init__(self, options: ModelOptions, runner: GraphRunner, plan: MemoryPlan | None = None) -> None:
         super().__init__(options, runner)
-        device, self._path = self._dispatcher.device, locate(options.ckpt, None).path
+        device, path = self._dispatcher.device, locate(options.ckpt, None).path
         self._dtype = chosen_dtype(options, device)
         if self._dtype == torch.float16 and options.precision != "fp16" and device.has_bfloat16:
             self._dtype = torch.bfloat16  # as they were trained; several overflow in float16
-        self._pipeline = pipeline = load_stock_pipeline(self._path, self._dtype).to(device.home)
+        self._pipeline = pipeline = load_stock_pipeline(path, self._dtype).to(device.home)
         pipeline.progress_bar = functools.partial(_Steps, self._dispatcher.events)
         attach(pipeline, runner, functools.partial(_is_captured, pipeline))
-        self._info = replace(_info_of(pipeline, self._path.name), precision=self._precision("transformer", self._dtype))
+        self._info = replace(_info_of(pipeline, path), precision=self._precision("transformer", self._dtype))
         self._loras = StockLoras(pipeline)
         self._follow(replace(plan or MemoryPlan(), slices_attention=True, offloads=True))  # it has neither remedy
         self.set_loras(options.loras)
 
     def load_weights(self, ckpt: Any, config: Any = None) -> None:
         raise InputError(f"diffusers' {type(self._pipeline).__name__} can't swap weights; use sdgraph.load")
+
+    def _become(self, options: ModelOptions) -> bool:
+        if locate(options.ckpt, options.config).is_native:
+            load_model(options, dict.fromkeys(("text", "unet", "vae"), self._dispatcher.device))
+        return False
+
+    def _check(self, request: Request, loras: set[LoraUse]) -> None:
+        self._keywords(list(request.items), request.settings)
 
     def _apply(self, loras: Sequence[LoraUse]) -> list[str]:
         self._loras.set(loras)
@@ -115,7 +124,7 @@ def _is_captured(pipeline: Any, name: str) -> bool:
     return has_one_shape if name.startswith("text_encoder") else is_usual(name)
 
 
-def _info_of(pipeline: Any, name: str) -> ModelInfo:
+def _info_of(pipeline: Any, path: Path) -> ModelInfo:
     defaults = {key: value.default for key, value in inspect.signature(pipeline.__call__).parameters.items()}
     keywords = {ours: theirs for ours, theirs in _KEYWORDS.items() if theirs in defaults}
     scale = defaults.get("guidance_scale")
@@ -131,7 +140,8 @@ def _info_of(pipeline: Any, name: str) -> ModelInfo:
     stock = StockInfo(type(pipeline).__name__, type(pipeline.scheduler).__name__, keywords)
     factor *= patch if isinstance(patch, int) else 1
     channels = getattr(getattr(pipeline, "vae", None), "config", {}).get("latent_channels", 0)
-    return ModelInfo(name, stock.name, Defaults(size, scale, stock.sampler), factor, channels, stock=stock)
+    usual = Defaults(size, scale, stock.sampler)
+    return ModelInfo(short_name(str(path)), stock.name, usual, factor, channels, stock=stock, path=str(path))
 
 
 class _Steps:

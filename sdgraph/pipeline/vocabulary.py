@@ -23,10 +23,10 @@ class Vocabulary:
         self._has_folder = folder is not None
         self._widths = [encoder.token_embedding.embedding_dim for encoder in model.text_encoders]
         files = reversed(files_under(Path(folder))) if folder else []
-        self._files = {path.stem: path for path in files}
-        self._names = {tuple(ids): name for name in self._files if (ids := tokenizer.encode(name))}
+        self.files = {path.stem: path for path in files}
+        self._names = {tuple(ids): name for name in self.files if (ids := tokenizer.encode(name))}
         self._lengths = sorted(set(map(len, self._names)), reverse=True)
-        self._vectors = functools.cache(lambda name: read_embedding(self._files[name], model.spec, self._widths))
+        self._vectors = functools.cache(lambda name: read_embedding(self.files[name], model.spec, self._widths))
 
     def encode(self, text: str) -> list[Token]:
         ids, place, tokens = tuple(tokenizer.encode(text)), 0, list[Token]()

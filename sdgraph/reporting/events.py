@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from PIL import Image
+
 from sdgraph.host.memory_plan import MemoryPlan
 
 
@@ -35,6 +37,11 @@ class StepsDone(Event):
 
 
 @dataclass(frozen=True)
+class Previewed(Event):
+    pictures: dict[int, Image.Image]  # by their places in the request; a pixel for each latent
+
+
+@dataclass(frozen=True)
 class CaptureStarted(Event):
     stage: str
     shape: str
@@ -45,6 +52,11 @@ class CaptureStarted(Event):
 @dataclass(frozen=True)
 class CaptureEnded(Event):
     pass
+
+
+@dataclass(frozen=True)
+class BuildingAside(Event):
+    """A call runs eagerly, since its program is being built in the background."""
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ class Sampler:
     calls_per_step: int = 1
     draws_every_step: bool = False  # used or not, as the original does, which moves a seed stream on
     overshoots: bool = False  # in img2img, the original adds one step's worth more noise
-    names_uniform: bool = False  # in PNG text, since A1111 would assume another schedule
+    a1111_schedule: str | None = None  # what A1111 means by Automatic, if it isn't our default
 
     def grid(self, schedule: Schedule, steps: int, chosen: str | tuple[float, ...] | None) -> Grid:
         """`chosen` is a name from SCHEDULES, or sigmas."""
@@ -38,9 +38,9 @@ SAMPLERS = {
     ),
     "plms": Sampler("PLMS", solvers.plms, Schedule.strided, False, draws_every_step=True),
     "dpm": Sampler("DPM-Solver++", multistep.dpm_solver, Schedule.continuous, False),
-    "dpmpp_2m": Sampler("DPM++ 2M", multistep.dpmpp_2m, names_uniform=True),
-    "dpmpp_2m_sde": Sampler("DPM++ 2M SDE", multistep.dpmpp_2m_sde, fixed_eta=1.0, names_uniform=True),
-    "dpmpp_3m_sde": Sampler("DPM++ 3M SDE", multistep.dpmpp_3m_sde, fixed_eta=1.0, names_uniform=True),
+    "dpmpp_2m": Sampler("DPM++ 2M", multistep.dpmpp_2m, a1111_schedule="karras"),
+    "dpmpp_2m_sde": Sampler("DPM++ 2M SDE", multistep.dpmpp_2m_sde, fixed_eta=1.0, a1111_schedule="exponential"),
+    "dpmpp_3m_sde": Sampler("DPM++ 3M SDE", multistep.dpmpp_3m_sde, fixed_eta=1.0, a1111_schedule="exponential"),
     "euler": Sampler("Euler", solvers.euler),
     "euler_a": Sampler("Euler a", solvers.euler, fixed_eta=1.0, draws_every_step=True),
     "heun": Sampler("Heun", solvers.heun, calls_per_step=2),

@@ -1,43 +1,54 @@
-"""The part of A1111's API that makes pictures, and the lists that its clients ask for first."""
+"""The part of A1111's API that makes pictures."""
 
 from __future__ import annotations
 
 import asyncio
+import itertools
 import json
 import time
+from pathlib import Path
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
+from PIL import Image
+from pydantic import BaseModel
 
+from sdgraph._errors import SdgraphError
 from sdgraph.api.infotext import sampler_label
-from sdgraph.api.request import Item, Settings
-from sdgraph.formats.spec import Defaults
-from sdgraph.sampling.samplers import SAMPLERS
+from sdgraph.api.infotext_reading import parse, text_of
+from sdgraph.host.files import write_new
+from sdgraph.host.logs import warn_once
+from sdgraph.jobs.picture_files import encode
+from sdgraph.jobs.record import PICTURE_NAME, numbered
 
-from .a1111_canvas import Canvas, prepare
-from .a1111_fields import (
-    SCHEDULERS,
-    Img2Img,
-    Txt2Img,
-    fixed_options,
-    refuse_other_options,
-    refuse_unsupported,
-    sampling,
-)
-from .replies import encoded, wait_for
-from .service import Service, chosen_seed
+from .a1111_canvas import Canvas
+from .a1111_fields import Img2Img, Txt2Img
+from .a1111_options import Options
+from .a1111_order import has_pictures, order_of
+from .replies import as_base64, preview_of, wait_for
+from .service import Service
 from .task import ServerTask
+from .uploads import opened
 
 API = "a1111"
 
 
+class _Upload(BaseModel):
+    image: str
+
+
 def routes(service: Service) -> APIRouter:
     router, store = APIRouter(prefix="/sdapi/v1"), service.store
+    options = Options(store.first, store.first.options.vae)
+
+    def tasks() -> list[ServerTask]:
+        return [task for task in service.scheduler.tasks() if task.api == API]
 
     async def generate(body: Txt2Img, request: Request) -> Response:
-        task, canvas = await asyncio.to_thread(_submit, service, body)
+        task, canvas = await service.admit(API, lambda: order_of(body, options, service), has_pictures(body))
         await wait_for(task, service, request)
-        return Response(await asyncio.to_thread(_reply, task, body, canvas), media_type="application/json")
+        reply = await asyncio.to_thread(_reply, task, body, canvas, store.folders.out)
+        return Response(reply, media_type="application/json")
 
     @router.post("/txt2img")
     async def txt2img(body: Txt2Img, request: Request) -> Response:
@@ -48,71 +59,44 @@ def routes(service: Service) -> APIRouter:
         return await generate(body, request)
 
     @router.get("/progress")
-    def progress() -> dict[str, Any]:
-        return _progress([task for task in service.scheduler.tasks() if task.api == API])
+    def progress(skip_current_image: bool = False) -> dict[str, Any]:
+        return _progress(tasks(), shows=not skip_current_image)
 
     @router.post("/interrupt")
     def interrupt() -> dict[str, Any]:
-        tasks = [task for task in service.scheduler.tasks() if task.api == API]
-        for task in [task for task in tasks if task.started] or tasks[:1]:
+        for task in [task for task in tasks() if task.started] or tasks()[:1]:
             service.scheduler.cancel(task)
         return {}
 
-    @router.get("/samplers")
-    def samplers() -> list[dict[str, Any]]:
-        return [{"name": sampler.label, "aliases": [name], "options": {}} for name, sampler in SAMPLERS.items()]
-
-    @router.get("/schedulers")
-    def schedulers() -> list[dict[str, Any]]:
-        return [{"name": name, "label": label, "aliases": None} for name, label in SCHEDULERS.items()]
-
-    @router.get("/sd-models")
-    def models() -> list[dict[str, Any]]:
-        unknown = {"hash": None, "sha256": None, "config": None}
-        return [{"title": p.name, "model_name": p.stem, "filename": p.name, **unknown} for p in store.paths()]
-
-    @router.get("/loras")
-    def loras() -> list[dict[str, Any]]:
-        return [{"name": path.stem, "alias": path.stem, "path": path.name, "metadata": {}} for path in store.loras()]
+    @router.post("/png-info")
+    def png_info(body: _Upload) -> Response:
+        text = text_of(opened(body.image, "image"))
+        reply = {"info": text, "items": {}, "parameters": parameters_of(text) if text else {}}
+        return Response(json.dumps(reply), media_type="application/json")
 
     @router.get("/options")
-    def options() -> dict[str, Any]:
-        return {"sd_model_checkpoint": store.current.path.name, **fixed_options(store)}
+    def get_options() -> dict[str, Any]:
+        return options.as_json()
 
     @router.post("/options")
     def set_options(given: dict[str, Any]) -> None:
-        refuse_other_options(given, store)
-        store.current = store.find(given.get("sd_model_checkpoint"), "sd_model_checkpoint")
+        nonlocal options
+        options = options.changed(given, store)
+        store.current = options.model
 
     return router
 
 
-def _submit(service: Service, body: Txt2Img) -> tuple[ServerTask, Canvas | None]:
-    refuse_unsupported(body)
-    overrides = body.override_settings or {}
-    refuse_other_options(overrides, service.store)
-    model = service.store.find(overrides.get("sd_model_checkpoint"), "sd_model_checkpoint")
-    service.check_size(body.width, body.height)
-    side = model.info.defaults.size if model.info else Defaults.size
-    width, height = body.width or side, body.height or side
-    canvas = prepare(body, (width, height), service.limits.side) if isinstance(body, Img2Img) else None
-    settings = Settings(
-        min(Settings.steps, service.limits.steps) if body.steps is None else body.steps,
-        **sampling(body, model),
-        height=height,
-        width=width,
-        prompt_syntax="a1111",
-        init_image=canvas.picture if canvas else None,
-        mask=canvas.mask if canvas else None,
-        strength=body.denoising_strength if canvas else None,
-    )
-    scale = body.cfg_scale if model.is_native or "cfg_scale" in body.model_fields_set else None
-    first = Item(body.prompt, chosen_seed(body.seed), body.negative_prompt or "", scale)
-    return service.submit(API, model, settings, first, body.batch_size * body.n_iter), canvas
+def parameters_of(text: str) -> dict[str, str]:
+    read = parse(text)
+    width, _, height = read.fields.get("Size", "").partition("x")
+    sizes = {"Size-1": width, "Size-2": height} if height else {}
+    return {"Prompt": read.prompt, "Negative prompt": read.negative_prompt, **read.fields, **sizes}
 
 
-def _reply(task: ServerTask, body: Txt2Img, canvas: Canvas | None) -> str:
+def _reply(task: ServerTask, body: Txt2Img, canvas: Canvas | None, outdir: str | None) -> str:
     made, settings, first = task.finished(), task.settings, task.items[0]
+    width, height = settings.size
     info = {
         "prompt": first.prompt,
         "negative_prompt": first.negative_prompt,
@@ -121,35 +105,52 @@ def _reply(task: ServerTask, body: Txt2Img, canvas: Canvas | None) -> str:
         "all_negative_prompts": [item.negative_prompt for item, _ in made],
         "all_seeds": [item.seed for item, _ in made],
         "infotexts": [picture.info["parameters"] for _, picture in made],
-        "width": settings.width,
-        "height": settings.height,
+        "width": width,
+        "height": height,
         "steps": settings.steps,
         "sampler_name": sampler_label(settings, task.model.info),
         "cfg_scale": first.scale,
-        "denoising_strength": settings.strength,
+        "denoising_strength": settings.hires_strength if settings.hires_scale else settings.strength,
+        "clip_skip": settings.clip_skip or task.model.options.clip_skip or 1,
         "batch_size": body.batch_size,
         "sd_model_name": task.model.path.stem,
-        "sd_model_hash": task.model.hash.get(),
+        "sd_model_hash": task.model.hash,
         "index_of_first_image": 0,
         "interrupted": task.cancelled,
     }
-    parameters = body.model_dump()
+    # What a client sent may hold NaN, which JSON doesn't have.
+    parameters = json.loads(json.dumps(dict(body)), parse_constant=lambda _: None)
     if isinstance(body, Img2Img) and not body.include_init_images:
         parameters |= {"init_images": None, "mask": None}
-    images = [encoded(canvas.finish(picture) if canvas else picture) for _, picture in made if body.send_images]
+    pictures = [canvas.finish(picture) if canvas else picture for _, picture in made]
+    if body.save_images:
+        _save(pictures, outdir)
+    images = [as_base64(picture) for picture in pictures if body.send_images]
     return json.dumps({"images": images, "parameters": parameters, "info": json.dumps(info)})
 
 
-def _progress(tasks: list[ServerTask]) -> dict[str, Any]:
+def _save(pictures: list[Image.Image], outdir: str | None) -> None:
+    if outdir is None:  # several clients always ask for it, and use the pictures in the reply
+        return warn_once("a request asks to save its pictures; they are saved only if the server has --outdir")
+    try:
+        first = max((number + 1 for number, _ in numbered(Path(outdir), PICTURE_NAME)), default=0)
+        for picture in pictures:
+            write_new(encode(picture), (Path(outdir, f"{number:05}.png") for number in itertools.count(first)))
+    except OSError as error:
+        raise SdgraphError(f"can't save a picture: {error.strerror or error}") from error
+
+
+def _progress(tasks: list[ServerTask], shows: bool) -> dict[str, Any]:
     """That of the oldest request."""
-    fraction, seconds, step = 0.0, 0.0, (0, 0)
+    fraction, seconds, step, preview = 0.0, 0.0, (0, 0), None
     if tasks and (started := tasks[0].started):
         fraction, seconds, step = tasks[0].progress, time.monotonic() - started, tasks[0].step
-    state = {"skipped": False, "interrupted": False, "job": "", "job_no": 0, "job_count": len(tasks)}
+        preview = preview_of(tasks[0]) if shows else None
+    state = {"skipped": False, "interrupted": False, "stopping_generation": False, "job": "", "job_no": 0}
     return {
         "progress": fraction,
         "eta_relative": seconds / fraction - seconds if fraction else 0.0,
-        "state": {**state, "sampling_step": step[0], "sampling_steps": step[1]},
-        "current_image": None,
+        "state": {**state, "job_count": len(tasks), "sampling_step": step[0], "sampling_steps": step[1]},
+        "current_image": preview,
         "textinfo": None,
     }

@@ -2,22 +2,17 @@
 
 from __future__ import annotations
 
-import base64
-import contextlib
-import io
 from dataclasses import dataclass
 
-from PIL import Image, ImageChops, ImageFilter, ImageOps
+import numpy as np
+from PIL import Image, ImageChops, ImageCms, ImageFilter, ImageOps
 
-from sdgraph._errors import InputError
 from sdgraph.api.input_pictures import open_mask, open_picture
-from sdgraph.api.request import LARGEST_SIDE
 
 from .a1111_fields import Img2Img
 from .errors import Refusal, unsupported
+from .uploads import alpha_of, decoded
 
-_MOST_PIXELS = 2 * LARGEST_SIDE**2
-_FORMATS = ("PNG", "JPEG", "WEBP", "TIFF", "BMP", "GIF")
 _SMOOTH = Image.Resampling.LANCZOS
 
 Box = tuple[int, int, int, int]
@@ -32,33 +27,51 @@ class Canvas:
     whole: Image.Image | None = None
     whole_mask: Image.Image | None = None
     box: Box = (0, 0, 0, 0)
+    corrects_colours: bool = False
 
-    def finish(self, result: Image.Image) -> Image.Image:
-        if self.whole is None or self.whole_mask is None:
-            return result
-        merged, mask = self.whole.copy(), self.whole_mask.crop(self.box)
-        merged.paste(result.resize(mask.size, _SMOOTH), self.box, mask)
-        merged.info = dict(result.info)
-        return merged
+    def finish(self, made: Image.Image) -> Image.Image:
+        result = made
+        if self.corrects_colours:
+            result = _with_colours_of(self.picture, made)
+            result = Image.composite(result, made, self.mask) if self.mask else result
+        if self.whole is not None and self.whole_mask is not None:
+            part, mask, result = result, self.whole_mask.crop(self.box), self.whole.copy()
+            result.paste(part.resize(mask.size, _SMOOTH), self.box, mask)
+        result.info = dict(made.info)
+        return result
+
+    def framed(self, hint: Image.Image) -> Image.Image:
+        """The part of a hint for the whole picture that the model sees."""
+        return hint if self.whole is None else hint.resize(self.whole.size, _SMOOTH).crop(self.box)
+
+
+def fitted(picture: Image.Image, size: tuple[int, int], mode: int) -> Image.Image:
+    """0 stretches, 1 crops, and 2 draws the edges out to fill the rest."""
+    if mode != 2:
+        return ImageOps.fit(picture, size, _SMOOTH) if mode else picture.resize(size, _SMOOTH)
+    zoom = min(size[0] / picture.width, size[1] / picture.height)
+    inner = np.asarray(
+        picture.resize((max(round(picture.width * zoom), 1), max(round(picture.height * zoom), 1)), _SMOOTH)
+    )
+    gaps = (size[1] - inner.shape[0], size[0] - inner.shape[1], 0)[: inner.ndim]
+    return Image.fromarray(np.pad(inner, [(gap // 2, gap - gap // 2) for gap in gaps], "edge"))
 
 
 def prepare(body: Img2Img, size: tuple[int, int], largest_side: int) -> Canvas:
-    if body.resize_mode not in (0, 1):
-        raise unsupported("resize_mode", "choose 0 (stretch) or 1 (crop)")
-
-    def fitted(picture: Image.Image) -> Image.Image:
-        return ImageOps.fit(picture, size, _SMOOTH) if body.resize_mode else picture.resize(size, _SMOOTH)
-
-    picture = _decode(body.init_images[0], "init_images")
+    if body.resize_mode not in (0, 1, 2):
+        raise unsupported("resize_mode", body.resize_mode, "0 (stretch), 1 (crop) or 2 (fill)")
+    picture = open_picture(decoded(body.init_images[0], "init_images"))
     if not body.mask:
-        return Canvas(fitted(picture))
+        return Canvas(fitted(picture, size, body.resize_mode))
     if body.inpainting_fill not in (0, 1):
-        raise unsupported("inpainting_fill", "choose 0 (fill) or 1 (original)")
-    mask = _decode(body.mask, "mask").resize(picture.size)
+        raise unsupported("inpainting_fill", body.inpainting_fill, "0 (fill) or 1 (original)")
+    mask = _mask(decoded(body.mask, "mask"), body).resize(picture.size)
     mask = ImageOps.invert(mask) if body.inpainting_mask_invert else mask
-    mask = mask.filter(ImageFilter.GaussianBlur(body.mask_blur)) if body.mask_blur else mask
+    blur = [side if body.mask_blur is None else body.mask_blur for side in (body.mask_blur_x, body.mask_blur_y)]
+    mask = mask.filter(ImageFilter.GaussianBlur(blur)) if any(blur) else mask
     if not (body.inpaint_full_res and (marked := mask.getbbox())):
-        return Canvas(_under_mask(fitted(picture), fitted(mask), body), fitted(mask))
+        picture, mask = (fitted(image, size, body.resize_mode) for image in (picture, mask))
+        return Canvas(_under_mask(picture, mask, body), mask)
     if max(picture.size) > largest_side:
         raise Refusal(f"inpaint_full_res returns the input's size, and the limit is {largest_side}", "inpaint_full_res")
     box = _frame(marked, body.inpaint_full_res_padding, size, picture.size)
@@ -66,17 +79,22 @@ def prepare(body: Img2Img, size: tuple[int, int], largest_side: int) -> Canvas:
     return Canvas(_under_mask(part, part_mask, body), part_mask, picture, mask, box)
 
 
-def _decode(text: str, field: str) -> Image.Image:
-    """Only base64 is read. A1111 also fetches URLs, which would let a client send this server anywhere."""
-    try:
-        data = base64.b64decode("".join(text.rpartition(";base64,")[2].split()), validate=True)
-    except ValueError:
-        raise Refusal(f"{field} must be a picture in base64", field) from None
-    with contextlib.suppress(OSError, ValueError, SyntaxError, Image.DecompressionBombError, InputError):
-        picture = Image.open(io.BytesIO(data), formats=_FORMATS)
-        if picture.width * picture.height <= _MOST_PIXELS:  # known from the header, before any memory is spent
-            return open_mask(picture) if field == "mask" else open_picture(picture)
-    raise Refusal(f"{field} must be a whole PNG, JPEG or WebP picture of at most {_MOST_PIXELS:,} pixels", field)
+def _mask(picture: Image.Image, body: Img2Img) -> Image.Image:
+    """On a layer with any transparency, the brush's colour doesn't matter."""
+    if (alpha := alpha_of(picture)) is None:
+        return open_mask(picture)
+    return alpha.point(lambda level: 255 * (level > 128)) if body.mask_round else alpha
+
+
+def _with_colours_of(model: Image.Image, picture: Image.Image) -> Image.Image:
+    """Match the histograms of the two colour axes, and keep the lightness."""
+    rgb, lab = ImageCms.createProfile("sRGB"), ImageCms.createProfile("LAB")
+    to_lab, to_rgb = ImageCms.buildTransform(rgb, lab, "RGB", "LAB"), ImageCms.buildTransform(lab, rgb, "LAB", "RGB")
+    (lightness, *axes), (_, *wanted_axes) = (to_lab.point(image).split() for image in (picture, model))
+    for number, pair in enumerate(zip(axes, wanted_axes, strict=True)):
+        own, wanted = (np.cumsum(axis.histogram()) / (axis.width * axis.height) for axis in pair)
+        axes[number] = pair[0].point(np.searchsorted(wanted, own).clip(0, 255).tolist())
+    return to_rgb.point(Image.merge("LAB", [lightness, *axes]))
 
 
 def _frame(marked: Box, padding: int, shape: tuple[int, int], bounds: tuple[int, int]) -> Box:

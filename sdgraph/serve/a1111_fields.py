@@ -2,116 +2,105 @@
 
 from __future__ import annotations
 
-from typing import Any
+import json
+from collections.abc import Mapping
+from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from sdgraph.sampling.samplers import SAMPLERS
-from sdgraph.sampling.schedule import SCHEDULES
+from .errors import ignore, unsupported
 
-from .errors import Refusal, unsupported
-from .model_store import Model, ModelStore
+Whole = Annotated[int, Field(ge=-(2**63), le=2**63)]
+Blur = Annotated[int, Field(ge=0, le=256)]
 
 # Each of these acts only together with a field that is refused, or not on the picture at all.
 _INERT = frozenset(
-    {"subseed", "s_tmin", "s_tmax", "script_args", "refiner_switch_at", "image_cfg_scale", "force_task_id", "comments"}
+    {"subseed", "s_tmin", "s_tmax", "script_args", "image_cfg_scale", "force_task_id", "comments"}
     | {"do_not_save_samples", "do_not_save_grid", "override_settings_restore_afterwards"}
 )
-_INERT_PREFIXES = ("hr_", "firstphase_")
-_EMPTY: tuple[Any, ...] = (None, False, "", [], {})  # False is also 0
-_NEUTRAL: dict[str, tuple[Any, ...]] = {
-    "seed_resize_from_h": (*_EMPTY, -1),
-    "seed_resize_from_w": (*_EMPTY, -1),
-    "s_noise": (None, 1),
-    "initial_noise_multiplier": (None, 1),
-    "mask_round": (None, True),
-    "refiner_checkpoint": (*_EMPTY, "None", "none"),
+# These would change the picture at any other value. The first is the one to name; False is also 0.
+_ONLY: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(("tiling", "restore_faces", "disable_extra_networks"), (False,)),
+    **dict.fromkeys(("subseed_strength", "s_churn", "s_min_uncond"), (0,)),
+    **dict.fromkeys(("seed_resize_from_h", "seed_resize_from_w"), (-1, 0)),
+    **dict.fromkeys(("s_noise", "initial_noise_multiplier"), (1,)),
+    **dict.fromkeys(("script_name", "infotext", "firstpass_image", "latent_mask"), ("",)),
+    "styles": ([], [""], ["None"]),
 }
-SCHEDULERS = {"automatic": "Automatic", **SCHEDULES}
+_ONLY_WITH_HIRES: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(("firstphase_width", "firstphase_height"), (0,)),
+    "hr_checkpoint_name": ("", "Use same checkpoint"),
+    "hr_scheduler": ("", "Use same scheduler"),
+}
 
 
-class Txt2Img(BaseModel):
+class Fields(BaseModel):
     model_config = ConfigDict(extra="allow", allow_inf_nan=False)
 
+    @model_validator(mode="before")
+    @classmethod
+    def _null_is_the_default(cls, given: Any) -> Any:
+        return {key: value for key, value in given.items() if value is not None} if isinstance(given, dict) else given
+
+
+class Txt2Img(Fields):
     prompt: str = ""
-    negative_prompt: str | None = ""
-    seed: int | None = -1
-    steps: int | None = None
+    negative_prompt: str = ""
+    seed: Whole = -1
+    steps: Whole | None = None
     cfg_scale: float = 7.0
-    width: int | None = None
-    height: int | None = None
-    batch_size: int = Field(1, ge=1)
-    n_iter: int = Field(1, ge=1)
-    sampler_name: str | None = None
-    sampler_index: str | None = "Euler"
-    scheduler: str | None = None
+    width: Whole | None = None
+    height: Whole | None = None
+    batch_size: int = Field(1, ge=1, le=2**31)
+    n_iter: int = Field(1, ge=1, le=2**31)
+    sampler_name: str = ""
+    sampler_index: str = ""
+    scheduler: str = ""
     eta: float | None = None
-    denoising_strength: float | None = None
-    override_settings: dict[str, Any] | None = None
+    clip_skip: Whole = 1
+    denoising_strength: float = 0.75
+    enable_hr: bool = False
+    hr_scale: float = 2.0
+    hr_resize_x: Whole = 0
+    hr_resize_y: Whole = 0
+    hr_upscaler: str = ""
+    hr_second_pass_steps: Whole = 0
+    refiner_checkpoint: str = ""
+    refiner_switch_at: float | None = None
+    override_settings: dict[str, Any] = {}
+    alwayson_scripts: dict[str, Any] = {}
     send_images: bool = True
+    save_images: bool = False
 
 
 class Img2Img(Txt2Img):
     init_images: list[str] = Field(min_length=1, max_length=1)
-    denoising_strength: float | None = 0.75
-    resize_mode: int = 0
+    resize_mode: Whole = 0
     mask: str | None = None
-    mask_blur: int = Field(4, ge=0, le=256)
-    inpainting_fill: int = 0
+    mask_blur: Blur | None = None
+    mask_blur_x: Blur = 4
+    mask_blur_y: Blur = 4
+    mask_round: bool = True
+    inpainting_fill: Whole = 0
     inpainting_mask_invert: bool = False
     inpaint_full_res: bool = True
-    inpaint_full_res_padding: int = Field(0, ge=0)
+    inpaint_full_res_padding: int = Field(0, ge=0, le=2**31)
     include_init_images: bool = False
 
 
-def refuse_unsupported(body: Txt2Img) -> None:
-    for field, value in (body.model_extra or {}).items():
-        if field not in _INERT and not field.startswith(_INERT_PREFIXES) and value not in _NEUTRAL.get(field, _EMPTY):
-            raise unsupported(field)
+def check_other_fields(body: Txt2Img) -> None:
+    only = dict(_ONLY)
+    if body.enable_hr:
+        same = {"hr_prompt": body.prompt, "hr_negative_prompt": body.negative_prompt}
+        only |= _ONLY_WITH_HIRES | {field: ("", text) for field, text in same.items()}
+        only["hr_sampler_name"] = ("", "Use same sampler", body.sampler_name)
+    others = {field: value for field, value in (body.model_extra or {}).items() if field not in _INERT}
+    check_fixed({k: v for k, v in others.items() if k in only or not k.startswith(("hr_", "firstphase_"))}, only)
 
 
-def fixed_options(store: ModelStore) -> dict[str, Any]:
-    """The options that are set when the server starts."""
-    options = store.first.options
-    return {
-        "CLIP_stop_at_last_layers": options.clip_skip or 1,
-        "sd_vae": "Automatic",
-        "eta_noise_seed_delta": 0,
-        "randn_source": "CPU",
-        "samples_format": "png",
-    }
-
-
-def refuse_other_options(given: dict[str, Any], store: ModelStore) -> None:
-    fixed = fixed_options(store)
-    for name, value in given.items():
-        if name != "sd_model_checkpoint" and (name not in fixed or value not in (None, fixed[name])):
-            raise unsupported(name, f"on this server it is {fixed[name]}" if name in fixed else "leave it out")
-
-
-def sampling(body: Txt2Img, model: Model) -> dict[str, Any]:
-    """The sampler, its schedule and DDIM's eta, as our settings."""
-    given = body.sampler_name or body.sampler_index or "Euler"
-    label = given.lower().removesuffix(" karras")
-    name = next((name for name, s in SAMPLERS.items() if label in (name, f"k_{name}", s.label.lower())), None)
-    if name is None:
-        labels = ", ".join(sampler.label for sampler in SAMPLERS.values())
-        raise unsupported("sampler_name", f"choose from {labels}, not {given[:100]!r}")
-    sampler = SAMPLERS[name]
-    schedule = "karras" if label != given.lower() else _schedule(body.scheduler or "automatic")
-    if schedule == "karras" and not sampler.takes_karras:
-        raise Refusal(f"scheduler: {sampler.label} has its own noise levels, and can't take Karras's", "scheduler")
-    if schedule == "uniform" and not sampler.takes_karras:  # its own are uniform too
-        schedule = None
-    if sampler.fixed_eta is not None and body.eta not in (None, sampler.fixed_eta):
-        raise unsupported("eta", f"with {sampler.label} it is always {sampler.fixed_eta:g}")
-    if not (model.is_native or {"sampler_name", "sampler_index"} & body.model_fields_set):
-        return {"schedule": schedule}
-    return {"sampler": name, "schedule": schedule, "eta": body.eta or 0.0 if sampler.takes_eta else 0.0}
-
-
-def _schedule(given: str) -> str | None:
-    for name, label in SCHEDULERS.items():
-        if given.lower().replace("_", " ") in (name, label.lower()):
-            return None if name == "automatic" else name
-    raise unsupported("scheduler", f"choose from {', '.join(SCHEDULERS.values())}, not {given[:100]!r}")
+def check_fixed(given: Mapping[str, Any], only: Mapping[str, tuple[Any, ...]]) -> None:
+    for field, value in given.items():
+        if field not in only:
+            ignore(field)
+        elif value is not None and value not in only[field]:
+            raise unsupported(field, value, json.dumps(only[field][0]))

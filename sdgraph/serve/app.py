@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import re
+from pathlib import Path
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -16,16 +16,15 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from sdgraph._errors import SdgraphError
 from sdgraph._version import __version__
 
-from . import a1111_api, openai_api
+from . import a1111_api, a1111_lists, openai_api, page
 from .access import Access
 from .errors import Refusal
 from .replies import error_reply
+from .request_log import Logging, RequestLog
 from .service import Service
 
-# The browser then loads nothing from other hosts, whatever a release of Gradio may want.
-_POLICY = b"default-src 'self' 'unsafe-inline' 'unsafe-eval' data: blob:; frame-ancestors 'self'"
-# Gradio has more routes, which store uploads and reach other hosts. The page needs only these.
-_PAGE_ROUTES = re.compile(r"/gradio_api/(queue/(join|data)|heartbeat/[\w-]+|info/?|app_id|file=(/(?!/)|[A-Za-z]:\\).*)")
+# The browser then runs only the page's own scripts, and loads nothing from other hosts.
+_POLICY = b"default-src 'self'; img-src 'self' data: blob:; frame-ancestors 'self'"
 
 
 class _Guard:
@@ -41,24 +40,32 @@ class _Guard:
         if scope["type"] == "http":
             try:
                 self._access.check(scope["method"], scope["path"], Headers(scope=scope))
-                if scope["path"].startswith("/gradio_api") and not _PAGE_ROUTES.fullmatch(scope["path"]):
-                    raise Refusal("there is no such route", status=404)
             except Refusal as refusal:
                 return await error_reply(refusal)(scope, receive, send)
         await self._app(scope, receive, send_with_policy)
 
 
-def make_app(service: Service, access: Access) -> FastAPI:
+def make_app(service: Service, access: Access, folder: Path, lines: RequestLog) -> FastAPI:
+    """`folder` holds the page's pictures."""
     # FastAPI's own documentation pages load their scripts from other hosts.
     app = FastAPI(title="sdgraph", version=__version__, docs_url=None, redoc_url=None)
     app.add_middleware(RequestBodyLimitMiddleware, max_body_size=service.limits.body_mb << 20)
     app.add_middleware(_Guard, access=access)
+    app.add_middleware(Logging, lines=lines)
     app.include_router(openai_api.routes(service))
     app.include_router(a1111_api.routes(service))
+    app.include_router(a1111_lists.routes(service.store))
+    page.mount(app, service, folder, lines)
 
     @app.exception_handler(SdgraphError)
     async def failed(_: Request, error: SdgraphError) -> Response:
-        return error_reply(error)
+        return error_reply(error, service.store.without_paths(str(error)))
+
+    @app.exception_handler(Exception)
+    async def broke(request: Request, error: Exception) -> Response:
+        return error_reply(
+            error, f"the server failed; its log has the cause, at {getattr(request.state, 'id', 'its end')}"
+        )
 
     @app.exception_handler(RequestValidationError)
     async def malformed(_: Request, error: RequestValidationError) -> Response:

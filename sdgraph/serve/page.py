@@ -1,153 +1,150 @@
-"""The web page."""
+"""The web page's files, and the routes behind it. A job's body is an A1111 request."""
 
 from __future__ import annotations
 
-import asyncio
-import shutil
-import tempfile
-from collections import deque
-from collections.abc import AsyncIterator
+import re
+import secrets
+import time
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-import gradio as gr
-from fastapi import FastAPI
+from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from fastapi import Path as Part
+from fastapi.responses import FileResponse
+from fastapi.staticfiles import StaticFiles
 
-from sdgraph._errors import SdgraphError
-from sdgraph.api.request import Item, Settings
+from sdgraph.api.options import short_name
+from sdgraph.api.request import LONGEST_PROMPT, UPSCALERS
 from sdgraph.formats.spec import Defaults
-from sdgraph.jobs.outputs import png_bytes
 from sdgraph.sampling.samplers import SAMPLERS
+from sdgraph.sampling.schedule import SCHEDULES
 
-from .service import Service, chosen_seed
-from .task import ServerTask
+from .a1111_fields import Img2Img, Txt2Img
+from .a1111_options import Options
+from .a1111_order import has_pictures, order_of
+from .errors import Refusal
+from .replies import preview_of
+from .request_log import RequestLog
+from .service import Service
+from .uploads import MOST_PIXELS
+from .visitors import Job, Visitors
 
-_KEPT_FILES, _GALLERY_LENGTH = 512, 48
-_UPDATE_SECONDS, _PANEL_SECONDS = 0.2, 2
-_STAGE_COLUMNS = ["Device", "Stage", "Backend", "Captures", "Replays", "Eager calls", "Input shapes"]
-_FALLBACK_COLUMNS = ["Device", "Stage", "From", "To", "Error", "Fix"]
-
-Shown = list[tuple[str, str]]  # the gallery: files and their captions
+_STATIC = Path(__file__).with_name("static")
+_COOKIE, _COOKIE_SECONDS = "sdgraph_visitor", 30 * 86_400
+_STAGE_KEYS = ("stage", "backend", "captures", "replays", "eager_calls", "shape")
+_FALLBACK_KEYS = ("stage", "from", "to", "error", "fix")
 
 
-class _Actions:
-    """Gradio's own queue only carries the events; the pictures wait in the server's queue like any others."""
+def _cookie(request: Request, response: Response) -> str:
+    cookie = request.cookies.get(_COOKIE, "")
+    if not re.fullmatch(r"[0-9a-f]{32}", cookie):
+        cookie = secrets.token_hex(16)
+        response.set_cookie(_COOKIE, cookie, max_age=_COOKIE_SECONDS, httponly=True, samesite="strict")
+    return cookie
 
-    def __init__(self, service: Service, folder: Path) -> None:
-        self._service, self._folder = service, folder
-        self._tasks: dict[ServerTask, str | None] = {}  # and the visitor that each is for
-        self._files: deque[Path] = deque()
 
-    async def generate(
-        self,
-        request: gr.Request,
-        prompt: str,
-        negative: str,
-        width: int | None,
-        height: int | None,
-        steps: int,
-        sampler: str | None,
-        scale: float | None,
-        seed: int | None,
-        count: int | None,
-        shown: Shown,
-    ) -> AsyncIterator[tuple[Any, Any, Any]]:
-        service = self._service
-        try:
-            settings = Settings(steps, sampler, width=width, height=height, prompt_syntax="a1111")
-            first = Item(prompt, chosen_seed(seed), negative, scale)
-            task = service.submit("page", service.store.current, settings, first, 1 if count is None else count)
-        except SdgraphError as error:
-            yield str(error), gr.skip(), gr.skip()
-            return
-        self._tasks[task] = request.session_hash
-        try:
-            while not task.done.done():
-                done, total = task.step
-                working = f"{task.progress:.0%}, step {done} of {total}" if total else "Starting"
-                yield working if task.started else "Waiting for a worker", gr.skip(), gr.skip()
-                await asyncio.sleep(_UPDATE_SECONDS)
-        finally:
+Cookie = Annotated[str, Depends(_cookie)]
+JobName = Annotated[str, Part(pattern=r"^\w{1,64}$")]
+
+
+def mount(app: FastAPI, service: Service, folder: Path, lines: RequestLog) -> None:
+    router, visitors = APIRouter(include_in_schema=False), Visitors(folder)
+
+    async def start(body: Txt2Img, name: str, cookie: str, request: Request) -> None:
+        options = Options(service.store.current, service.store.first.options.vae)
+        task, canvas = await service.admit("page", lambda: order_of(body, options, service), has_pictures(body))
+        if not visitors.add(cookie, name, task, canvas):
+            return service.scheduler.cancel(task)
+
+        def log_end(done: Any) -> None:
+            outcome = "failed" if done.exception() else "cancelled" if task.cancelled else "done"
+            lines.write(request.state.id, "JOB", request.url.path, 200, outcome, time.monotonic() - task.accepted)
+
+        task.done.add_done_callback(log_end)
+
+    @router.get("/")
+    def index() -> Response:
+        return FileResponse(_STATIC / "index.html", headers={"Cache-Control": "no-cache"})
+
+    @router.get("/page/choices")
+    def choices(_: Cookie, model: str = "") -> dict[str, Any]:
+        return _choices(service, model)
+
+    @router.post("/page/txt2img/{name}")
+    async def txt2img(body: Txt2Img, name: JobName, cookie: Cookie, request: Request) -> None:
+        await start(body, name, cookie, request)
+
+    @router.post("/page/img2img/{name}")
+    async def img2img(body: Img2Img, name: JobName, cookie: Cookie, request: Request) -> None:
+        await start(body, name, cookie, request)
+
+    @router.post("/page/cancel/{name}")
+    def cancel(name: JobName, cookie: Cookie) -> None:
+        if (job := visitors.find(cookie).jobs.get(name)) and (task := job.task):
             service.scheduler.cancel(task)
-            del self._tasks[task]
-        fresh = await asyncio.to_thread(self._save, task)
-        shown = [entry for entry in [*fresh, *shown] if Path(entry[0]).exists()][:_GALLERY_LENGTH]
-        yield str(task.done.exception() or ("Cancelled" if task.cancelled else "Done")), shown, shown
 
-    def cancel(self, request: gr.Request) -> None:
-        for task, visitor in list(self._tasks.items()):
-            if visitor == request.session_hash:
-                self._service.scheduler.cancel(task)
+    @router.get("/page/state")
+    def state(cookie: Cookie, seen: str = "") -> dict[str, Any]:
+        """The pictures are listed only if they aren't those that the page has `seen`."""
+        visitor = visitors.find(cookie)
+        edition = f"{len(visitor.pictures)}-{next(reversed(visitor.pictures), '')}"
+        return {
+            "jobs": [_job(service, name, job) for name, job in visitor.jobs.items()],
+            "edition": edition,
+            "pictures": None if seen == edition else list(visitor.pictures.values()),
+            "activity": service.activity(),
+            **_tables(service),
+        }
 
-    def panel(self) -> tuple[list[list[Any]], list[list[Any]]]:
-        workers = self._service.status()["workers"]
+    @router.get("/page/pictures/{name}")
+    def picture(name: str, cookie: Cookie) -> Response:
+        if (path := visitors.file(cookie, name)) is None:
+            raise Refusal("there is no such picture", status=404)
+        return FileResponse(path, headers={"Cache-Control": "private, max-age=86400"})
 
-        def rows(kind: str, *keys: str) -> list[list[Any]]:
-            return [[worker["device"], *(entry[key] for key in keys)] for worker in workers for entry in worker[kind]]
+    @router.delete("/page/pictures/{name}")
+    def remove(name: str, cookie: Cookie) -> None:
+        visitors.remove(cookie, name)
 
-        return (
-            rows("stages", "stage", "backend", "captures", "replays", "eager_calls", "shape"),
-            rows("fallbacks", "stage", "from", "to", "error", "fix"),
-        )
-
-    def _save(self, task: ServerTask) -> Shown:
-        saved = []
-        for item, picture in task.finished():
-            path = Path(tempfile.mkdtemp(dir=self._folder)) / f"seed-{item.seed}.png"
-            path.write_bytes(png_bytes(picture, parameters=picture.info["parameters"]))
-            saved.append((str(path), f"seed {item.seed}"))
-            self._files.append(path)
-            if len(self._files) > _KEPT_FILES:
-                shutil.rmtree(self._files.popleft().parent, ignore_errors=True)
-        return saved
+    app.include_router(router)
+    app.mount("/static", StaticFiles(directory=_STATIC))
 
 
-def mount(app: FastAPI, service: Service, folder: Path) -> None:
-    """`folder` must be Gradio's own temporary folder, or it would keep a copy of each picture."""
-    actions, info, limits = _Actions(service, folder), service.store.first.info, service.limits
-    defaults = info.defaults if info else Defaults()
-    with gr.Blocks(title="sdgraph", analytics_enabled=False) as page:
-        gr.Markdown("# sdgraph")
-        with gr.Row():
-            with gr.Column():
-                hint = f"This model knows only: {' '.join(defaults.vocabulary)}" if defaults.vocabulary else None
-                prompt = gr.Textbox(defaults.prompt, label="Prompt", info=hint, elem_id="prompt")
-                negative = gr.Textbox("", label="Negative prompt")
-                with gr.Row():
-                    width = _number(defaults.size if info else None, "Width", step=64)
-                    height = _number(defaults.size if info else None, "Height", step=64)
-                    steps = _number(min(20, limits.steps), "Steps")
-                    count = _number(1, "Pictures")
-                with gr.Row():
-                    choices = [(sampler.label, name) for name, sampler in SAMPLERS.items()]
-                    is_native = service.store.first.is_native  # diffusers' own pipelines keep their schedulers
-                    sampler = gr.Dropdown(
-                        choices, value=defaults.sampler if is_native else None, label="Sampler", visible=is_native
-                    )
-                    scale = gr.Number(defaults.scale if info else None, label="Guidance", step=0.5, min_width=100)
-                    seed = _number(-1, "Seed", " (-1 is random)")
-                with gr.Row():
-                    start = gr.Button("Generate", variant="primary", elem_id="generate")
-                    stop = gr.Button("Cancel", elem_id="cancel")
-                status = gr.Textbox("", label="Progress", interactive=False, elem_id="status")
-            gallery = gr.Gallery(
-                label="Pictures", columns=3, interactive=False, buttons=["download", "fullscreen"], elem_id="gallery"
-            )
-        stages = gr.Dataframe(headers=_STAGE_COLUMNS, label="Stages", interactive=False, elem_id="stages")
-        fallbacks = gr.Dataframe(
-            headers=_FALLBACK_COLUMNS, label="Fallbacks", interactive=False, wrap=True, elem_id="fallbacks"
-        )
-        shown = gr.State([])
-        quiet: dict[str, Any] = {"show_progress": "hidden", "api_visibility": "private", "concurrency_limit": None}
-        inputs = [prompt, negative, width, height, steps, sampler, scale, seed, count, shown]
-        gr.on([start.click, prompt.submit], actions.generate, inputs, [status, gallery, shown], **quiet)
-        stop.click(actions.cancel, **quiet)
-        gr.on([page.load, gr.Timer(_PANEL_SECONDS).tick], actions.panel, None, [stages, fallbacks], **quiet)
-        page.unload(actions.cancel)
-    page.queue(max_size=limits.queue)
-    theme = gr.themes.Default(font=["system-ui", "sans-serif"], font_mono=["ui-monospace", "monospace"])
-    gr.mount_gradio_app(app, page, "/", theme=theme, ssr_mode=False, footer_links=[], enable_monitoring=False)
+def _choices(service: Service, name: str) -> dict[str, Any]:
+    store = service.store
+    model = store.find(name, "model")
+    defaults = model.info.defaults if model.info else Defaults()
+    files = {"refiners": store.refiners, "vaes": store.vaes, "loras": store.loras, "embeddings": store.embeddings}
+    files |= {"models": store.paths, "controlnets": lambda: store.controlnets() + store.ip_adapters()}
+    return {
+        "model": short_name(str(model.path)),
+        "is_native": model.is_native,
+        "is_loaded": model.info is not None,
+        "factor": model.info.factor if model.info else 8,
+        "defaults": asdict(defaults) | {"sampler": SAMPLERS[defaults.sampler or "euler"].label},
+        "limits": asdict(service.limits) | {"prompt": LONGEST_PROMPT, "pixels": MOST_PIXELS},
+        "samplers": [sampler.label for sampler in SAMPLERS.values()],
+        "schedules": list(SCHEDULES.values()),
+        "upscalers": list(UPSCALERS.values()),
+        **{kind: list(dict.fromkeys(short_name(str(path)) for path in paths())) for kind, paths in files.items()},
+    }
 
 
-def _number(value: int | None, label: str, note: str = "", step: int = 1) -> gr.Number:
-    return gr.Number(value, label=label + note, precision=0, step=step, min_width=100, elem_id=label.lower())
+def _job(service: Service, name: str, job: Job) -> dict[str, Any]:
+    clean = service.store.without_paths
+    facts = {"name": name, "count": job.count, "made": len(job.saved), "outcome": job.outcome}
+    facts |= {"warnings": list(map(clean, job.warnings)), "error": job.error and clean(str(job.error))}
+    if task := job.task:
+        facts |= {"is_running": bool(task.running), "progress": task.progress, "step": task.step}
+        facts |= {"activity": service.activity(task), "preview": preview_of(task) if task.running else None}
+    return facts
+
+
+def _tables(service: Service) -> dict[str, Any]:
+    workers, clean = service.status()["workers"], service.store.without_paths
+
+    def rows(kind: str, keys: tuple[str, ...]) -> list[list[str]]:
+        return [[one["device"], *(clean(str(entry[key])) for key in keys)] for one in workers for entry in one[kind]]
+
+    return {"stages": rows("stages", _STAGE_KEYS), "fallbacks": rows("fallbacks", _FALLBACK_KEYS)}

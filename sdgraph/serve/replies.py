@@ -8,10 +8,10 @@ import io
 
 from fastapi import Request
 from fastapi.responses import JSONResponse
-from PIL import ExifTags, Image
+from PIL import Image
 
 from sdgraph._errors import InputError
-from sdgraph.jobs.outputs import png_bytes
+from sdgraph.jobs.picture_files import encode
 
 from .errors import Refusal
 from .service import Service
@@ -28,6 +28,7 @@ async def wait_for(task: ServerTask, service: Service, request: Request) -> None
     finally:
         hung_up.cancel()
         service.scheduler.cancel(task)
+    request.state.is_cancelled = task.cancelled
     await done
 
 
@@ -36,21 +37,22 @@ async def _hang_up(request: Request) -> None:
         pass
 
 
-def encoded(picture: Image.Image, file_format: str = "png", quality: int = 100) -> str:
-    text = picture.info["parameters"]
-    if file_format == "png":
-        return base64.b64encode(png_bytes(picture, parameters=text)).decode()
-    exif, data = Image.Exif(), io.BytesIO()
-    comment = b"UNICODE\0" + text[-16_000:].encode("utf-16-be")  # a JPEG's EXIF block holds 64 kB
-    exif.get_ifd(ExifTags.IFD.Exif)[ExifTags.Base.UserComment] = comment
-    picture.save(data, file_format, quality=quality, exif=exif)
+def as_base64(picture: Image.Image, file_format: str = "png", quality: int = 100) -> str:
+    return base64.b64encode(encode(picture, file_format, quality)).decode()
+
+
+def preview_of(task: ServerTask) -> str | None:
+    """A PNG in base64, with a pixel for each latent."""
+    if (preview := task.preview) is None:
+        return None
+    preview.save(data := io.BytesIO(), "PNG")
     return base64.b64encode(data.getvalue()).decode()
 
 
-def error_reply(error: Exception) -> JSONResponse:
+def error_reply(error: Exception, message: str | None = None) -> JSONResponse:
     """OpenAI's clients read `error`, and A1111's read `detail`."""
     status = error.status if isinstance(error, Refusal) else 400 if isinstance(error, InputError) else 500
-    message = str(error).encode(errors="replace").decode()
+    message = (message or str(error)).encode(errors="replace").decode()
     field = getattr(error, "field", None)
     body = {
         "message": message,

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
-import os
 import socket
 import tempfile
 from pathlib import Path
@@ -16,6 +15,7 @@ from sdgraph._errors import InputError
 
 from .access import Access
 from .app import make_app
+from .request_log import RequestLog
 from .service import Service
 
 log = logging.getLogger("sdgraph")
@@ -35,31 +35,21 @@ class _Server(uvicorn.Server):
         while self.service.scheduler.tasks() and not self.force_exit:
             await asyncio.sleep(0.1)
         await asyncio.to_thread(self.service.close)
-        for connection in list(self.server_state.connections):  # an open page's event streams never end
-            if (getattr(connection, "scope", None) or {}).get("path", "").startswith("/gradio_api/"):
-                connection.transport.close()
-        await asyncio.sleep(0.1)
         await super().shutdown(sockets)
 
 
-def run(service: Service, access: Access, port: int) -> None:
+def run(service: Service, access: Access, port: int, lines: RequestLog) -> None:
     with (
         _listen(access.host, port) as listener,
         tempfile.TemporaryDirectory(prefix="sdgraph-page-") as folder,
         contextlib.closing(service),
         contextlib.suppress(KeyboardInterrupt),  # uvicorn raises its signal again once it has stopped
     ):
-        app = make_app(service, access)
+        app = make_app(service, access, Path(folder), lines)
         settings = uvicorn.Config(app, log_level="warning", ws="none", timeout_graceful_shutdown=_LAST_REPLIES_SECONDS)
         server = _Server(settings)
         server.service = service
         service.start(on_failure=lambda: setattr(server, "should_exit", True))
-        # Gradio reads these at import, which takes seconds that the workers can use.
-        os.environ.update(GRADIO_ANALYTICS_ENABLED="False", GRADIO_TEMP_DIR=folder)
-        os.environ["GRADIO_ANALYTICS_MAX_EVENTS"] = "100"  # it summarises them all after each event, shown or not
-        from .page import mount
-
-        mount(app, service, Path(folder))
         host, port = listener.getsockname()[:2]
         log.info("serving on http://%s:%d", f"[{host}]" if ":" in host else host, port)
         server.run([listener])

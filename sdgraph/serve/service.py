@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import asyncio
 import logging
 import secrets
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import Any, TypeVar
 
 from sdgraph._errors import InputError, SdgraphError
 from sdgraph.api.prompt_editing import weighted_parts
@@ -21,11 +24,12 @@ from sdgraph.workers.supervisor import CancelledError
 from .errors import Refusal
 from .limits import Limits
 from .metrics import Metrics
-from .model_store import Model, ModelStore
+from .model_store import ModelStore
 from .model_worker import ModelWorker
-from .task import ServerTask
+from .task import Order, ServerTask
 
 log = logging.getLogger("sdgraph")
+T = TypeVar("T")
 
 
 def chosen_seed(seed: int | None) -> int:
@@ -52,7 +56,7 @@ class Service:
         self._workers = [ModelWorker(card, store.first, supervision) for card in cards]
         self.metrics = Metrics(self.status)
         self.scheduler = Scheduler[ServerTask](len(cards), self.metrics.ended)
-        self._admitting = threading.Lock()
+        self.decoder, self._being_read = ThreadPoolExecutor(1, "decoder"), 0
         self.failure: Exception | None = None
         self._closed = False
 
@@ -77,16 +81,48 @@ class Service:
             "workers": [worker.report() for worker in self._workers],
         }
 
+    def activity(self, task: ServerTask | None = None) -> str:
+        """What holds a task up, in its own worker or else in any; see SupervisedWorker."""
+        workers = [worker for worker in self._workers if task in worker.tasks] or self._workers
+        return next((worker.activity for worker in workers if worker.activity and worker.state != "out"), "")
+
     def check_size(self, width: int | None, height: int | None) -> None:
         for field, side in (("width", width), ("height", height)):
-            _check_limit(field, side, self.limits.side, "--max_side")
+            check_limit(field, side, self.limits.side, "--max_side")
 
-    def submit(self, api: str, model: Model, settings: Settings, first: Item, count: int) -> ServerTask:
-        """Queue `count` pictures, whose seeds count up from the first's."""
-        _check_limit("steps", settings.steps, self.limits.steps, "--max_steps")
-        _check_limit("the number of pictures", count, self.limits.images, "--max_images")
-        settings = settings.resolved(model.info) if model.info else settings
+    def checked_steps(self, steps: int | None, field: str = "steps") -> int:
+        check_limit(field, steps, self.limits.steps, "--max_steps")
+        return min(Settings.steps, self.limits.steps) if steps is None else steps
+
+    async def admit(self, api: str, build: Callable[[], tuple[Order, T]], has_pictures: bool) -> tuple[ServerTask, T]:
+        """A request has its place in the queue before its pictures are decoded, and one is decoded at a time."""
+        if self.scheduler.closed or self.scheduler.waiting() + self._being_read >= self.limits.queue:
+            self.metrics.requests.labels(api, "rejected").inc()
+            if self.scheduler.closed:
+                raise Refusal(str(self.scheduler.closed), status=503)
+            raise Refusal(f"{self.limits.queue} requests are waiting already; try again shortly", status=429)
+
+        def read() -> tuple[ServerTask, T]:
+            order, other = build()
+            return self._task(api, order), other
+
+        self._being_read += 1
+        try:
+            task, other = await asyncio.get_running_loop().run_in_executor(self.decoder if has_pictures else None, read)
+        finally:
+            self._being_read -= 1
+        self.scheduler.add(task)
+        return task, other
+
+    def _task(self, api: str, order: Order) -> ServerTask:
+        check_limit("the number of pictures", order.count, self.limits.images, "--max_images")
+        first, settings = order.first, order.settings
+        if info := order.model.info:  # a batch is shared, so it must not fail for one request's sake
+            info = replace(info, controlnets=order.controlnets, refiner=order.refiner)
+            settings = Request((first,), settings).resolved(info).settings
         self.check_size(settings.width, settings.height)
+        if settings.hires_scale and settings.width and settings.height:
+            check_limit("the enlarged side", max(settings.final_size(1)), self.limits.side, "--max_side")
         try:
             f"{first.prompt}{first.negative_prompt}".encode()
         except UnicodeEncodeError:
@@ -96,23 +132,15 @@ class Service:
             loras = self.store.loras_in(first.prompt or "", first.negative_prompt)
             for text, _ in [*weighted_parts(first.prompt or ""), (without_tags(first.negative_prompt), 1)]:
                 weighted_text(text)
-        items = tuple(Item(first.prompt, first.seed + i, first.negative_prompt, first.scale) for i in range(count))
-        if model.info:  # a batch is shared, so it must not fail for one request's sake
-            Request((first,), settings).resolved(model.info)
-        key = (model, settings, loras) if settings.init_image is None else None
-        task = ServerTask(api, model, settings, items, self._batch_sizes(settings), key)
-        with self._admitting:
-            if not self.scheduler.closed and self.scheduler.waiting() < self.limits.queue:
-                self.scheduler.add(task)
-                return task
-        self.metrics.requests.labels(api, "rejected").inc()
-        if self.scheduler.closed:
-            raise Refusal(str(self.scheduler.closed), status=503)
-        raise Refusal(f"{self.limits.queue} requests are waiting already; try again shortly", status=429)
+        # A batch's warnings quote its prompts, and the page shows them.
+        is_alone = api == "page" or settings.init_image or settings.control_image or settings.ip_image
+        key = None if is_alone else (order.model, order.vae, order.refiner, settings, loras)
+        return ServerTask(api, replace(order, settings=settings), self._batch_sizes(settings), key)
 
     def _batch_sizes(self, settings: Settings) -> list[int]:
         warmed = [batch for *size, batch in self._shapes if size == [settings.width, settings.height]]
-        return warmed if warmed and settings.mask is None else [1]  # inpainting has graphs of its own
+        has_own_graphs = settings.mask or settings.control_image or settings.ip_image or settings.hires_scale
+        return warmed if warmed and not has_own_graphs else [1]
 
     def _work(self, number: int, on_failure: Callable[[], None]) -> None:
         worker = self._workers[number]
@@ -144,6 +172,6 @@ class Service:
         return True
 
 
-def _check_limit(field: str, value: int | None, limit: int, flag: str) -> None:
+def check_limit(field: str, value: int | None, limit: int, flag: str) -> None:
     if value is not None and not 1 <= value <= limit:
         raise Refusal(f"{field} must be from 1 to {limit} on this server ({flag}), not {value}", field)

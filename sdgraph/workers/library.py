@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
+from sdgraph._errors import InputError
 from sdgraph.api.options import ModelOptions, checked_loras
 
 from .opening import load_pipeline, open_runner
@@ -77,10 +78,11 @@ def load(
 
 
 def _name(path: PathLike | None) -> str | None:
+    if not (path is None or isinstance(path, (str, os.PathLike))):
+        raise InputError(f"a file's name must be text or a path, not a {type(path).__name__}")
     return None if path is None else os.fspath(path)
 
 
 def _names(paths: PathLike | Iterable[PathLike] | None) -> tuple[str, ...]:
-    if isinstance(paths, (str, os.PathLike)):
-        return (os.fspath(paths),)
-    return tuple(os.fspath(path) for path in paths or ())
+    several = paths if isinstance(paths, Iterable) and not isinstance(paths, str) else [paths]
+    return tuple(name for path in several if (name := _name(path)))

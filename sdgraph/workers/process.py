@@ -82,16 +82,17 @@ class WorkerProcess:
             self._process.wait(10)
         self._relay.join(2)
 
-    def ending(self) -> tuple[str, bool]:
-        """How the worker died, and whether the kernel killed it for memory."""
+    def ending(self) -> tuple[str, str | None]:
+        """How the worker died, and the kind of cause if that shows it."""
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(2)
         code = self._process.returncode
         if code is None or code >= 0:
-            return f"exited with status {code}", False
+            return f"exited with status {code}", None
         if -code == signal.SIGKILL and oom_kills() > self._oom_kills:
-            return "was killed by the kernel: out of memory", True
-        return f"was killed by {next((s.name for s in signal.Signals if s == -code), f'signal {-code}')}", False
+            return "was killed by the kernel: out of memory", "out_of_memory"
+        name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
+        return f"was killed by {name}", "killed_from_outside" if name in ("SIGKILL", "SIGTERM") else None
 
     def _run(self, command: list[str], variables: dict[str, str], theirs: Any, started: queue.Queue[Any]) -> None:
         try:

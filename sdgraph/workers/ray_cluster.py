@@ -13,6 +13,8 @@ from urllib.parse import urlsplit
 
 from sdgraph._errors import InputError, SdgraphError
 
+from .sweeper import sweep_after_exit
+
 # Despite its name it holds on Linux too: at 0, Ray binds to loopback and doesn't look for a route to 8.8.8.8.
 _LOOPBACK_ONLY = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
 _OBJECT_STORE_BYTES = 256 << 20  # only requests and pictures pass through it
@@ -24,6 +26,8 @@ def connect(address: str) -> None:
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     if address == "local":
         os.environ[_LOOPBACK_ONLY] = "0"
+        if os.name == "posix":
+            sweep_after_exit()
         _initialise(
             address="local",
             _node_ip_address="127.0.0.1",

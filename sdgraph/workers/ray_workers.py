@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import uuid
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -104,6 +105,9 @@ class RayWorker:
     def render(self, request: Request, progress: Progress | None = None) -> list[Image.Image]:
         """The steps aren't reported, only whole batches."""
         return self._call("render", request)
+
+    def find_fault(self, requests: Sequence[Request]) -> tuple[int, str] | None:
+        return self._call("find_fault", requests)
 
     def report(self) -> dict[str, Any]:
         return self._latest | {key: past + self._latest.get(key, []) for key, past in self._past.items()}

@@ -11,8 +11,10 @@ from typing import Any
 from PIL import Image
 
 from sdgraph.api.frontend import Frontend
+from sdgraph.api.notes import notes_of
 from sdgraph.api.options import ModelOptions, checked_loras
 from sdgraph.api.request import Request
+from sdgraph.host.input_files import confirm
 from sdgraph.reporting.events import Progress
 
 from .supervision import Supervision
@@ -22,6 +24,7 @@ from .supervisor import SupervisedWorker
 class RemotePipeline(Frontend):
     def __init__(self, options: ModelOptions, supervision: Supervision) -> None:
         self._worker, self._lock = SupervisedWorker(options, supervision), threading.Lock()
+        self._hashes: dict[str, str] = {}  # a restarted worker reads its files again
         self._finalizer = weakref.finalize(self, self._worker.close)
         self._info = self._worker.start()
         self.runner = types.SimpleNamespace(report=self._worker.report)
@@ -38,9 +41,11 @@ class RemotePipeline(Frontend):
     def _change(self, method: str, *arguments: Any) -> Any:
         with self._lock:
             value = self._worker.change_weights(method, *arguments)
-            self._info = self._worker.start()
+            self._info, self._hashes = self._worker.start(), {}
             return value
 
     def _render(self, request: Request, progress: Progress | None) -> list[Image.Image]:
         with self._lock:
-            return self._worker.render(request, progress)
+            pictures = self._worker.render(request, progress)
+            confirm(self._hashes, notes_of(pictures[0]).loaded)
+            return pictures

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import numbers
 from dataclasses import dataclass
 
 from sdgraph._errors import InputError
@@ -13,7 +15,9 @@ class Supervision:
     step_timeout: float = 900.0  # and at any other time
     debug: bool = False
     has_flags: bool = True  # advice names flags, and not the library's arguments
+    retry_after: float = math.inf  # seconds until a stage that crashes moved down gets another try
 
     def __post_init__(self) -> None:
-        if not all(0 < seconds < 1e7 for seconds in (self.capture_timeout, self.step_timeout)):
+        limits = (self.capture_timeout, self.step_timeout)
+        if not all(isinstance(limit, numbers.Real) and 0 < float(limit) < 1e7 for limit in limits):
             raise InputError("a timeout must be a positive number of seconds, below ten million")

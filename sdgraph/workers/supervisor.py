@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import itertools
 import logging
+import math
+import os
 import queue
 import sys
 import threading
+import time
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -49,6 +53,7 @@ class _Place:
     step: str = ""
     shape: str = ""
     capturing: bool = False
+    building: bool = False  # in the background
 
     def __str__(self) -> str:
         return f"{'the capture of ' * self.capturing}{self.stage}{self.step}"
@@ -87,6 +92,16 @@ class SupervisedWorker:
         self._live_fallbacks: list[dict[str, str]] = []
         self._past_fallbacks: list[dict[str, str]] = []
         self._restarts: list[dict[str, Any]] = []
+        self._owner, self._retry_at, self._retries = os.getpid(), math.inf, 0
+        self._is_restarting = False
+        self.previews: dict[int, Image.Image] = {}  # of the running render
+
+    @property
+    def activity(self) -> str:
+        """What a waiting user should be told: restarting, loading, capturing, building, or nothing."""
+        if self._is_restarting or self._place.stage == "loading":
+            return "restarting" if self._is_restarting else "loading"
+        return "capturing" if self._place.capturing else "building" if self._place.building else ""
 
     @property
     def pid(self) -> int | None:
@@ -99,16 +114,23 @@ class SupervisedWorker:
         return self._info
 
     def render(self, request: Request, progress: Progress | None = None) -> list[Image.Image]:
+        self.previews = {}
+        self._lift_bans_if_due()
         return self._supervise("render", request, progress=progress, batch=max(request.batch_size, len(request.items)))
 
+    def find_fault(self, requests: Sequence[Request]) -> tuple[int, str] | None:
+        """The place of the first request that can't be drawn, and why."""
+        return self._supervise("find_fault", requests)
+
     def change_weights(self, method: str, *arguments: Any) -> Any:
-        """Call `set_loras` or `load_weights`. A restarted worker gets the same weights."""
+        """Call `set_loras`, `load_weights` or `become`. A restarted worker gets the same weights."""
         value, self._info, options = self._supervise(method, *arguments)
         self._options = replace(options, loras=self.start().loras)
         return value
 
     def cancel(self) -> None:
         """Make the running `render` raise CancelledError at its next step."""
+        self._follow_fork()
         if process := self._process:
             process.send(Call(self._number, CANCEL))
 
@@ -122,11 +144,25 @@ class SupervisedWorker:
         self._stop()
 
     def _stop(self) -> None:
+        self._follow_fork()
         with self._lifecycle:
             if process := self._process:
                 process.kill()
                 self._process = None
                 self._past_fallbacks, self._live_fallbacks = self._past_fallbacks + self._live_fallbacks, []
+
+    def _lift_bans_if_due(self) -> None:
+        """The cause may have passed. Each further try waits twice as long."""
+        if time.monotonic() >= self._retry_at:
+            log.info("trying again: %s", ", ".join(f"{stage} on {backend}" for stage, backend in sorted(self._banned)))
+            self._banned, self._retry_at, self._retries = set(), math.inf, self._retries + 1
+            self._strikes.clear()
+            self._stop()
+
+    def _follow_fork(self) -> None:
+        """A forked child leaves its parent's worker alone, and starts its own."""
+        if self._owner != os.getpid():
+            self._owner, self._process, self._lifecycle = os.getpid(), None, threading.Lock()
 
     def _supervise(self, method: str | None, *arguments: Any, progress: Progress | None = None, batch: int = 1) -> Any:
         if self._switches and method:  # they make a device many times slower
@@ -139,12 +175,13 @@ class SupervisedWorker:
                 if is_new:
                     state = (self._options, self._banned, self._plan, restarts > 0, self._supervision.has_flags)
                     self._info = self._call(process, "load", state, None)
-                    is_new = False
+                    is_new = self._is_restarting = False
                 return method and self._call(process, method, arguments, progress)
             except _Death as death:
                 self._stop()
                 if self._closed:
                     raise CancelledError("the worker was closed") from None
+                self._is_restarting = True
                 restarts += not death.out_of_memory
                 self._prepare_restart(death, process.output, batch, restarts)
             except BaseException as error:
@@ -153,6 +190,7 @@ class SupervisedWorker:
                 raise
 
     def _running(self) -> tuple[WorkerProcess, bool]:
+        self._follow_fork()
         with self._lifecycle:
             if self._closed:
                 raise CancelledError("the worker was closed")
@@ -171,12 +209,12 @@ class SupervisedWorker:
             except queue.Empty:
                 process.dump_stack()
                 flag = "--capture_timeout" if is_slow else "--step_timeout"
-                raise _Death(
-                    f"hung: it was silent for {limit:g} s ({self._worded(flag)})", cause_of("device_hang")
-                ) from None
+                device = self._latest["device"].partition(":")[0]
+                cause = cause_of("worker_frozen" if device in (HOST, "auto", "lazy") else "device_hang", device)
+                raise _Death(f"hung: it was silent for {limit:g} s ({self._worded(flag)})", cause) from None
             if received is None:
-                what, out_of_memory = process.ending()
-                raise _Death(what, cause_of("out_of_memory") if out_of_memory else None, "", out_of_memory)
+                what, kind = process.ending()
+                raise _Death(what, cause_of(kind) if kind else None, "", kind == "out_of_memory")
             number, message = received
             if isinstance(message, events.Event):
                 self._follow(message)
@@ -185,6 +223,7 @@ class SupervisedWorker:
             if number != self._number:  # its caller has gone
                 continue
             if isinstance(message, Done):
+                self._place = _Place("waiting")
                 return message.value
             if isinstance(message, Failed):
                 raise self._as_exception(message, process.output)
@@ -203,10 +242,14 @@ class SupervisedWorker:
                 self.phase = phase
             case events.StepsDone(done, total):
                 place.step = f", step {min(done + 1, total)} of {total}"
+            case events.Previewed(pictures):
+                self.previews = pictures
             case events.CaptureStarted(stage, shape, backend, below):
                 place.capturing, place.stage, place.shape = True, stage, shape
                 self._rungs[stage] = (backend, below)
                 log.debug("capturing %s [%s] on %s", stage, shape, backend)
+            case events.BuildingAside():
+                place.building = True
             case events.CaptureEnded():
                 place.capturing = False
             case events.FellBack(entry):
@@ -254,6 +297,7 @@ class SupervisedWorker:
             backend, below = self._rungs.pop(place.stage)
             self._note(fallback_entry(place.stage, place.shape, backend, below, error, cause), saved)
             self._banned.add((place.stage, backend))
+            self._retry_at = time.monotonic() + self._supervision.retry_after * 2**self._retries
         else:
             log.warning("%s%s", self._explained(f"{error}; restarting it", cause), saved)
         self._restarts = [*self._restarts[-999:], {"stage": place.stage, "kind": cause.kind, "error": error}]

@@ -17,7 +17,7 @@ from typing import Any
 
 from sdgraph._errors import CaptureError, DeviceLostError, InputError, RestartNeeded, SdgraphError
 from sdgraph.api.options import ModelOptions
-from sdgraph.diagnosis.matcher import diagnose_error, needs_new_process
+from sdgraph.diagnosis.matcher import UNKNOWN, diagnose_error, needs_new_process
 from sdgraph.host.logs import log_to_stderr
 from sdgraph.host.memory_plan import MemoryPlan
 from sdgraph.reporting.events import DeviceOpened, Event, StepsDone
@@ -87,6 +87,12 @@ class _Worker:
     def load_weights(self, ckpt: str, config: str | None) -> Any:
         return self._pipe.load_weights(ckpt, config), self._pipe._info, self._pipe._options
 
+    def become(self, options: ModelOptions) -> Any:
+        return self._pipe._become(options), self._pipe._info, self._pipe._options
+
+    def find_fault(self, requests: Any) -> Any:
+        return self._pipe._find_fault(requests)
+
     def _send(self, message: Message) -> None:
         with self._sending:
             self._channel.send((self._call, message))
@@ -107,11 +113,13 @@ class _Worker:
 
     def _failure(self, error: BaseException) -> Failed:
         phase = "replay" if self._pipe else "load" if self._dispatcher else "import"
+        outcome, device = _outcome(error), self._dispatcher.device.kind if self._dispatcher else "auto"
+        says_why = isinstance(error, SdgraphError) and outcome == "error"
         return Failed(
-            _outcome(error),
+            outcome,
             str(error) if isinstance(error, SdgraphError) else summarise(error),
             "".join(traceback.format_exception(error)),
-            diagnose_error(error, phase=phase, device=self._dispatcher.device.kind if self._dispatcher else "auto"),
+            UNKNOWN if says_why else diagnose_error(error, phase=phase, device=device),
             getattr(error, "variables", {}),
             self._report(),
         )

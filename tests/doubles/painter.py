@@ -1,10 +1,13 @@
 """Stands in for the server's workers: it paints each picture in a colour that is its seed."""
 
+import math
 import threading
+import time
 
 from PIL import Image
 
 from sdgraph._errors import InputError, SdgraphError
+from sdgraph.api.notes import notes_of
 from sdgraph.api.options import ModelInfo
 from sdgraph.formats.locate import locate
 from sdgraph.workers.supervisor import CancelledError
@@ -19,7 +22,8 @@ class Studio:
 
     def __init__(self):
         self.open, self.requests, self.painters, self.broken = threading.Event(), [], [], set()
-        self.fallbacks = []
+        self.fallbacks, self.warnings, self.activity = [], [], ""
+        self.allowance = math.inf  # how many more batches may end
         self.open.set()
 
     def __call__(self, card, options, supervision, report_folder):
@@ -29,6 +33,11 @@ class Studio:
 
 class Painter:
     pid = None
+    previews = {0: Image.new("RGB", (8, 8), "orange")}
+
+    @property
+    def activity(self):
+        return self.studio.activity
 
     def __init__(self, studio, device, options):
         self.studio, self.device, self.options, self.cancelled = studio, device, options, False
@@ -40,17 +49,22 @@ class Painter:
     def render(self, request, progress=None):
         self.cancelled = False
         self.studio.requests.append(request)
-        while not self.studio.open.wait(0.01):
+        while not (self.studio.open.is_set() and self.studio.allowance):
+            time.sleep(0.01)
             if progress:
                 progress(1, request.settings.steps)
             if self.cancelled:
                 raise CancelledError("cancelled")
         if self.device in self.studio.broken:
-            raise SdgraphError("the card is broken")
+            raise SdgraphError("the card is broken; see /var/log/card/errors.log\n  report: /tmp/report.md")
         if any(item.prompt == "poison" for item in request.items):
             raise InputError("a bad prompt")
         colours = [tuple((item.seed % 2**24).to_bytes(3, "big")) for item in request.items]
-        return [Image.new("RGB", request.settings.size, colour) for colour in colours]
+        pictures = [Image.new("RGB", request.settings.final_size(8), colour) for colour in colours]
+        for picture in pictures:
+            notes_of(picture).warnings = self.studio.warnings
+        self.studio.allowance -= 1
+        return pictures
 
     def cancel(self):
         self.cancelled = True

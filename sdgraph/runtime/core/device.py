@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import platform
 import threading
 from collections import defaultdict
@@ -12,6 +13,8 @@ from typing import Any, Protocol, TypeVar
 import torch
 from torch import Tensor
 
+from sdgraph._errors import SdgraphError
+from sdgraph.host.logs import warn_once
 from sdgraph.host.memory import host_memory, peak_resident_bytes
 from sdgraph.runtime.graph.plan import Pass
 from sdgraph.runtime.graph.structure import Tensors
@@ -50,7 +53,6 @@ class Device:
     kind: str
     rungs: tuple[str, ...] = ("fx", EAGER)  # the ladder of `--backend auto`, best first
     is_host = False
-    runs_inductor = False
     precision = "full"  # or "mixed": float32 graphs may multiply in fewer bits, where there is a way
     softmax_flavor = "1"  # exact or fast, where there is a choice
     default_dtype = torch.float16
@@ -70,6 +72,18 @@ class Device:
         self.index = index
         self.name = self.kind if index is None else f"{self.kind}:{index}"
         self.lock = _LOCKS[self.kind]  # one capture or replay at a time, whatever the runner
+        self._process = os.getpid()
+
+    def follow_fork(self) -> None:
+        """OpenMP's threads are gone in a forked child, which would wait for them for ever."""
+        if self._process == os.getpid():
+            return
+        if not self.is_host:
+            raise SdgraphError(f"{self.name} can't be used in a forked child; load there, or start it with 'spawn'")
+        self._process = os.getpid()
+        if torch.get_num_threads() > 1:
+            warn_once("a forked child computes on one thread; start it with 'spawn' to use more")
+            torch.set_num_threads(1)
 
     @classmethod
     def is_present(cls) -> bool:

@@ -30,7 +30,7 @@ _MOST_FALLBACKS_KEPT = 1000
 
 class Ladder:
     def __init__(self, strict: bool, events: Events, make_room: Callable[[], None]) -> None:
-        self.strict, self._events, self._make_room = strict, events, make_room
+        self.strict, self.events, self._make_room = strict, events, make_room
         self.fallbacks: list[dict[str, str]] = []
         self.can_restart = False  # a supervisor would start a new process
         self.is_retry = False  # this process replaces one that failed
@@ -45,11 +45,11 @@ class Ladder:
     @contextlib.contextmanager
     def capturing(self, entry: Entry) -> Iterator[None]:
         """A supervisor allows more time for this, and knows what to blame."""
-        self._events.send(CaptureStarted(entry.record.stage, entry.record.shape, *entry.rungs[:2]))
+        self.events.send(CaptureStarted(entry.record.stage, entry.record.shape, *entry.rungs[:2]))
         try:
             yield
         finally:
-            self._events.send(CaptureEnded())
+            self.events.send(CaptureEnded())
 
     def note(self, fallback: dict[str, str], error: BaseException | None = None) -> None:
         """Record a fallback or rescue that is about to happen; in strict mode, raise instead."""
@@ -60,7 +60,7 @@ class Ladder:
             raise CaptureError(text if self.has_flags else for_library(text)) from error
         self.fallbacks = [*self.fallbacks[-_MOST_FALLBACKS_KEPT:], fallback]
         log.warning("%s", describe_fallback(fallback))
-        self._events.send(FellBack(fallback))
+        self.events.send(FellBack(fallback))
 
     def note_uncapturable(self, entry: Entry, rungs: list[str], error: Exception) -> None:
         """It is said once, whatever the shape, until the stage is replayed again."""

@@ -7,12 +7,13 @@ import logging
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
 from sdgraph.diagnosis.matcher import is_out_of_memory
 from sdgraph.host.disk_cache import DiskCache
+from sdgraph.reporting.events import BuildingAside
 from sdgraph.runtime.core import aside
 from sdgraph.runtime.core.call import Call, inside_stage, running_inline
 from sdgraph.runtime.core.source import Source
@@ -63,6 +64,7 @@ class StageRunner:
         source = self.source
         if inside_stage():
             return source.target(*args, **kwargs)
+        source.device.follow_fork()
         with source.device.lock:
             aside.serve_turns(source.device.kind)
             for entry, capture in self._background.finished():
@@ -137,14 +139,18 @@ class StageRunner:
         if entry.pause.holds(mode, self.source.watch.mark):
             raise _NotNowError
         if mode == "background" and (entry.job or self._background.is_full):
-            entry.record.eager_because = "its program is being built"
-            raise _NotNowError
+            self._wait_for_background(entry)
         economises = (self._policy.economises or mode == "background") and not self._ladder.strict
         if economises and self._economy.holds_back(id(entry), entry.eager_seconds):
             if entry.is_news(_CHURNING):
                 log.warning("%s: %s, so new ones run eagerly until they recur", self.source.name, _CHURNING)
             entry.record.eager_because = _CHURNING
             raise _NotNowError
+
+    def _wait_for_background(self, entry: Entry) -> NoReturn:
+        entry.record.eager_because = "its program is being built"
+        self._ladder.events.send(BuildingAside())
+        raise _NotNowError
 
     def _build(self, entry: Entry, call: Call, attempt: Attempt) -> Any:
         backend, record = self._ladder.backend(entry.rungs[0], self.source.device), entry.record
@@ -153,8 +159,7 @@ class StageRunner:
         if self._policy.capture == "background" and attempt.detach():
             self._say_what_changed(entry, changed)
             self._background.start(entry, attempt, backend)
-            record.eager_because = "its program is being built"
-            raise _NotNowError
+            self._wait_for_background(entry)
         if entry.job:  # begun under another mode
             entry.close()
         with self._ladder.capturing(entry):

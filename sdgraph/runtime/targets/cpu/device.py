@@ -15,7 +15,7 @@ from .kernels.processor import processor_name
 
 class Cpu(Device):
     kind = "cpu"
-    is_host = runs_inductor = True
+    is_host = True
     default_dtype = torch.float32
     half_dtype = torch.bfloat16
 

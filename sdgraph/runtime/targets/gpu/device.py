@@ -19,7 +19,6 @@ from sdgraph.runtime.graph.share_halves import share_halves
 class Gpu(Device):
     api: Any  # torch.cuda or torch.xpu
     install_hint: str
-    runs_inductor = True
     has_attention_kernels = False  # several, that can be called by name
     untimed_passes = (share_halves, fuse_projections, fuse_time_projections)  # they only leave work out
 

@@ -6,6 +6,7 @@ import ctypes
 import logging
 import os
 import platform
+import re
 import shlex
 import shutil
 import subprocess
@@ -52,7 +53,9 @@ _FLAGS = [
 ]
 _COMPILED_TWICE = ("attention", "gemm", "linear", "winograd2", "winograd4")
 _COMPILE_SECONDS = 300
+_NO_ROOM = re.compile("No space left on device|Disk quota exceeded|File too large|File size limit exceeded")
 
+why_off = "SDGRAPH_NATIVE is 0"  # or what stopped the last build
 _loading = threading.Lock()
 _loaded: dict[tuple[str, ...], Any] = {}
 
@@ -69,12 +72,21 @@ def load(*extra_flags: str) -> Any:
 
 
 def _load_or_explain(extra_flags: list[str]) -> Any:
+    global why_off
     try:
         return _load(extra_flags)
     except (OSError, ValueError, subprocess.SubprocessError) as error:
-        lines = str(getattr(error, "stderr", None) or error).splitlines()
-        detail = next((line for line in lines if "error" in line), " ".join(lines[:1]))
-        log.info("the fast CPU kernels are off: they need gcc, or clang with OpenMP; CC names it (%s)", detail)
+        text = str(getattr(error, "stderr", None) or error)
+        if full := _NO_ROOM.search(text):
+            why_off = (
+                f"their library can't be written ({full[0]}); make room in {DiskCache().root} and the temporary folder"
+            )
+        elif "kernels.so" in text and isinstance(error, OSError):
+            why_off = f"their library can't be loaded, likely from a noexec mount; SDGRAPH_CACHE_DIR moves it ({text})"
+        else:
+            detail = next((line for line in text.splitlines() if "error" in line), text.partition("\n")[0])
+            why_off = f"they need gcc, or clang with OpenMP; CC names it ({detail})"
+        log.info("the fast CPU kernels are off: %s", why_off)
         return None
 
 

@@ -17,9 +17,16 @@ from . import recycling
 NO_MEMORY = "out of memory: a CPU kernel can't allocate its working space"
 _HUGE_PAGES_FROM = 1 << 20  # elements
 _Strides = ctypes.c_int64 * 9
-_threads = torch.get_num_threads
 _kernels: Any = None
 stand_in: ContextVar[Any] = ContextVar("stand_in", default=None)  # for the library, in this thread
+
+
+class Threads(int):
+    """A kernel's thread count, which a tape must not keep: it may change, and in a forked child it has to."""
+
+
+def _threads() -> Threads:
+    return Threads(torch.get_num_threads())
 
 
 def use(library: Any) -> None:

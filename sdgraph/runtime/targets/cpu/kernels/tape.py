@@ -6,6 +6,7 @@ something, on those same addresses: no allocation, no views, and no shape arithm
 
 from __future__ import annotations
 
+import ctypes
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -56,12 +57,14 @@ class _Recorder(TorchDispatchMode):
         self.panel, self.prefer_huge_pages = kernels.panel, kernels.prefer_huge_pages
         self.steps: list[Step] = []
         self.kept: list[Tensor] = []
+        self.threads = ctypes.c_int64()
 
     def __getattr__(self, name: str) -> Any:
         kernel = getattr(self._kernels, name)
 
         def record(*arguments: Any) -> int:
-            self.steps.append(functools.partial(kernel, *arguments))
+            kept = [self.threads if isinstance(one, operators.Threads) else one for one in arguments]
+            self.steps.append(functools.partial(kernel, *kept))
             return int(kernel(*arguments))
 
         return record
@@ -94,7 +97,7 @@ class Tape:
                 self._outputs = main(*constants, *self._inputs)
         finally:
             operators.stand_in.reset(outer)
-        self._steps, self._kept = recorder.steps, recorder.kept
+        self._steps, self._kept, self._threads = recorder.steps, recorder.kept, recorder.threads
 
     def __call__(self, *tensors: Tensor) -> list[Tensor]:
         arguments = tensors[self._skipped :]
@@ -102,6 +105,7 @@ class Tape:
             if position >= self._held or tensor is not self._copied[position]:
                 buffer.copy_(tensor)
         self._copied = list(arguments[: self._held])
+        self._threads.value = torch.get_num_threads()
         for step in self._steps:
             if step():
                 raise MemoryError(operators.NO_MEMORY)

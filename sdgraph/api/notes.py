@@ -1,0 +1,25 @@
+"""What a pipeline learnt while it made a picture. It travels in the picture's `info`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from PIL import Image
+
+KEY = "notes"
+
+
+@dataclass
+class Notes:
+    loaded: dict[str, str] = field(default_factory=dict)  # the hashes of the model's files, by path
+    named: dict[str, str] = field(default_factory=dict)  # the same for LoRAs and embeddings of this request
+    embeddings: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)  # of the whole batch
+
+    @property
+    def files(self) -> dict[str, str]:
+        return self.loaded | self.named
+
+
+def notes_of(picture: Image.Image) -> Notes:
+    return picture.info.setdefault(KEY, Notes())

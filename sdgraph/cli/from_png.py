@@ -1,0 +1,169 @@
+"""`--from-png`: the flags that a picture's text stands for."""
+
+from __future__ import annotations
+
+import logging
+import re
+from collections.abc import Callable
+from typing import Any
+
+from sdgraph._errors import InputError
+from sdgraph.api import a1111_names
+from sdgraph.api.fields import declarations
+from sdgraph.api.infotext import FORMAT
+from sdgraph.api.infotext_reading import Parameters, pairs, parse
+from sdgraph.api.input_pictures import parameters_in
+from sdgraph.api.request import Settings
+from sdgraph.formats.locate import locate
+from sdgraph.formats.lora_folder import LoraFolders
+from sdgraph.host.paths import user_path
+
+from .flags import Flags, was_typed
+
+log = logging.getLogger("sdgraph")
+
+_NUMBERS: dict[str, tuple[str, type]] = {
+    "Steps": ("steps", int),
+    "CFG scale": ("scale", float),
+    "Seed": ("seed", int),
+    "Clip skip": ("clip_skip", int),
+}
+_DECLARED = {declared.png: declared for _, declared in declarations(Settings) if declared.png}
+_NAMED_FILES = {"VAE": "vae", "Refiner": "refiner", "Embeddings": "embeddings_dir", "TI hashes": "embeddings_dir"}
+_GUIDES = {"ControlNet": ("controlnet", "control"), "IP-Adapter": ("ip_adapter", "ip")}
+_PRECISIONS = {"float32": "full", "mixed": "mixed", "float16": "fp16", "bfloat16": "bf16"}
+_KNOWN_AFTERWARDS = ("Model hash", "File hashes", "Input hashes", "Precision")
+_WITHOUT_EFFECT = ("Model", "Version", "sdgraph format", "Lora hashes", "VAE hash", "Hashes", "User", "Batch size")
+
+
+def fill_flags(command: str, flags: Flags) -> Parameters:
+    """Set those that weren't typed, and name what can't be followed."""
+    path = user_path(flags["from_png"])
+    text = parse(parameters_in(path))
+    if not text.fields:
+        raise InputError(f"{path} holds no parameters text; an editor or a web site may have removed it")
+    version, model = text.fields.get("sdgraph format"), text.fields.get("Model", "another model")
+    if version not in (None, *map(str, range(1, FORMAT + 1))):
+        raise InputError(f"{path} has text of format {version:.20}, from a newer sdgraph")
+    if not flags["ckpt"] and model != "demo":
+        raise InputError(f"{path} was made with {model:.200}; pass that model with --ckpt")
+    if command == "txt2img" and _is_img2img(text.fields):
+        raise InputError(f"{path} was made from another picture; use img2img, and pass that one with --init-img")
+    reading = _Reading(text, flags)
+    for name, value in reading.found.items():
+        if not was_typed(name) and not (name == "schedule" and flags["karras"]):
+            flags[name] = value
+    if reading.lacking:
+        message = f"can't honour, in the text of {path}: {'; '.join(reading.lacking)}"
+        if flags["strict"]:
+            raise InputError(message)
+        log.warning("%s", message)
+    return text
+
+
+def compare(wanted: Parameters, made: str) -> None:
+    fields = parse(made).fields
+    for key in _KNOWN_AFTERWARDS:
+        if (before := wanted.fields.get(key)) and before != fields.get(key):
+            log.warning(
+                "the picture may differ: it had %s: %.200s, and now has %s", key, before, fields.get(key, "none")
+            )
+
+
+def _is_img2img(fields: dict[str, str]) -> bool:
+    return "Denoising strength" in fields and not any(key.startswith("Hires") for key in fields)
+
+
+class _Reading:
+    def __init__(self, text: Parameters, flags: Flags) -> None:
+        self._flags, self._fields, self._is_ours = flags, text.fields, "sdgraph format" in text.fields
+        self.lacking: list[str] = []
+        self.found: Flags = {"prompt": text.prompt, "negative_prompt": text.negative_prompt}
+        self.found |= {"n_samples": 1, "n_iter": 1, "skip_grid": not flags["compare"]}
+        if not self._is_ours:
+            self.found["prompt_syntax"] = "a1111"
+            self.found |= {"img2img_steps": "a1111"} if _is_img2img(text.fields) else {}
+            self.lacking += [] if "RNG" in text.fields else ["its noise came from a GPU, and ours is the CPU's"]
+        may_have_syntax = re.search(r"[(\[<]|BREAK", text.prompt + text.negative_prompt)
+        if text.fields.get("sdgraph format") == "1" and may_have_syntax and not was_typed("prompt_syntax"):
+            self.lacking.append("it doesn't say whether it had --prompt_syntax a1111")
+        for key, value in text.fields.items():
+            try:
+                self.found |= self._read(key, value)
+            except (ValueError, LookupError) as error:
+                self.lacking.append(f"{key}: {value:.80}" + (f" ({error})" if isinstance(error, InputError) else ""))
+
+    def _read(self, key: str, value: str) -> Flags:
+        """Raises ValueError or LookupError for what we can't follow."""
+        readers: dict[str, Callable[[str], Flags]] = {
+            "Sampler": self._sampler,
+            "Schedule type": self._schedule,
+            "Sigmas": lambda sigmas: {"schedule": sigmas},
+            "Size": lambda size: dict(zip("WH", map(int, size.split("x")), strict=True)),
+            "Hires resize": lambda size: {"hires_size": ",".join(size.split("x")[::-1]), "hires_scale": 1.0},
+            "Hires upscaler": lambda name: {"hires_upscaler": _known(a1111_names.upscaler_named(name))},
+            "Denoising strength": lambda x: {"strength" if _is_img2img(self._fields) else "hires_strength": float(x)},
+            "Noise Schedule": lambda name: {"zero_snr": {"Zero Terminal SNR": True, "Default": False}[name]},
+            "RNG": lambda source: {"CPU": dict[str, Any]()}[source],
+            "Precision": self._precision,
+            "Seed stream": self._stream,
+            "Loras": self._loras,
+        }
+        if key in readers:
+            return readers[key](value)
+        if key in _NUMBERS:
+            return {_NUMBERS[key][0]: _NUMBERS[key][1](value)}
+        if key in _DECLARED and (key != "Refiner switch at" or self._flags["refiner"]):
+            return {_DECLARED[key].flag_name: _DECLARED[key].kind(value)}
+        if key in _NAMED_FILES:
+            return self._needing(_NAMED_FILES[key])
+        if (kind := key.rpartition(" ")[0]) in _GUIDES:
+            return self._guide(*_GUIDES[kind], pairs(value))
+        if key not in (*_KNOWN_AFTERWARDS, *_WITHOUT_EFFECT):
+            raise LookupError
+        return {}
+
+    def _needing(self, flag: str) -> Flags:
+        if not self._flags[flag]:
+            raise InputError(f"pass it with --{flag}")
+        return {}
+
+    def _sampler(self, label: str) -> Flags:
+        if self._is_ours and label.endswith("Scheduler"):  # that of one of diffusers' own pipelines
+            return {}
+        name, schedule = _known(a1111_names.sampler_named(label))
+        return {"sampler": name} | ({"schedule": schedule} if schedule else {})
+
+    def _schedule(self, label: str) -> Flags:
+        schedule = _known(a1111_names.schedule_named(label))
+        if self._is_ours:
+            return {"schedule": schedule}
+        return {"schedule": a1111_names.schedule_for(self.found.get("sampler", "euler"), schedule)}
+
+    def _precision(self, text: str) -> Flags:
+        """Products in 16 bits happen only in graphs."""
+        return {"precision": _PRECISIONS[text.split()[0]]} | ({"use_graph": True} if " " in text else {})
+
+    def _stream(self, text: str) -> Flags:
+        batch, size, place = map(int, re.findall(r"\d+", text))
+        log.info("that picture was number %d of a seed stream, so those before it are made too", batch * size + place)
+        return {"seed_mode": "stream", "n_samples": size, "n_iter": batch + 1}
+
+    def _loras(self, text: str) -> Flags:
+        if self._flags["lora"]:
+            return {}
+        folders = LoraFolders.around(locate(self._flags["ckpt"], None).path, self._flags["lora_dir"])
+        named = re.findall(r"(.+?):([-+.\de]+)(?:, |$)", text)
+        return {"lora": [f"{folders.find(name)}:{strength}" for name, strength in named]}
+
+    def _guide(self, flag: str, kind: str, fields: dict[str, str]) -> Flags:
+        self._needing(flag)
+        numbers = {"scale": "Weight", "start": "Guidance Start", "end": "Guidance End"}
+        earlier = {part: self.found.get(f"{kind}_{part}", []) for part in numbers}
+        return {f"{kind}_{part}": [*earlier[part], float(fields[key])] for part, key in numbers.items()}
+
+
+def _known(found: Any) -> Any:
+    if found is None:
+        raise LookupError
+    return found

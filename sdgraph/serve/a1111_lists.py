@@ -1,0 +1,102 @@
+"""The routes that A1111's clients call to fill their menus."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import psutil
+from fastapi import APIRouter
+
+from sdgraph.api.options import short_name
+from sdgraph.api.request import UPSCALERS
+from sdgraph.sampling.samplers import SAMPLERS
+from sdgraph.sampling.schedule import SCHEDULES
+
+from .a1111_controlnet import MODULES, MOST_UNITS
+from .model_store import ModelStore
+
+_EMPTY = ("hypernetworks", "prompt-styles", "face-restorers", "realesrgan-models", "extensions")
+_REFRESHED = ("checkpoints", "vae", "loras", "embeddings")  # the folders are listed anew for each request
+
+
+def routes(store: ModelStore) -> APIRouter:
+    router, lists = APIRouter(), _Lists(store)
+    answers: dict[str, Callable[[], Any]] = {
+        **{f"/sdapi/v1/{name}": lambda: [] for name in _EMPTY},
+        "/sdapi/v1/samplers": lists.samplers,
+        "/sdapi/v1/schedulers": _schedulers,
+        "/sdapi/v1/upscalers": _upscalers,
+        "/sdapi/v1/latent-upscale-modes": lambda: [{"name": name} for name in UPSCALERS.values() if "Latent" in name],
+        "/sdapi/v1/sd-models": lists.models,
+        "/sdapi/v1/sd-vae": lambda: [{"model_name": path.name, "filename": path.name} for path in store.vaes()],
+        "/sdapi/v1/loras": lists.loras,
+        "/sdapi/v1/embeddings": lists.embeddings,
+        "/sdapi/v1/scripts": lambda: {"txt2img": ["controlnet"], "img2img": ["controlnet"]},
+        "/sdapi/v1/script-info": _script_info,
+        "/sdapi/v1/cmd-flags": lambda: {"api": True},
+        "/sdapi/v1/memory": _memory,
+        "/internal/ping": lambda: {},
+        "/queue/status": lambda: {},  # Krita's test of the connection
+        "/controlnet/version": lambda: {"version": 3},
+        "/controlnet/settings": lambda: {"control_net_unit_count": MOST_UNITS},
+        "/controlnet/model_list": lambda: {"model_list": lists.controlnets()},
+        "/controlnet/module_list": _modules,
+        "/controlnet/control_types": lists.control_types,
+    }
+    for path, answer in answers.items():
+        router.add_api_route(path, answer, name=path.rpartition("/")[2], response_model=None)
+    for name in _REFRESHED:
+        router.add_api_route(f"/sdapi/v1/refresh-{name}", lambda: None, methods=["POST"], name=f"refresh {name}")
+    return router
+
+
+class _Lists:
+    def __init__(self, store: ModelStore) -> None:
+        self._store = store
+
+    def samplers(self) -> list[dict[str, Any]]:
+        names = SAMPLERS if self._store.current.is_native else ["euler"]
+        return [{"name": SAMPLERS[name].label, "aliases": [name], "options": {}} for name in names]
+
+    def models(self) -> list[dict[str, Any]]:
+        unknown = {"hash": None, "sha256": None, "config": None}
+        return [{"title": p.name, "model_name": p.stem, "filename": p.name, **unknown} for p in self._store.paths()]
+
+    def loras(self) -> list[dict[str, Any]]:
+        return [{"name": p.stem, "alias": p.stem, "path": p.name, "metadata": {}} for p in self._store.loras()]
+
+    def embeddings(self) -> dict[str, Any]:
+        unread = {"step": None, "sd_checkpoint": None, "sd_checkpoint_name": None, "shape": 0, "vectors": 0}
+        return {"loaded": {path.stem: unread for path in self._store.embeddings()}, "skipped": {}}
+
+    def controlnets(self) -> list[str]:
+        return [short_name(str(path)) for path in (*self._store.controlnets(), *self._store.ip_adapters())]
+
+    def control_types(self) -> dict[str, Any]:
+        lists = {"module_list": MODULES, "model_list": ["None", *self.controlnets()]}
+        return {"control_types": {"All": {**lists, "default_option": "none", "default_model": "None"}}}
+
+
+def _schedulers() -> list[dict[str, Any]]:
+    labels = {"automatic": "Automatic", **SCHEDULES}
+    return [{"name": name, "label": label, "aliases": None} for name, label in labels.items()]
+
+
+def _upscalers() -> list[dict[str, Any]]:
+    names = ["None", *(name for name in UPSCALERS.values() if "Latent" not in name)]
+    return [{"name": name, "model_name": None, "model_path": None, "model_url": None, "scale": 4} for name in names]
+
+
+def _script_info() -> list[dict[str, Any]]:
+    return [{"name": "controlnet", "is_alwayson": True, "is_img2img": kind, "args": []} for kind in (False, True)]
+
+
+def _modules() -> dict[str, Any]:
+    return {"module_list": MODULES, "module_detail": {name: {"model_free": False, "sliders": []} for name in MODULES}}
+
+
+def _memory() -> dict[str, Any]:
+    memory = psutil.virtual_memory()
+    ram = {"free": memory.available, "used": memory.total - memory.available, "total": memory.total}
+    return {"ram": ram, "cuda": {"error": "unavailable"}}

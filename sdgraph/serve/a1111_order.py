@@ -1,0 +1,98 @@
+"""From an A1111 request to an order."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from sdgraph.api import a1111_names
+from sdgraph.api.fields import check_range
+from sdgraph.api.request import UPSCALERS, Item, Settings
+from sdgraph.formats.spec import Defaults
+from sdgraph.sampling.samplers import SAMPLERS
+from sdgraph.sampling.schedule import SCHEDULES
+
+from .a1111_canvas import Canvas, prepare
+from .a1111_controlnet import steering
+from .a1111_fields import Img2Img, Txt2Img, check_other_fields
+from .a1111_options import Options
+from .errors import unsupported
+from .model_store import Model, named
+from .service import Service, check_limit, chosen_seed
+from .task import Order
+
+_USUAL_FACTOR = 8
+
+
+def has_pictures(body: Txt2Img) -> bool:
+    return isinstance(body, Img2Img) or bool(body.alwayson_scripts)
+
+
+def order_of(body: Txt2Img, options: Options, service: Service) -> tuple[Order, Canvas | None]:
+    check_other_fields(body)
+    if body.clip_skip > 1:
+        options = options.changed({"CLIP_stop_at_last_layers": body.clip_skip}, service.store)
+    options = options.changed(body.override_settings, service.store)
+    model = options.model
+    service.check_size(body.width, body.height)
+    side, factor = (model.info.defaults.size, model.info.factor) if model.info else (Defaults.size, _USUAL_FACTOR)
+    width, height = (max((given or side) // factor, 1) * factor for given in (body.width, body.height))
+    values: dict[str, Any] = {"width": width, "height": height, "steps": service.checked_steps(body.steps)}
+    values |= _sampling(body, model)
+    canvas, largest = None, (width, height)
+    if isinstance(body, Img2Img):
+        check_range("denoising_strength", body.denoising_strength, 0, 1, whole=False)
+        canvas = replace(prepare(body, largest, service.limits.side), corrects_colours=options.corrects_colours)
+        values |= {"init_image": canvas.picture, "mask": canvas.mask, "strength": body.denoising_strength}
+        values["img2img_steps"] = "a1111"
+    elif body.enable_hr:
+        values |= _hires(body, width, height, service)
+        largest = Settings(**values).final_size(factor)
+    # Clients send 1 to every model. That is SD 1.x's default, and A1111 ignores it for the others.
+    is_sd1 = model.info is not None and model.info.family == "sd1"
+    if options.clip_skip and (options.clip_skip > 1 or (is_sd1 and model.options.clip_skip)):
+        values["clip_skip"] = options.clip_skip
+    controlnets, guides = steering(body, largest, canvas, service.store)
+    refiner = model.options.refiner
+    if body.refiner_checkpoint.lower() not in ("", "none"):
+        refiner = str(named(body.refiner_checkpoint, service.store.refiners(), "refiner_checkpoint", "model"))
+        values["refiner_start"] = body.refiner_switch_at
+    scale = body.cfg_scale if model.is_native or "cfg_scale" in body.model_fields_set else None
+    first = Item(body.prompt, chosen_seed(body.seed), body.negative_prompt, scale)
+    settings = Settings(prompt_syntax="a1111", **values, **guides)
+    return Order(model, settings, first, body.batch_size * body.n_iter, options.vae, refiner, controlnets), canvas
+
+
+def _sampling(body: Txt2Img, model: Model) -> dict[str, Any]:
+    given = body.sampler_name or body.sampler_index
+    if (found := a1111_names.sampler_named(given or "Euler")) is None:
+        raise unsupported("sampler_name", given, "one of " + ", ".join(one.label for one in SAMPLERS.values()))
+    name, schedule = found
+    schedule = schedule or a1111_names.schedule_named(body.scheduler or a1111_names.AUTOMATIC)
+    if schedule is None:
+        raise unsupported("scheduler", body.scheduler, "one of Automatic, " + ", ".join(SCHEDULES.values()))
+    sampler = SAMPLERS[name]
+    if sampler.fixed_eta is not None and body.eta not in (None, sampler.fixed_eta):
+        raise unsupported("eta", body.eta, f"{sampler.fixed_eta:g} with {sampler.label}")
+    return {
+        "sampler": name if given or model.is_native else None,
+        "schedule": a1111_names.schedule_for(name, schedule),
+        "eta": body.eta or 0.0 if sampler.takes_eta else 0.0,
+    }
+
+
+def _hires(body: Txt2Img, width: int, height: int, service: Service) -> dict[str, Any]:
+    if (upscaler := a1111_names.upscaler_named(body.hr_upscaler or "Latent")) is None:
+        raise unsupported("hr_upscaler", body.hr_upscaler, "one of " + ", ".join(UPSCALERS.values()))
+    check_range("denoising_strength", body.denoising_strength, 0, 1, whole=False)
+    values = {"hires_upscaler": upscaler, "hires_strength": body.denoising_strength, "hires_scale": 1.0}
+    if body.hr_second_pass_steps:
+        values["hires_steps"] = service.checked_steps(body.hr_second_pass_steps, "hr_second_pass_steps")
+    if body.hr_resize_x or body.hr_resize_y:
+        wide = body.hr_resize_x or body.hr_resize_y * width // height
+        tall = body.hr_resize_y or body.hr_resize_x * height // width
+        for field, side in (("hr_resize_x", wide), ("hr_resize_y", tall)):
+            check_limit(field, side, service.limits.side, "--max_side")
+        return values | {"hires_size": (tall, wide)}
+    check_range("hr_scale", body.hr_scale, 1, min(round(service.limits.side / max(width, height), 2), 8), whole=False)
+    return values | {"hires_scale": body.hr_scale}

@@ -1,0 +1,63 @@
+// The ControlNet units: a model, its hint and its numbers, for each.
+
+import { byId, offer, onFile } from "./dom.js";
+import { Refused } from "./server.js";
+import { keep, recall } from "./storage.js";
+import { readPicture } from "./uploads.js";
+
+const MOST_UNITS = 4;
+let units = [];
+let choices;
+
+export async function restore(given) {
+  choices = given;
+  units = ((await recall("units")) ?? []).filter((unit) => choices.controlnets.includes(unit.model));
+  byId("control").hidden = choices.controlnets.length === 0;
+  show();
+}
+
+export function fields() {
+  const lacking = units.findIndex((unit) => !unit.image);
+  if (lacking >= 0) {
+    const input = byId("units").querySelectorAll("[type=file]")[lacking];
+    throw new Refused("Choose a hint for the ControlNet, or remove it.", input);
+  }
+  return units.length ? { alwayson_scripts: { controlnet: { args: units } } } : {};
+}
+
+function change(action) {
+  action();
+  keep("units", units);
+  show();
+}
+
+function show() {
+  byId("units").replaceChildren(...units.map(fieldset));
+  byId("control-on").hidden = units.length === 0;
+  byId("add-unit").hidden = units.length === MOST_UNITS;
+}
+
+function fieldset(unit) {
+  const made = byId("unit").content.firstElementChild.cloneNode(true);
+  offer(made.querySelector("select"), choices.controlnets);
+  for (const field of made.querySelectorAll("[name]")) {
+    field.value = unit[field.name] ?? "";
+    field.oninput = () => {
+      unit[field.name] = field.value || null;
+      keep("units", units);
+    };
+  }
+  if (unit.image) {
+    Object.assign(made.querySelector("img"), { src: unit.image, hidden: false });
+    made.querySelector("span").hidden = true;
+  }
+  onFile(made.querySelector("[type=file]"), async (file) => {
+    const image = await readPicture(file, choices.limits);
+    change(() => (unit.image = image));
+  });
+  made.querySelector("button").onclick = () => change(() => units.splice(units.indexOf(unit), 1));
+  return made;
+}
+
+byId("add-unit").onclick = () =>
+  change(() => units.push({ model: choices.controlnets[0], weight: 1, guidance_start: 0, guidance_end: 1 }));

@@ -1,0 +1,189 @@
+// The settings: what the server offers, what is kept, and the request that they make.
+
+import * as controlnets from "./controlnets.js";
+import { byId, offer, showingErrors } from "./dom.js";
+import * as easel from "./easel.js";
+import { Refused, call } from "./server.js";
+
+const LARGEST_SEED = 2n ** 63n - 2n ** 32n;
+const FIELDS = [...document.querySelectorAll("form :is(input:not([type=file]), select, textarea)")].filter(
+  (field) => !field.id.startsWith("add-"),
+);
+// The fields by their names in a picture's text, with their values where it doesn't have them.
+const IN_TEXT = {
+  Prompt: ["prompt", ""],
+  "Negative prompt": ["negative", ""],
+  Steps: ["steps"],
+  Sampler: ["sampler"],
+  "Schedule type": ["schedule", ""],
+  "CFG scale": ["scale"],
+  Seed: ["seed", ""],
+  "Size-1": ["width"],
+  "Size-2": ["height"],
+  "Clip skip": ["clip-skip", ""],
+  VAE: ["vae", ""],
+  Refiner: ["refiner", ""],
+  "Refiner switch at": ["refiner-start"],
+  "Hires upscale": ["hires-scale", ""],
+  "Hires upscaler": ["upscaler"],
+  "Hires steps": ["hires-steps", ""],
+};
+
+export let choices;
+const value = (id) => byId(id).value || null;
+
+// localStorage writes at once, so even the last key before a reload is kept.
+function save() {
+  const open = [...document.querySelectorAll("form details[open]")].map((section) => section.id);
+  const values = Object.fromEntries(FIELDS.map((field) => [field.id, field.value]));
+  localStorage.setItem("settings", JSON.stringify({ values, open }));
+  byId("hires-on").hidden = !value("hires-scale");
+}
+
+function set(id, text) {
+  const field = byId(id);
+  const isOffered = !field.options || [...field.options].some((option) => option.value === text);
+  if (isOffered) field.value = text;
+  return isOffered;
+}
+
+async function chooseModel(name) {
+  choices = await call(`page/choices?model=${encodeURIComponent(name)}`);
+  const { defaults, limits } = choices;
+  document.body.classList.toggle("stock", !choices.is_native);
+  offer(byId("model"), choices.models);
+  set("model", choices.model);
+  offer(byId("sampler"), choices.samplers);
+  offer(byId("schedule"), choices.schedules, "Automatic");
+  offer(byId("upscaler"), choices.upscalers);
+  offer(byId("vae"), choices.vaes, "Default");
+  offer(byId("refiner"), choices.refiners.filter((other) => other !== choices.model), "Default");
+  offer(byId("add-lora"), choices.loras, "Add a LoRA…");
+  offer(byId("add-embedding"), choices.embeddings, "Add an embedding…");
+  for (const id of ["add-lora", "add-embedding"]) byId(id).hidden = byId(id).length === 1;
+  byId("vae").parentElement.hidden = byId("vae").length === 1;
+  byId("refiner").closest(".row").hidden = byId("refiner").length === 1;
+  for (const id of ["width", "height"]) {
+    Object.assign(byId(id), { min: 2 * choices.factor, max: limits.side, step: choices.factor });
+  }
+  byId("steps").max = byId("hires-steps").max = limits.steps;
+  byId("pictures").max = limits.images;
+  byId("vocabulary").hidden = defaults.vocabulary.length === 0;
+  byId("vocabulary").textContent = `This model knows only: ${defaults.vocabulary.join(" ")}`;
+}
+
+// Until a model without a yaml is loaded, the server doesn't know its size; empty fields leave that to it.
+function useDefaults() {
+  const { defaults, is_loaded } = choices;
+  for (const id of ["width", "height"]) set(id, is_loaded ? defaults.size : "");
+  set("scale", (is_loaded && defaults.scale) || "");
+  set("sampler", defaults.sampler);
+}
+
+export async function restore() {
+  const kept = JSON.parse(localStorage.getItem("settings")) ?? { values: {}, open: [] };
+  await chooseModel("");
+  const { model, ...values } = kept.values;
+  if (model !== choices.model && choices.models.includes(model)) await chooseModel(model).catch(() => {});
+  useDefaults();
+  set("prompt", choices.defaults.prompt);
+  set("steps", Math.min(20, choices.limits.steps));
+  for (const [id, text] of Object.entries(values)) if (byId(id)) set(id, text);
+  for (const id of kept.open) byId(id)?.setAttribute("open", "");
+  await Promise.all([easel.restore(), controlnets.restore(choices)]);
+  save();
+  for (const type of ["input", "toggle"]) byId("form").addEventListener(type, save, true);
+}
+
+// Returns what the picture was made with and can't be set here.
+export async function reuse(parameters) {
+  const lacking = [];
+  if (parameters.Model && parameters.Model !== choices.model) {
+    if (choices.models.includes(parameters.Model)) await chooseModel(parameters.Model);
+    else lacking.push(`the model ${parameters.Model}`);
+  }
+  for (const [name, [id, otherwise]] of Object.entries(IN_TEXT)) {
+    const text = parameters[name] === "Automatic" ? "" : (parameters[name] ?? otherwise);
+    if (text !== undefined && !set(id, text) && choices.is_native) lacking.push(`${name} ${text}`);
+  }
+  const strength = parameters["Denoising strength"];
+  if (strength) set(parameters["Hires upscale"] ? "hires-strength" : "strength", strength);
+  if (strength && !parameters["Hires upscale"] && !easel.hasPicture()) lacking.push("a picture to start from");
+  if (parameters["ControlNet 0"] && byId("control-on").hidden) lacking.push("a ControlNet");
+  byId("sampling").open = true; // the seed is fixed now, and that should be seen
+  save();
+  return lacking;
+}
+
+// Keeps about the model's own area.
+export function setShape(ratio) {
+  const unit = Math.max(choices.factor, choices.defaults.size >= 512 ? 64 : 16);
+  const units = (zoom) => Math.max(Math.round((choices.defaults.size * zoom) / unit), 2);
+  const side = (zoom) => Math.min(units(zoom) * unit, choices.limits.side);
+  set("width", side(Math.sqrt(ratio)));
+  set("height", side(1 / Math.sqrt(ratio)));
+  save();
+}
+
+function check() {
+  for (const field of document.querySelectorAll("form input[type=number]")) {
+    if (field.validity.valid) continue;
+    const name = field.parentElement.firstChild.textContent.trim();
+    const kind = field.step === "any" ? "a number" : field.step ? `a multiple of ${field.step}` : "a whole number";
+    throw new Refused(`${name} must be ${kind} from ${field.min} to ${field.max}.`, field);
+  }
+  const seed = byId("seed").value.trim();
+  if (!["", "-1"].includes(seed) && !(/^\d+$/.test(seed) && BigInt(seed) <= LARGEST_SEED)) {
+    throw new Refused(`Seed must be a whole number from 0 to ${LARGEST_SEED}, or empty for a random one.`, "seed");
+  }
+  if (easel.hasPicture() && value("hires-scale") && choices.is_native) {
+    throw new Refused("With a picture to start from, raise Width and Height instead of this.", "hires-scale");
+  }
+}
+
+// Numbers go as text, so that a large seed isn't rounded.
+export function request() {
+  check();
+  const body = {
+    prompt: byId("prompt").value,
+    negative_prompt: byId("negative").value,
+    width: value("width"),
+    height: value("height"),
+    n_iter: value("pictures"),
+    steps: value("steps"),
+    cfg_scale: value("scale"),
+    seed: byId("seed").value.trim() || null,
+    override_settings: { sd_model_checkpoint: value("model") },
+  };
+  if (!choices.is_native) return body;
+  body.override_settings.sd_vae = value("vae");
+  body.override_settings.CLIP_stop_at_last_layers = Number(value("clip-skip")) || null;
+  return {
+    ...body,
+    sampler_name: value("sampler"),
+    scheduler: value("schedule"),
+    refiner_checkpoint: value("refiner"),
+    refiner_switch_at: value("refiner-start"),
+    enable_hr: Boolean(value("hires-scale")),
+    hr_scale: value("hires-scale"),
+    hr_upscaler: value("upscaler"),
+    hr_second_pass_steps: value("hires-steps"),
+    denoising_strength: value(easel.hasPicture() ? "strength" : "hires-strength"),
+    ...(easel.hasPicture() ? easel.fields() : {}),
+    ...controlnets.fields(),
+  };
+}
+
+byId("model").onchange = showingErrors(async () => {
+  await chooseModel(value("model"));
+  useDefaults();
+  save();
+});
+byId("shapes").onclick = ({ target }) => target.dataset.ratio && setShape(Number(target.dataset.ratio));
+for (const [id, words] of [["add-lora", (name) => `<lora:${name}:1>`], ["add-embedding", (name) => name]]) {
+  byId(id).onchange = () => {
+    set("prompt", `${byId("prompt").value.trimEnd()} ${words(value(id))}`.trimStart());
+    set(id, "");
+    save();
+  };
+}
