@@ -12,7 +12,6 @@ import json
 import random
 import re
 import time
-from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -118,7 +117,7 @@ def test_every_kind_has_a_message_that_finds_it():
 def test_entry_is_well_formed(entry):
     assert set(entry.phases) <= {"import", "load", "capture", "replay", "output"}
     assert set(entry.devices) <= {"cpu", "cuda", "hpu", "xpu", "mps", "lazy", "xla", "tt"}
-    for pattern in entry.signs + entry.hints + entry.context + entry.unless:
+    for pattern in entry.signs + entry.strong_hints + entry.hints + entry.weak_hints + entry.context + entry.unless:
         assert pattern == pattern.strip()
         assert not re.search(r"(?<!\\)[*+A-Z]|,\}", pattern), "an unbounded repeat, or a capital that cannot match"
         assert not any(expression.search("") for expression in catalogue.expressions(pattern))
@@ -143,11 +142,11 @@ def test_other_wordings(row):
     ("part", "total", "right", "confidently_wrong"),
     [
         ("study", 81, 78, 0),
-        ("set_aside", 81, 76, 1),
-        ("second", 58, 51, 2),
+        ("set_aside", 81, 76, 0),
+        ("second", 58, 52, 0),
         ("third", 35, 34, 0),
         ("last", 38, 32, 0),
-        ("fresh", 57, 29, 5),
+        ("fourth", 57, 44, 0),
     ],
 )
 def test_measured_shares_hold(part, total, right, confidently_wrong):
@@ -156,17 +155,6 @@ def test_measured_shares_hold(part, total, right, confidently_wrong):
     assert len(answers) == total
     assert sum(bool(causes) for _, causes in answers) - len(wrong) >= right
     assert sum("likel" not in cause.cause.lower() for cause in wrong) <= confidently_wrong
-
-
-def test_published_shares_of_each_family():
-    outcomes = defaultdict(list)
-    for row in LABELLED:
-        if row["part"] == "fresh":
-            outcomes[row["family"]].append(outcome(row))
-    assert len(outcomes) == 7
-    for family, found in outcomes.items():
-        counts = " | ".join(str(found.count(name)) for name in ("right", "no cause", "wrong guess", "wrong"))
-        assert f"| {family} | {len(found)} | {counts} |" in troubleshooting.render()
 
 
 def test_half_was_set_aside_at_random():
@@ -180,6 +168,30 @@ def test_a_guess_says_likely():
     assert diagnose(OOM)[0] == cause_of("out_of_memory")
     guess = diagnose("RuntimeError: CUDA error: CUBLAS_STATUS_NOT_INITIALIZED")[0]
     assert "likely" in guess.cause.lower()
+
+
+def test_a_logged_guess_stays_a_guess():
+    guess = diagnose(HIP)[0]
+    assert guess.cause.startswith("Likely: ")
+    assert diagnose(f"unet_step fell back. {guess.cause}")[0] == guess
+
+
+def test_a_strong_hint_is_a_guess_but_is_acted_on():
+    message = "RuntimeError: UR_RESULT_ERROR_OUT_OF_RESOURCES"
+    assert diagnose(message)[0].cause.startswith("Likely: ")
+    assert is_out_of_memory(RuntimeError(message))
+    assert needs_new_process(RuntimeError("captures_underway.empty() INTERNAL ASSERT FAILED"))
+
+
+def test_a_general_form_ranks_last():
+    wrapper = "torch._inductor.exc.InductorError: "
+    assert kinds(f"{wrapper}odd") == ["compiler_failure"]
+    assert kinds(f"{wrapper}CUDNN_STATUS_INTERNAL_ERROR") == ["kernel_library_failure", "compiler_failure"]
+
+
+def test_not_every_timeout_is_a_tenstorrent_hang():
+    assert not needs_new_process(RuntimeError("ttnn: ReadTimeout while fetching the weights (timeout=10)"))
+    assert "tt-smi" in diagnose("tt_metal: Timeout (10000 ms) waiting for physical cores to finish")[0].fix
 
 
 @pytest.mark.parametrize("text", UNRELATED, ids=range(len(UNRELATED)))

@@ -8,13 +8,14 @@
   phases: [capture]
   signs:
     - cpu fallback ~ (not supported|not allowed) ~ captur
-    - not permitted (when|while|on) ~ captur|stream_?capture_?unsupported
     - (not supported|not allowed|unsupported|not permitted|cannot be (called|used)) ~ (during|while|under|inside) ~ (graph|stream) (captur|record)
-    - (cannot|can't) call ~ (during|while) ~ captur|not yet available for use with (the )?sycl graph
     - cannot be called for a queue which is recording|cannot be used ~ command graph|generator used during capture
     - (reads|synchronization) ~ not supported during trace capture|cannot be graph captured|if you need this call to be captured
-    - (hip|cuda)errorcapturedevent|last recorded in a capturing stream|(during|inside) ~ graph capture ~ (is )?not (supported|allowed|permitted)
     - (event|host) ~ not supported during trace capture|graph ~ recording ~ (wait|host task) ~ (cannot|not supported)|wait cannot be called for
+  strong_hints:
+    - not permitted (when|while|on) ~ captur|stream_?capture_?unsupported
+    - (hip|cuda)errorcapturedevent|last recorded in a capturing stream|(during|inside) ~ graph capture ~ (is )?not (supported|allowed|permitted)
+    - (cannot|can't) call ~ (during|while) ~ captur|not yet available for use with (the )?sycl graph
   hints:
     - previous error during capture|capture_?(status)?_?invalidated|capturing stream has unjoined work
     - skipping cudagraphs due to ~ (incompatible op|mutat)
@@ -29,12 +30,13 @@
   phases: [capture]
   signs:
     - copy between cpu and \w{1,8} tensors during ~ captur|unless the cpu tensor is pinned
-    - (host.to.device|device.to.host|h2d|d2h|pageable|unpinned|memcpy) ~ (during|while|inside) ~ captur && error|fail|not |cannot
     - skipping cudagraphs due to cpu device
+  strong_hints:
     - writes are not supported during trace capture
     - &copy_in_capture >-
       (when|while) stream is capturing|error during capture|capture_?(status)?_?(invalidated|unsupported)
       && \.to\((device|[\w.]{1,30}\.device|.cuda)|\.cuda\(\)|\.cpu\(\)|torch\.(as_)?tensor\(|timestep_embedding|memcpy
+    - (host.to.device|device.to.host|h2d|d2h|pageable|unpinned|memcpy) ~ (during|while|inside) ~ captur && error|fail|not |cannot
   hints:
     - status != \w{0,30}:{0,2}(cuda|hip)streamcapturestatusinvalidated
     - capturestatusinvalidated
@@ -50,13 +52,15 @@
     (MIOPEN_NAIVE_TIMEOUT). --backend fx or --backend eager needs no device graph.
   phases: [capture]
   signs:
+    - binaries during trace capture|not yet in program cache
+  strong_hints:
     - &library_in_capture >-
       stream is capturing|error during capture|capture_?(status)?_?(invalidated|unsupported)
       && miopen|hipblas|rocblas|cublas_?(create|status)|cudnn_?(create|status|find)|autotun|cufft|cusolver|lazy.?init|moduleload
     - hip error. 'operation not permitted when stream is capturing'
     - cannot call ~ during ~ capture && dynamo|inductor
     - cublas_status_not_initialized && captur|cuda\.graph
-    - binaries during trace capture|not yet in program cache|program cache miss ~ (forbidden|not allowed)
+    - program cache miss ~ (forbidden|not allowed)
     - (initiali[sz]|autotun|compil)\w{0,8} ~ during ~ (graph|stream) capture && warm.?up && error|fail
   context: [*library_in_capture, "capturing'\\(900\\)", current_seed && dynamo]
 
@@ -68,9 +72,10 @@
     CUDA_VISIBLE_DEVICES.
   phases: [capture, replay]
   signs:
-    - (cuda|hip|xpu|hpu) ?graph is empty|captured on (the )?wrong (device|stream)
     - must be captured on a non-default stream|capture must end on the same stream|stream_?capture_?unmatched
     - skipping cudagraphs due to multiple devices
+  strong_hints:
+    - (cuda|hip|xpu|hpu) ?graph is empty|captured on (the )?wrong (device|stream)
     - capture was not ended in the same stream|default cuda rng generator on current device at capture end
   hints:
     - stream is capturing
@@ -108,6 +113,7 @@
   hints:
     - expandable_segments && (cuda|hip).?graph|captur && error|assert
     - checkpointpoolstate|setcheckpointpoolstate|curr_block->(next|allocated) ~ assert|graph_pools\S{0,20} internal assert
+    - expected curr_block->\w{1,20} ~ to be true|cachingallocator\.cpp ~ (mempool|private_pool|graph_pool)
 
 - kind: capture_poisoned_state
   title: Everything fails after a failed capture
@@ -117,6 +123,7 @@
   phases: [capture, replay]
   signs:
     - offset increment outside graph capture|offset increment ~ outside ~ captur
+  strong_hints:
     - captures_underway ~ (assert|fail)|already recording to mempool|generator ~ (still|stuck) ~ captur
     - expected (the )?(generator|state) ~ not ~ captur|cannot register the state during capturing
   hints:
@@ -156,10 +163,11 @@
     - graph break(:| in user code| from| due to| reason| under)|in skip_?files|function marked as skipped
     - call_(function|method) \w{1,40}variable\(|dynamo (does not know how|cannot|can't|could not|failed) (to )?trace
     - \bunsupported. ~ (call_function|call_method|tensor\.item|builtin|generic_jump|dynamic shape operator)
-    - ^unsupported:\s\w|not supported for non-export|observedexception|torch\._dynamo\.exc\.(observed|uncapturedhigherorder)
-    - cannot access data pointer of tensor \(e\.g\. faketensor|\.numpy\(\) is not supported for tensor subclasses
     - _dynamo\.exc\.(stepunsupported|unsafescriptobject|infinitegenerator|condopargsmismatch)|attempted to (call|inline) ~ marked as skipped
     - torch\.compile with fullgraph=true ~ (no compiled frames|graph break)|could not guard on data.dependent|tracer(bool|array|integer)conversionerror|concretizationtypeerror
+  strong_hints:
+    - cannot access data pointer of tensor \(e\.g\. faketensor|\.numpy\(\) is not supported for tensor subclasses
+    - ^unsupported:\s\w|not supported for non-export|observedexception|torch\._dynamo\.exc\.(observed|uncapturedhigherorder)
   hints:
     - (\b[1-9]\d{0,4}|many|hundreds of|dozens of|lots of) graph.breaks|graph.break count. [1-9]
     - please convert all tensors to faketensors|developer debug context|constraints violated \(|constraintviolationerror
@@ -205,9 +213,11 @@
   phases: [capture, replay]
   signs:
     - hit config\.(accumulated_)?(recompile|cache_size)_limit|recompilelimit(hit|exceeded)|cachelimitexceeded
-    - (recompile|cache_size)_limit (reached|exceeded|hit)|recompiling function \S{1,80} in|recompileerror
+    - (recompile|cache_size)_limit (reached|exceeded|hit)|recompileerror
     - compiletime too frequent|recording too many cudagraphs|observed \d{1,4} distinct sizes|too many (recompil|different graphs)
     - failonrecompilelimithit|compilation cause. ~ too frequent
+  strong_hints:
+    - recompiling function \S{1,80} in
   hints:
     - (recompil\w{1,6}|compil\w{1,6} (a new graph|again)) ~ (every|each) (new |single |denoising |input )?(step|iteration|shape|call|size|resolution|prompt|batch|time)
     - (every|each) ~ (step|iteration|shape|size|resolution) ~ (recompil|new compil)|keeps recompiling|constant recompil
@@ -222,3 +232,15 @@
   signs:
     - mark user input sizes is not same|(static input|cudagraph managed tensor) data pointer changed
     - input addresses for cudagraphs are different during replay
+
+- kind: capture_failure
+  title: A device graph fails in another way
+  cause: The device's graph could not be built, updated or launched. Likely torch, the driver or an extension mishandles this graph.
+  fix: >-
+    Run without a device graph: --backend fx or --backend eager, or torch.compile without "reduce-overhead". If that
+    works, try a newer torch and driver.
+  phases: [capture, replay]
+  hints:
+    - (cuda|hip)_?graph(instantiate|launch|execupdate|upload)\w{0,20}[^\n]{0,160}(fail|error)|graph update was not performed|graphexecupdatefailure
+  weak_hints:
+    - (cuda|hip|xpu|hpu) ?graph\w{0,20}(::|\.h|\.cpp|\.py)|cudagraph_trees|capture_(begin|end)\b|(cuda|hip)stream(begin|end)capture && error|assert|failed

@@ -3,14 +3,17 @@
 An entry has a `kind`, a `title`, a `cause` and a `fix`. The rest says when it applies:
 
     signs        patterns that settle the matter
-    hints        patterns that fit other causes too, and descriptions of failures that print nothing;
-                 a cause found by hints alone is worded as a guess
+    strong_hints patterns that usually mean this cause; they rank as signs do, and sdgraph acts on them
+    hints        patterns that fit other causes too, and descriptions of failures that print nothing
+    weak_hints   the general form of a component's errors; they rank below everything else
     context      patterns that make a matching entry likelier
     unless       patterns that rule the entry out
     phases       where it usually happens; elsewhere it is less likely
     devices      where alone it can happen
     environment  variable or hardware fact -> pattern for the value that makes it likelier; unset reads as ""
     restart      true if only a new process cures it
+
+A cause found without a sign is worded as a guess.
 
 A pattern is a regular expression, searched for in lower-case text. In it " ~ " stands for a short stretch of the
 same line, and " && " joins expressions that must all be found. Repeats must be bounded, so that no log is slow.
@@ -47,7 +50,9 @@ class Entry:
     cause: str
     fix: str
     signs: tuple[str, ...] = ()
+    strong_hints: tuple[str, ...] = ()
     hints: tuple[str, ...] = ()
+    weak_hints: tuple[str, ...] = ()
     context: tuple[str, ...] = ()
     unless: tuple[str, ...] = ()
     phases: tuple[str, ...] = ()

@@ -5,13 +5,16 @@
   fix: Download the raw file again (or run `git lfs pull`), and compare its size or SHA-256 with the publisher's.
   phases: [load]
   signs:
-    - pytorchstreamreader failed (reading|locating)|failed finding central directory|invalid header or archive is corrupted
+    - failed finding central directory|invalid header or archive is corrupted
     - invalid load key, '[v<]'|version https://git-lfs|git.lfs pointer|without having git.lfs|unsupported operand (118|60)\b
     - pickle exhausted before|compressed file ended before the end
-    - metadata_?incomplete_?buffer|incomplete metadata|header.?too.?(large|small)|invalid.?header.?(length|deserialization)
-    - error while deserializing header|invalid json in header|file not fully covered
-    - unexpected eof, expected \d|file might be corrupted|consistency check failed. file should be of size|storage has wrong (byte )?size
+    - file not fully covered
+    - unexpected eof, expected \d|consistency check failed. file should be of size
     - (checkpoint|\.ckpt|\.safetensors) ~ (is|was|looks|seems) (like |to be )?(truncated|incomplete|corrupt|empty|cut short|an? (html|web) page)
+  strong_hints:
+    - metadata_?incomplete_?buffer|incomplete metadata|header.?too.?(large|small)|invalid.?header.?(length|deserialization)
+    - error while deserializing header|pytorchstreamreader failed (reading|locating)|invalid json in header
+    - file might be corrupted|storage has wrong (byte )?size
   hints:
     - ran out of input|pickle data was truncated|not a zip file && torch\.load|serialization\.py|ckpt|checkpoint|safetensors|load ~ model
     - eoferror. ran out of input|pickle data was truncated|badzipfile|invalid load key, '\\x00'|(sha256|checksum|hash) ~ (mismatch|does not ~ match) ~ (model|ckpt|checkpoint)
@@ -27,15 +30,17 @@
   fix: Give the path of a full single-file checkpoint as --ckpt. Pass a LoRA with --lora and a VAE with --vae.
   phases: [load]
   signs:
-    - hfvalidationerror|repo id must (be in the form|use alphanumeric)|is not a local folder and is not a valid model
-    - could not (detect|recognize|determine) (the )?model type|do not have clip state dict|failed to recognize model type|(doesn't|does not) contain a model
     - (seems|appears|looks) (to be|like) an? (lora|vae|embedding|controlnet|textual)|is an? (lora|vae)\b ~ not a
-    - invalid load key, '(?![v<]'|\\x00')|invalid magic number; corrupt
     - (no such file or directory|filenotfounderror) ~ \.(ckpt|safetensors)\b|\.(ckpt|safetensors)'? (does not exist|not found)
     - value not in list. (ckpt|unet|vae|lora|clip|control_net)_name|no checkpoints found|no such modeling files are available
+    - checkpoint does not contain a valid (clip|text encoder)
+  strong_hints:
+    - hfvalidationerror|repo id must (be in the form|use alphanumeric)|is not a local folder and is not a valid model
+    - could not (detect|recognize|determine) (the )?model type|do not have clip state dict|failed to recognize model type|(doesn't|does not) contain a model
+    - invalid load key, '(?![v<]'|\\x00')|invalid magic number; corrupt
     - clip input is invalid. none|invalid lora checkpoint
     - expected \W{1,3}\w{1,30}'[^\n]{0,300}, but only [^\n]{0,300} were passed
-    - no file named (model_index|diffusion_pytorch_model)|checkpoint does not contain a valid (clip|text encoder)
+    - no file named (model_index|diffusion_pytorch_model)
   hints:
     - does not appear to have a file named|not a valid model\b(?! identifier)|(unexpected|unknown|unrecogni[sz]ed) ~ (model|checkpoint|lora) (format|type)
     - keyerror. 'state_dict'|weights for this component appear to be missing|unsupported operand \d
@@ -49,8 +54,9 @@
   phases: [load]
   signs:
     - unsupported (global|class)|not an allowed global|add_safe_globals|global '[^'\n]{1,120}' is forbidden
-    - no module named '(pytorch_lightning|lightning)'
     - (no module named|can't get attribute) ' && find_class|unpickler\.load
+  strong_hints:
+    - no module named '(pytorch_lightning|lightning)'
     - the file may be malicious
   hints:
     - weights only load failed|can't get attribute '\w{1,60}' on <module
@@ -65,9 +71,10 @@
     its 512 base models, v1-inference.yaml for SD 1.
   phases: [load, output]
   signs:
+    - (looks like|is) an? (v|eps)\W(prediction )? ~ but ~ (yaml|config)
+  strong_hints:
     - size mismatch for \S|copying a param with shape|expected shape ~ but got ~ size
     - expected input\[[\d, ]{1,30}\] to have [4589] channels, but got [4589] channels
-    - (looks like|is) an? (v|eps)\W(prediction )? ~ but ~ (yaml|config)
     - missing key (unet_config|network_config|cond_stage_config|conditioner_config)|has the config param .addition_embed_type
   hints:
     - (image|picture|output|result|sample)s? ~ (is|are|was|were|comes? out|came out|looks?( like)?) (\w{1,12} ){0,2}(noise|static|garbage|washed.out|brown|deep.fried)\b
@@ -105,7 +112,7 @@
     Load the file with sdgraph, which accepts these layouts and ignores position_ids. If tensors are really missing,
     get a complete copy of the checkpoint, or supply the VAE with --vae.
   phases: [load, output]
-  signs:
+  strong_hints:
     - (unexpected|missing) key\(s\) in state_dict
     - keyerror. '(cond_stage_model|first_stage_model|model\.diffusion_model|conditioner|text_model|model_ema)\.
     - state_dict. should be empty at this point|because the following keys are missing|keys have not been correctly ~ renamed

@@ -9,17 +9,20 @@
   signs:
     - invalidcxxcompiler|no working c(\+\+)? compiler|(failed to|cannot|could not|unable to) find (a )?c(\+\+)? compiler
     - compiler:? \S{1,40} is not found|\b(python|omp|cuda|crtdbg|stdlib|hip_runtime)\.h'?(. no such file| file not found)
-    - cannot open include file|cannot find -l(cuda|python|stdc|gomp|amdhip)|cannot execute .cc1
+    - cannot execute .cc1
     - cannot find a working triton|tritonmissing|no module named 'triton'|triton is not (installed|available) ~ (requir|compil)
     - ninja is required|cannot find ptxas|cuda_home environment variable is not set
-    - libcuda\.so cannot (be )?found|failed to find (msvc|windows sdk|python libs)|include file '\w{1,20}\.h' not found
+    - failed to find (msvc|windows sdk|python libs)|include file '\w{1,20}\.h' not found
     - microsoft visual c\+\+ ~ is required|could not find msvc|cannot open file 'python\d{1,4}\.lib'
     - (no such file or directory|not found). '(\S{0,80}/)?(g\+\+|gcc|c\+\+|cc|clang|clang\+\+|cl|cl\.exe|nvcc|hipcc|icpx|ninja)'
     - (^|[ /])(g\+\+|gcc|c\+\+|cc|clang\+\+|clang|nvcc|hipcc|icpx). (command )?not found|'cl(\.exe)?' is not recognized
     - \b(sycl|ze_api|hip_runtime_api|cuda_runtime|cuda_fp16|stdio|stddef|assert|pyconfig|windows|vcruntime)\.h(pp)?'?(. no such file| file not found| not found)
     - cannot find -l(ze_loader|sycl|cudart|torch|omp)|cannot find (cuobjdump|nvdisasm)|ld\.lld ~ not found|tritonunavailableerror
     - >-
-      '(algorithm|cstddef|cstdint|cmath|type_traits|utility|limits)' file not found|libdevice ~ not found|can't find libdevice
+      '(algorithm|cstddef|cstdint|cmath|type_traits|utility|limits)' file not found
+  strong_hints:
+    - cannot open include file|libcuda\.so cannot (be )?found|libdevice ~ not found|can't find libdevice
+    - cannot find -l(cuda|python|stdc|gomp|amdhip)
   hints:
     - cppcompileerror|c\+\+ compile error|unrecognized command.line option ~ -std=
     - command '\[?'?\S{0,80}(gcc|g\+\+|clang|cc|cl\.exe|icpx)\b && non-zero exit status && triton|inductor
@@ -42,7 +45,9 @@
     compiles none.
   signs:
     - &triton_limit out of resource. ~ (shared memory|threads|registers|tensor memory)|outofresources|uses too much shared data
-    - no valid triton configs ~ (out of resource|outofmemory)|register allocation failed|insufficient registers|shared memory size limit exceeded
+    - no valid triton configs ~ (out of resource|outofmemory)|insufficient registers|shared memory size limit exceeded
+  strong_hints:
+    - register allocation failed
   hints:
     - too many resources requested for launch|exceeds triton maximum tensor numel|total scratch space exceeds
   context: [*triton_limit]
@@ -55,13 +60,14 @@
     processes that compile at the same time a folder each.
   phases: [capture]
   signs:
+    - (compil\w{1,5}|inductor|triton|kernel|recipe|graph) cache ~ (corrupt|damaged)|(corrupt|damaged)\w{0,2} ~ (compil\w{1,5}|inductor|triton|kernel|recipe) cache
+    - database disk image is malformed && miopen
+  strong_hints:
     - py_ssize_t_clean macro must be defined
     - &damaged_cache_file >-
       pickle data was truncated|ran out of input|jsondecodeerror|unpicklingerror|file too short|invalid elf header|badzipfile
       && codecache|torchinductor_|\.triton|triton/(runtime|compiler)|fx.?graph.?cache|autotune_cache|autograd_cache|recipe.cache
     - (no such file or directory|filenotfounderror) ~ (torchinductor_|\.triton.cache)|fx graph cache unable to load
-    - (compil\w{1,5}|inductor|triton|kernel|recipe|graph) cache ~ (corrupt|damaged)|(corrupt|damaged)\w{0,2} ~ (compil\w{1,5}|inductor|triton|kernel|recipe) cache
-    - database disk image is malformed && miopen
     - dll load failed while importing (__triton_launcher|cuda_utils)
   hints:
     - pickle data was truncated
@@ -77,24 +83,29 @@
     Point SDGRAPH_CACHE_DIR, TORCHINDUCTOR_CACHE_DIR and TRITON_CACHE_DIR (on ROCm also MIOPEN_USER_DB_PATH) at a
     writable local folder that allows execution. In a container with an unnamed user, set USER too.
   signs:
-    - getpwuid\(\). uid not found|no username set in the environment|failed to map segment from shared object
-    - (permission denied|read-only file system|no space left on device|quota exceeded|access is denied|not a directory|stale file handle|resource busy) ~ (cache|torchinductor|\.triton|miopen)
-    - sqlite ~ (disk i/o error|unable to open|readonly|locked) && miopen
+    - getpwuid\(\). uid not found|no username set in the environment
+    - (permission denied|read-only file system|no space left on device|quota exceeded) ~ (cache|torchinductor|\.triton|miopen)
     - filesystem error. cannot create director\w{1,3}. (permission denied|read-only|no space)
-    - miopen ~ (unwritable|not writable|permission denied|read-?only|cannot open database)
     - cache (dir\w{0,6}|folder|path) ~ (not writ|unwrit|read-only|could not be created|noexec)|no usable temporary directory
-    - (no space left on device|permission denied|read-only file system) && codecache|triton/runtime/cache|cache_dir_utils
     - could not create or locate cache dir
+  strong_hints:
+    - sqlite ~ (disk i/o error|unable to open|readonly|locked) && miopen
+    - miopen ~ (unwritable|not writable|permission denied|read-?only|cannot open database)
+    - (no space left on device|permission denied|read-only file system) && codecache|triton/runtime/cache|cache_dir_utils
+    - failed to map segment from shared object
+    - (access is denied|not a directory|stale file handle|resource busy) ~ (cache|torchinductor|\.triton|miopen)
+  unless:
+    - open memvfs
 
 - kind: compiler_failure
   title: The compiler fails on this graph
-  cause: Inductor, Triton or XLA could not compile the graph. It is likely a bug or a gap in that release.
+  cause: Inductor, Triton, XLA or the vendor's graph compiler could not compile the graph. It is likely a bug or a gap in that release.
   fix: Use --backend fx or --backend eager, or try another release of torch with the Triton made for it.
   phases: [capture]
   hints:
     - loweringexception|passmanager::run failed|triton compilation failed|ptxaserror|internaltorchdynamoerror
     - triton\.compiler\.errors\.compilationerror|compilationerror. at \d|error while lowering
-    - inductorerror|backendcompilerfailed|error_build_program_failure|error_program_build_failure|failed to legalize operation
+    - error_build_program_failure|error_program_build_failure|failed to legalize operation
     - torch_xla/csrc/(?!aten_xla_bridge|runtime)\S{1,60} ?. check failed
     - cppwrappercodegenerror|resumeprologuetracingerror|novalidchoiceserror|no choices to select|unsupportedlanguageconstruct|compiletimeassertionfailure
     - llvm error. |ptxas (fatal|error)|internal triton ptx codegen error|failures have been detected while processing an mlir pass|error encountered during parsing
@@ -104,3 +115,11 @@
     - (trisc\d|ncrisc|brisc|erisc) (build|compile|link) fail|error code. 13\b && tt.xla|ttnn|pjrt|_xla|tt.metal|risc
     - cycle within synapse graph|synapse shape inference failed|synnodecreatewithid failed for node. (?!\w{0,20}(gemm|convolution))
     - (assertionerror|keyerror|nameerror|notimplementederror) && torch/_inductor/(ir|lowering|graph|scheduler|codegen/\w{1,30})\.py
+    - mlir ~ (failed verification|pass pipeline|pass manager failed)|failed to (run|verify) ~ mlir|\bmlir::[^\n]{0,200}assertion
+    - bad statusor access. internal. error code. 13\b
+  weak_hints:
+    - inductorerror|backendcompilerfailed
+    - torch\._(inductor|dynamo)\.exc\.\w|backend=.\w{1,20}. raised|triton\.(compiler|runtime)\.errors\.\w|torchruntimeerror
+    - (error|exception)\W && torch._(inductor|functorch).\w{1,40}(.\w{1,40})?\.py|triton.(compiler|backends).
+    - \b(internal|invalid.argument|unimplemented)\W ?\w|expected comparison type && xlaruntimeerror|jaxruntimeerror|statusor|non-ok-status|torch_xla|device=tpu|\bhlo\b
+    - module.pt_(bridge|lazy|eager|synhelper) ~ (exception|error|fail)|synstatus[ =]{1,3}[1-9]|\[habana\S{0,20} ~ (error|fail)

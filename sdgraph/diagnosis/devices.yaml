@@ -34,8 +34,10 @@
     Cards are numbered from 0 among those that CUDA_VISIBLE_DEVICES, HIP_VISIBLE_DEVICES or ZE_AFFINITY_MASK leave.
     `sdgraph doctor` lists them.
   signs:
-    - invalid device (ordinal|id\b)|(cuda|hip)_?error_?invalid_?device\b|device < num_gpus|device index (is )?out of range
+    - (cuda|hip)_?error_?invalid_?device\b|device < num_gpus|device index (is )?out of range
     - invalid device index|device index ~ (is )?out of (range|bounds)|cannot access ~ device ~ only \d{1,2} (are |is )?available
+  strong_hints:
+    - invalid device (ordinal|id\b)
   unless:
     - unexpected error from (cuda|hip)getdevicecount
 
@@ -110,6 +112,9 @@
   hints:
     - failed to (connect to all addresses|get tpu (env|metadata))|could not get tpu ~ metadata && tpu|xla
     - defaulting to pjrt_device=cpu|pjrt_api not found|(libtpu\.so|tpu library) ~ not found|cannot replicate if number of devices
+    - unimplemented. method ~ not implemented && session|xrt|tpu|xla
+  weak_hints:
+    - \b(unavailable|deadline.exceeded|permission.denied|not.found)\W && tpu_worker|libtpu|pjrt|xrt_|mesh_service|tpu_driver
   unless:
     - /dev/(accel|vfio) ~ (busy|not permitted)|already in use
 
@@ -120,7 +125,7 @@
     Install tenstorrent-tools, start tenstorrent-hugepages.service and reboot. Mount /dev/hugepages-1G in a container.
   devices: [tt]
   phases: [import, load]
-  signs:
+  strong_hints:
     - &no_hugepages >-
       (mapping|opening) a hugepage failed|insufficient numhugepages|(increase|sufficient) number of hugepages|hugepages must be|failed to pin pages for|no huge ?page mount|hugepage file has zero size|required for sysmem without hugepages
   hints:
@@ -162,6 +167,8 @@
     - must be ~ (tile.aligned|tilized|tile.sized|(multiple of|divisible by) tile|(tile|row.major) layout|(height|width|block).sharded)
     - ttnn\.\w{1,40}. ~ (must|unsupported|not supported|only support)|incompatible function arguments && ttnn
     - tt_fatal && must be|must have|not supported|unsupported|only support|invalid subtile broadcast
+  weak_hints:
+    - \btt_(fatal|throw|assert)\b
 
 - kind: tt_setup
   title: "Tenstorrent: tt-metal cannot find its files"
@@ -174,7 +181,9 @@
   signs:
     - (tt_metal_(home|runtime_root)|arch_name) ~ (is not set|not defined|must be set)|(set|provide) tt_metal_(home|runtime_root) ~ env
     - root directory is not set && tt_fatal|tt_throw|rtoptions
-    - sfpi ~ (not found|no such file)|kernel file ~ doesn't exist in any of the searched paths
+    - sfpi ~ (not found|no such file)
+  strong_hints:
+    - kernel file ~ doesn't exist in any of the searched paths
 
 - kind: xpu_runtime_failure
   title: "Intel: `UR error`, `Native API failed`"
@@ -186,6 +195,9 @@
   hints:
     - \bur (backend failed|error)|native api failed|(level_zero|opencl) backend failed with error|triton error .ze.
     - (ze_result|ur_result|pi)_error_(unknown|unsupported_feature|invalid_(argument|value|operation|binary|kernel|null))
+    - abort was called at \d{1,6} line in file
+  weak_hints:
+    - \b(ze_result|ur_result|pi)_error_\w|sycl::(_v1::)?\w{0,20}(exception|error)|\bl0 error|level.zero ~ (error|failed)
   unless:
     - error_(device_lost|out_of_|\w{0,20}(build|link)_|invalid_work_group)
 
@@ -198,5 +210,6 @@
   hints:
     - \b[nrh]ccl ?(error|system ?error|internal ?error|unhandled|remote ?error)|synfailhccl|hcclcomminitrank ~ fail|oneccl. ~ exception
     - watchdog caught collective operation timeout|distnetworkerror
+    - \bgloo\S{0,60} ~ connection (closed|reset)|distbackenderror
   unless:
     - captur

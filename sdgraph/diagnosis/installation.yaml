@@ -7,25 +7,27 @@
     your torch, or install sdgraph in a new virtual environment. `sdgraph doctor` names the pair that disagrees.
   phases: [import, load]
   signs:
-    - cannot import name (?![^\n]{0,200}circular import)
     - operator torchvision::\w{1,40} does not exist|partially initialized module 'torchvision'
     - undefined symbol ~ (torch|c10|_zn2at|cuda|nccl|nvjit|cublas|cusparse|hip|sycl|ijit)
     - numpy\.dtype size changed|compiled using numpy 1|_array_api not found|numpy\.core\.multiarray failed to import
-    - no module named '(torch|torchvision|diffusers|transformers|huggingface_hub|pytorch_lightning|numpy)\.\w
     - is required for a normal functioning of this module|xformers can't load c\+\+/cuda
-    - "'clip\\w{1,40}' object has no attribute"
     - (compile-time|compiled against) ~ (pytorch|torch) ~ (differ|run-?time)|needs to work with pytorch
-    - resolutionimpossible|conflicting dependencies|triton only support cuda ~ but got|cudnn version incompatibility
-    - compiled with different cuda (major )?versions|detected cuda version ~ mismatches|peft backend is required
-    - runtimeerror. numpy is not available|pjrt api version ~ (mismatch|older|incompatible)|mismatched pjrt plugin
-    - no module named '(triton|accelerate|peft|torch_xla)\.\w|entry point ~ could not be located
+    - resolutionimpossible|conflicting dependencies|cudnn version incompatibility
+    - compiled with different cuda (major )?versions|detected cuda version ~ mismatches
+    - pjrt api version ~ (mismatch|older|incompatible)|mismatched pjrt plugin
     - (dynamo|torch\.compile) is not supported on python|not yet supported for torch\.compile|incompatible python version
-    - does not recognize this architecture
     - (ze|ur)_result_error_unsupported_version|miopenstatusversionmismatch|cudnn_status_(sublibrary_)?version_mismatch
-    - no module named '(habana_frameworks\.torch|optimum|intel_extension_for_pytorch|ttnn|jax|jaxlib)\.\w
     - undefined symbol ~ (_zn3c10|_znk3c10|_znk2at|_zn3xla|_zn2tt|habana|\bur[a-z]{4}|\bze[a-z]{4}|hsa_|amd_comgr|rocm|rsmi)
     - lib(sycl|ur_loader|hsa-runtime64|amdhip64|torch)\S{0,30} ~ version \W\w{1,40}[\d.]{0,10}' not found
     - unexpected pjrt_\w{1,60} size|jaxlib (is )?version ~ (requires|incompatible|newer than)|requires a libtpu version
+  strong_hints:
+    - no module named '(torch|torchvision|diffusers|transformers|huggingface_hub|pytorch_lightning|numpy)\.\w
+    - no module named '(habana_frameworks\.torch|optimum|intel_extension_for_pytorch|ttnn|jax|jaxlib)\.\w
+    - >-
+      "'clip\\w{1,40}' object has no attribute"
+    - cannot import name (?![^\n]{0,200}circular import)|no module named '(triton|accelerate|peft|torch_xla)\.\w
+    - entry point ~ could not be located|runtimeerror. numpy is not available|does not recognize this architecture
+    - peft backend is required|triton only support cuda ~ but got
   hints:
     - module '(torch|diffusers|transformers|huggingface_hub|numpy|accelerate|peft|triton|pil)[\w.]{0,60}' has no attribute(?! 'hpu')
     - unexpected keyword argument && diffusers|transformers|huggingface|hf_hub|accelerate|peft|from_pretrained|use_auth_token|weights_only
@@ -50,6 +52,21 @@
     - keyword argument \w{1,40} was specified but unrecognised|'_opnamespace' '\w{1,40}' object has no attribute
     - torch\._(inductor|dynamo)\.config\.[\w.]{1,60} does not exist|(ptx \.version|unsupported \.version) ~ (does not support|current version)
     - failed to (deserialize|parse) ~ (stablehlo|vhlo|mosaic)|failed to create vhlo module
+    - op type not registered|no kernel registered for ~ xrt
+    - (torch|diffusers|transformers|optimum.habana|torch_xla|ipex)\S{0,20} ~ (requires|needs) ~ but ~ (is installed|was found)
+  weak_hints:
+    - (attributeerror|importerror|typeerror)\W && (site|dist)-packages.(diffusers|transformers|optimum|habana_frameworks|intel_extension_for_pytorch|torch_xla|jax|flax)\b
+    - attributeerror. '?(module '?|type object '?)?(gaudi|flax|xla|ttnn|habana|_xlac)\w{0,60}
+    - (not enough|too many) values to unpack && diffusers|lora_state_dict|transformers
+
+- kind: version_skew
+  title: A crash in native code
+  cause: Compiled code crashed. Likely torch, an extension and the vendor's runtime come from releases that do not fit each other.
+  fix: >-
+    Install them in a new virtual environment, in the versions that the vendor lists together, and clear
+    LD_LIBRARY_PATH. `python -X faulthandler` shows the call that crashed.
+  weak_hints:
+    - segmentation fault {1,30}\(core dumped\)|free\(\). invalid (pointer|size)|double free or corruption|windows fatal exception. access violation
 
 - kind: missing_package
   title: "`No module named`"
@@ -78,28 +95,35 @@
     compares build and hardware; --device cpu runs without either.
   phases: [import, load]
   signs:
-    - found no nvidia driver|(torch|pytorch) (is )?not (compiled|linked) with ~ (cuda|xpu|rocm|hip|mps)
-    - no (cuda|hip|xpu|rocm)(-capable)? (gpus?|devices?) (are |is |were )?(available|detected|found)
-    - driver ~ (is too old|version is insufficient)|driver/library version mismatch|cuda driver initialization failed
-    - (cuda|hip)_?error_?(no_?device|insufficient_?driver|system_?driver_?mismatch)
-    - number of (dpcpp|xpu|sycl) devices|xpu device count is zero|no device of requested type|can't initialize level zero
-    - torch is not able to use gpu|unsupported display driver|forward compatibility was attempted
+    - found no nvidia driver
+    - driver ~ (is too old|version is insufficient)|driver/library version mismatch
+    - unsupported display driver|forward compatibility was attempted
     - unable to open /dev/kfd(?! read-write. (permission|operation not))|/dev/kfd ~ no such file|rock module is not loaded
-    - couldn't communicate with the nvidia driver|attempting to deserialize object on a cuda device
-    - no (available )?(habana|gaudi|hpu|tenstorrent) (devices?|cards?) ~ (found|available|detected)|habanalabs ~ (driver|module) ~ not loaded
+    - couldn't communicate with the nvidia driver
+    - habanalabs ~ (driver|module) ~ not loaded
+    - cuda driver is a stub library|unsupported toolchain
+    - could not select device driver ~ gpu|unknown (or invalid )?runtime (specified|name.) (habana|nvidia)
+  strong_hints:
+    - number of (dpcpp|xpu|sycl) devices|xpu device count is zero|no device of requested type|can't initialize level zero
     - unexpected error from (cuda|hip)getdevicecount|(pi|ur_result)_error_device_not_found|ze_result_error_uninitialized
     - no module named '(habana_frameworks|torch_xla|ttnn|intel_extension_for_pytorch)(\.torch)?'|acquire failed\. no devices found
-    - no (tenstorrent )?chips detected|cuda driver is a stub library|unsupported toolchain|\b0 active drivers
-    - could not select device driver ~ gpu|unknown (or invalid )?runtime (specified|name.) (habana|nvidia)|nvidia-container-cli. ~ error
     - (failed to|could not|unable to|can't) initiali[sz]e (the )?(xpu|nvml|nvidia driver|cuda driver|hip runtime)|are you sure you have a\s{1,40}cuda build
     - ur_result_error_(uninitialized|invalid_platform|adapter_not_found)|ze_result_error_dependency_unavailable|no xpu devices
     - synnodevicefound|synstatus[ =]{1,3}\d{1,2} .no devices? found|synapse lib not loaded|habana ~ driver ~ not (installed|loaded)
     - no chips were detected|no (silicon|tenstorrent) devices? ~ (detected|found)|cannot locate libamdhip64|backend device '\w{1,10}' is not active
+    - (cuda|hip)_?error_?(no_?device|insufficient_?driver|system_?driver_?mismatch)
+    - (torch|pytorch) (is )?not (compiled|linked) with ~ (cuda|xpu|rocm|hip|mps)
+    - no (cuda|hip|xpu|rocm)(-capable)? (gpus?|devices?) (are |is |were )?(available|detected|found)
+    - cuda driver initialization failed|torch is not able to use (an? \w{1,10} )?gpu|attempting to deserialize object on a cuda device
+    - no (tenstorrent )?chips detected|\b0 active drivers
+    - no (available )?(habana|gaudi|hpu|tenstorrent) (devices?|cards?) ~ (found|available|detected)
+    - nvidia-container-cli. ~ error
+    - triton error .cuda.. device kernel image is invalid
   hints:
     - (cuda|xpu)\.is_available\(\) ~ (returns|is|gives) false
     - (torch|pytorch) ~ (does not|doesn't|can't|cannot) (see|detect|find) ~ (gpu|card)
     - cuda unknown error|(compiled|built) without (gpu|cuda) support|no cuda runtime is found|cuda setup failed
-    - abort was called at \d{1,6} line in file|hsa_status_error_(not_initialized|incompatible)
+    - hsa_status_error_(not_initialized|incompatible)
     - hip error. the operation cannot be performed in the present state|(cuda|hip) error. (initialization error|system not yet initialized)
     - (xpu|hpu|hip|rocm)\S{0,20} (device |backend )?is not available|no supported devices found for platform|cuda-enabled jaxlib is not installed
     - hsa_status_error_out_of_resources && rocminfo|hsa_init
@@ -113,12 +137,14 @@
   phases: [import, load]
   signs:
     - lib(cu(da|dnn|blas|sparse|solver|fft|rand|pti|file)|nv|nccl|amdhip|hip|roc|miopen|hsa|ze_|sycl|mkl|ur_|pti|svml|imf|synapse|tt_metal|torch|c10)[\w-]{0,30}\.so ~ (cannot open|not found in)
-    - (could not|unable to|failed to) (load|locate) (dynamic )?(library )? ?(any of )?\W?(lib)?(cudnn|cublas|cudart|nvrtc|zlibwapi)
-    - winerror (126|127|182|193|1114)\b && error loading \S[^\n]{0,240}(torch|rocm|cuda)
     - lib(habana|hl-thunk|hlml|hcl|scal|tpu|pjrt|_?ttnn|ttmlir|intlng|irng|igc|opencl|ccl|umf|dnnl|rccl|amd_comgr|drm_amdgpu|mpi|python3)[\w.-]{0,30}\.so ~ (cannot open|not found in)
     - error relocating \S{0,200}torch|cannot enable executable stack
+  strong_hints:
+    - winerror (126|127|182|193|1114)\b && error loading \S[^\n]{0,240}(torch|rocm|cuda)
+    - (could not|unable to|failed to) (load|locate) (dynamic )?(library )? ?(any of )?\W?(lib)?(cudnn|cublas|cudart|nvrtc|zlibwapi)
   hints:
     - dll load failed|cannot open shared object|glibc(xx)?_[\d.]{1,10}' not found && torch|_xlac|xformers|habana|ttnn
+    - version \Wglibc(xx)?_[\d.]{1,10}' not found
 
 - kind: wrong_wheel_or_driver
   title: pip finds no torch to install
@@ -137,30 +163,48 @@
   signs:
     - could not (create|make) an engine
 
+- kind: cuda_only_code
+  title: The code asks for CUDA on another accelerator
+  cause: The program or an add-on likely names CUDA outright, though this torch is built for another accelerator.
+  fix: >-
+    Find the last "cuda" in the traceback and put the model's device in its place, or remove that add-on. On Gaudi,
+    PT_HPU_GPU_MIGRATION=1 redirects such calls.
+  devices: [xpu, hpu, xla, tt, mps]
+  strong_hints:
+    - &cuda_elsewhere >-
+      torch not compiled with cuda enabled|found no nvidia driver && \b(xpu|ipex|hpu|gaudi|habana|tpu|intel arc|arc [ab]\d{3})\b
+  context: [*cuda_elsewhere]
+
 - kind: gpu_arch_mismatch
   title: "`invalid device function`, `no kernel image`"
-  cause: This build of torch holds no kernels for the card's architecture.
+  cause: This build of torch, or of an extension, holds no kernels for the card's architecture.
   fix: >-
     Install a build that lists the card (`sdgraph doctor` shows both sides). On a Radeon, HSA_OVERRIDE_GFX_VERSION
     borrows a sibling's kernels: 10.3.0 for RDNA2, 11.0.0 for RDNA3.
   devices: [cuda]
   signs:
-    - invalid device function|invalid_?device_?function|no_?binary_?for_?gpu|no_?kernel_?image|no kernel image
-    - unable to find code object|invalid_isa|device kernel image is invalid|no compatible code objects
+    - unable to find code object|invalid_isa|no compatible code objects
     - sm_\d{2,3}a? is not compatible|no longer supports this gpu|minimum (and maximum )?cuda capability supported
-    - (cannot read|could not load) ~ tensilelibrary|tensilelibrary ~ (no such file|illegal seek|for gpu arch)
-    - unsupported (gpu|hip|cuda) architecture|sm_\d{2,3}a?' is not (defined|a recognized)
+    - unsupported (gpu|hip|cuda) architecture
     - gfx\d{3,4}\w? (is )?(not supported|unsupported)
     - too old to be supported by the triton|gputoooldfortriton|(error|exception) ~ hipblaslt on an? unsupported arch
-    - invalid value for --gpu-architecture|cu(blas|dnn)_status_arch_mismatch|unsupported (gpu )?target. '?gfx
+    - cu(blas|dnn)_status_arch_mismatch|unsupported (gpu )?target. '?gfx
     - is for sm\d{2,3}-sm\d{2,3}, but was built for
-    - rocblas_status_(arch_mismatch|excluded_from_build)|hipblas_status_arch_mismatch|hiperrorinvalid(image|kernelfile)|cudaerrorinvalid(ptx|kernelimage)
+    - hipblas_status_arch_mismatch
     - requires \.target sm_\d|\.target sm_\d{2,3} or higher|requires nvidia sm\d|num_ctas > 1 not supported on|computecapability not supported
-    - (cannot find|no) ~ (code object|\.hsaco|tensile ?library) ~ gfx\d|not a recognized processor for this target|invalid target id
+    - (cannot find|no) ~ (code object|\.hsaco|tensile ?library) ~ gfx\d
+    - no_?binary_?for_?gpu|no_?kernel_?image|no kernel image
+  strong_hints:
+    - invalid device function|invalid_?device_?function
+    - (cannot read|could not load) ~ tensilelibrary|tensilelibrary ~ (no such file|illegal seek|for gpu arch)
+    - device kernel image is invalid|hiperrorinvalid(image|kernelfile)|cudaerrorinvalid(ptx|kernelimage)
+    - sm_\d{2,3}a?' is not (defined|a recognized)|invalid value for --gpu-architecture
+    - not a recognized processor for this target|invalid target id|rocblas_status_(arch_mismatch|excluded_from_build)
   hints:
     - segmentation fault|sigsegv && libamdhip64|\bgfx\d|rocm
     - (requires?|only supported (on|for)|only supports?) ~ (compute capability|sm_?\d\d|ampere|hopper)|failed to execute cutlass gemm|cutlass ~ arch(itecture)? mismatch
     - hip error. shared object initialization failed|hiperrorsharedobjectinitfailed
+    - could not initialize tensile (library|host)|hip error. (invalid kernel file|invalid device symbol|named symbol not found)
 
 - kind: rocm_igpu_selected
   title: ROCm picked the integrated GPU
@@ -170,8 +214,8 @@
     still crashes, turn the integrated GPU off in the BIOS.
   devices: [cuda]
   environment: {integrated_beside_discrete: "yes"}
-  signs:
-    - &rocm_failure_with_igpu >-
+  strong_hints:
+    - >-
       invalid.?device.?function|no_?binary_?for_?gpu|tensilelibrary|segmentation fault|sigsegv|memory access fault
       && \bigpu|integrated (gpu|graphics|radeon)|gfx(90c|103[567]|1103)|radeon(\(tm\))? (\d{3}m )?graphics|raphael
       && \bhip|rocm|rocblas|radeon|gfx\d
@@ -209,13 +253,14 @@
     PT_HPU_ENABLE_LAZY_COLLECTIVES=1.
   signs:
     - (available|supported|works?) ~ in lazy mode only|only (available |supported )?in lazy mode|not supported in lazy mode
-    - has no attribute '(hpu|hpugraph|wrap_in_hpu_graph)'|no module named 'torch\.hpu'
     - hpu.?graph ~ (not supported|unsupported|not available) ~ eager|hpu.?graphs? ~ requires? ~ lazy
     - collective nonsfg is not supported
-    - not linked with support for hpu|invalid backend. 'hpu_backend|cannot import name '(hpugraph|wrap_in_hpu_graph)'
     - pt_hpu_lazy_mode ~ (must|should|needs to) be|(requires?|please set) ~ pt_hpu_lazy_mode
     - not supported with new eager mode
     - wrong pt plugin library loaded|pt_hpu_enable_lazy_collectives ~ required|not supposed to be used in lazy mode
+  strong_hints:
+    - has no attribute '(hpu|hpugraph|wrap_in_hpu_graph)'|no module named 'torch\.hpu'
+    - not linked with support for hpu|invalid backend. 'hpu_backend|cannot import name '(hpugraph|wrap_in_hpu_graph)'
   hints:
     - gethblazytensor for a non lazy tensor|hpu.?graphs? ~ (with|and) ~ torch\.compile ~ not
   context: [hpu]

@@ -15,6 +15,7 @@ _MOST_CAUSES = 3
 _MEMORY_KINDS = ("out_of_memory", "xpu_alloc_limit")
 # A hint with every circumstance in its favour can overtake a sign that has them against it.
 _SIGN, _HINT, _CONTEXT, _PHASE, _ENVIRONMENT = 12, 6, 2, 2, 4
+_WEAK_HINT = 1
 _WHOLE_TEXT_LIMIT = 60_000
 _LINE_LIMIT = 2_000
 _ESCAPES = re.compile(r"\x1b\[[0-9;?]{0,20}[a-z]")
@@ -26,6 +27,7 @@ _ALARMS = re.compile(
     r"|fault|expected|must |should |only |too |exceed|exhaust|beyond|clash|busy|in use|already|limit|empty|hugepage"
     r"|resource|cudnn|miopen|cublas|gated|conflict|incompatible|without|nsfw|space|require|capabilit|call_function"
     r"|load_method|cuda build|mixed|tested to|positional|\.(weight|bias)'|wrong|changed|deleted|fallback|reset"
+    r"|lora_state_dict"
 )
 _STICKY = re.compile(
     r"illegal (memory access|instruction was|address)|device-side assert triggered|misaligned address"
@@ -96,13 +98,14 @@ def needs_new_process(error: BaseException) -> bool:
 
 
 def _shows(entry: Entry, text: str) -> bool:
-    return bool(count_found(entry.signs, text)) and not count_found(entry.unless, text)
+    return bool(count_found(entry.signs + entry.strong_hints, text)) and not count_found(entry.unless, text)
 
 
 def _worded(entry: Entry, text: str) -> str:
-    """Return the entry's cause, marked as a guess if only hints speak for it."""
+    """Return the entry's cause, marked as a guess unless a sign or sdgraph's own log settles it."""
     cause = entry.cause.lower()
-    if "likely" in cause or cause in text or _shows(entry, text):
+    logged_as_certain = cause in text and f"likely: {cause}" not in text
+    if "likely" in cause or logged_as_certain or count_found(entry.signs, text):
         return entry.cause
     return f"Likely: {entry.cause}"
 
@@ -114,9 +117,11 @@ def _score(
         return 0
     if entry.cause.lower() in text:  # sdgraph's own log or report, written with more knowledge than the text holds
         return 3 * _SIGN
-    signs, hints = count_found(entry.signs, text), count_found(entry.hints, text)
-    if not (signs or hints) or count_found(entry.unless, text):
+    signs, hints = count_found(entry.signs + entry.strong_hints, text), count_found(entry.hints, text)
+    if not (signs or hints or count_found(entry.weak_hints, text)) or count_found(entry.unless, text):
         return 0
+    if not (signs or hints):
+        return _WEAK_HINT
     score = (_SIGN if signs else _HINT) + min(signs + hints - 1, 3) / 4
     score += _CONTEXT * min(count_found(entry.context, text), 2)
     if phase and entry.phases:

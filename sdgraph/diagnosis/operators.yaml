@@ -6,10 +6,13 @@
     Upgrade torch and torchvision, or run that stage on the host (--vae_device cpu, --text_device cpu, --solver_device
     cpu). PYTORCH_ENABLE_MPS_FALLBACK=1 and PYTORCH_ENABLE_XPU_FALLBACK=1 do so for single operators.
   signs:
-    - not currently (implemented|supported) for the \w{1,12} device|dispatchstub. (unsupported device|missing kernel)
-    - could not run '\w{1,30}::[\w.]{1,80}' with arguments(?! from the 'meta)|is not yet supported on hpu
-    - missingoperatorwith(out)?decomp|conv(transpose)? ?3d is not supported on mps|device type \w{1,12} is not supported for
+    - not currently (implemented|supported) for the \w{1,12} device
+    - is not yet supported on hpu
+    - conv(transpose)? ?3d is not supported on mps|device type \w{1,12} is not supported for
     - (operator|op) '?aten::[\w.]{1,60}'? ~ not (currently |yet )?(implemented|supported)|computation on xpu is not implemented|xlasymnodeimpl ~ has not been implemented
+  strong_hints:
+    - could not run '\w{1,30}::[\w.]{1,80}' with arguments(?! from the 'meta)|missingoperatorwith(out)?decomp
+    - dispatchstub. (unsupported device|missing kernel)
   hints:
     - (aten op|operator) fallback from xpu to cpu|op\(s\) not lowered|not (yet )?(implemented|supported) (on|for|in) (the )?(hpu|xpu|xla|pytorch/xla|rocm)\b
   unless:
@@ -22,11 +25,13 @@
     Let torch choose its attention: turn xformers and FlashAttention off, and don't restrict sdpa_kernel. Or install the
     library's build for your torch and card.
   signs:
-    - no operator found for ~ attention|(no such operator|could not run) '?xformers|xformers wasn't buil[dt] with
+    - no operator found for ~ attention|xformers wasn't buil[dt] with
     - no available kernel\. {1,2}aborting|no viable backend for scaled_dot_product_attention|cutlass[fb]. no kernel found
     - expected is_sm\d\d ~ to be true
     - &flash_limit flash.?attention ~ only supports?
-    - not compiled with sycltla|no execution plans support the graph
+    - not compiled with sycltla
+  strong_hints:
+    - no execution plans support the graph|(no such operator|could not run) '?xformers
   hints:
     - (flash|memory.efficient|mem.efficient) attention ~ (not compiled|was not compiled|still experimental|kernel not used)|not compiled with (flash|memory efficient) attention
     - aotriton ~ (fail|error|not support|only support)|fusedsdpa ~ (not support|unsupported)
@@ -47,6 +52,9 @@
     - miopenstatus(badparm|unsupportedop|gpuoperationsskipped)|rocblas_status_(invalid|not_implemented)|(cufft|hipfft|cusolver)_\w{0,10}(internal_error|exec_failed)
     - miopen ~ (code object build failed|no invoker was registered|no solver found|forward convolution cannot be executed)|hiprtc_error_compilation
     - (rocblas|hipblaslt|rocblaslt) error|hipblaslt ~ no (valid )?solution
+    - miopen\S{0,8} (error|warning) ~ (sqlite_db|memvfs)|miopen\(hip\). error
+  weak_hints:
+    - \b(cudnn|cublas|hipblas|hipblaslt|rocblas|miopen|hipsparse|cusparse|hipsolver)_?status_?(?!success)[a-z]
 
 - kind: device_memory_fault
   title: A kernel touched memory that it does not own
@@ -61,6 +69,8 @@
     - memory access fault by gpu|hsa_status_error_(memory_(aperture|fault)|exception)|device-side assert triggered
     - illegal memory access|illegal instruction was|error. (misaligned address|unspecified launch failure)|(cuda|hip)_?error_?(illegal|launch_?fail)
     - hsa_status_error_illegal_instruction|amdgpu ~ page fault|gcvm_l2_protection_fault
+  weak_hints:
+    - queue 0x\w{1,16} aborting with error|hsa_status_error\b
   unless:
     - \breplay && illegal memory access|misaligned address|unspecified launch failure
 
@@ -73,12 +83,15 @@
   signs:
     - (to|must|should) be on (the )?same device|on the same device as the indexed tensor|found (at least )?two (different )?devices
     - device type for generator but found|cannot generate a \w{1,8} tensor from a generator of type
-    - input tensor is not an xla tensor|check failed. xtensor|placeholder storage has not been allocated on mps|tensor ~ is on cpu, but expected
+    - input tensor is not an xla tensor|tensor ~ is on cpu, but expected
     - input type \(torch\.(float|half|bfloat16)tensor\) and weight type \((torch\.(cuda|xpu)|mps|hpu|xpu)
     - input type \((torch\.(cuda|xpu)|mps|hpu|xpu)[\w.]{1,20}\) and weight type \(torch\.(float|half|bfloat16)tensor
     - got a non-hpu tensor|expected all tensors to be on the hpu device|habana fusion needs all tensors|must be an? (xpu|cuda) tensor|on the same xpu device
-    - is not on the expected device|pointer argument ~ cannot be accessed from triton|unhandled faketensor device propagation|input is not an xla tensor
+    - is not on the expected device|unhandled faketensor device propagation|input is not an xla tensor
     - expected (all tensors ~ to be )?xla tensor|expected ~ to be (an? )?xpu( tensor)?, but got|but got ~ is on \w{1,6}(.\d)?, different from other tensors
+  strong_hints:
+    - pointer argument ~ cannot be accessed from triton|check failed. xtensor
+    - placeholder storage has not been allocated on mps
   hints:
     - cannot copy out of meta tensor|doesn't reference xpu device memory
 
@@ -89,9 +102,11 @@
   signs:
     - input type \( ~ and (bias|weight) type \( ~ should be the same|(must|to) have the same dtype
     - expected scalar type (half|float|bfloat16|double) but found (half|float|bfloat16|double)|found dtype \w{1,10} but expected
-    - mixed dtype \(cpu\)|requires the same element type for all operands|input types 'tensor<\S{0,40}f(16|32)> ~ not broadcast compatible
-    - both operands must be same (d)?type|input and output must have the same element type|floating point types of different precisions in
+    - mixed dtype \(cpu\)|input types 'tensor<\S{0,40}f(16|32)> ~ not broadcast compatible
+    - both operands must be same (d)?type|floating point types of different precisions in
     - expected ~ to have the same dtype|expected query, key, and value to have the same
+  strong_hints:
+    - requires the same element type for all operands|input and output must have the same element type
 
 - kind: inference_mode
   title: "`inference tensor`"
@@ -115,7 +130,9 @@
   cause: The text encoder takes 77 tokens, and the program neither cut the prompt nor split it.
   fix: Shorten the prompt, or use a program that encodes long prompts in pieces.
   signs:
-    - must match the size of tensor b \(77\) at non-singleton dimension 1|must be less than max_position_embeddings
+    - must be less than max_position_embeddings
+  strong_hints:
+    - must match the size of tensor b \(77\) at non-singleton dimension 1
 
 - kind: tensor_too_large
   title: A tensor is too large for a kernel

@@ -6,18 +6,23 @@
     Lower --n_samples or --H and --W, use --precision bf16 or fp16, and stop other programs that use the device.
     --backend eager keeps no graphs or packed weights in memory.
   signs:
-    - out.of.(device.|host.|gpu.)?memory(?!-safe)|outof(device|host)?memory|\b_?(array)?memoryerror|bad_alloc|bad allocation
+    - out.of.(device.|host.|gpu.)?memory(?!-safe)|outof(device|host)?memory|\b_?(array)?memoryerror
     - (can't|cannot|can not|could not|couldn't|unable to|failed to) allocate ~ (memory(?! in static tls)|bytes|[kmg]i?b\b|buffer|workspace)
     - not enough (gpu |video |free |device ){0,2}(memory|vram)|insufficient (device |gpu )?memory|defaultcpuallocator
-    - allocation (of size|failed for size)|(memory|workspace) allocation ~ fail|pt_devmem ~ alloc
-    - (cublas|cudnn|hipblas|cusolver|cufft|miopen)_?(status)?_?alloc_?failed|(cuda|hip)errormemoryallocation|rocblas_status_memory_error
-    - (ur_result|pi|ze_result|hsa_status)_error_out_of_resources|resource.?exhausted ~ (alloc|memory|hbm)
-    - invalid buffer size. \d|paging file is too small|\boom.?kill|not enough space to allocate
-    - (os error|winerror) 1455\b|get_temporary_buffer failed|allocation on device( \d|\s?$)|resource_exhausted ~ attempting to reserve
-    - could not create a (memory|primitive)(?! desc)|\bmalloc ~ failed|dnnl_out_of_memory
-    - synfailedtoallocatedevicememory|synoutofresources|(synstatus|status)[ =:]{1,3}\d{1,2} .failed to allocate
+    - (memory|workspace) allocation ~ fail
+    - (cuda|hip)errormemoryallocation|rocblas_status_memory_error
+    - resource.?exhausted ~ (alloc|memory|hbm)
+    - paging file is too small|\boom.?kill|not enough space to allocate
+    - (os error|winerror) 1455\b|allocation on device( \d|\s?$)|resource_exhausted ~ attempting to reserve
+    - dnnl_out_of_memory
+    - synfailedtoallocatedevicememory|(synstatus|status)[ =:]{1,3}\d{1,2} .failed to allocate
     - exceeded (hbm|vmem) capacity|error allocating device buffer|hipmalloc ~ fail|enforce fail at (cpuallocator|alloc_cpu)
+  strong_hints:
     - native api returns. -[456] |ze_result\w{0,10}\W{1,4}0x7000000[23]\b
+    - (ur_result|pi|ze_result|hsa_status)_error_out_of_resources|could not create a (memory|primitive)(?! desc)
+    - \bmalloc ~ failed|synoutofresources|invalid buffer size. \d|get_temporary_buffer failed|bad_alloc|bad allocation
+    - allocation (of size|failed for size)|pt_devmem ~ alloc
+    - (cublas|cudnn|hipblas|cusolver|cufft|miopen)_?(status)?_?alloc_?failed
   hints:
     - ^killed$|\d killed {1,40}\S{0,80}(python|sdgraph)|exit(ed with)? (code|status):? (137|-9)\b|sigkill|killed by signal 9
     - \boom\b ~ (error|when|while|during|at|on)\b|(hit|got|get|getting|cuda|gpu) (an )?oom\b|could not execute a primitive
@@ -35,7 +40,9 @@
     - &block_above_limit >-
       (allocat\w{1,3}|memory block|buffer) ~ (larger than|greater than|more than|exceed\w{0,3}|above|over) (the )?4 ?gi?b
       && can ?not|can't|error|fail|unable
-    - (ze_result|ur_result|pi)_error_(unsupported_size|invalid_buffer_size)|exceeds ~ max_?mem_?alloc_?size
+    - exceeds ~ max_?mem_?alloc_?size
+  strong_hints:
+    - (ze_result|ur_result|pi)_error_(unsupported_size|invalid_buffer_size)
   hints:
     - 4 ?gi?b (allocation )?(limit|cap)\b && \barc\b|xpu|a770|a750|ipex
   context: [*block_above_limit]
@@ -63,7 +70,10 @@
     - \b(hangs?|hung|freezes|froze|stalls|stuck) ~ (forever|indefinitely|no (output|error|message|progress)|without (an |any )?(output|error|message))
     - di/dt|no progress (for|in|after) \d
     - synapse detected a device critical error|waiting for hpu execution failed|compute or dma timeout|engine reset. engine_class|timedout job
+    - aborted. session \w{1,20} is not found|unavailable. (socket closed|connection reset)|core halted unexpectedly && xla|tpu|xrt
   phases: [capture, replay]
+  weak_hints:
+    - synstatus[ =]{1,3}\d{1,2} .(device reset|timeout)|syn(stream|event|device)synchronize ~ fail
 
 - kind: unsupported_dtype
   title: The device lacks a number format
@@ -73,17 +83,20 @@
     the sampler's arithmetic off the device.
   signs:
     - (doesn't|does not|do not) (natively )?support ~ \b(b?float(16|64)|bf16|fp16|fp64|double|half)\b(?! (quot|click))
-    - not implemented for '(half|bfloat16|double|float8\w{0,10}|complexhalf)'
     - \b(b?float(16|64)|bf16|fp16|fp64|double|half)'? (data ?type |type |dtype |precision )?(is |are )?(not supported|unsupported|only supported)
-    - unsupported (scalar ?type|dtype|data ?type)|required aspect fp(64|16)|uses-fp64-math|convert ~ to the mps backend but it does not have support
-    - synnodecreatewithid failed for node. \w{0,20}(gemm|convolution)|feature '\S{0,20}bf16\S{0,10}' requires
+    - required aspect fp(64|16)|uses-fp64-math|convert ~ to the mps backend but it does not have support
+    - feature '\S{0,20}bf16\S{0,10}' requires
     - \bfp8\w{0,8} (data type )?(is )?not supported|_scaled_mm is only supported on|(bf16|bfloat16) is only supported on
-    - unexpected type fp8
     - use \W?(int4|fp4)\W? quantization for
-    - complex datatype is not supported on hpu|(xla|scalar|tensor) type not supported|unsupported synapse type|type fp8\w{1,8} not supported
-    - not implemented for '(float4\w{0,12}|complex\w{0,10})'|double type is not supported|fp64 ~ (not|isn't) supported|unsupported cast operation
+    - complex datatype is not supported on hpu|type fp8\w{1,8} not supported
+    - not implemented for '(float4\w{0,12}|complex\w{0,10})'|double type is not supported|fp64 ~ (not|isn't) supported
+  strong_hints:
+    - synnodecreatewithid failed for node. \w{0,20}(gemm|convolution)|unsupported (scalar ?type|dtype|data ?type)
+    - unexpected type fp8|unsupported cast operation|(xla|scalar|tensor) type not supported|unsupported synapse type
+    - not implemented for '(half|bfloat16|double|float8\w{0,10}|complexhalf)'
   hints:
     - x64 element types|(f64|c128) is not supported|conversion from/to f8\w{1,10} is only supported
+    - compilationerror && \bfp8e\d|float8_?e\d
 
 - kind: device_hang
   title: A Tenstorrent board hangs
@@ -94,7 +107,8 @@
   devices: [tt]
   restart: true
   signs:
-    - (tenstorrent|wormhole|blackhole|tt.metal|ttnn|tt-smi|\bumd\b) && \bhang|\bhung|timeout|should be reset|should reset|never acked
+    - (tenstorrent|wormhole|blackhole|tt.metal|ttnn|tt-smi|\bumd\b) && \bhang(s|ing)?\b|\bhung\b(?! up)|device timeout|should be reset|should reset|never acked
+    - (tenstorrent|wormhole|blackhole|tt.metal|ttnn|tt-smi|\bumd\b) && timeout ~ waiting for ~ \b(cores?|device|arc|ethernet)\b
   context:
     - tenstorrent|wormhole|blackhole|tt.metal|ttnn|tt-smi|\bumd\b
 
@@ -122,7 +136,7 @@
   cause: A value overflowed float16 and became NaN, which is saved as black. Some VAEs, SD 2's attention and GTX 16 cards do this.
   fix: Use --precision bf16 or --precision full, or give a VAE that is safe in float16 with --vae.
   phases: [output, replay]
-  signs:
+  strong_hints:
     - nansexception|tensor with (all )?nans|invalid value encountered in cast
     - (vae|unet|latents?|decoder|attention|image|picture) ~ (produced|contains?|returned|gave|has|are|is|outputs?) (all |only )?(nans?|non-finite)\b
     - \b(nans?|non-finite)( or inf)?( values)? (was |were )?(detected |found |produced )?in (the )?(vae|unet|latent|image|decoded|attention)

@@ -36,27 +36,6 @@ and ROCm, `PT_XLA_DEBUG_LEVEL` on XLA. They slow the run down, and Gaudi's logs 
 temporary folder. It holds the error, diagnosis, device, stage, shapes, command, traceback, log tail, versions and
 relevant variables. Tokens and passwords are masked. Prompts and paths are not, so read it before you post it.
 
-**How often `explain` is right.** On 57 public messages gathered after the patterns were fixed, its first cause was
-right for 29 (51%) and wrong without the word "likely", which marks a guess, for 5 (9%). The aim, 80% and under 5%, is
-not met. The sample is small: the 95% interval for the share right is 38% to 63%.
-
-| Family | Messages | Right | No cause | Wrong guess | Wrong, not marked |
-|---|---|---|---|---|---|
-| Gaudi | 7 | 4 | 1 | 1 | 1 |
-| XPU | 9 | 4 | 3 | 1 | 1 |
-| ROCm | 9 | 7 | 1 | 0 | 1 |
-| CUDA graphs | 7 | 2 | 5 | 0 | 0 |
-| Triton and Inductor | 8 | 4 | 0 | 2 | 2 |
-| XLA | 10 | 5 | 5 | 0 | 0 |
-| Tenstorrent | 7 | 3 | 4 | 0 | 0 |
-
-The messages are short excerpts from GitHub threads, not all about Stable Diffusion, found by searching for a vendor or
-component and not for an error's text. Repeats of a message already in the test data were left out, so the commonest
-errors are rare here, and so were messages whose cause could not be told. They are model-labelled, by the model that
-wrote the patterns, before `explain` saw them: 17 with the cause that the thread gave, and 40 with an inferred one.
-Eight have a cause that the catalogue lacks, and never count as right. They are the part `fresh` of
-`tests/data/failures_labelled.jsonl`, with their sources; `pytest tests/test_diagnosis.py -k shares` checks the figure.
-
 The entries below come from public bug reports and the vendors' sources.
 """
 
