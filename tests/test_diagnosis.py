@@ -12,6 +12,7 @@ import json
 import random
 import re
 import time
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -101,6 +102,11 @@ def outcome(row):
     return "wrong guess" if "likel" in causes[0].cause.lower() else "wrong"
 
 
+def phrases(row):
+    words = re.findall(r"[a-z]+", row["message"].lower())
+    return set(zip(words, words[1:], words[2:], words[3:], strict=False))
+
+
 def chained(outer, inner):
     outer.__cause__ = inner
     return outer
@@ -147,6 +153,7 @@ def test_other_wordings(row):
         ("third", 35, 34, 0),
         ("last", 38, 32, 0),
         ("fourth", 57, 44, 0),
+        ("fresh", 56, 28, 2),
     ],
 )
 def test_measured_shares_hold(part, total, right, confidently_wrong):
@@ -155,6 +162,28 @@ def test_measured_shares_hold(part, total, right, confidently_wrong):
     assert len(answers) == total
     assert sum(bool(causes) for _, causes in answers) - len(wrong) >= right
     assert sum("likel" not in cause.cause.lower() for cause in wrong) <= confidently_wrong
+
+
+def test_published_shares_of_each_family():
+    outcomes = defaultdict(list)
+    for row in LABELLED:
+        if row["part"] == "fresh":
+            outcomes[row["family"]].append(outcome(row))
+    assert len(outcomes) == 7
+    for family, found in outcomes.items():
+        counts = " | ".join(str(found.count(name)) for name in ("right", "no cause", "wrong guess", "wrong"))
+        assert f"| {family} | {len(found)} | {counts} |" in troubleshooting.render()
+
+
+def test_published_shares_of_known_and_new_wordings():
+    fresh = [row for row in LABELLED if row["part"] == "fresh"]
+    earlier = set().union(*(phrases(row) for row in REPORTS + REWORDED + LABELLED if row not in fresh))
+    known = [row for row in fresh if phrases(row) & earlier]
+    new = [row for row in fresh if row not in known]
+    for label, group in (("All", fresh), ("Known wording", known), ("New wording", new)):
+        found = [outcome(row) for row in group]
+        counts = " | ".join(str(found.count(name)) for name in ("right", "no cause", "wrong guess", "wrong"))
+        assert f"| {label} | {len(found)} | {counts} |" in troubleshooting.render()
 
 
 def test_half_was_set_aside_at_random():

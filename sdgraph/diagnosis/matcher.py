@@ -27,7 +27,7 @@ _ALARMS = re.compile(
     r"|fault|expected|must |should |only |too |exceed|exhaust|beyond|clash|busy|in use|already|limit|empty|hugepage"
     r"|resource|cudnn|miopen|cublas|gated|conflict|incompatible|without|nsfw|space|require|capabilit|call_function"
     r"|load_method|cuda build|mixed|tested to|positional|\.(weight|bias)'|wrong|changed|deleted|fallback|reset"
-    r"|lora_state_dict"
+    r"|lora_state_dict|skipping"
 )
 _STICKY = re.compile(
     r"illegal (memory access|instruction was|address)|device-side assert triggered|misaligned address"
