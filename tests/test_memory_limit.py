@@ -65,8 +65,8 @@ def test_an_impossible_limit_is_refused_with_the_smallest_that_would_do(monkeypa
     least = float(re.findall(r"[\d.]+", str(refusal.value))[-1])
     with pytest.raises(sdgraph.InputError, match="too little"):
         sdgraph.load(device="cpu", max_memory=least - 0.2)(steps=1)
-    pipe = sdgraph.load(device="cpu", strict=True, max_memory=least)
-    reference.assert_same_pictures(pipe(steps=2), sdgraph.load(device="cpu")(steps=2))
+    pipe = sdgraph.load(device="cpu", precision="full", strict=True, max_memory=least)
+    reference.assert_same_pictures(pipe(steps=2), sdgraph.load(device="cpu", use_graph=False)(steps=2))
     reference.assert_ran_on(pipe.runner.report(), "fx")
 
 
@@ -77,13 +77,13 @@ def test_a_limit_must_be_a_positive_number(value):
 
 
 def test_a_tight_limit_packs_less_then_splits_the_batch_then_tiles_and_only_for_that_request(caplog):
-    pipe = sdgraph.load(device="cpu", strict=True, max_memory=1000)
+    pipe = sdgraph.load(device="cpu", precision="full", strict=True, max_memory=1000)
     budget, request = pipe._budget, {"steps": 1, "height": 320, "width": 320, "n_samples": 2}
     whole = MemoryPlan(batch_limit=2)
     budget._gigabytes = (budget._need(replace(whole, tiles_vae=True), 320 * 320) + 1e3) / 1e9
     assert len(pipe(**request)) == 2 and "works in tiles" in caplog.text
     assert pipe.runner.report()["stages"][-1]["backend"] == "eager"
-    reference.assert_same_pictures(pipe(steps=2), sdgraph.load(device="cpu")(steps=2))
+    reference.assert_same_pictures(pipe(steps=2), sdgraph.load(device="cpu", use_graph=False)(steps=2))
     assert pipe.runner.report()["stages"][-1]["backend"] == "fx"
     budget._gigabytes = (budget._need(MemoryPlan(batch_limit=40), 64 * 64) + 1e3) / 1e9
     plan = budget.fit(MemoryPlan(), 64, 64, 64)

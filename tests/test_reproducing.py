@@ -204,7 +204,7 @@ def test_a_forked_child_and_its_parent_each_get_their_own_picture(supervised):
 
     threads, (reader, writer) = torch.get_num_threads(), multiprocessing.Pipe(duplex=False)
     torch.set_num_threads(2)
-    with sdgraph.load(device="cpu", supervised=supervised, use_graph=not supervised) as pipe:
+    with sdgraph.load(device="cpu", precision="full", supervised=supervised, use_graph=not supervised) as pipe:
         red, blue = draw("a red circle"), draw("a blue square")
         child = multiprocessing.get_context("fork").Process(
             target=lambda: (writer.send(draw("a red circle")), pipe.close())

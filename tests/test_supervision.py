@@ -16,7 +16,8 @@ from tests.running import Run
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="uses Linux signals and cgroups")]
 
-FLAGS = ["--use_graph", "--steps", 40, "--n_samples", 1, "--n_iter", 6]
+# In float32, since a stage that has moved down is compared with its graph.
+FLAGS = ["--use_graph", "--precision", "full", "--steps", 40, "--n_samples", 1, "--n_iter", 6]
 
 
 @pytest.fixture(scope="module")
@@ -71,7 +72,7 @@ def test_a_second_crash_in_a_stage_moves_it_down(undisturbed):
         if done == 5 and len(pipe.runner.report()["restarts"]) < 2:
             os.kill(pipe._worker.pid, signal.SIGKILL)
 
-    with sdgraph.load(device="cpu", supervised=True) as pipe:
+    with sdgraph.load(device="cpu", precision="full", supervised=True) as pipe:
         reference.assert_same_pictures(pipe(steps=40, progress=crash_twice), undisturbed[:1])
         report = pipe.runner.report()
     assert [(entry["stage"], entry["to"]) for entry in report["fallbacks"]] == [("unet_step", "eager")]
@@ -98,7 +99,7 @@ def test_stopping_the_parent_leaves_whole_files_and_no_process_and_resumes(tmp_p
 
 
 def test_library_users_can_opt_in(undisturbed):
-    with sdgraph.load(device="cpu", supervised=True) as pipe:
+    with sdgraph.load(device="cpu", precision="full", supervised=True) as pipe:
         os.kill(pipe._worker.pid, signal.SIGKILL)
         reference.assert_same_pictures(pipe(steps=40), undisturbed[:1], 0, 0)
         assert len(pipe.runner.report()["restarts"]) == 1
@@ -109,7 +110,7 @@ def test_library_users_can_opt_in(undisturbed):
 
 
 def test_a_reply_goes_only_to_its_own_call(undisturbed):
-    with sdgraph.load(device="cpu", supervised=True) as pipe:
+    with sdgraph.load(device="cpu", precision="full", supervised=True) as pipe:
         worker = pipe._worker.pid
         for error, step in ((sdgraph.InputError, 0), (KeyError, 1), (sdgraph.SdgraphError, 2)):
 

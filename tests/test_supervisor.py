@@ -64,6 +64,7 @@ def test_whatever_happens_a_picture_is_that_of_its_own_request(supervised, seed)
             assert name not in ("error", "interrupt")
         except errors as error:
             outcomes.add(type(error))
+        assert worker.activity == ""
         for thread in threading.enumerate():
             if isinstance(thread, threading.Timer):
                 thread.join()

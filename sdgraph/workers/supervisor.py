@@ -168,6 +168,14 @@ class SupervisedWorker:
         if self._switches and method:  # they make a device many times slower
             self._stop()
             self._switches = {}
+        try:
+            return self._call_until_done(method, arguments, progress, batch)
+        finally:
+            self._place, self._is_restarting = _Place("waiting"), False
+
+    def _call_until_done(
+        self, method: str | None, arguments: tuple[Any, ...], progress: Progress | None, batch: int
+    ) -> Any:
         restarts = 0
         while True:
             process, is_new = self._running()
@@ -223,7 +231,6 @@ class SupervisedWorker:
             if number != self._number:  # its caller has gone
                 continue
             if isinstance(message, Done):
-                self._place = _Place("waiting")
                 return message.value
             if isinstance(message, Failed):
                 raise self._as_exception(message, process.output)

@@ -72,7 +72,7 @@ async function chooseModel(name) {
   byId("vocabulary").textContent = `This model knows only: ${defaults.vocabulary.join(" ")}`;
 }
 
-// Until a model without a yaml is loaded, the server doesn't know its size; empty fields leave that to it.
+// The size of a model without a yaml is known only once it is loaded. Empty fields take the server's best guess.
 function useDefaults() {
   const { defaults, is_loaded } = choices;
   for (const id of ["width", "height"]) set(id, is_loaded ? defaults.size : "");
