@@ -1,5 +1,6 @@
 # A second environment, on the newest torch that both torch_xla and iree-turbine support.
 VENDORS := .venv-vendors
+WITHOUT_TORCH := batch_work diagnosis serve supervisor
 
 $(VENDORS)/.installed: setup.cfg vendors.mk
 	$(PYTHON) -m venv $(VENDORS)
@@ -14,4 +15,5 @@ $(VENDORS)/.installed: setup.cfg vendors.mk
 test-vendors: $(VENDORS)/.installed
 	PJRT_DEVICE=CPU $(VENDORS)/bin/python -c "import torch_xla, iree.turbine.aot"
 	PJRT_DEVICE=CPU $(VENDORS)/bin/python -m pytest -m vendor
-	PJRT_DEVICE=CPU $(call PYTEST,$(VENDORS)/bin) -m "not slow and not vendor and not simulated and not triton"
+	PJRT_DEVICE=CPU $(call PYTEST,$(VENDORS)/bin) -m "not slow and not vendor and not simulated and not triton" \
+		$(patsubst %,--ignore-glob='tests/test_%*',$(WITHOUT_TORCH))

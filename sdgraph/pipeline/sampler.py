@@ -126,9 +126,9 @@ class SamplingLoop:
             step = stages.enter("refiner_step" if is_refined else "unet_step")
             with step.unchanging():
                 for call in calls:
-                    self._events.send(StepsDone(course.rows_before + call, total))
                     if (wanted := guidance.at(call)) is not host_held:
                         host_held, held = wanted, wanted.mapped(lambda _, tensor: upload(tensor.contiguous()))
+                    self._events.send(StepsDone(course.rows_before + call, total))
                     state = (x, history, place(draw()) if rows[call].noise else silence, table[call])
                     if rows[call].forecast is not None:
                         x, history, _ = forecast(wanted if on_host else held, *state, *estimates)
