@@ -38,7 +38,7 @@ def call(fast, rows):
 
 def finish_jobs(meanwhile=lambda: None):
     for _ in range(PATIENCE * 20):
-        if not (jobs := list(aside._jobs)):
+        if not (jobs := [thread for thread in threading.enumerate() if isinstance(thread, aside.Job)]):
             return
         jobs[0].join(0.05)
         meanwhile()

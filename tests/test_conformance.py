@@ -91,7 +91,7 @@ def keep_the_graphs_outputs(monkeypatch):
 
 
 def never_refresh(monkeypatch):
-    monkeypatch.setattr("sdgraph.runtime.weights.watch.Watch.poll", lambda *args: Change())
+    monkeypatch.setattr("sdgraph.runtime.weights.watch.Watch.poll", lambda *args, **options: Change())
 
 
 def never_compare(monkeypatch):

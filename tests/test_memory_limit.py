@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 import sdgraph
 from sdgraph.host.memory_plan import MemoryPlan
 from sdgraph.models import mapped_layers
-from sdgraph.runtime.core.pages import release_pages
+from sdgraph.runtime.weights.mapped_pages import release_pages
 from tests import oracle, reference
 
 SIZE = {"steps": 2, "height": 64, "width": 64}

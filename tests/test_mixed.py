@@ -6,6 +6,7 @@ import functools
 import diffusers
 import numpy as np
 import pytest
+import skimage.data
 import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
@@ -14,6 +15,8 @@ from torch.nn import functional
 
 import sdgraph
 from sdgraph.host.paths import bundled
+from sdgraph.runtime.dispatch.check import Check
+from sdgraph.runtime.dispatch.rounding import RoundingGuard
 from sdgraph.runtime.targets.cpu import recipes
 from sdgraph.runtime.targets.cpu.kernels import calibration, operators
 from tests import reference
@@ -26,7 +29,7 @@ depths = st.sampled_from([32, 33, 77, 320, 321, 700])
 
 @pytest.fixture
 def int16():
-    if recipes.fastest_products() != "int16":
+    if recipes.narrow_products(torch.bfloat16, is_mixed=True) != "int16":
         pytest.skip("int16 isn't fastest here")
 
 
@@ -153,19 +156,94 @@ def test_a_stage_that_int16_is_too_coarse_for_stays_on_its_rung_in_float32():
     assert [(entry["from"], entry["to"]) for entry in runner.report()["fallbacks"]] == [("fx in int16", "fx")]
 
 
+@needs_int16
 @pytest.mark.skipif(not torch.ops.mkldnn._is_mkldnn_bf16_supported(), reason="oneDNN has no bfloat16 here")
 @pytest.mark.parametrize("speed, chosen", [(1.0, "int16"), (6.0, "bfloat16")])
-def test_with_a_matrix_unit_timing_chooses(speed, chosen, monkeypatch, empty_cache):
+def test_with_a_matrix_unit_timing_chooses_for_a_bfloat16_module_only(speed, chosen, monkeypatch, empty_cache):
     measure = calibration._measure_bfloat16
     monkeypatch.setattr(calibration, "has_matrix_unit", lambda: True)
     monkeypatch.setattr(calibration, "_measured", {})
-    monkeypatch.setattr(calibration, "_measure_bfloat16", lambda *arguments: measure(*arguments) and speed)
-    net, runner = (
-        unets.unet(block_out_channels=(64, 64)).eval(),
-        sdgraph.GraphRunner("cpu", strict=True, precision="mixed"),
-    )
-    inputs = torch.randn(2, 4, 16, 16), 501, torch.randn(2, 7, 16)
-    assert error(runner.wrap(net)(*inputs).sample, net(*inputs).sample) < 2e-2 and arithmetic(runner) == [chosen]
+    monkeypatch.setattr(calibration, "_measure_bfloat16", lambda: measure() and speed)
+    runner, x = sdgraph.GraphRunner("cpu", strict=True, precision="mixed"), torch.randn(2, 64, 32, 32)
+    runner.wrap(block().bfloat16())(x.bfloat16())
+    runner.wrap(block())(x)
+    assert arithmetic(runner) == [chosen, "int16"]
+
+
+def test_without_the_kernels_mixed_is_float32(monkeypatch):
+    monkeypatch.setenv("SDGRAPH_NATIVE", "0")
+    runner, net = sdgraph.GraphRunner("cpu", strict=True, precision="mixed"), block()
+    x = torch.randn(2, 64, 32, 32)
+    assert error(runner.wrap(net)(x), net(x)) < 1e-5 and arithmetic(runner) == ["float32"]
+
+
+def normed_linear(gain):
+    """The same function at any gain, with one outlier channel between its two layers."""
+    torch.manual_seed(0)
+    net = nn.Sequential(nn.LayerNorm(320), nn.Linear(320, 320)).eval()
+    net[0].weight[7] *= gain
+    net[1].weight[:, 7] /= gain
+    return net
+
+
+@needs_int16
+def test_a_cached_check_counts_only_for_the_same_weights(empty_cache):
+    x, seen = torch.randn(2, 77, 320), []
+    for gain in (1, 10_000, 1):
+        net, runner = normed_linear(gain), sdgraph.GraphRunner("cpu", precision="mixed")
+        assert error(runner.wrap(net)(x), net(x)) < 5e-3
+        seen += [(stage["arithmetic"], stage["check"]) for stage in runner.report()["stages"]]
+    assert seen == [("int16", "passed"), ("float32", "passed"), ("int16", "cached")]
+
+
+@needs_int16
+@pytest.mark.parametrize("gain, chosen", [(2, "int16"), (10_000, "float32")])
+def test_new_weights_are_checked_again(gain, chosen, empty_cache):
+    net, runner, x = normed_linear(1), sdgraph.GraphRunner("cpu", precision="mixed"), torch.randn(2, 77, 320)
+    fast = runner.wrap(net)
+    fast(x)
+    net.load_state_dict(normed_linear(gain).state_dict())
+    assert error(fast(x), net(x)) < 5e-3 and arithmetic(runner) == [chosen]
+
+
+def with_outlier(x):
+    x[:, 7] *= 1e4
+    return x
+
+
+def nearly_cancelling(x):
+    x[:, 160:] = x[:, :160] * 1.001
+    return x
+
+
+@needs_int16
+@pytest.mark.parametrize("starts_from_cache", [False, True])
+@pytest.mark.parametrize("spoil", [with_outlier, nearly_cancelling])
+def test_a_later_input_keeps_the_limit(spoil, starts_from_cache, empty_cache):
+    net = nn.Linear(320, 320, bias=False).eval()
+    net.weight[:, 7] /= 1e4
+    net.weight[:, 160:] = -net.weight[:, :160]
+    for _ in range(1 + starts_from_cache):
+        runner = sdgraph.GraphRunner("cpu", precision="mixed")
+        fast = runner.wrap(net)
+        fast(torch.randn(64, 320))
+    for strike in range(3):
+        assert runner.report()["fallbacks"] == [] and arithmetic(runner) == ["int16"], strike
+        x = spoil(torch.randn(64, 320))
+        assert error(fast(x), net(x)) < 5e-3
+    assert [(entry["from"], entry["to"]) for entry in runner.report()["fallbacks"]] == [("fx in int16", "fx")]
+
+
+@needs_int16
+def test_each_kind_of_input_is_compared_with_eager_once(monkeypatch, empty_cache):
+    compared, compare = [], Check.compare
+    monkeypatch.setattr(Check, "compare", lambda *arguments: compared.append(1) or compare(*arguments))
+    net = nn.Linear(320, 320, bias=False).eval()
+    for _ in range(2):
+        fast = sdgraph.GraphRunner("cpu", strict=True, precision="mixed").wrap(net)
+        for scale in (1, 1.5, 0.01, 0.012, 1):
+            fast(torch.randn(64, 320) * scale)
+    assert len(compared) == 2
 
 
 def decibels(left, right):
@@ -197,3 +275,33 @@ def test_a_trained_models_pictures_stay():
     expected, runner = draw(), sdgraph.accelerate(pipe, strict=True, precision="mixed")
     assert decibels(draw(), expected) > 55 and arithmetic(runner) == ["int16"]
     assert runner.report()["stages"][0]["error_against_eager"] < 3e-3
+
+
+@needs_int16
+@pytest.mark.slow
+def test_a_trained_unet_keeps_the_limit_on_flat_dark_and_saturated_pictures(monkeypatch):
+    monkeypatch.setattr(RoundingGuard, "covers", lambda *arguments: True)  # the arithmetic itself must hold
+    unet = diffusers.UNet2DModel.from_pretrained("google/ddpm-cifar10-32").eval()
+    runner, ramp = sdgraph.GraphRunner("cpu", strict=True, precision="mixed"), torch.linspace(-1, 1, 32)
+    fast = runner.wrap(unet)
+    fast(torch.randn(1, 3, 32, 32), torch.tensor([999]))
+    for picture in (0, -1, 1, torch.tensor([1.0, -1, -1]).view(3, 1, 1), ramp, ramp.sign()):
+        for timestep in (0, 50, 999):
+            inputs = torch.zeros(1, 3, 32, 32) + picture, torch.tensor([timestep])
+            assert 1e-5 < error(fast(*inputs).sample, unet(*inputs).sample) < 5e-3
+    assert arithmetic(runner) == ["int16"]
+
+
+@needs_int16
+@pytest.mark.slow
+def test_a_photograph_survives_the_trained_vae():
+    vae = diffusers.AutoencoderKL.from_pretrained("stabilityai/sd-vae-ft-mse").eval()
+    photograph = torch.from_numpy(skimage.data.astronaut()[::2, ::2] / 127.5 - 1).float().permute(2, 0, 1)[None]
+
+    def round_trip(pixels):
+        return vae.decode(vae.encode(pixels).latent_dist.mean).sample
+
+    runner = sdgraph.GraphRunner("cpu", strict=True, precision="mixed")
+    exact, mixed = round_trip(photograph), runner.wrap(round_trip)(photograph)
+    assert 70 < decibels(mixed / 2, exact / 2) < 120 and arithmetic(runner) == ["int16"]
+    assert decibels(mixed / 2, photograph / 2) > 20

@@ -120,10 +120,11 @@ class SamplingLoop:
         table = [place(self._coefficients(course, call)) for call in range(len(rows))]
         x, history, silence = place(x), place(torch.zeros(3, *x.shape)), place(torch.zeros(x.shape))
         total, host_held, estimates = course.rows_before + len(rows) + course.rows_after, None, list[Tensor]()
-        for is_refined, calls in itertools.groupby(range(len(rows)), course.is_refined):
-            if host_held:  # so that the refiner isn't blamed for the first model's overflow
+        groups = itertools.groupby(range(len(rows)), lambda n: (course.is_refined(n), bool(guidance.at(n).hints)))
+        for (is_refined, has_hints), calls in groups:
+            if host_held and is_refined:  # so that the refiner isn't blamed for the first model's overflow
                 require_finite(x.cpu())
-            step = stages.enter("refiner_step" if is_refined else "unet_step")
+            step = stages.enter("refiner_step" if is_refined else "unet_step", has_hints)
             with step.unchanging():
                 for call in calls:
                     if (wanted := guidance.at(call)) is not host_held:

@@ -10,16 +10,17 @@ from sdgraph.models import tokenizer
 from sdgraph.models.model import Model
 from sdgraph.reporting.events import StageEntered
 from sdgraph.runtime.core.device import Device
-from sdgraph.runtime.core.pages import release_pages
 from sdgraph.runtime.dispatch.dispatcher import Dispatcher
 from sdgraph.runtime.dispatch.stage_runner import StageRunner
 from sdgraph.runtime.rungs import EAGER
+from sdgraph.runtime.weights.mapped_pages import release_pages
 
 from .stage_modules import DecodeStage, EncodeStage, PictureStage, TextStage
 from .step import Denoiser, ForecastStep, SamplerStep
 from .step_probes import step_probes
 
 TILE_LATENTS = 32
+_WITHOUT_CONTROLNETS = "unet_step without ControlNets"  # a second wrapper of the UNet; reports call it unet_step too
 
 
 class Stages:
@@ -43,20 +44,21 @@ class Stages:
         self.follow_refiner()
 
     def follow_controlnets(self) -> None:
+        """Only the step with ControlNets is captured again. The step without them keeps its graphs."""
         hint_encoders = PictureStage([net.hint_encoder for net in self._model.controlnets])
         self._replace("control_hint", hint_encoders, "unet")
-        self._replace_step("unet_step", self._model)
+        self._replace("unet_step", self._step("unet_step", self._model), "unet")
 
     def follow_refiner(self) -> None:
         if refiner := self._model.refiner:
             self._replace("refiner_text_encoder", TextStage(refiner.text_encoders), "text")
-            self._replace_step("refiner_step", refiner)
+            self._replace("refiner_step", self._step("refiner_step", refiner), "unet")
 
-    def _replace_step(self, name: str, model: Model) -> None:
-        controlnets, layers = [net.network for net in model.controlnets], [one.layers for one in model.image_adapters]
-        self._denoisers[name] = denoiser = Denoiser(model.unet, controlnets, layers)
+    def _step(self, name: str, model: Model) -> nn.Module:
+        controlnets = [] if name == _WITHOUT_CONTROLNETS else [net.network for net in model.controlnets]
+        self._denoisers[name] = denoiser = Denoiser(model.unet, controlnets, [a.layers for a in model.image_adapters])
         denoiser.slices_attention = self._plan.slices_attention
-        self._replace(name, denoiser if self.solves_on_host else SamplerStep(denoiser), "unet")
+        return (denoiser if self.solves_on_host else SamplerStep(denoiser)).eval()
 
     def _replace(self, name: str, module: nn.Module, part: str) -> None:
         if runner := self._wrapped.pop(name, None):
@@ -67,7 +69,7 @@ class Stages:
     def device(self, name: str) -> Device:
         return self._modules[name][1]
 
-    def enter(self, name: str) -> StageRunner:
+    def enter(self, name: str, has_hints: bool = False) -> StageRunner:
         """Make a stage ready to run, and return its wrapped module."""
         self._dispatcher.events.send(StageEntered(name))
         module, device = self._modules[name]
@@ -76,16 +78,18 @@ class Stages:
                 self._offload()
             module.eval().to(device.home)
             self._placed.add(name)
-        if name not in self._wrapped:
-            self._wrapped[name] = self._dispatcher.wrap(
-                module,
+        key = _WITHOUT_CONTROLNETS if name == "unet_step" and not has_hints else name
+        if key not in self._wrapped:
+            self._wrapped[key] = self._dispatcher.wrap(
+                module if key == name else self._step(key, self._model),
                 name,
                 device=device,
+                is_private=True,
                 held=int(name.endswith("_step")),
                 pack=not name.endswith("_encoder"),  # these run too seldom to pay for a packed copy of their weights
                 probes=step_probes if name in DENOISERS else None,
             )
-        return self._wrapped[name]
+        return self._wrapped[key]
 
     def encode_text(
         self,
@@ -157,9 +161,10 @@ class Stages:
             self._wrapped.pop(name, None)
 
     def _offload(self) -> None:
-        for name, (module, device) in self._modules.items():
+        for module, _ in self._modules.values():
             module.to("cpu")  # not `.cpu()`: Gaudi's bridge lets go of a parameter only in `to`
-            if name in self._wrapped:
-                self._wrapped[name].source.follow_changes()  # lets go of the graphs, and of the weights on the device
+        for runner in self._wrapped.values():
+            runner.source.watch.poll()  # drops the graphs, and the weights on the device
+        for device in self._devices.values():
             device.release_memory()
         self._placed.clear()

@@ -47,7 +47,7 @@ class CompileBackend:
         # Only Inductor's kernels are known to be safe inside a device graph.
         is_recorded = self._compiler == "inductor" and f"{device.kind}:plain" in device.rungs
         example = on_device(device, example) if is_recorded else example
-        lowered = stage.lower(example, device.passes(for_compiler=True))
+        lowered = stage.lower(example, device.passes(for_compiler=True), copies_weights=self._compiler != "inductor")
         if is_recorded:
             main = compile_main(lowered, self._compiler, self._options | {"triton.cudagraphs": False})
             return LoweredGraph(device, lowered, example, main)

@@ -154,4 +154,6 @@ class DeviceGraphBackend:
         if self._is_plain:
             return PlainGraph(stage, example)
         example = on_device(self._device, example)
-        return LoweredGraph(self._device, stage.lower(example, self._device.recorded_passes()), example)
+        return LoweredGraph(
+            self._device, stage.lower(example, self._device.recorded_passes(), copies_weights=False), example
+        )

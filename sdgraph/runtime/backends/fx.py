@@ -18,4 +18,4 @@ class FxBackend:
         return self._program(stage, example)
 
     def _program(self, stage: Stage, example: Tensors) -> Program:
-        return LoweredProgram(stage.lower(example, self._device.passes(for_compiler=False)))
+        return LoweredProgram(stage.lower(example, self._device.passes(for_compiler=False), copies_weights=False))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import os
 import queue
 import threading
 from collections import defaultdict
@@ -13,21 +14,19 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 _one_at_a_time = threading.Lock()
-_jobs: set[Job] = set()
 _turns: defaultdict[str, queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]]]] = defaultdict(queue.SimpleQueue)
 
 
-class _Abandoned(BaseException):
-    """Not an Exception, so that no fallback takes it for a failure."""
+class Abandoned(BaseException):
+    """A job was stopped before its end. It is no Exception, so that no fallback takes it for a failure."""
 
 
 class Job(threading.Thread):
     def __init__(self, work: Callable[[], Any]) -> None:
         super().__init__(name="sdgraph capture", daemon=True)
-        self.outcome: Future[Any] = Future()
+        self.outcome: Future[Any] = Future()  # cancelled if the job is abandoned
         self.is_abandoned = False
         self._work: Callable[[], Any] | None = work
-        _jobs.add(self)
         self.start()
 
     def run(self) -> None:
@@ -38,10 +37,10 @@ class Job(threading.Thread):
                 self.outcome.set_result(work and work())
         except Exception as error:
             self.outcome.set_exception(error)
-        except _Abandoned:
+        except Abandoned:
             pass
         finally:
-            _jobs.discard(self)
+            self.outcome.cancel()  # it does nothing to a finished future
 
 
 def is_aside() -> bool:
@@ -50,7 +49,7 @@ def is_aside() -> bool:
 
 def stop_if_abandoned() -> None:
     if getattr(threading.current_thread(), "is_abandoned", False):
-        raise _Abandoned
+        raise Abandoned
 
 
 def in_turn(kind: str, work: Callable[[], T]) -> T:
@@ -66,27 +65,35 @@ def in_turn(kind: str, work: Callable[[], T]) -> T:
     _turns[kind].put((work, done))
     while not finished.wait(0.05):
         if getattr(threading.current_thread(), "is_abandoned", False) and done.cancel():
-            raise _Abandoned
+            raise Abandoned
     return done.result()
 
 
 def serve_turns(kind: str) -> None:
-    while _jobs and not _turns[kind].empty():
+    while not _turns[kind].empty():
         work, done = _turns[kind].get()
         if done.set_running_or_notify_cancel():
             try:
                 done.set_result(work())
             except BaseException as error:
-                done.set_exception(error if isinstance(error, Exception) else _Abandoned())
+                done.set_exception(error if isinstance(error, Exception) else Abandoned())
                 if not isinstance(error, Exception):
                     raise
 
 
-@atexit.register
-def _finish() -> None:
-    """A thread that is inside torch when the interpreter ends would abort the process."""
-    jobs = list(_jobs)
+def _stop_all_jobs() -> None:
+    """Abandon the jobs and wait for their threads. Their captures start again at a later call.
+
+    A thread that is inside torch when the interpreter ends would abort the process. At a fork, it would leave its
+    locks held for ever in the child.
+    """
+    jobs = [thread for thread in threading.enumerate() if isinstance(thread, Job)] if not is_aside() else []
     for job in jobs:
         job.is_abandoned = True
     for job in jobs:
         job.join()
+
+
+atexit.register(_stop_all_jobs)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_stop_all_jobs)

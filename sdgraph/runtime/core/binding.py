@@ -64,10 +64,9 @@ class Binding:
             written = [(place, evaluate(expression, numbers)) for place, expression in use.writes]
         except (ArithmeticError, TypeError):  # eager will raise it
             return False
+        self.numbers = (object(),) * len(numbers)  # after Ctrl-C below, no call may take the fast path of `bind`
         if scalars != self._scalars:
-            self._scalars, self._vector = scalars, None
-        self.numbers, self.writes = (
-            numbers,
-            [(place, new) for place, new in written if repr(new) != repr(numbers[place])],
-        )
+            self._vector, self._scalars = None, scalars
+        self.writes = [(place, new) for place, new in written if repr(new) != repr(numbers[place])]
+        self.numbers = numbers
         return True

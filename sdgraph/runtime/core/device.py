@@ -172,6 +172,9 @@ class Device:
         """Bring a host tensor here, without waiting for work already queued."""
         return tensor.to(self.torch_device)
 
+    def wait_for_last_call(self) -> None:
+        """Order this call's work after the last call's, which may be running on another stream."""
+
     def flush(self) -> None:
         """Start any work that is recorded but not yet launched."""
 

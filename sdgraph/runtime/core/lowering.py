@@ -20,6 +20,7 @@ from sdgraph.runtime.graph.simplify import reads_strides, simplify
 from sdgraph.runtime.graph.structure import Tensors
 from sdgraph.runtime.graph.tracing import Trace
 from sdgraph.runtime.weights.scan import is_plain_tensor
+from sdgraph.runtime.weights.store import Weight, poll_weights
 
 from . import aside
 from .binding import Binding
@@ -28,14 +29,30 @@ from .source import Source
 
 
 class Weights:
-    """A stage's view of its source's weights. While it is pinned, changes of the source don't reach it."""
+    """The weights that one stage reads, and the versions of them that its program has seen."""
 
     def __init__(self, source: Source) -> None:
-        self.source, self.store = source, source.packed
-        self._pinned: tuple[list[Tensor], list[Tensor], int] | None = None
+        self.source, self.store = source, source.store
+        self.records = list(source.watch.state.weights)  # the module's own come first, in the order of the scan
+        self.seen_versions = self.versions()
+        self._pinned: tuple[list[Tensor], list[Tensor]] | None = None
+
+    def versions(self) -> list[int]:
+        return [weight.version for weight in self.records]
+
+    @property
+    def have_changed(self) -> bool:
+        return self.seen_versions != self.versions()
+
+    def include(self, tensor: Tensor) -> Weight:
+        """Add a tensor that the trace has read, though the scan of the module did not find it."""
+        weight = self.source.watch.include(tensor)
+        self.records, self.seen_versions = [*self.records, weight], [*self.seen_versions, weight.version]
+        return weight
 
     def pin(self, tensors: list[Tensor]) -> None:
-        self._pinned = (tensors, self.source.weights, self.edition())
+        """Use these tensors until `unpin`, whatever happens to the module meanwhile."""
+        self._pinned = (tensors, self.source.weights)
 
     def unpin(self) -> None:
         self._pinned = None
@@ -47,22 +64,26 @@ class Weights:
         return self._pinned[1] if self._pinned else self.source.weights
 
     @functools.cached_property
-    def smallest(self) -> int | None:
-        """Programs hold a copy of this one. Its own memory is then freed by a cast, which the watch hears of."""
-        sizes = {place: weight.numel() for place, weight in enumerate(self.tensors()) if _is_cast(weight)}
-        return min(filter(sizes.get, sizes), key=sizes.__getitem__, default=None)
+    def sentinel(self) -> int | None:
+        """The index of the smallest floating-point parameter.
 
-    def edition(self) -> int:
-        return self._pinned[2] if self._pinned else self.source.packed.edition
+        Programs refer to a clone of that parameter, so `module.to(...)` frees its storage. The store hears of that
+        through a weak reference and has the programs closed, which frees the other old weights.
+        """
+        sizes = {index: weight.numel() for index, weight in enumerate(self.tensors()) if _is_cast(weight)}
+        return min(filter(sizes.get, sizes), key=sizes.__getitem__, default=None)
 
 
 class Lowered:
     """Run it as `main(*constants, *arguments(inputs))`, then pass the outputs through `own`."""
 
-    def __init__(self, trace: Trace, weights: Weights, binding: Binding, held: Held, passes: Sequence[Pass]) -> None:
+    def __init__(
+        self, trace: Trace, weights: Weights, binding: Binding, held: Held, passes: Sequence[Pass], copies_weights: bool
+    ) -> None:
+        """`copies_weights` is true unless the backend is known to read the constants afresh on every replay."""
         source, self._weights, self._binding = weights.source, weights, binding
         self._device = device = source.device
-        self.output_strides, self.ledger = trace.output_strides, source.packed.ledger
+        self.output_strides, self.ledger = trace.output_strides, source.store.ledger
         # A comparison would cut a lazy graph in two, and a copy may have other strides.
         may_compare = device.has_addresses and not reads_strides(trace.graph)
         self._held = held if device.holds_values and (may_compare or not held.is_compared) else Held()
@@ -72,8 +93,9 @@ class Lowered:
         if device.traces_on_host and not device.weights_on_host:  # constants are computed on the device too
             _move(graph, device.torch_device)
             literals = [device.upload(literal) for literal in literals]
-        room, held_bytes = (self.ledger.room(), store.nbytes) if source.pack else (0, 0)
-        plan = Plan(room, store, uuid.uuid4().hex, self.ledger.is_capped, held_bytes)
+        read = _weights_read_by(graph, weights, trace.literals, copies_weights)
+        room, held_bytes = (self.ledger.room(), store.bytes_derived_from(weights.records)) if source.pack else (0, 0)
+        plan = Plan(room, store, self.ledger.is_capped, held_bytes)
         for rewrite in () if reads_strides(graph) else (simplify, deduplicate, *passes):
             aside.stop_if_abandoned()
             plan.survey(graph)
@@ -91,26 +113,37 @@ class Lowered:
         self.fingerprint = digest(self.prologue.code, self.main.code, [info(node) for node in parts.constants])
         self._constant_nodes = parts.constants
         self._compute = functools.partial(_place_constant, weights, literals)
-        self._packed = [
-            store.get(
+        self._stored = [
+            store.constant(
                 str(plan.key(node)),
-                functools.partial(self._compute, node),
+                [read[leaf] for leaf in _placeholders_of(node) if leaf in read],
                 0 if node.op == "placeholder" else info(node).nbytes,
-                weights.edition(),
             )
             for node in parts.constants
+        ]
+        # A write to an unwatched sentinel would go unnoticed, so its clone is refreshed before every call.
+        self._unwatched_clones = [
+            (position, node)
+            for position, node in enumerate(parts.constants)
+            if node.meta.get("unwatched") and node.meta.get("weight", -1) == weights.sentinel
         ]
         self.refresh()
 
     def refresh(self) -> None:
-        pairs, edition = zip(self._packed, self._constant_nodes, strict=True), self._weights.edition()
-        self.constants = [packed.value(functools.partial(self._compute, node), edition) for packed, node in pairs]
+        constants = []
+        for stored, node in zip(self._stored, self._constant_nodes, strict=True):
+            constants.append(stored.value(functools.partial(self._compute, node)))
+            if aside.is_aside():  # the caller may write to a weight now, and undo that before its next call
+                poll_weights(stored.weights)
+        self.constants = constants
         self._constant_storages = {self._storage(constant) for constant in self.constants}
         self._held_inputs: Tensors | None = None
         self._held_values: Tensors = ()
 
     def arguments(self, inputs: Tensors) -> list[Tensor]:
         """Swap the held inputs for what depends on them. It is computed again only when they change."""
+        for position, node in self._unwatched_clones:
+            self.constants[position].copy_(self._weights.tensors()[node.meta["weight"]])
         held, others = self._held.split(inputs)
         if held and (self._held_inputs is None or not self._held.are_unchanged(held, self._held_inputs)):
             self._held_inputs, held = None, list(self._held.kept(held))
@@ -165,6 +198,33 @@ def copy_with_strides(tensor: Tensor, strides: tuple[int, ...]) -> Tensor:
     return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
 
 
+def _weights_read_by(
+    graph: fx.Graph, view: Weights, literals: list[Tensor], copies_weights: bool
+) -> dict[fx.Node, Weight]:
+    """Return the Weight behind each placeholder that has one. Give every constant placeholder its key in the store."""
+    read, salt = {}, uuid.uuid4().hex  # literals are numbered per trace, so two traces must not share their keys
+    for node in graph.find_nodes(op="placeholder"):
+        if "weight" in node.meta:
+            read[node] = view.records[node.meta["weight"]]
+            node.meta["key"] = read[node].key + " clone" * (node.meta["weight"] == view.sentinel)
+        elif "literal" in node.meta:
+            node.meta["key"] = f"{salt} {node.meta['literal']}"
+            if node.meta.get("shared"):
+                read[node] = view.include(literals[node.meta["literal"]])
+    for node, weight in read.items() if not view.source.watch.is_private else ():
+        if copies_weights:
+            weight.watch_contents()
+        node.meta["unwatched"] = not weight.is_watched
+    return read
+
+
+def _placeholders_of(node: fx.Node) -> list[fx.Node]:
+    found = [node]
+    for current in found:  # it grows meanwhile
+        found += [operand for operand in current.all_input_nodes if operand not in found]
+    return [leaf for leaf in found if leaf.op == "placeholder"]
+
+
 def _count_operators(graph: fx.Graph) -> int:
     return sum(node.op == "call_function" for node in graph.nodes)
 
@@ -178,8 +238,8 @@ def _place_constant(view: Weights, literals: list[Tensor], node: fx.Node) -> Ten
     device, weights = view.source.device, view.tensors()
     if device.has_addresses or device.weights_on_host:
         value = _evaluate(node, weights, literals, {}).detach()
-        if view.smallest is not None and not value.is_mkldnn and _share_memory(value, weights[view.smallest]):
-            copied = [weight.clone() if place == view.smallest else weight for place, weight in enumerate(weights)]
+        if view.sentinel is not None and not value.is_mkldnn and _share_memory(value, weights[view.sentinel]):
+            copied = [weight.clone() if place == view.sentinel else weight for place, weight in enumerate(weights)]
             value = _evaluate(node, copied, literals, {}).detach()
         if not value.is_mkldnn and 0 in value.stride():
             value = value.contiguous()  # an expanded tensor can't be refreshed in place

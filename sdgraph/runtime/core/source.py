@@ -9,9 +9,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from sdgraph.reporting.phases import Phases
-from sdgraph.runtime.weights.ledger import Ledger
-from sdgraph.runtime.weights.packed import PackedWeights
-from sdgraph.runtime.weights.watch import Change, Watch
+from sdgraph.runtime.weights.store import WeightStore
+from sdgraph.runtime.weights.watch import Watch
 
 from .device import Device
 
@@ -25,12 +24,13 @@ class Source:
         target: Callable[..., Any],
         name: str,
         device: Device,
-        ledger: Ledger,
+        store: WeightStore,
         phases: Phases,
         held: int,
         held_names: Collection[str],
         pack: bool,
         probes: Probes | None,
+        is_private: bool,
     ) -> None:
         self.target, self.name, self.device = target, name, device
         self.phases = phases
@@ -38,32 +38,17 @@ class Source:
         self.held_names = held_names  # or keyword arguments that are likely to
         self.pack = pack  # False where a second copy of the weights would buy too little
         self.probes = probes  # only sdgraph's own stages have them
-        self.watch = Watch(target, None if device.has_addresses else device.torch_device.type)
-        self.packed = PackedWeights(ledger, device.refreshed)
-        self.on_new_structure: Callable[[str], None] = lambda name: None
-        self._host_weights: list[Tensor] | None = None
+        self.store, self.watch = store, Watch(target, store, is_private)
+        self._host_weights: tuple[object, list[Tensor]] | None = None  # with the keys and versions that were copied
 
     @property
     def weights(self) -> list[Tensor]:
         return self.watch.scan.tensors
 
-    def follow_changes(self, thorough: bool = False) -> Change:
-        change = self.watch.poll(thorough)
-        if change.structure:
-            self.forget_packed()
-            self.on_new_structure(change.structure.name)
-        elif change.written:
-            self.forget_values()
-        return change
-
-    def forget_values(self) -> None:
+    def forget(self) -> None:
+        """Drop every reference to the module's tensors. The caller must have closed the module's programs."""
         self._host_weights = None
-        self.packed.edition += 1
-
-    def forget_packed(self) -> None:
-        """Programs that are left keep theirs up to date."""
-        self._host_weights = None
-        self.packed = self.packed.emptied()
+        self.watch.forget()
 
     def traced_weights(self) -> list[Tensor]:
         """The tensors that a trace's weight inputs refer to."""
@@ -76,10 +61,14 @@ class Source:
         return self.watch.replaced(stand_ins) if stand_ins else nullcontext()
 
     def _weights_on_host(self) -> list[Tensor]:
-        if self._host_weights is None:
-            self._host_weights = [w if w.is_cpu else standing_for(w, w.detach().cpu()) for w in self.weights]
-        return self._host_weights
+        versions = [(weight.key, weight.version) for weight in self.watch.state.weights]
+        if self._host_weights is None or self._host_weights[0] != versions:
+            self._host_weights = None  # so that the old copies are freed first
+            self._host_weights = versions, [w if w.is_cpu else standing_for(w, w.detach().cpu()) for w in self.weights]
+        return self._host_weights[1]
 
 
 def standing_for(weight: Tensor, tensor: Tensor) -> Tensor:
-    return nn.Parameter(tensor, requires_grad=False) if isinstance(weight, nn.Parameter) else tensor
+    stand_in = nn.Parameter(tensor, requires_grad=False) if isinstance(weight, nn.Parameter) else tensor
+    vars(stand_in).update(vars(weight))
+    return stand_in

@@ -15,7 +15,7 @@ from sdgraph.host.disk_cache import DiskCache, digest
 from sdgraph.runtime.graph import structure, tracing
 from sdgraph.runtime.graph.edits import Editor, SideEffectError
 from sdgraph.runtime.graph.numbers import Number, NumberUse, expression_of, places_in
-from sdgraph.runtime.graph.plan import Pass, is_random
+from sdgraph.runtime.graph.plan import Arithmetic, Pass, is_random
 from sdgraph.runtime.graph.structure import Tensors
 from sdgraph.runtime.graph.tracer import Tracer
 from sdgraph.runtime.weights.clone import Clone
@@ -50,6 +50,7 @@ class Stage:
         self.result: structure.Outline | None = None  # of the call's result, and its edits to the arguments
         self.origin = "not traced"
         self.is_exact = False  # its products must be as fine as its tensors
+        self.arithmetic: Arithmetic | None = None  # that of its products, if they are coarser than its tensors
         self.lowered: Lowered | None = None  # what the backend at work made of it, until that is checked
         self._trace: tracing.Trace | None = None
         self._clone: Clone | None = None
@@ -116,9 +117,10 @@ class Stage:
         fixed = [None if place in binding.free else number for place, number in enumerate(binding.numbers)]
         return digest(scan.description, fixed, sources, self._key, self.device.description)
 
-    def lower(self, example: Tensors, passes: Sequence[Pass] = ()) -> Lowered:
+    def lower(self, example: Tensors, passes: Sequence[Pass] = (), copies_weights: bool = True) -> Lowered:
         """The stage as a graph of ATen operators with its weights as inputs."""
-        self.lowered = Lowered(self.trace(example), self.weights, self.binding, self._lasting, passes)
+        self.lowered = Lowered(self.trace(example), self.weights, self.binding, self._lasting, passes, copies_weights)
+        self.arithmetic = self.lowered.arithmetic
         return self.lowered
 
     def trace(self, example: Tensors) -> tracing.Trace:

@@ -25,9 +25,11 @@ from .verdict import Verdict
 
 class Attempt:
     def __init__(self, call: Call, disk: DiskCache, may_trace: bool) -> None:
-        call.source.follow_changes(thorough=True)
+        call.source.watch.poll(thorough=True)
         call.forget_numbers()
         self._call: Call | None = call
+        if reason := call.source.watch.scan.unwatchable:
+            raise SideEffectError(reason)
         self.stage, self._may_trace = Stage(call, disk, may_trace), may_trace
         self.eager: EagerCall = WatchedCall(self.stage, call)
         self._check = Check(self.stage, self.eager)
@@ -60,6 +62,7 @@ class Attempt:
                 self._let_go()
                 verdict = Verdict(self.stage, backend.name, self._check, trusts_cache)
         stage, inputs = self.stage, self.eager.inputs
+        stage.arithmetic = None
         with stage.source.phases.doing("check"), contextlib.ExitStack() as on_failure:
             on_failure.callback(setattr, stage, "lowered", None)
             stage.device.synchronize()
@@ -75,7 +78,7 @@ class Attempt:
             capture.result = stage.result
             if stage.lowered is None:
                 stage.assume_no_trace()
-            narrow = stage.lowered and stage.lowered.arithmetic
+            narrow = stage.arithmetic
             capture.arithmetic = narrow.name if narrow else self._check.types
             try:
                 verdict.reach(capture, inputs, outputs)
@@ -102,7 +105,8 @@ class Attempt:
         call, self._call = self._call, None
         if call and self.eager.has_set_up:
             call.forget_numbers()
-            self.stage = Stage(call, self.stage.cache, self._may_trace)
+            is_exact, self.stage = self.stage.is_exact, Stage(call, self.stage.cache, self._may_trace)
+            self.stage.is_exact = is_exact
         with graph_mode():
             self.eager = self.eager.copy(self.stage)
         self._check = Check(self.stage, self.eager)

@@ -14,6 +14,8 @@ from sdgraph.runtime.core.stage import Stage
 from sdgraph.runtime.graph import edits, structure
 from sdgraph.runtime.graph.structure import Tensors
 
+from .rounding import RoundingGuard
+
 
 @dataclass
 class Account:
@@ -28,16 +30,16 @@ class Capture:
     def __init__(self, stage: Stage, program: Program) -> None:
         self.program: Program | None = program
         self.stage, self.account = stage, Account()
-        self.edition = stage.weights.edition()  # that of the weights' values which the program has read
         self.result: structure.Outline = ()
         self.arithmetic = ""
         self.check = "unchecked"
         self.error: float | None = None
+        self.rounding: RoundingGuard | None = None  # if the program multiplies in fewer bits than its tensors have
         self.last_checked: tuple[Tensors, Tensors] | None = None  # inputs and answer, if it may miss writes
 
     @property
     def is_stale(self) -> bool:
-        return self.edition != self.stage.weights.edition()
+        return self.stage.weights.have_changed
 
     @property
     def may_miss_writes(self) -> bool:
@@ -68,9 +70,10 @@ class Capture:
 
     def refresh(self) -> None:
         assert self.program is not None
+        versions = self.stage.weights.versions()
         with graph_mode():
             self.program.refresh()
-        self.edition = self.stage.weights.edition()
+        self.stage.weights.seen_versions = versions
 
     def close(self) -> None:
         program, self.program = self.program, None

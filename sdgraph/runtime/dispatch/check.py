@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import logging
+import math
 from collections.abc import Callable, Iterator
 
 import torch
@@ -40,26 +41,29 @@ class Check:
         self._probing = probing
 
     @functools.cached_property
-    def _coarsest(self) -> torch.dtype:
-        """Of the floating types that take part."""
+    def dtype(self) -> torch.dtype:
+        """The coarsest of the floating types that take part."""
         weights = [weight for weight in self._stage.weights.tensors() if not is_only_stored(weight)]
         dtypes = {tensor.dtype for tensor in (*self._call.inputs, *weights)} | {self._stage.autocast}
         return next((dtype for dtype in _TYPES if dtype in dtypes), torch.float32)
 
     @property
     def types(self) -> str:
-        return str(self._coarsest).removeprefix("torch.")
+        return str(self.dtype).removeprefix("torch.")
 
     @property
     def _epsilon(self) -> float:
         """That of the coarsest half type that takes part, or 0."""
-        return torch.finfo(self._coarsest).eps if self._coarsest in HALF_TYPES else 0.0
+        return torch.finfo(self.dtype).eps if self.dtype in HALF_TYPES else 0.0
 
     @property
     def _narrowing(self) -> float:
         """How far the program's own arithmetic may take it from float32."""
-        lowered = self._stage.lowered
-        return lowered.arithmetic.tolerance if lowered and lowered.arithmetic else 0.0
+        return self._stage.arithmetic.tolerance if self._stage.arithmetic else 0.0
+
+    def headroom(self, error: float) -> float:
+        """The factor by which an error could grow and stay within the limit of the program's arithmetic."""
+        return math.inf if self._epsilon or not error else self._narrowing / error
 
     @functools.cached_property
     def _probes(self) -> list[Tensors]:

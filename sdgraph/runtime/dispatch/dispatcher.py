@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -17,6 +16,7 @@ from sdgraph.runtime.rungs import EAGER, HOST
 from sdgraph.runtime.targets import platforms
 from sdgraph.runtime.targets.selection import check_installed, ladder_of, open_device
 from sdgraph.runtime.weights.ledger import Ledger
+from sdgraph.runtime.weights.store import WeightStore
 
 from .cache import ProgramCache
 from .ladder import Ladder
@@ -34,9 +34,8 @@ class Dispatcher:
         self.ladder = Ladder(strict, self.events, make_room=self.programs.close_all)
         self.banned: set[tuple[str, str]] = set()  # stages, and backends that they may not use
         self._backend, self._disk = backend, DiskCache()
-        self._ledgers: dict[str, Ledger] = {}
+        self._stores: dict[str, WeightStore] = {}
         self._packed_limit: int | None = None
-        self._sources: weakref.WeakSet[Source] = weakref.WeakSet()
         self.device = self.open(device)
         ladder_of(self.device, self._backend)
         check_installed(self._backend, self.device)
@@ -72,12 +71,16 @@ class Dispatcher:
         pack: bool = True,
         probes: Probes | None = None,
         device: Device | None = None,
+        is_private: bool = False,
     ) -> StageRunner:
         """See Source for the options."""
         place = device or self.device
-        ledger = self._ledgers.setdefault(place.name, Ledger(place.memory, lambda: self._packed_limit))
-        source = Source(target, name, place, ledger, self.phases, held, held_names, pack, probes)
-        self._sources.add(source)
+        if place.name not in self._stores:
+            ledger, lazy_type = Ledger(place.memory, lambda: self._packed_limit), place.torch_device.type
+            self._stores[place.name] = WeightStore(ledger, place.refreshed, None if place.has_addresses else lazy_type)
+        source = Source(
+            target, name, place, self._stores[place.name], self.phases, held, held_names, pack, probes, is_private
+        )
         return StageRunner(source, lambda: self.rungs(name, place), self.programs, self.ladder, self._disk, self.policy)
 
     def rungs(self, stage: str, device: Device) -> list[str]:
@@ -87,14 +90,14 @@ class Dispatcher:
 
     def refresh(self) -> None:
         with self.device.lock:
-            for source in list(self._sources):
-                source.forget_values()
+            for store in self._stores.values():
+                store.assume_all_changed()
 
     def limit_packing(self, nbytes: int) -> None:
         """Pack no more than this on any device. If more is packed, or nothing may be, every program is dropped."""
         with self.device.lock:
             self._packed_limit = nbytes
-            if not nbytes or any(ledger.spent > nbytes for ledger in self._ledgers.values()):
+            if not nbytes or any(store.ledger.spent > nbytes for store in self._stores.values()):
                 self.programs.close_all()
 
     def report(self) -> dict[str, Any]:
@@ -104,5 +107,5 @@ class Dispatcher:
             "stages": [record.as_json() for record in list(self.programs.records)],
             "fallbacks": [dict(entry) for entry in self.ladder.fallbacks],
             "start_seconds": dict(self.phases.seconds),
-            "packed_bytes": sum(ledger.spent for ledger in list(self._ledgers.values())),
+            "packed_bytes": sum(store.ledger.spent for store in list(self._stores.values())),
         }

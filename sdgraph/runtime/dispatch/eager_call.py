@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ from sdgraph.runtime.core.stage import Stage
 from sdgraph.runtime.graph import structure
 from sdgraph.runtime.graph.edits import Editor, SideEffectError
 from sdgraph.runtime.graph.structure import Tensors
+from sdgraph.runtime.weights.outside_world import OutsideWorld
 
 
 class EagerCall:
@@ -79,7 +81,8 @@ class WatchedCall(EagerCall):
         hidden, random_state = [read() for _, read in scan.hidden], device.random_state()
         place = "cpu" if device.weights_on_host else None  # a copy on a lazy device would be compiled
         before = [(tensor.to(place, copy=True), _marks(tensor)) for tensor in call.inputs]
-        result = call.run(device.weights_on_host)
+        with OutsideWorld(scan.native_objects) if self._stage.identity is None else nullcontext() as world:
+            result = call.run(device.weights_on_host)
         try:
             device.synchronize()
         except Exception:
@@ -91,6 +94,9 @@ class WatchedCall(EagerCall):
         for (row, read), state in zip(scan.hidden, hidden, strict=True):
             if read() != state:
                 raise SideEffectError(f"uses {scan.name(row)}, which has a state of its own")
+        if world and world.finding:  # the first call may only be loading or announcing something
+            raise SideEffectError(world.finding, may_settle=True)
+        call.source.watch.environment |= world.environment if world else {}
         names = [name for name, leaf in structure.leaves(call.outline) if leaf[0] == "tensor"]
         for name, tensor, (copy, marks) in zip(names, call.inputs, before, strict=True):
             if _marks(tensor) != marks or not verify.are_identical([copy], [tensor]):
@@ -102,7 +108,7 @@ class WatchedCall(EagerCall):
 
     def _effects_on_source(self) -> Iterator[SideEffectError]:
         source, binding = self._call.source, self._stage.binding
-        change = source.follow_changes(thorough=True)
+        change = source.watch.poll(thorough=True)
         if change.structure and change.structure.fills_a_gap and self._stage.identity:
             self.has_set_up = True  # a trace will show whether it goes on doing that
         elif change.structure:

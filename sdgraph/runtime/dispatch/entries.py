@@ -26,7 +26,7 @@ class Entries:
         self._by_key: dict[Hashable, Entry] = {}
         self._outlines: dict[Hashable, structure.Outline] = {}  # the last one for each set of tensors
         self._said: set[str] = set()
-        source.on_new_structure, source.watch.on_cast = _weakly(self.start_over), _weakly(self._let_go)
+        source.watch.on_new_structure, source.watch.on_cast = _weakly(self.start_over), _weakly(self._let_go)
 
     def of(self, call: Call) -> Entry:
         entry = self._by_key.get(call.key)
@@ -62,8 +62,7 @@ class Entries:
     def drop(self, changed: str) -> None:
         """Let go of the programs, and of all that the source held."""
         self.start_over(changed)
-        self._source.forget_packed()
-        self._source.watch.forget()
+        self._source.forget()
 
     def _let_go(self) -> None:
         """The source is being cast. If a call is under way, the next one will notice that."""

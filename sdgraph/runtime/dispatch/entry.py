@@ -23,7 +23,6 @@ class Entry:
     former_rungs: list[str] | None = None  # those left for the source's own fault, which a change may cure
     pause: Pause = field(default_factory=Pause)
     job: Job | None = None
-    job_edition: int = 0  # that of the weights' values when the job began
     eager_works: bool = False
     is_exact: bool = False  # 16-bit products have failed its check
     trusts_cache: bool = True  # if not, its next program is checked whatever the disk cache says
@@ -60,8 +59,9 @@ class Entry:
     def close(self) -> None:
         if self.job:
             self.job.is_abandoned, self.job = True, None
-        while self.captures:
-            self.captures.pop().close()
+        for capture in self.captures:
+            capture.close()
+        self.captures = []
 
     def is_news(self, text: str) -> bool:
         """Texts that differ only in their digits count as one."""

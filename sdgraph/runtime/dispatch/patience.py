@@ -22,6 +22,13 @@ _RECENT_CALLS = 400
 class Policy:
     capture: str = "blocking"
     economises: bool = False  # also when it blocks
+    # During a pipeline's request: each stage that has answered a call, with its arithmetic or "eager".
+    # A stage then takes no new program from the background after its first call.
+    request: set[tuple[str, str]] | None = None
+
+    def note(self, stage: str, arithmetic: str) -> None:
+        if self.request is not None:
+            self.request.add((stage, arithmetic))
 
 
 class Pause:

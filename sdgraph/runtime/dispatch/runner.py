@@ -70,7 +70,7 @@ class GraphRunner:
         return Wrapped(self._dispatcher.wrap(module_or_function, str(name)))
 
     def refresh(self) -> None:
-        """Read the weights again. Needed only after an edit through `.data` that `wrap` can't see."""
+        """Read the weights again. Needed only after a write from outside this process, such as to a mapped file."""
         self._dispatcher.refresh()
 
     def report(self) -> dict[str, Any]:
@@ -83,19 +83,27 @@ def dispatcher_of(runner: GraphRunner) -> Dispatcher:
 
 
 class Wrapped:
-    """What `wrap` returns. Every public attribute is the module's own, since pipelines read `config` and the like."""
+    """What `wrap` returns. Reading, setting or deleting an attribute reaches the module itself."""
+
+    _stage: StageRunner
 
     def __init__(self, stage: StageRunner) -> None:
-        self._stage = stage
+        vars(self)["_stage"] = stage
 
     @property
     def sdgraph_target(self) -> Callable[..., Any]:
         return self._stage.source.target
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
+        if name == "_stage" or name.startswith("__"):
             raise AttributeError(name)
         return getattr(self.sdgraph_target, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.sdgraph_target, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        delattr(self.sdgraph_target, name)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._stage(*args, **kwargs)

@@ -20,7 +20,7 @@ from sdgraph.runtime.core.source import Source
 from sdgraph.runtime.core.stage import NotCachedError
 from sdgraph.runtime.core.verify import MissedWriteError
 from sdgraph.runtime.graph.edits import SideEffectError
-from sdgraph.runtime.graph.structure import OpaqueValueError
+from sdgraph.runtime.graph.structure import OpaqueValueError, Tensors
 from sdgraph.runtime.rungs import EAGER, HOST
 
 from .attempt import Attempt
@@ -31,7 +31,7 @@ from .entries import Entries, changed_number
 from .entry import Entry
 from .ladder import Ladder
 from .patience import Economy, Pause, Policy
-from .verdict import recheck
+from .verdict import check_rounding, needs_rounding_check, recheck
 
 log = logging.getLogger("sdgraph")
 
@@ -55,9 +55,10 @@ class StageRunner:
     ) -> None:
         self.source, self._entries = source, Entries(source, rungs, programs, policy)
         self._programs, self._ladder, self._disk, self._policy = programs, ladder, disk, policy
-        self._background, self._economy = Background(source), Economy()
+        self._background, self._economy = Background(), Economy()
         self._is_always_eager = rungs()[0] == EAGER
         self._steady = False
+        self._last_request: object = None
         self._captures_in_a_row = 0
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -67,9 +68,12 @@ class StageRunner:
         source.device.follow_fork()
         with source.device.lock:
             aside.serve_turns(source.device.kind)
-            for entry, capture in self._background.finished():
-                self._programs.make_room()
-                self._keep(entry, capture)
+            source.device.wait_for_last_call()
+            if self._policy.request is None or self._policy.request is not self._last_request:
+                for entry, capture in self._background.finished():
+                    self._programs.make_room()
+                    self._keep(entry, capture)
+            self._last_request = self._policy.request
             try:
                 call = Call(source, args, kwargs)
             except OpaqueValueError as error:
@@ -78,7 +82,7 @@ class StageRunner:
                 return self._bypass("with gradients", args, kwargs)
             entry = self._entries.of(call)
             if not self._steady and (entry.captures or entry.job or entry.former_rungs or entry.eager_rungs == [HOST]):
-                source.follow_changes()
+                source.watch.poll()
             return self._answer(entry, call)
 
     def _answer(self, entry: Entry, call: Call) -> Any:
@@ -110,7 +114,7 @@ class StageRunner:
     def _replay(self, entry: Entry, capture: Capture, call: Call) -> Any:
         if capture.is_stale:
             capture.refresh()
-        outputs = capture.run(call.inputs)
+        outputs = self._within_limit(entry, capture, call, capture.run(call.inputs))
         self._programs.touch(capture)
         entry.record.replays += 1
         capture.account.replays += 1
@@ -176,7 +180,15 @@ class StageRunner:
         self._say_what_changed(entry, changed)
         entry.count(capture)
         self._keep(entry, capture)
-        return capture.answer(call, outputs)
+        return capture.answer(call, self._within_limit(entry, capture, call, outputs))
+
+    def _within_limit(self, entry: Entry, capture: Capture, call: Call, outputs: Tensors) -> Tensors:
+        if needs_rounding_check(capture, call.inputs, outputs):
+            with self._ladder.capturing(entry), self.source.phases.doing("check"):
+                outputs = check_rounding(capture, entry.rungs[0], call.inputs, outputs)
+            entry.record.check, entry.record.error_against_eager = capture.check, capture.error
+        self._policy.note(self.source.name, capture.arithmetic)
+        return outputs
 
     def _say_what_changed(self, entry: Entry, changed: str | None) -> None:
         if changed:
@@ -209,7 +221,7 @@ class StageRunner:
         except MissedWriteError as error:
             missed = error
         capture.close()
-        self.source.forget_packed()
+        self.source.store.forget_constants(capture.stage.weights.records)
         entry.trusts_cache = False
         entry.record.rebuilds += 1
         if missed:
@@ -228,6 +240,7 @@ class StageRunner:
             raise
         entry.eager_seconds += time.perf_counter() - started
         entry.pause.after_call(self.source.watch.mark)
+        self._policy.note(self.source.name, EAGER)
         entry.record.eager_calls += 1
         if not entry.captures:
             entry.record.backend = rung
@@ -236,7 +249,7 @@ class StageRunner:
     def _needs_gradients(self, call: Call) -> bool:
         if self._is_always_eager:
             return False
-        self.source.follow_changes()
+        self.source.watch.poll()
         return any(tensor.requires_grad for tensor in (*call.inputs, *self.source.weights))
 
     def _bypass(self, why: str, args: tuple[Any, ...], kwargs: dict[str, Any], error: Exception | None = None) -> Any:
@@ -260,7 +273,7 @@ class StageRunner:
     def unchanging(self) -> Iterator[None]:
         """Look for changed weights once, not on every call of a loop."""
         with self.source.device.lock:
-            self.source.follow_changes()
+            self.source.watch.poll()
             self._steady = True
             try:
                 yield

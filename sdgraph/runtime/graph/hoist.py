@@ -35,7 +35,7 @@ def hoist(graph: fx.Graph, plan: Plan, held: Container[int]) -> Hoisted:
     for node in nodes:
         if "input" in node.meta:
             changes[node] = _Changes.PER_REQUEST if node.meta["input"] in held else _Changes.PER_CALL
-        elif is_random(node):
+        elif is_random(node) or (node.op != "placeholder" and plan.reads_unwatched_weights(node)):
             changes[node] = _Changes.PER_CALL
         else:
             changes[node] = max((changes[source] for source in node.all_input_nodes), default=_Changes.WITH_WEIGHTS)

@@ -22,15 +22,13 @@ class Arithmetic(NamedTuple):
 
 
 class Plan:
-    def __init__(
-        self, room: int, existing: Container[str] = (), salt: str = "", is_frugal: bool = False, held: int = 0
-    ) -> None:
+    def __init__(self, room: int, existing: Container[str] = (), is_frugal: bool = False, held: int = 0) -> None:
         self._room, self._existing = room, existing
         self._held = held  # the bytes of what exists
         self.is_frugal = is_frugal  # a weight that isn't kept packed should not stay in memory either
         self.arithmetic: Arithmetic | None = None  # a pass that brings one in says so
         self.facts: dict[str, object] = {}  # for the report
-        self._salt = salt  # literals are numbered per trace, so their keys must not meet another trace's
+        self._unwatched: set[fx.Node] = set()
         self._keys: dict[fx.Node, str | None] = {}
         self._granted: set[str] = set()
 
@@ -38,7 +36,14 @@ class Plan:
         """Name a value by how it is computed from the weights; None if it depends on an input."""
         if node not in self._keys:
             self._keys[node] = self._compute_key(node)
+            if node.meta.get("unwatched") or any(map(self.reads_unwatched_weights, node.all_input_nodes)):
+                self._unwatched.add(node)
         return self._keys[node]
+
+    def reads_unwatched_weights(self, node: fx.Node) -> bool:
+        """Whether a value depends on a weight that can change unnoticed. Such a value is computed on every call."""
+        self.key(node)
+        return node in self._unwatched
 
     def is_constant(self, *nodes: Any) -> bool:
         return all(node is None or self.key(node) is not None for node in nodes)
@@ -49,7 +54,7 @@ class Plan:
     def keep(self, node: fx.Node) -> bool:
         """Reserve memory to compute a constant once rather than on every call."""
         key, nbytes = self.key(node), info(node).nbytes
-        if key is None:
+        if key is None or self.reads_unwatched_weights(node):
             return False
         if key in self._granted or key in self._existing or nbytes <= _ALWAYS_KEPT_BYTES:
             return True
@@ -61,9 +66,7 @@ class Plan:
 
     def _compute_key(self, node: fx.Node) -> str | None:
         if node.op == "placeholder":
-            if "input" in node.meta:
-                return None
-            return f"weight {node.meta['weight']}" if "weight" in node.meta else f"{self._salt} {node.meta['literal']}"
+            return None if "input" in node.meta else node.meta.get("key", node.name)
         if node.op == "output" or is_random(node) or not self.is_constant(*node.all_input_nodes):
             return None
         name = node.target if isinstance(node.target, torch._ops.OpOverload) else getattr(node.target, "__name__", "")

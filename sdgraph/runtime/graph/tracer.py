@@ -55,6 +55,7 @@ class Tracer(TorchDispatchMode):
         fake = FakeTensor(self._fakes, blank, device or like.device)
         if isinstance(like, nn.Parameter):
             fake._is_param = True
+        vars(fake).update({name: value for name, value in vars(like).items() if name not in vars(fake)})
         return fake
 
     def add_weight(self, tensor: Tensor, index: int) -> None:
@@ -153,7 +154,8 @@ class Tracer(TorchDispatchMode):
 
     def _literal(self, tensor: Tensor, owner: str | None) -> Value:
         self.literals.append(tensor)
-        return Value(self._placeholder(tensor, literal=len(self.literals) - 1), Memory(owner, is_known=True))
+        node = self._placeholder(tensor, literal=len(self.literals) - 1, shared=owner is not None)
+        return Value(node, Memory(owner, is_known=True))
 
     def _placeholder(self, like: Tensor, **role: int) -> fx.Node:
         with self.graph.inserting_before(self._first) if self._first else contextlib.nullcontext():

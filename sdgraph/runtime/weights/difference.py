@@ -16,6 +16,9 @@ class Difference(NamedTuple):
 
 def first_difference(before: Scan, after: Scan) -> Difference | None:
     if before.description == after.description:
+        for name in before.library_code.keys() | after.library_code.keys():
+            if before.library_code.get(name) != after.library_code.get(name):
+                return Difference(name, fills_a_gap=name not in before.library_code)
         pairs = zip(before.identities, after.identities, strict=True)
         return next((Difference(after.name(new[0])) for old, new in pairs if not is_(old[1], new[1])), None)
     rows = zip_longest(before.description, after.description, fillvalue=(-1, None, None))

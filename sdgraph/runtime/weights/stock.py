@@ -31,6 +31,8 @@ def trust(package: str, attributes: tuple[str, ...]) -> None:
 def is_overlooked(name: object, value: Any) -> bool:
     if name == "_diffusers_hook":  # a pipeline leaves an empty registry on its transformer
         return not getattr(value, "hooks", True)
+    if isinstance(name, str) and name.startswith("_dynamo"):  # torch.compile marks the tensors that it is given
+        return True
     return name in _overlooked_names or (type(value) is types.FunctionType and package_of(value) in trusted)
 
 
@@ -39,6 +41,10 @@ def package_of(thing: Any) -> str:
         return thing.__name__.partition(".")[0]
     home = thing.__globals__.get("__name__") if isinstance(thing, types.FunctionType) else thing.__module__
     return str(home).partition(".")[0]
+
+
+def is_known_package(name: str) -> bool:
+    return name in _known
 
 
 def is_foreign(thing: Any) -> bool:

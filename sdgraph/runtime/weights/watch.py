@@ -1,37 +1,38 @@
-"""Notices, cheaply enough for every call, that a stage's weights, numbers or structure changed."""
+"""Notices on every call, without scanning the module again, that its weights, floats or structure have changed."""
 
 from __future__ import annotations
 
-import ctypes
-import functools
+import os
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import chain
-from operator import attrgetter, is_
+from operator import is_
 from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+import torch
+from torch import Tensor
 
 from .difference import Difference, first_difference
-from .scan import Scan, is_plain_tensor
+from .scan import Scan, buffer_hash
 from .slots import Slot
-
-_SAMPLE_BYTES = 64
-_version, _form = attrgetter("_version"), attrgetter("dtype", "device", "shape")
+from .store import Weight, WeightStore, poll_weights
 
 
 class Change(NamedTuple):
-    structure: Difference | None = None  # programs must be built again
-    written: str | None = None  # a weight's name: packed weights must be refreshed
+    structure: Difference | None = None  # the programs must be built again
+    written: str | None = None  # the name of a weight whose values changed
 
 
 class Watch:
-    def __init__(self, root: Any, addressless: str | None) -> None:
-        """`addressless` is a device type on which asking for an address gives 0, or flushes the device."""
-        self._root, self._addressless = root, ("meta", addressless)
+    def __init__(self, root: Any, store: WeightStore, is_private: bool) -> None:
+        """A module `is_private` if only sdgraph can reach it. Its weights change only in ways that move a counter."""
+        self._root, self._store, self.is_private = root, store, is_private
         self.on_cast: Callable[[], None] = lambda: None
-        self.varying: set[int] = set()  # the numbers that have changed before
+        self.on_new_structure: Callable[[str], None] = lambda name: None
+        self.varying: set[int] = set()  # indices of the floats that have changed before
+        self.environment: dict[str, str | None] = {}  # the environment variables that the module was seen to read
+        self._found_by_traces: weakref.WeakSet[Weight] = weakref.WeakSet()
         self._state: _State | None = None
 
     @property
@@ -44,29 +45,43 @@ class Watch:
     def scan(self) -> Scan:
         return self.state.scan
 
+    def include(self, tensor: Tensor) -> Weight:
+        """Also poll a tensor that a trace has read and the scan did not find, such as one in an `lru_cache`."""
+        (weight,) = self._store.weights_of([tensor], watches_contents=not self.is_private)
+        self._found_by_traces = weakref.WeakSet([*self._found_by_traces, weight])
+        return weight
+
     def forget(self) -> None:
-        """Let go of all that the root held. Whoever calls this has no programs left."""
+        """Drop every reference to the module's contents. The caller must have closed the module's programs."""
         self._state, self.varying = None, set()
 
     def poll(self, thorough: bool = False) -> Change:
-        """Report what changed since the last poll. Only a thorough one sees a new attribute of a class."""
+        """Report what changed since the last poll. Only a thorough poll sees a new attribute of a class."""
         if (old := self._state) is None:
             return Change()
-        moved, numbers = old.moved(), old.numbers
-        written = None if moved else old.written()  # the samples of a moved tensor are freed memory
-        if moved or thorough or not old.follow_numbers():
-            self._state = new = self._read()
-            if difference := first_difference(old.scan, new.scan) or old.stranded(moved):
-                self.varying = set()
+        weights, numbers, new = [*old.weights, *self._found_by_traces], old.numbers, old
+        poll_weights(weights)
+        replaced = next((weight for weight in weights if weight.is_replaced), None)
+        variable = next((name for name, value in self.environment.items() if os.environ.get(name) != value), None)
+        if replaced or variable or thorough or not old.follow_numbers():
+            new = self._read()
+            difference = first_difference(old.scan, new.scan)
+            if replaced or variable:
+                name = old.scan.name_of(replaced.tensor) if replaced else f"os.environ[{variable!r}]"
+                difference = difference or Difference(name)
+            if difference:
+                self.on_new_structure(difference.name)  # first: after Ctrl-C the next poll must find it again
+                self.varying, self.environment, self._found_by_traces = set(), {}, weakref.WeakSet()
+                self._state = new
                 return Change(difference)
-        state = self.state
-        if state.numbers is not numbers:
-            self.varying |= {place for place, value in enumerate(state.numbers) if repr(value) != repr(numbers[place])}
-        changed = moved[0] if moved else written
-        return Change(written=None if changed is None else state.scan.name_of(changed))
+        written = old.written()
+        self._state = new
+        if new.numbers is not numbers:
+            self.varying |= {index for index, value in enumerate(new.numbers) if repr(value) != repr(numbers[index])}
+        return Change(written=new.scan.name_of(written.tensor) if written else None)
 
     def mark(self) -> int:
-        """A number that changes with the structure, at the cost of no new scan."""
+        """A number that changes with the module's structure, and takes no new scan to compute."""
         contents, lengths = self.state.read_contents()
         return hash((*map(id, contents), *lengths))
 
@@ -87,98 +102,63 @@ class Watch:
                     slot.set(tensor)
 
     def _read(self) -> _State:
-        return _State(Scan(self._root), self._addressless, self.on_cast)
+        scan, listener = Scan(self._root), weakref.WeakMethod(self._pass_on_cast)
+        weights = self._store.weights_of(scan.tensors, watches_contents=not self.is_private)
+        for weight in weights:
+            weight.cast_listeners = [*(old for old in weight.cast_listeners if old() and old != listener), listener]
+        return _State(scan, weights)
+
+    def _pass_on_cast(self) -> None:
+        self.on_cast()
 
 
 class _State:
-    """One scan, and what its slots and tensors held then. It keeps no weight's memory alive."""
+    """A scan, and the objects that its containers and variables held when it was made."""
 
-    def __init__(self, scan: Scan, addressless: tuple[str | None, ...], on_cast: Callable[[], None]) -> None:
-        self.scan = scan
-        self._sized = [*scan.dicts, *scan.sequences, *scan.large]
-        self._dicts, self._sequences = list(filter(None, scan.dicts)), list(filter(None, scan.sequences + scan.keyed))
+    def __init__(self, scan: Scan, weights: list[Weight]) -> None:
+        self.scan, self.weights = scan, weights
+        self._sized = [*scan.dicts, *scan.sequences]
+        self._dicts = list(filter(None, scan.dicts + scan.namespaces))
+        self._sequences = list(filter(None, scan.sequences + scan.keyed))
         self._contents, self._lengths = self.read_contents()
-        self._array_bytes = [array.tobytes() for array in scan.arrays]
+        self._buffer_hashes = list(map(buffer_hash, scan.buffers))
+        self._versions = [weight.version for weight in weights]
         numbers = [slot.get() for slot in scan.number_slots]
-        self._boxed = [number for number in numbers if type(number) is Tensor]
-        self._boxed_versions = list(map(_version, self._boxed))
-        self.numbers = tuple(number.item() if type(number) is Tensor else number for number in numbers)
-        plain = list(filter(is_plain_tensor, scan.tensors))
-        self._addressed = [tensor for tensor in plain if tensor.device.type not in addressless]
-        self._places, self._forms = self._read_places(), list(map(_form, scan.tensors))
-        self._freed: set[int] = set()  # another storage may get the same address
-        self._storages = [
-            weakref.ref(t.untyped_storage(), functools.partial(_on_freed, self._freed, place, t, _form(t), on_cast))
-            for place, t in enumerate(self._addressed)
-        ]
-        self._versioned = [tensor for tensor in scan.tensors if not tensor.is_inference()]
-        self._sampled = [(t, sample) for t in self._addressed if t.is_cpu for sample in _samples(t)]
-        self._samples = [sample for _, sample in self._sampled]
-        self._versions, self._bytes = list(map(_version, self._versioned)), b"".join(self._samples)
+        self._tensor_numbers = [number for number in numbers if type(number) is Tensor]
+        self._tensor_values = self._read_tensor_numbers()
+        values = iter(self._tensor_values)
+        self.numbers = tuple(next(values) if type(number) is Tensor else number for number in numbers)
 
     def read_contents(self) -> tuple[list[Any], list[int]]:
-        contents = [*chain.from_iterable(map(dict.values, self._dicts)), *chain.from_iterable(self._sequences)]
-        return contents + [slot.get() for slot in self.scan.variables], list(map(len, self._sized))
+        contents = [
+            *chain.from_iterable(items.values() for items in self._dicts),
+            *chain.from_iterable(self._sequences),
+        ]
+        return contents + [slot.get() for slot in self.scan.variables], [*map(len, self._sized), len(contents)]
 
     def follow_numbers(self) -> bool:
-        """Take over the numbers' new values. Return False if anything else may have changed."""
+        """Take over the floats' new values. Return False if anything other than a float may have changed."""
         contents, lengths = self.read_contents()
-        if lengths != self._lengths or self._array_bytes != [array.tobytes() for array in self.scan.arrays]:
+        if lengths != self._lengths or self._buffer_hashes != list(map(buffer_hash, self.scan.buffers)):
             return False
         if all(map(is_, contents, self._contents)):
-            return self._boxed_versions == list(map(_version, self._boxed))
+            return self._tensor_values == self._read_tensor_numbers()
         numbers = tuple(slot.get() for slot in self.scan.number_slots)
         renewed = [new for new, old in zip(numbers, self.numbers, strict=True) if new is not old]
         changes = len(contents) - sum(map(is_, contents, self._contents))
-        if self._boxed or changes != len(renewed) or set(map(type, renewed)) != {float}:
+        if self._tensor_numbers or changes != len(renewed) or set(map(type, renewed)) != {float}:
             return False
-        self._contents, self.numbers = contents, numbers
+        self.numbers, self._contents = numbers, contents
         return True
 
-    def moved(self) -> list[Tensor]:
-        """The tensors that have other memory or another form."""
-        places, forms = self._read_places(), list(map(_form, self.scan.tensors))
-        if places == self._places and forms == self._forms and not self._freed:
-            return []
-        recast = [t for t, new, old in zip(self.scan.tensors, forms, self._forms, strict=True) if new != old]
-        return recast + [t for i, t in enumerate(self._addressed) if places[i] != self._places[i] or i in self._freed]
-
-    def stranded(self, moved: list[Tensor]) -> Difference | None:
-        """A program that reads a weight where it lies holds its memory. If nobody does, a refresh is enough."""
-        ids = set(map(id, moved))
-        held = (t for place, t in enumerate(self._addressed) if id(t) in ids and place not in self._freed)
-        return next((Difference(self.scan.name_of(tensor)) for tensor in held), None)
-
-    def written(self) -> Tensor | None:
-        versions, data = list(map(_version, self._versioned)), b"".join(self._samples)
-        if (versions, data) == (self._versions, self._bytes):
+    def written(self) -> Weight | None:
+        """Return a weight whose version has gone up since this method last ran."""
+        before, self._versions = self._versions, [weight.version for weight in self.weights]
+        if before == self._versions:
             return None
-        found = [t for t, new, old in zip(self._versioned, versions, self._versions, strict=True) if new != old]
-        start = 0
-        for tensor, sample in self._sampled:
-            found += [tensor] * (data[start : start + len(sample)] != self._bytes[start : start + len(sample)])
-            start += len(sample)
-        self._versions, self._bytes = versions, data
-        return found[0]
+        return next(weight for weight, old in zip(self.weights, before, strict=True) if weight.version != old)
 
-    def _read_places(self) -> list[Any]:
-        return list(zip(map(Tensor.data_ptr, self._addressed), map(Tensor.stride, self._addressed), strict=True))
-
-
-def _on_freed(freed: set[int], place: int, tensor: Tensor, form: Any, on_cast: Callable[[], None], _: object) -> None:
-    freed.add(place)
-    if _form(tensor) != form:
-        on_cast()
-
-
-def _samples(tensor: Tensor) -> list[Any]:
-    """Live views of a tensor's first and last bytes.
-
-    Edits through `.data` (LoRA merges) and to inference tensors move no version counter.
-    """
-    if type(tensor) not in (Tensor, nn.Parameter) or not tensor.numel() or not tensor.data_ptr():
-        return []
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    extent = (last + 1) * tensor.element_size()
-    length = min(extent, _SAMPLE_BYTES)
-    return [memoryview((ctypes.c_char * length).from_address(tensor.data_ptr() + at)) for at in {0, extent - length}]
+    def _read_tensor_numbers(self) -> list[float]:
+        """For hot swapping, PEFT keeps each LoRA scale in a tensor. One read fetches them all."""
+        tensors = self._tensor_numbers
+        return torch.stack([tensor.to(tensors[0].device) for tensor in tensors]).tolist() if tensors else []

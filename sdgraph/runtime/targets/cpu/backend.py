@@ -18,7 +18,7 @@ class CpuProgram(LoweredProgram):
         super().__init__(lowered)
         self._stage, main = stage, lowered.main
         has_addresses = not any(constant.is_mkldnn for constant in lowered.constants)
-        if operators.are_called_by(main.graph) and has_addresses and tape.suits(main.graph):
+        if operators.are_called_by(main.graph) and has_addresses and tape.suits(main.graph, lowered.ledger):
             self._main = tape.Tape(main.forward, lowered.constants, lowered.arguments(example), lowered.held_values)
             self.fingerprint, self.facts["taped"] = f"{lowered.fingerprint} taped", True
         elif operators.are_called_by(main.graph):
@@ -34,4 +34,4 @@ class CpuProgram(LoweredProgram):
 class CpuBackend(FxBackend):
     def _program(self, stage: Stage, example: Tensors) -> Program:
         passes = recipes.exact_passes() if stage.is_exact else recipes.narrow_passes(self._device.precision == "mixed")
-        return CpuProgram(stage, stage.lower(example, passes), example)
+        return CpuProgram(stage, stage.lower(example, passes, copies_weights=False), example)

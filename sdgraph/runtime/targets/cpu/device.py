@@ -31,10 +31,7 @@ class Cpu(Device):
         return [channels_last] if for_compiler else recipes.exact_passes()
 
     def narrow_products(self, dtype: torch.dtype) -> str | None:
-        products = recipes.fastest_products()
-        if dtype == torch.float32:
-            return products if self.precision == "mixed" else None
-        return products if products == recipes.INT16.name else None
+        return recipes.narrow_products(dtype, self.precision == "mixed")
 
     def get_ready(self) -> None:
         threading.Thread(target=library.load, name="sdgraph kernels").start()

@@ -8,13 +8,14 @@ from typing import Any
 import torch
 from torch import fx
 
+from sdgraph._float32 import HALF_TYPES
 from sdgraph.runtime.graph.channels_last import channels_last
+from sdgraph.runtime.graph.nodes import info
 from sdgraph.runtime.graph.plan import Pass, Plan
 from sdgraph.runtime.graph.simplify import simplify
 
 from .kernels import calibration, library, operators
 from .passes import onednn
-from .passes.bfloat16_products import BFLOAT16, bfloat16_products
 from .passes.native_attention import native_attention
 from .passes.native_conv import patch_conv, winograd
 from .passes.native_fusion import native_fusion
@@ -33,25 +34,26 @@ def exact_passes() -> list[Pass]:
     return [winograd, *products, native_norm, native_fusion, channels_last]
 
 
-def fastest_products() -> str | None:
-    """The 16-bit type that multiplies fastest here, if any beats float32."""
+def narrow_products(dtype: torch.dtype, is_mixed: bool) -> str | None:
+    """The arithmetic that tensors of this type are multiplied in, if it is not their own."""
+    if dtype not in HALF_TYPES and not (is_mixed and dtype == torch.float32):
+        return None
     kernels = _kernels()
-    if calibration.bfloat16_wins(kernels):
-        return BFLOAT16.name
-    return INT16.name if kernels and kernels.multiplies_pairs() else None
+    if not (kernels and kernels.multiplies_pairs()):
+        return None
+    return None if dtype == torch.bfloat16 and calibration.bfloat16_wins(kernels) else INT16.name
 
 
 def narrow_passes(is_mixed: bool) -> list[Pass]:
     """A half-precision graph gets 16-bit products anyway; a float32 one only if it is mixed."""
 
     def rewrite(graph: fx.Graph, plan: Plan) -> None:
-        passes, products = exact_passes(), fastest_products()
-        if products == INT16.name and (widen_from_products(graph, plan) or is_mixed):
+        passes, dtypes = exact_passes(), {info(node).dtype for node in graph.nodes if "info" in node.meta}
+        dtype = next((half for half in reversed(HALF_TYPES) if half in dtypes), torch.float32)
+        if narrow_products(dtype, is_mixed) and (widen_from_products(graph, plan) or is_mixed):
             layers = (winograd, native_linear, patch_conv, native_attention)
             narrow = [functools.partial(layer, mixed=True) for layer in layers]
             passes = [simplify, *narrow, native_norm, native_fusion, channels_last]
-        elif products == BFLOAT16.name and is_mixed:
-            passes = [bfloat16_products, functools.partial(onednn.onednn, dtype=torch.bfloat16), *passes]
         for step in passes:
             plan.survey(graph)
             step(graph, plan)

@@ -31,6 +31,10 @@ class RecordingGpu(Gpu):
         with self.selected():
             return StreamRecorder(self)
 
+    def wait_for_last_call(self) -> None:
+        if "recorder" in vars(self):  # else nothing has been recorded
+            self.recorder.wait_for_last_replay()
+
     def recorded_passes(self) -> list[Pass]:
         if os.environ.get("SDGRAPH_TUNE") == "0":
             return self.passes(for_compiler=False)
@@ -55,7 +59,6 @@ class StreamRecording:
         self._recorder, self._graph, self.pool, self.outputs = recorder, graph, pool, outputs
 
     def replay(self) -> None:
-        self._recorder.wait_for_last_replay()
         self._graph.replay()
 
     def close(self) -> None:

@@ -16,7 +16,7 @@ from .processor import has_matrix_unit, processor_features, processor_name
 
 PAYS_AS_IS = 0.8  # fusion makes up the rest
 PAYS_WITH_WINOGRAD = 0.4
-_BFLOAT16_WINS_AT, _BFLOAT16_WINS_ALONE_AT = 2.5, 1.5
+_BFLOAT16_WINS_AT = 2.5
 _ROUNDS = 30
 
 _measured: dict[str, float] = {}
@@ -36,27 +36,24 @@ def relative_speed(library: Any) -> float:
 
 
 def bfloat16_wins(library: Any) -> bool:
-    """Whether oneDNN's bfloat16 beats the C kernels, if there are any, by more than Winograd makes up."""
-    has_pairs = bool(library and library.multiplies_pairs())
-    if has_pairs and not has_matrix_unit():
+    """Whether oneDNN's bfloat16 beats the 16-bit C kernels by more than Winograd makes up."""
+    if not has_matrix_unit():
         return False  # the same multipliers, without Winograd
     if not (torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()):
         return False
-    key = digest("bfloat16", processor_name(), processor_features(), library and library.key)
+    key = digest("bfloat16", processor_name(), processor_features(), library.key)
     if key not in _measured:
         cache = DiskCache()
         if (speed := cache.read_json("speed", key, float)) is None:
-            speed = _measure_bfloat16(library, has_pairs)
+            speed = _measure_bfloat16()
             cache.write_json("speed", key, speed, f"bfloat16 runs at {speed:.2f} times the speed of the alternative")
         _measured[key] = speed
-    return _measured[key] >= (_BFLOAT16_WINS_AT if library else _BFLOAT16_WINS_ALONE_AT)
+    return _measured[key] >= _BFLOAT16_WINS_AT
 
 
-def _measure_bfloat16(library: Any, has_pairs: bool) -> float:
+def _measure_bfloat16() -> float:
     x, weight = torch.ones(528, 640, dtype=torch.float32), torch.ones(1280, 640, dtype=torch.float32)
-    other: Callable[[], object] = functools.partial(torch.nn.functional.linear, x, weight)
-    if library:
-        other = functools.partial(operators.linear, x, operators.pack_linear(weight, has_pairs), None, len(weight))
+    other = functools.partial(operators.linear, x, operators.pack_linear(weight, True), None, len(weight))
     return _speed_over(functools.partial(torch.nn.functional.linear, x.bfloat16(), weight.bfloat16()), other)
 
 

@@ -58,6 +58,8 @@ _NO_ROOM = re.compile("No space left on device|Disk quota exceeded|File too larg
 why_off = "SDGRAPH_NATIVE is 0"  # or what stopped the last build
 _loading = threading.Lock()
 _loaded: dict[tuple[str, ...], Any] = {}
+if hasattr(os, "register_at_fork"):  # the thread that is compiling doesn't exist in a forked child
+    os.register_at_fork(after_in_child=_loading._at_fork_reinit)  # type: ignore[attr-defined]
 
 
 def load(*extra_flags: str) -> Any:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from sdgraph.runtime.core.pages import release_pages
+from sdgraph.runtime.weights.mapped_pages import release_pages
 
 from . import recycling
 

@@ -16,6 +16,7 @@ from torch import Tensor, fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from sdgraph.runtime.graph.nodes import info
+from sdgraph.runtime.weights.ledger import Ledger
 
 from . import operators
 
@@ -24,13 +25,14 @@ _LARGEST_BYTES = 48 << 20  # past the processor's cache, reusing memory matters 
 Step = Callable[[], Any]
 
 
-def suits(graph: fx.Graph) -> bool:
+def suits(graph: fx.Graph, ledger: Ledger) -> bool:
+    """A tape keeps all of its activations between calls, which a memory limit doesn't allow."""
     nodes = [node for node in graph.nodes if node.op == "call_function"]
     reads_values = any(
         node.target in (torch.ops.aten.item.default, torch.ops.aten._local_scalar_dense.default) for node in nodes
     )
     size = sum(info(node).nbytes for node in nodes if "info" in node.meta)
-    return not reads_values and size <= _LARGEST_BYTES
+    return not reads_values and size <= _LARGEST_BYTES and not ledger.is_capped
 
 
 def _tensors(value: Any) -> list[Tensor]:
@@ -90,7 +92,7 @@ class Tape:
     ) -> None:
         self._skipped, self._held = len(constants), held
         self._inputs = [tensor.clone() for tensor in example]
-        self._copied: list[Tensor | None] = [None] * held
+        self._copied: list[Tensor] = []
         outer = operators.stand_in.set(recorder := _Recorder(operators.in_use()))
         try:
             with recorder:
@@ -101,8 +103,9 @@ class Tape:
 
     def __call__(self, *tensors: Tensor) -> list[Tensor]:
         arguments = tensors[self._skipped :]
+        copied, self._copied = self._copied, []  # after Ctrl-C in this loop, everything is copied again
         for position, (buffer, tensor) in enumerate(zip(self._inputs, arguments, strict=True)):
-            if position >= self._held or tensor is not self._copied[position]:
+            if position >= len(copied) or tensor is not copied[position]:
                 buffer.copy_(tensor)
         self._copied = list(arguments[: self._held])
         self._threads.value = torch.get_num_threads()

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 from torch import fx
 
-from sdgraph.runtime.graph.nodes import arguments, aten, find, info, is_float32, replace
+from sdgraph.runtime.graph.nodes import arguments, aten, calls, find, info, is_float32, replace
 from sdgraph.runtime.graph.plan import Plan
 from sdgraph.runtime.targets.cpu.kernels import operators
 
@@ -38,6 +39,16 @@ def _rows(conv: fx.Node) -> int:
     return batch * height * width
 
 
+def _is_shortcut(conv: Any) -> bool:
+    """Whether it is a ResNet block's skip connection: a 1x1 convolution of the tensor that the block normalises.
+
+    That tensor has channels a hundred times larger than the rest, and the next norm amplifies the small ones. On flat
+    pictures, rounding these few layers of a trained UNet gave ten times the error of rounding all the others.
+    """
+    is_pointwise = info(conv.args[1]).shape[2:] == (1, 1)
+    return is_pointwise and any(calls(user, aten.group_norm.default) for user in conv.args[0].users)
+
+
 def winograd(graph: fx.Graph, plan: Plan, mixed: bool = False) -> None:
     for node, geometry in _candidates(graph, plan):
         (batch, outputs, height, width), channels = info(node).shape, info(node.args[0]).shape[1]
@@ -60,7 +71,7 @@ def patch_conv(graph: fx.Graph, plan: Plan, mixed: bool = False) -> None:
     for node, geometry in _candidates(graph, plan):
         outputs, depth = info(node).shape[1], math.prod(info(node.args[1]).shape[1:])
         if geometry == (1, 1, 0) or _rows(node) * depth <= _LARGEST_PATCHES:
-            narrow = mixed and info(node.args[0]).shape[1] >= SHORTEST_NARROW_SUM
+            narrow = mixed and info(node.args[0]).shape[1] >= SHORTEST_NARROW_SUM and not _is_shortcut(node)
             shape = operators.packed_shape(outputs, depth, narrow)
             repack = _rows(node) >= _ROWS_TO_REPACK or plan.is_frugal
             if packed := packed_weight(node, operators.pack_linear, shape, plan, repack, narrow=narrow):

@@ -6,20 +6,23 @@ import contextlib
 import ctypes
 import mmap
 import sys
+import threading
 
 import numpy as np
 from torch import Tensor, nn
-
-from . import aside
 
 _SMALLEST = 1 << 19  # bytes
 _PRESENT, _SWAPPED, _OF_A_FILE = (np.uint64(1 << bit) for bit in (63, 62, 61))
 
 
+def _is_background_thread() -> bool:
+    return threading.current_thread().name == "sdgraph capture"
+
+
 def release_pages(weight: Tensor) -> None:
     """It does nothing to a weight that has been written to, or that isn't mapped."""
     # Beside a background capture, the caller may be writing to it now.
-    if sys.platform != "linux" or type(weight) not in (Tensor, nn.Parameter) or aside.is_aside():
+    if sys.platform != "linux" or type(weight) not in (Tensor, nn.Parameter) or _is_background_thread():
         return
     if not weight.is_cpu or weight.nbytes < _SMALLEST or not weight.is_contiguous():
         return
