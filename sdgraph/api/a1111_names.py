@@ -1,7 +1,14 @@
-"""A1111's names for samplers, schedules and upscalers, as ours. Each function returns None for one that we lack."""
+"""Translates A1111's samplers, schedulers, upscalers and denoising strength into our settings.
+
+The server, prompt files, `--compare` and `--from-png` share this translation, so that they draw the same picture.
+The functions that end in `_named` return None for a name that we lack.
+"""
 
 from __future__ import annotations
 
+from typing import Any
+
+from sdgraph._errors import InputError
 from sdgraph.sampling.samplers import SAMPLERS
 from sdgraph.sampling.schedule import SCHEDULES
 
@@ -25,6 +32,30 @@ _SAMPLERS = {"k_euler_ancestral": "euler_a"} | {
 _UPSCALERS = {"latent (antialiased)": "latent", "none": "lanczos"} | {
     label.lower(): name for name, label in UPSCALERS.items()
 }
+
+
+class UnknownNameError(InputError):
+    def __init__(self, field: str, label: str, known: list[str]) -> None:
+        super().__init__(f"{field}: {label!r:.80} is not supported; it must be one of {', '.join(known)}")
+        self.field = field  # the server names it in its reply
+
+
+def sampling(sampler_name: str, scheduler: str) -> tuple[str, str | None]:
+    """Return our `sampler` and `schedule` settings for A1111's pair of names. An empty scheduler is Automatic.
+
+    As in A1111, a schedule at the end of the sampler's name, as in "DPM++ 2M Karras", overrides the scheduler.
+    """
+    if (found := sampler_named(sampler_name)) is None:
+        raise UnknownNameError("sampler_name", sampler_name, [sampler.label for sampler in SAMPLERS.values()])
+    sampler, schedule = found
+    if (schedule := schedule or schedule_named(scheduler or AUTOMATIC)) is None:
+        raise UnknownNameError("scheduler", scheduler, ["Automatic", *SCHEDULES.values()])
+    return sampler, schedule_for(sampler, schedule)
+
+
+def denoising(strength: Any, is_img2img: bool) -> dict[str, Any]:
+    """Return our settings for A1111's denoising strength, which in txt2img is the strength of the hires fix."""
+    return {"strength": strength, "img2img_steps": "a1111"} if is_img2img else {"hires_strength": strength}
 
 
 def sampler_named(label: str) -> tuple[str, str | None] | None:

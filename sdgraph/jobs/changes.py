@@ -8,23 +8,25 @@ from typing import Any
 
 from sdgraph._errors import InputError
 from sdgraph.api import a1111_names
-from sdgraph.api.fields import Declaration, declarations
+from sdgraph.api.fields import declarations
 from sdgraph.api.request import Item, Settings
+from sdgraph.sampling.samplers import SAMPLERS
+from sdgraph.sampling.schedule import SCHEDULES
 
 _OF_ITEM: dict[str, type] = {"prompt": str, "negative_prompt": str, "seed": int, "scale": float}
 _OF_SETTINGS = {field.name: declared for field, declared in declarations(Settings) if not declared.open}
+_A1111_ONLY = ("sampler_name", "scheduler", "denoising_strength")  # their meaning depends on other settings
 _OTHER_NAMES = {
     **{flag[2:]: name for name, declared in _OF_SETTINGS.items() for flag in declared.flags},
-    **{"cfg_scale": "scale", "sampler_name": "sampler", "sampler_index": "sampler", "scheduler": "schedule"},
-    "denoising_strength": "strength",
+    **{"cfg_scale": "scale", "sampler_index": "sampler_name"},
 }
-NAMES = frozenset({*_OF_ITEM, *_OF_SETTINGS, *_OTHER_NAMES})
+NAMES = frozenset({*_OF_ITEM, *_OF_SETTINGS, *_A1111_ONLY, *_OTHER_NAMES})
 
 
 @dataclasses.dataclass(frozen=True)
 class Changes:
     item: dict[str, Any] = dataclasses.field(default_factory=dict)
-    settings: dict[str, Any] = dataclasses.field(default_factory=dict)
+    settings: dict[str, Any] = dataclasses.field(default_factory=dict)  # `applied` translates A1111's names
     lora_strength: float | None = None
 
     @classmethod
@@ -32,12 +34,18 @@ class Changes:
         """By our names or A1111's. A number may be text."""
         item, settings = {}, dict[str, Any]()
         for key, value in given.items():
-            name = _OTHER_NAMES.get(key, key)
+            name = _name_of(key, value)
             if name in _OF_ITEM:
                 item[name] = _typed(value, _OF_ITEM[name])
             elif name in _OF_SETTINGS:
-                found = _setting(name, _OF_SETTINGS[name], value, is_a1111s=key.startswith("sampler_"))
-                settings = found | settings if name == "sampler" else settings | found  # a named schedule wins
+                declared = _OF_SETTINGS[name]
+                settings[name] = None if value is None else declared.read(_typed(value, declared.kind))
+            elif name == "denoising_strength":
+                settings[name] = _typed(value, float)
+            elif name in _A1111_ONLY:
+                # A1111 reads sampler_index only if there is no sampler_name.
+                if value != "" and not (key == "sampler_index" and given.get("sampler_name")):
+                    settings[name] = str(value)
             else:
                 raise InputError(f"there is no setting named {key!r:.60}; see the manual's page on batch work")
         if item.get("seed") == -1:  # A1111's "any"
@@ -48,19 +56,43 @@ class Changes:
         strength = self.lora_strength if other.lora_strength is None else other.lora_strength
         return Changes(self.item | other.item, self.settings | other.settings, strength)
 
+    def names(self) -> set[str]:
+        """Our names for the settings that this changes."""
+        ours = {"sampler_name": "sampler", "scheduler": "schedule", "denoising_strength": "strength"}
+        names = {ours.get(name, name) for name in (*self.item, *self.settings)}
+        return names if self.lora_strength is None else names | {"lora"}
+
     def applied(self, item: Item, settings: Settings) -> tuple[Item, Settings]:
-        unset: dict[str, Any] = {"karras": False} if "schedule" in self.settings else {}
-        changed = dataclasses.replace(settings, **unset | self.settings) if self.settings else settings
-        return dataclasses.replace(item, **self.item), changed
+        ours = {name: value for name, value in self.settings.items() if name not in _A1111_ONLY}
+        values = self._from_a1111(settings) | ours
+        if "schedule" in values:
+            values.setdefault("karras", False)
+        return dataclasses.replace(item, **self.item), dataclasses.replace(settings, **values) if values else settings
+
+    def _from_a1111(self, run: Settings) -> dict[str, Any]:
+        """Translate the settings that have A1111's names. The run's settings fill in what they leave open."""
+        given, values = self.settings, dict[str, Any]()
+        if "denoising_strength" in given:
+            values |= a1111_names.denoising(given["denoising_strength"], is_img2img=run.init_image is not None)
+        if "sampler_name" in given or "scheduler" in given:
+            label = str(given.get("sampler_name") or given.get("sampler") or run.sampler or "Euler")
+            sampler, schedule = a1111_names.sampling(label, given.get("scheduler", ""))
+            if "sampler_name" in given:
+                values["sampler"] = sampler
+            names_schedule = "scheduler" in given or a1111_names.sampler_named(label) != (sampler, None)
+            if names_schedule or not (run.schedule or run.karras or given.get("karras")):
+                values["schedule"] = schedule
+        return values
 
 
-def _setting(name: str, declared: Declaration, value: Any, is_a1111s: bool) -> dict[str, Any]:
-    if name == "sampler" and (found := a1111_names.sampler_named(str(value))):
-        schedule = found[1] or (a1111_names.schedule_for(found[0], a1111_names.AUTOMATIC) if is_a1111s else None)
-        return {"sampler": found[0]} | ({"schedule": schedule} if schedule else {})
-    if name == "schedule" and (known := a1111_names.schedule_named(str(value))):
-        return {} if known == a1111_names.AUTOMATIC else {"schedule": known}
-    return {name: None if value is None else declared.read(_typed(value, declared.kind))}
+def _name_of(key: str, value: Any) -> str:
+    """A value that only A1111 uses, such as "DPM++ 2M" or "Uniform", has A1111's meaning under our key too."""
+    name, text = _OTHER_NAMES.get(key, key), str(value)
+    if name == "sampler" and text not in SAMPLERS and a1111_names.sampler_named(text):
+        return "sampler_name"
+    if name == "schedule" and text not in SCHEDULES and a1111_names.schedule_named(text):
+        return "scheduler"
+    return name
 
 
 def _typed(value: Any, kind: type) -> Any:

@@ -24,6 +24,9 @@ def parse_axes(texts: Sequence[str], has_loras: bool) -> tuple[Axis, ...]:
     if len(texts) > 2:
         raise InputError("a grid has two sides, so give --compare once or twice")
     axes = tuple(_axis(text, has_loras) for text in texts)
+    names = [{name for value in axis.values for name in value.names()} for axis in axes]
+    if len(names) == 2 and (shared := names[0] & names[1]):
+        raise InputError(f"both --compare flags set {min(shared)}; list all its values in one of them")
     if math.prod(len(axis.values) for axis in axes) > MOST_CELLS:
         raise InputError(f"a comparison passes the limit of {MOST_CELLS} pictures")
     return axes

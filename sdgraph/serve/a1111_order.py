@@ -10,7 +10,6 @@ from sdgraph.api.fields import check_range
 from sdgraph.api.request import UPSCALERS, Item, Settings
 from sdgraph.formats.spec import Defaults
 from sdgraph.sampling.samplers import SAMPLERS
-from sdgraph.sampling.schedule import SCHEDULES
 
 from .a1111_canvas import Canvas, prepare
 from .a1111_controlnet import steering
@@ -43,8 +42,8 @@ def order_of(body: Txt2Img, options: Options, service: Service) -> tuple[Order, 
     if isinstance(body, Img2Img):
         check_range("denoising_strength", body.denoising_strength, 0, 1, whole=False)
         canvas = replace(prepare(body, largest, service.limits.side), corrects_colours=options.corrects_colours)
-        values |= {"init_image": canvas.picture, "mask": canvas.mask, "strength": body.denoising_strength}
-        values["img2img_steps"] = "a1111"
+        values |= {"init_image": canvas.picture, "mask": canvas.mask}
+        values |= a1111_names.denoising(body.denoising_strength, is_img2img=True)
     elif body.enable_hr:
         values |= _hires(body, width, height, service)
         largest = Settings(**values).final_size(factor)
@@ -65,18 +64,13 @@ def order_of(body: Txt2Img, options: Options, service: Service) -> tuple[Order, 
 
 def _sampling(body: Txt2Img, model: Model) -> dict[str, Any]:
     given = body.sampler_name or body.sampler_index
-    if (found := a1111_names.sampler_named(given or "Euler")) is None:
-        raise unsupported("sampler_name", given, "one of " + ", ".join(one.label for one in SAMPLERS.values()))
-    name, schedule = found
-    schedule = schedule or a1111_names.schedule_named(body.scheduler or a1111_names.AUTOMATIC)
-    if schedule is None:
-        raise unsupported("scheduler", body.scheduler, "one of Automatic, " + ", ".join(SCHEDULES.values()))
+    name, schedule = a1111_names.sampling(given or "Euler", body.scheduler)
     sampler = SAMPLERS[name]
     if sampler.fixed_eta is not None and body.eta not in (None, sampler.fixed_eta):
         raise unsupported("eta", body.eta, f"{sampler.fixed_eta:g} with {sampler.label}")
     return {
         "sampler": name if given or model.is_native else None,
-        "schedule": a1111_names.schedule_for(name, schedule),
+        "schedule": schedule,
         "eta": body.eta or 0.0 if sampler.takes_eta else 0.0,
     }
 
@@ -85,7 +79,8 @@ def _hires(body: Txt2Img, width: int, height: int, service: Service) -> dict[str
     if (upscaler := a1111_names.upscaler_named(body.hr_upscaler or "Latent")) is None:
         raise unsupported("hr_upscaler", body.hr_upscaler, "one of " + ", ".join(UPSCALERS.values()))
     check_range("denoising_strength", body.denoising_strength, 0, 1, whole=False)
-    values = {"hires_upscaler": upscaler, "hires_strength": body.denoising_strength, "hires_scale": 1.0}
+    values = {"hires_upscaler": upscaler, "hires_scale": 1.0}
+    values |= a1111_names.denoising(body.denoising_strength, is_img2img=False)
     if body.hr_second_pass_steps:
         values["hires_steps"] = service.checked_steps(body.hr_second_pass_steps, "hr_second_pass_steps")
     if body.hr_resize_x or body.hr_resize_y:
