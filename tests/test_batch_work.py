@@ -10,7 +10,7 @@ from sdgraph.api.infotext_reading import parse, text_of
 from sdgraph.jobs import job
 from tests import add_ons
 from tests.running import ROOT
-from tests.test_cli import cli, fill_disk_after  # noqa: F401
+from tests.test_cli import SeedPainter, cli, fill_disk_after  # noqa: F401
 
 # ruff: noqa: F811
 
@@ -109,7 +109,7 @@ def test_other_formats_carry_their_parameters_and_resume(cli, monkeypatch, file_
     assert (picture.format, read.prompt, read.fields["Seed"]) == (file_format.upper(), "ein Fuchs 🦊", "44")
 
 
-def test_a_folder_of_inputs_is_decoded_once_and_must_not_change(cli, tmp_path, monkeypatch):
+def test_a_folders_input_is_read_once_for_all_its_results_and_must_not_change(cli, tmp_path, monkeypatch):
     photos, masks, opened, open_picture = tmp_path / "photos", tmp_path / "masks", [], job.open_picture
     photos.mkdir()
     for number, name in enumerate(("a.png", "b.JPG", "c.webp")):
@@ -130,3 +130,80 @@ def test_a_folder_of_inputs_is_decoded_once_and_must_not_change(cli, tmp_path, m
     assert cli.requests[0].settings.mask.size == (192, 64)
     (photos / "d.png").write_text("no picture")
     assert "d.png as a picture" in cli("--init-img", photos, command="img2img", status=2) and not cli.requests
+
+
+@pytest.fixture
+def photos(tmp_path):
+    for folder in ("photos", "masks"):
+        (tmp_path / folder).mkdir()
+        for number in range(5):
+            Image.effect_noise((64, 64), 50).save(tmp_path / folder / f"{number}.png")
+    return tmp_path / "photos"
+
+
+@pytest.mark.parametrize("name", ["photos/4.png", "photos/4.jpg", "photos/4.webp", "masks/4.png"])
+def test_a_folder_with_a_truncated_file_is_refused_before_any_work(cli, photos, tmp_path, name):
+    Image.effect_noise((64, 64), 50).save(path := tmp_path / name)
+    path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+    log = cli("--init-img", photos, "--mask", tmp_path / "masks", command="img2img", status=2)
+    assert f"{name} as a picture" in log and not cli.requests
+
+
+def test_a_picture_that_would_be_too_large_or_left_out_is_refused_before_any_work(cli, photos):
+    Image.new("RGB", (8, 800)).save(photos / "tall.png")
+    assert "tall.png: the height" in cli("--init-img", photos, "--W", 64, command="img2img", status=2)
+    assert not cli.requests
+    (photos / "tall.png").rename(photos / "tall.HEIC")
+    assert "tall.HEIC" in cli("--init-img", photos, command="img2img", status=2)
+    (photos / "tall.HEIC").rename(photos / "0.heic")  # 0.png is its converted copy
+    cli("--init-img", photos, command="img2img")
+    assert len(cli.seeds()) == 5
+
+
+def test_pictures_that_differ_only_in_their_suffix_get_their_own_masks(cli, photos, tmp_path):
+    for folder in (photos, tmp_path / "masks"):
+        Image.new("L", (64, 64), 255).save(folder / "0.bmp")
+    flags = ["--init-img", photos, "--mask", tmp_path / "masks"]
+    cli(*flags, command="img2img")
+    assert [request.settings.mask.getextrema() == (255, 255) for request in cli.requests[:2]] == [True, False]
+    (photos / "0.bmp").rename(photos / "0.gif")
+    assert "several masks for 0.gif" in cli(*flags, command="img2img", status=2)
+
+
+def test_a_picture_that_changes_during_the_run_stops_it(cli, photos, monkeypatch):
+    kept, render = (photos / "4.png").read_bytes(), SeedPainter.render
+    with monkeypatch.context() as patch:
+        patch.setattr(SeedPainter, "render", lambda *given: add_ons.picture(9).save(photos / "4.png") or render(*given))
+        assert "4.png has changed" in cli("--init-img", photos, command="img2img", status=2)
+    (photos / "4.png").write_bytes(kept)
+    cli("--resume", command="img2img")
+    assert len(cli.seeds()) == 5
+
+
+def test_with_a_seed_stream_a_picture_with_its_own_seed_is_the_first_of_that_stream(cli, tmp_path):
+    def batches():
+        return [(request.stream, len(request.items), request.batch_size) for request in cli.requests]
+
+    cli("--seed_mode", "stream", "--compare", "seed=1,2")
+    assert batches() == [((1, 0), 1, 1), ((2, 0), 1, 1)]
+    (tmp_path / "p.txt").write_text("a\nb\nc --seed 7 --n_iter 2\nd\ne\nf --seed 3")
+    cli("--seed_mode", "stream", "--from-file", tmp_path / "p.txt", "--n_samples", 2, "--n_iter", 1)
+    assert batches() == [((42, 0), 2, 2), ((7, 0), 1, 1), ((8, 0), 1, 1), ((42, 2), 2, 2), ((3, 0), 1, 1)]
+    assert parse(text_of(Image.open(cli.out / "samples" / "00004.png"))).fields["Seed"] == "7"
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+def test_a_prompt_file_may_be_one_json_document(cli, tmp_path, indent):
+    for document, wanted in (
+        ([{"seed": 1, "prompt": "a café"}, "b --seed 2"], [("a café", 1), ("b --seed 2", 43)]),
+        ({"prompt": "a", "seed": 5}, [("a", 5)]),
+    ):
+        (tmp_path / "p.json").write_text(json.dumps(document, indent=indent))
+        cli("--from-file", tmp_path / "p.json", "--n_iter", 1)
+        assert drawn(cli, "prompt", "seed") == wanted
+    for text, message in ((json.dumps([{"prompt": "a"}], indent=indent)[:-1], "but isn't"), ("[null]", "entry 1")):
+        (tmp_path / "p.json").write_text(text)
+        assert message in cli("--from-file", tmp_path / "p.json", status=2)
+    (tmp_path / "p.txt").write_text("[red|blue] fox\n[a]")
+    cli("--from-file", tmp_path / "p.txt", "--n_iter", 1)
+    assert drawn(cli, "prompt") == [("[red|blue] fox",), ("[a]",)]

@@ -75,7 +75,7 @@ def _inputs(flags: Flags) -> tuple[Input, ...]:
 def picture_hashes(job: Job, flags: Flags) -> dict[str, str]:
     given = [flags.get(declared.flag_name) for _, declared in declarations(Settings) if declared.open]
     names = [name for one in given for name in (one if isinstance(one, (list, tuple)) else [one]) if name]
-    paths = [*(user_path(name).absolute() for name in names), *(path for one in job.inputs for path in one if path)]
+    paths = [*(user_path(name).absolute() for name in names), *(path for one in job.inputs for path in one.files)]
     return {str(path): content_hash(path) for path in paths if path.is_file()}
 
 

@@ -107,7 +107,7 @@ class Dispatch:
         }
 
     def _tasks(self) -> Iterator[_RunTask]:
-        for start, request in self._job.batches(self._outputs.is_done):
+        for start, request in self._job.batches(self._outputs.is_done, self._outputs.confirm_input):
             if missing := sum(not self._outputs.is_done(start + place) for place in range(len(request.items))):
                 yield _RunTask(start, request, missing)
 

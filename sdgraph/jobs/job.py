@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from PIL import Image
+
 from sdgraph._errors import InputError
 from sdgraph.api.input_pictures import open_mask, open_picture
 from sdgraph.api.options import ModelInfo
@@ -77,6 +79,11 @@ class Job:
     def check(self, info: ModelInfo) -> None:
         for changes in self._cells():
             self.request_for(changes).resolved(info)
+        for size, one in {one.size: one for one in self.inputs}.items():
+            try:  # an input's proportions decide the side that no flag gives, which may then pass the limit
+                replace(self.settings, init_image=Image.new("1", size)).resolved(info)
+            except InputError as error:
+                raise InputError(f"{one.picture}: {error}") from None
         for flag, given, own in zip(
             ("--C", "--f"), self.latent_shape, (info.latent_channels, info.factor), strict=True
         ):
@@ -99,14 +106,19 @@ class Job:
             for line in self.lines():
                 yield from itertools.repeat(line.number, line.pictures * self.repeat)
 
-    def batches(self, is_done: Callable[[int], bool]) -> Iterator[tuple[int, Request]]:
-        """Yield the index of each batch's first picture, and its request. A finished input isn't decoded."""
+    def batches(self, is_done: Callable[[int], bool], confirm: Callable[[Path], None]) -> Iterator[tuple[int, Request]]:
+        """Yield the index of each batch's first picture, and its request. A folder's finished inputs are skipped.
+
+        `confirm` is called before an input file is read, and raises if the file has changed since the run began.
+        """
         for number in range(max(len(self.inputs), 1)):
             indices, settings = range(number * self._per_input, (number + 1) * self._per_input), self.settings
             if number and all(map(is_done, indices)):
                 continue
             if number:
-                picture, mask = self.inputs[number]
+                picture, mask, _ = self.inputs[number]
+                for path in self.inputs[number].files:
+                    confirm(path)
                 settings = replace(
                     settings, init_image=open_picture(picture), mask=open_mask(mask) if mask else settings.mask
                 )
@@ -114,13 +126,21 @@ class Job:
 
     def _batches(self, indices: range, settings: Settings) -> Iterator[tuple[int, Request]]:
         start, size = indices.start, min(self.n_samples, len(indices))
-        for _, alike in itertools.groupby(self._pictures(), lambda changes: (changes.settings, changes.lora_strength)):
+        groups = itertools.groupby(
+            self._pictures(), lambda changes: (changes.settings, changes.lora_strength, self._has_own_stream(changes))
+        )
+        for (_, _, has_own_stream), alike in groups:
             while batch := list(itertools.islice(alike, size)):
                 # The run's last batch is padded to reuse the graph. Between changes of settings, that would cost more.
-                is_whole = len(batch) == size or (start + len(batch) == indices.stop and not batch[0].settings)
+                is_padded = start + len(batch) == indices.stop and not batch[0].settings
+                is_whole = (len(batch) == size or is_padded) and not has_own_stream
                 for part in [batch] if is_whole else [[changes] for changes in batch]:
                     yield start, self._request(part, start, size if is_whole else 1, settings)
                     start += len(part)
+
+    def _has_own_stream(self, changes: Changes) -> bool:
+        """A batch draws all its noise from one seed stream, so a picture with a seed of its own is made alone."""
+        return self.stream and "seed" in changes.item
 
     def _request(self, batch: list[Changes], start: int, size: int, settings: Settings) -> Request:
         seed, items = self.first.seed + (0 if self.fixed_code else start), []
@@ -128,6 +148,8 @@ class Job:
             seeded = replace(self.first, seed=self.first.seed if self.axes else seed + place)
             items.append(replace(seeded, **changes.item))
         stream = (self.first.seed, 0 if self.fixed_code or self.axes else start // size) if self.stream else None
+        if self._has_own_stream(batch[0]):
+            stream = (items[0].seed, 0)
         strength = batch[0].lora_strength
         loras = () if strength is None else tuple((path, strength) for path in self.compared_loras)
         return Request(tuple(items), batch[0].applied(self.first, settings)[1], size, stream, loras)

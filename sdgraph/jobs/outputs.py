@@ -14,6 +14,7 @@ from PIL import Image
 from sdgraph.api.infotext_reading import text_of
 from sdgraph.api.notes import notes_of
 from sdgraph.host.files import write_new
+from sdgraph.host.input_files import content_hash
 
 from .grids import labelled_grid, make_grid
 from .job import Job
@@ -37,6 +38,10 @@ class Outputs:
         return (
             index in self._earlier if self._job.saves_pictures else index // self._job.page_size in self._earlier_pages
         )
+
+    def confirm_input(self, path: Path) -> None:
+        """Raise InputError if this file is no longer the one in the run's record."""
+        self._folder.confirm_files(self._record, {str(path): content_hash(path)})
 
     def complete_earlier_pages(self) -> None:
         for page in sorted({index // self._job.page_size for index in self._earlier}):

@@ -1,4 +1,7 @@
-"""A prompt file. A line is a prompt, a JSON object, or flags as in A1111's "prompts from file"."""
+"""A prompt file. A line is a prompt, a JSON object, or flags as in A1111's "prompts from file".
+
+A file that is one JSON document, such as an array of objects, is rewritten with one object on each line.
+"""
 
 from __future__ import annotations
 
@@ -29,11 +32,31 @@ class Line(NamedTuple):
 
 
 def clean_lines(path: Path) -> list[str]:
-    lines = [line.strip() for line in read_lines(path, _MOST_MEGABYTES, "prompt file")]
+    lines = _json_as_lines([line.strip() for line in read_lines(path, _MOST_MEGABYTES, "prompt file")], path)
     for number, line in enumerate(lines, 1):
         if len(line) > LONGEST_PROMPT:
             raise bad_line(path, number, f"longer than the limit of {LONGEST_PROMPT:,} characters")
     return lines
+
+
+def _json_as_lines(lines: list[str], path: Path) -> list[str]:
+    """Return a line for each entry of a file that is one JSON document, and any other file's lines as they are."""
+    first = next(filter(None, lines), "")
+    if not first.startswith("[") and first != "{":
+        return lines
+    try:
+        document = json.loads("\n".join(lines))
+    except (ValueError, RecursionError) as error:
+        if first in ("[", "{") or _JSON.match(first[1:].lstrip()):
+            raise InputError(f"{path} begins as JSON, but isn't: {error}") from None
+        return lines  # its first prompt begins with a bracket, as "[red|blue] fox" does
+    rewritten = []
+    for number, entry in enumerate(document if isinstance(document, list) else [document], 1):
+        if not isinstance(entry, (str, dict)):
+            raise InputError(f"{path}, entry {number}: it must be a prompt or an object, not {entry!r:.60}")
+        line = json.dumps({"prompt": entry} if isinstance(entry, str) else {"prompt": None} | entry, ensure_ascii=False)
+        rewritten.append(line.encode(errors="backslashreplace").decode())  # `parse_lines` refuses half a surrogate pair
+    return rewritten
 
 
 def bad_line(name: object, number: int, why: object) -> InputError:
