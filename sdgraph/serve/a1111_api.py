@@ -25,6 +25,7 @@ from .a1111_canvas import Canvas
 from .a1111_fields import Img2Img, Txt2Img
 from .a1111_options import Options
 from .a1111_order import has_pictures, order_of
+from .errors import Refusal
 from .replies import as_base64, preview_of, wait_for
 from .service import Service
 from .task import ServerTask
@@ -45,7 +46,11 @@ def routes(service: Service) -> APIRouter:
         return [task for task in service.scheduler.tasks() if task.api == API]
 
     async def generate(body: Txt2Img, request: Request) -> Response:
+        if body.save_images and not body.send_images and store.folders.out is None:
+            raise Refusal("save_images: this server has no --outdir, so send_images must be true", "save_images")
         task, canvas = await service.admit(API, lambda: order_of(body, options, service), has_pictures(body))
+        if not body.override_settings_restore_afterwards:
+            await asyncio.to_thread(set_options, body.override_settings)
         await wait_for(task, service, request)
         reply = await asyncio.to_thread(_reply, task, body, canvas, store.folders.out)
         return Response(reply, media_type="application/json")

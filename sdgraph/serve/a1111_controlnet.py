@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from typing import Any
 
 from pydantic import AliasChoices, Field, ValidationError
 
-from sdgraph.api.input_pictures import open_hint, open_picture
+from sdgraph.api.input_pictures import open_hint, open_mask, open_picture
+from sdgraph.api.request import Guide
 
 from .a1111_canvas import Canvas, fitted
-from .a1111_fields import Fields, Txt2Img
+from .a1111_fields import Fields, Txt2Img, check_fixed
 from .errors import Refusal, unsupported
+from .guides import guide_settings
 from .model_store import ModelStore, named
 from .uploads import decoded
 
@@ -27,7 +28,17 @@ _ONLY: dict[str, tuple[Any, ...]] = {
     "advanced_weighting": (None, []),
     "effective_region_mask": (None, ""),
     "ipadapter_input": (None, []),
+    "input_mode": ("simple", ""),
+    "union_control_type": ("Unknown", "All", ""),
+    **dict.fromkeys(("guessmode", "guess_mode", "use_preview_as_input"), (False,)),
 }
+# These act only on a preprocessor, on the extension's own page and memory, or together with a value that is refused.
+_INERT = frozenset(
+    {"processor_res", "threshold_a", "threshold_b", "pixel_perfect", "pulid_mode", "low_vram", "lowvram", "is_ui"}
+    | {"save_detected_map", "output_dir", "loopback", "generated_image", "animatediff_batch", "batch_images"}
+    | {"batch_image_dir", "batch_mask_dir", "batch_input_gallery", "batch_mask_gallery", "batch_image_files"}
+)
+_NO_MODEL = ("", "None")
 _LARGEST_SHOWN = (1024, 1024)  # an image encoder sees far less
 
 
@@ -36,6 +47,8 @@ class _Unit(Fields):
     model: str = "None"
     module: str = "none"
     image: Any = Field(None, validation_alias=AliasChoices("image", "input_image"))
+    mask: Any = Field(None, validation_alias=AliasChoices("mask", "mask_image"))
+    inpaint_crop_input_image: bool = True  # with inpaint_full_res, the hint is for the whole picture
     weight: float = 1.0
     resize_mode: int | str = 1
     guidance_start: float = 0.0
@@ -47,40 +60,65 @@ def steering(
 ) -> tuple[tuple[str, ...], dict[str, Any]]:
     """The ControlNets' paths, and the settings for them and for the IP-Adapters. `size` is the largest pass's."""
     paths, adapters = list[str](), store.ip_adapters()
-    guides: defaultdict[str, list[Any]] = defaultdict(list)
+    hints: list[Guide | None] = []
+    shown: list[Guide | None] = [None] * len(adapters)
     for unit in _units(body):
         path = named(unit.model, [*store.controlnets(), *adapters], "model", "ControlNet")
-        text = unit.image.get("image") if isinstance(unit.image, dict) else unit.image
-        text = text[0] if isinstance(text, list) and text else text
-        if not isinstance(text, str) or not text:
-            if text or canvas is None:
-                raise Refusal(f"image: the unit for {path.stem} needs its prepared hint, in base64", "image")
-            text = None
-        numbers = (unit.weight, unit.guidance_start, unit.guidance_end)
-        given = canvas.picture if text is None and canvas else decoded(str(text), "image")
-        if path in adapters:
-            (picture := open_picture(given)).thumbnail(_LARGEST_SHOWN)
-            guides["ip"] = guides["ip"] or [(None, 1.0, 0.0, 1.0)] * len(adapters)
-            guides["ip"][adapters.index(path)] = (picture, *numbers)
+        if text := _image_of(unit):
+            given = decoded(text, "image")
+        elif canvas:
+            given = canvas.picture
         else:
-            hint = canvas.framed(open_hint(given)) if canvas and text else open_hint(given)
-            guides["control"].append((fitted(hint, size, _RESIZE_MODES[unit.resize_mode]), *numbers))
+            raise Refusal(f"image: the unit for {path.stem} needs its prepared hint, in base64", "image")
+        numbers = (unit.weight, unit.guidance_start, unit.guidance_end)
+        if path in adapters:
+            if shown[adapters.index(path)]:
+                raise Refusal(f"model: two units name the IP-Adapter {path.stem}, which takes one picture", "model")
+            (picture := open_picture(given)).thumbnail(_LARGEST_SHOWN)
+            shown[adapters.index(path)] = Guide(picture, *numbers)
+        else:
+            hint = open_hint(given)
+            if canvas and text and unit.inpaint_crop_input_image:
+                hint = canvas.framed(hint)
+            hints.append(Guide(fitted(hint, size, _RESIZE_MODES[unit.resize_mode]), *numbers))
             paths.append(str(path))
-    parts = ("image", "scale", "start", "end")
-    columns = {kind: zip(parts, zip(*rows, strict=True), strict=True) for kind, rows in guides.items()}
-    return tuple(paths), {f"{kind}_{part}": values for kind in columns for part, values in columns[kind]}
+    return tuple(paths), guide_settings("control", hints) | guide_settings("ip", shown)
+
+
+def _image_of(unit: _Unit) -> str:
+    """Return the unit's picture in base64, or "" if it has none.
+
+    The extension takes a picture alone, a pair of picture and mask, an object with both, or a list of such objects.
+    Its own page always sends a mask, which is blank unless the user has painted on it.
+    """
+    image: Any = unit.image
+    mask: Any = None
+    if isinstance(image, list) and len(image) == 1:
+        image = image[0]
+    if isinstance(image, dict):
+        image, mask = image.get("image"), image.get("mask")
+    elif isinstance(image, list) and len(image) == 2 and isinstance(image[0], str):
+        image, mask = image
+    if image and not isinstance(image, str):
+        raise Refusal("image: a unit takes one prepared hint, in base64", "image")
+    if any(one and open_mask(decoded(str(one), "mask")).getbbox() for one in (mask, unit.mask)):
+        raise Refusal("mask: a unit acts on the whole picture, so its mask must be blank or left out", "mask")
+    return image or ""
 
 
 def _units(body: Txt2Img) -> list[_Unit]:
     units = []
     for script, given in body.alwayson_scripts.items():
-        arguments = given.get("args") if isinstance(given, dict) else None
-        arguments = arguments if isinstance(arguments, list) else []
+        arguments = (given.get("args") if isinstance(given, dict) else given) or []
+        if (given and not (isinstance(given, dict) and "args" in given)) or not isinstance(arguments, list):
+            raise Refusal(f'alwayson_scripts: {script!r:.80} must be {{"args": [...]}}', "alwayson_scripts")
         if script.lower() == "controlnet":
             units += [_unit(one) for one in arguments if not (isinstance(one, dict) and one.get("enabled") is False)]
         elif arguments and arguments[0] is not False:  # a script's first argument turns it on
             raise unsupported("alwayson_scripts", script, "controlnet")
-    units = [unit for unit in units if unit.enabled and unit.model not in ("", "None")]
+    if any(unit.enabled and unit.image and unit.model in _NO_MODEL for unit in units):
+        raise Refusal("model: a ControlNet unit has an image, but names no model", "model")
+    units = [unit for unit in units if unit.enabled and unit.model not in _NO_MODEL]
     if len(units) > MOST_UNITS:
         raise Refusal(
             f"alwayson_scripts: {len(units)} ControlNet units pass the limit of {MOST_UNITS}", "alwayson_scripts"
@@ -98,7 +136,5 @@ def _unit(given: Any) -> _Unit:
         raise unsupported("module", unit.module, '"none", with the prepared hint as the image')
     if unit.resize_mode not in _RESIZE_MODES:
         raise unsupported("resize_mode", unit.resize_mode, "Just Resize, Crop and Resize, or Resize and Fill")
-    for field, value in (unit.model_extra or {}).items():
-        if value not in _ONLY.get(field, [value]):
-            raise unsupported(field, value, str(_ONLY[field][0]))
+    check_fixed({field: value for field, value in (unit.model_extra or {}).items() if field not in _INERT}, _ONLY)
     return unit

@@ -16,7 +16,7 @@ Blur = Annotated[int, Field(ge=0, le=256)]
 # Each of these acts only together with a field that is refused, or not on the picture at all.
 _INERT = frozenset(
     {"subseed", "s_tmin", "s_tmax", "script_args", "image_cfg_scale", "force_task_id", "comments"}
-    | {"do_not_save_samples", "do_not_save_grid", "override_settings_restore_afterwards"}
+    | {"do_not_save_samples", "do_not_save_grid", "hr_distilled_cfg"}
 )
 # These would change the picture at any other value. The first is the one to name; False is also 0.
 _ONLY: dict[str, tuple[Any, ...]] = {
@@ -30,7 +30,7 @@ _ONLY: dict[str, tuple[Any, ...]] = {
 _ONLY_WITH_HIRES: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("firstphase_width", "firstphase_height"), (0,)),
     "hr_checkpoint_name": ("", "Use same checkpoint"),
-    "hr_scheduler": ("", "Use same scheduler"),
+    "hr_additional_modules": (["Use same choices"], []),
 }
 
 
@@ -49,6 +49,7 @@ class Txt2Img(Fields):
     seed: Whole = -1
     steps: Whole | None = None
     cfg_scale: float = 7.0
+    distilled_cfg_scale: float | None = None  # Forge's name for FLUX's guidance scale
     width: Whole | None = None
     height: Whole | None = None
     batch_size: int = Field(1, ge=1, le=2**31)
@@ -68,6 +69,7 @@ class Txt2Img(Fields):
     refiner_checkpoint: str = ""
     refiner_switch_at: float | None = None
     override_settings: dict[str, Any] = {}
+    override_settings_restore_afterwards: bool = True
     alwayson_scripts: dict[str, Any] = {}
     send_images: bool = True
     save_images: bool = False
@@ -93,9 +95,13 @@ def check_other_fields(body: Txt2Img) -> None:
     if body.enable_hr:
         same = {"hr_prompt": body.prompt, "hr_negative_prompt": body.negative_prompt}
         only |= _ONLY_WITH_HIRES | {field: ("", text) for field, text in same.items()}
-        only["hr_sampler_name"] = ("", "Use same sampler", body.sampler_name)
+        only["hr_sampler_name"] = ("", "Use same sampler", body.sampler_name or body.sampler_index)
+        only["hr_scheduler"] = ("", "Use same scheduler", body.scheduler)
+        only["hr_cfg"] = (body.cfg_scale,)
     others = {field: value for field, value in (body.model_extra or {}).items() if field not in _INERT}
-    check_fixed({k: v for k, v in others.items() if k in only or not k.startswith(("hr_", "firstphase_"))}, only)
+    if not body.enable_hr:
+        others = {field: value for field, value in others.items() if not field.startswith(("hr_", "firstphase_"))}
+    check_fixed(others, only)
 
 
 def check_fixed(given: Mapping[str, Any], only: Mapping[str, tuple[Any, ...]]) -> None:

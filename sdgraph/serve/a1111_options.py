@@ -10,6 +10,7 @@ from sdgraph.api.fields import check_range
 from sdgraph.formats.weight_files import sniff
 
 from .a1111_fields import check_fixed
+from .errors import unsupported
 from .model_store import Model, ModelStore, named
 
 # These would change the picture at any other value.
@@ -18,7 +19,19 @@ _ONLY: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("sigma_min", "sigma_max", "rho"), (0,)),
     **dict.fromkeys(("eta_ancestral", "s_noise", "inpainting_mask_weight", "initial_noise_multiplier"), (1,)),
     **dict.fromkeys(("tiling", "face_restoration", "img2img_fix_steps", "sgm_noise_multiplier"), (False,)),
-    "always_discard_next_to_last_sigma": (False,),
+    **dict.fromkeys(("token_merging_ratio_img2img", "token_merging_ratio_hr", "img2img_extra_noise"), (0,)),
+    **dict.fromkeys(("skip_early_cond", "sdxl_crop_top", "sdxl_crop_left"), (0,)),
+    **dict.fromkeys(("always_discard_next_to_last_sigma", "enable_quantization", "use_downcasted_alpha_bar"), (False,)),
+    **dict.fromkeys(("use_old_emphasis_implementation", "use_old_karras_scheduler_sigmas"), (False,)),
+    **dict.fromkeys(("use_old_hires_fix_width_height", "use_old_scheduling"), (False,)),
+    **dict.fromkeys(("refiner_switch_by_sample_steps", "hires_fix_use_firstpass_conds"), (False,)),
+    **dict.fromkeys(("sd_vae_encode_method", "sd_vae_decode_method"), ("Full",)),
+    **dict.fromkeys(("sd_hypernetwork", "sd_lora"), ("None",)),
+    "comma_padding_backtrack": (20,),
+    "sdxl_refiner_low_aesthetic_score": (2.5,),
+    "sdxl_refiner_high_aesthetic_score": (6,),
+    "img2img_background_color": ("#ffffff", "#FFFFFF"),
+    "overlay_inpaint": (True,),
     "randn_source": ("CPU",),
     "emphasis": ("Original",),
     "sd_noise_schedule": ("Default",),
@@ -37,6 +50,8 @@ class Options:
         given, changes = {key: value for key, value in given.items() if value not in (None, "")}, dict[str, Any]()
         if "sd_model_checkpoint" in given:
             changes["model"] = store.find(given.pop("sd_model_checkpoint"), "sd_model_checkpoint")
+        if (modules := given.pop("forge_additional_modules", None)) and "sd_vae" not in given:
+            raise unsupported("forge_additional_modules", modules, "empty; name a VAE in sd_vae")
         if "sd_vae" in given:
             changes["vae"] = _vae(given.pop("sd_vae"), store)
         if "CLIP_stop_at_last_layers" in given:

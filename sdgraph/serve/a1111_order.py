@@ -21,6 +21,7 @@ from .service import Service, check_limit, chosen_seed
 from .task import Order
 
 _USUAL_FACTOR = 8
+_DISTILLED_SCALE = 3.5  # the default of both Forge and diffusers' FLUX pipeline
 
 
 def has_pictures(body: Txt2Img) -> bool:
@@ -53,10 +54,16 @@ def order_of(body: Txt2Img, options: Options, service: Service) -> tuple[Order, 
         values["clip_skip"] = options.clip_skip
     controlnets, guides = steering(body, largest, canvas, service.store)
     refiner = model.options.refiner
-    if body.refiner_checkpoint.lower() not in ("", "none"):
+    if body.refiner_checkpoint.lower() == "none":
+        refiner = None
+    elif body.refiner_checkpoint:
         refiner = str(named(body.refiner_checkpoint, service.store.refiners(), "refiner_checkpoint", "model"))
         values["refiner_start"] = body.refiner_switch_at
+    elif refiner and body.refiner_switch_at:  # clients that name no refiner may send 0
+        values["refiner_start"] = body.refiner_switch_at
     scale = body.cfg_scale if model.is_native or "cfg_scale" in body.model_fields_set else None
+    if not model.is_native and body.distilled_cfg_scale not in (None, _DISTILLED_SCALE if scale is None else scale):
+        raise unsupported("distilled_cfg_scale", body.distilled_cfg_scale, "left out; cfg_scale sets the guidance")
     first = Item(body.prompt, chosen_seed(body.seed), body.negative_prompt, scale)
     settings = Settings(prompt_syntax="a1111", **values, **guides)
     return Order(model, settings, first, body.batch_size * body.n_iter, options.vae, refiner, controlnets), canvas

@@ -100,8 +100,8 @@ def _listing(given: Sequence[str | None], folder: str | None) -> list[Path]:
 
 def named(name: object, paths: Sequence[Path], field: str, kind: str) -> Path:
     """A name is compared with the listing; it never becomes a path."""
-    wanted = {str(name), str(name).partition(" [")[0]}  # A1111's titles end in " [hash]"
-    if path := next((path for path in paths if {path.name, short_name(str(path))} & wanted), None):
-        return path
+    for wanted in (str(name), str(name).rpartition(" [")[0]):  # A1111's titles end in " [hash]"
+        if path := next((path for path in paths if wanted in (path.name, short_name(str(path)))), None):
+            return path
     known = ", ".join(short_name(str(path)) for path in paths[:20]) or "none"
     raise Refusal(f"{field}: there is no {kind} named {str(name)[:200]!r}; there are: {known}", field, 404)
