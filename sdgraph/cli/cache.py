@@ -9,30 +9,29 @@ from typing import Any
 import click
 
 from sdgraph._errors import InputError
-from sdgraph.host.disk_cache import DiskCache
+from sdgraph.host.disk_cache import DiskCache, Entry
 from sdgraph.host.paths import user_path
 
-from .flags import model_flags, model_options, parse_shapes, supervision, supervision_flags
+from .flags import model_flags, model_options, supervision, supervision_flags
 
 
 @click.command()
 @click.argument("shapes", nargs=-1)
 @click.option("--shapes", "--warm", "listed", metavar="SHAPES", help="The same as the argument.")
-@click.option("--n_samples", type=int, help="The batch size, for shapes that name none.  [default: 1]")
+@click.option("--n_samples", default=1, help="The batch size, for shapes that name none.")
 @model_flags
 @supervision_flags
-def warmup(shapes: tuple[str, ...], listed: str | None, n_samples: int | None, **flags: Any) -> None:
+def warmup(shapes: tuple[str, ...], listed: str | None, n_samples: int, **flags: Any) -> None:
     """Fill the disk cache for SHAPES, such as 512x512,768x768x3 (width, height, batch size)."""
-    from sdgraph.api.request import Item, Request, Settings
     from sdgraph.host.logs import log_to_stderr
     from sdgraph.workers.supervisor import SupervisedWorker
+    from sdgraph.workers.warm_up import warm_up_request
+
+    from .shapes import parse_shapes
 
     log_to_stderr(flags["debug"])
-    wanted: list[Any] = [shape for text in (*shapes, listed) if text for shape in parse_shapes(text)]
-    requests = [
-        Request((Item(None, 0),), Settings(1, width=width, height=height), n_samples or 1 if batch == 1 else batch)
-        for width, height, batch in wanted or [(None, None, 1)]
-    ]
+    wanted = parse_shapes(",".join(filter(None, (*shapes, listed))), [n_samples])
+    requests = [warm_up_request(shape) for shape in wanted]
     options = model_options(flags | {"use_graph": True})
     with contextlib.closing(SupervisedWorker(options, supervision(flags))) as worker:
         info = worker.start()
@@ -57,14 +56,19 @@ def cache(action: str, folder: Path | None, clear: bool) -> None:
         _copy(disk, action, user_path(folder))
         return
     entries = disk.entries()
-    summary = f"{len(entries)} entries, {sum(entry.size for entry in entries) / 1e6:.1f} MB, in {disk.root}"
     if clear or action == "clear":
-        disk.clear()
-        click.echo(f"removed {summary}")
+        in_use = disk.clear()
+        click.echo(f"removed {_summary([entry for entry in entries if entry.path not in in_use], disk)}")
+        for path in in_use:
+            click.echo(f"kept {path}, which a running process uses; stop that process and clear again")
         return
     for entry in entries:
         click.echo(f"{entry.kind:<8} {entry.size / 1e3:>10,.1f} kB  {entry.label}")
-    click.echo(summary)
+    click.echo(_summary(entries, disk))
+
+
+def _summary(entries: list[Entry], disk: DiskCache) -> str:
+    return f"{len(entries)} entries, {sum(entry.size for entry in entries) / 1e6:.1f} MB, in {disk.root}"
 
 
 def _copy(disk: DiskCache, action: str, folder: Path) -> None:

@@ -12,7 +12,7 @@ import click
 from sdgraph._errors import InputError
 from sdgraph.serve.limits import Limits
 
-from .flags import model_flags, model_options, parse_shapes, supervision, supervision_flags, switch
+from .flags import Flags, model_flags, model_options, supervision, supervision_flags, switch, was_typed
 
 _COUNT = click.IntRange(min=1)
 _RETRY_SECONDS = 1800
@@ -54,10 +54,12 @@ def serve(**flags: Any) -> None:
     from sdgraph.serve.service import Service
     from sdgraph.workers.pool import local_cards
 
+    from .shapes import parse_shapes
+
     log_to_stderr(flags["debug"])
     access = Access(flags["host"], flags["api_key"], flags["no_auth"])
     limits = Limits(*(flags[f"max_{name}"] for name in ("queue", "side", "steps", "images", "body_mb")))
-    shapes, timeouts = _shapes(flags["warm"], flags["batch_sizes"]), supervision(flags)
+    shapes, timeouts = parse_shapes(flags["warm"] or "", _batch_sizes(flags)), supervision(flags)
     options = replace(model_options(flags | {"use_graph": True}), capture="background")
     outdir = flags["outdir"] and str(user_path(flags["outdir"]).absolute())
     store = ModelStore(options, Folders(flags["ckpt_dir"], flags["vae_dir"], flags["controlnet_dir"], outdir))
@@ -68,13 +70,11 @@ def serve(**flags: Any) -> None:
     run(service, access, flags["port"], RequestLog(flags["log_json"]))
 
 
-def _shapes(warm: str | None, batch_sizes: str) -> list[tuple[int, int, int]]:
+def _batch_sizes(flags: Flags) -> list[int]:
+    if not (flags["warm"] or was_typed("batch_sizes")):
+        return [1]
+    text = flags["batch_sizes"]
     try:
-        sizes = [int(size) for size in batch_sizes.split(",")]
+        return [int(size) for size in text.split(",")]
     except ValueError:
-        raise InputError(f"--batch_sizes {batch_sizes!r} must be numbers with commas between, such as 1,2,4") from None
-    shapes = []
-    for text in warm.split(",") if warm else []:
-        [(width, height, batch)] = parse_shapes(text)
-        shapes += [(width, height, size) for size in ([batch] if text.lower().count("x") == 2 else sizes)]
-    return shapes
+        raise InputError(f"--batch_sizes {text!r} must be numbers with commas between, such as 1,2,4") from None

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import glob
 import hashlib
 import importlib.metadata
 import json
@@ -18,6 +19,7 @@ import shutil
 import stat
 import tempfile
 import time
+import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -36,6 +38,7 @@ _ENTRIES, _VENDORS = "graph-cache", "vendor-caches"
 _ENTRY_NAME = re.compile(r"[a-z]+-[0-9a-f]{32}")
 _IN_USE, _ABANDONED_SECONDS = "in-use", 600
 _warned: set[Path] = set()
+_marks: dict[Path, filelock.BaseFileLock] = {}  # this process's lock for each vendor's folder that it uses
 
 
 class Entry(NamedTuple):
@@ -115,12 +118,12 @@ class DiskCache:
         present = os.environ.get(variable, "").removesuffix(suffix)
         if present and Path(present).parent.name != _VENDORS:  # else it is ours, or our parent process's
             return
-        if present == str(self.root / _VENDORS / name) and os.path.isdir(present):
-            return  # it may be in use, so it is not trimmed now
         try:
-            folder = self._private(_VENDORS) / name
-            if _usage(folder)[1] > _limit():  # its files depend on each other, so it goes whole
-                shutil.rmtree(folder, ignore_errors=True)
+            _sweep(parent := self._private(_VENDORS))
+            folder = parent / name
+            if not _is_lent(folder) and _usage(folder)[1] > _limit():
+                _remove(folder)  # its files depend on each other, so it goes whole
+            _mark_as_lent(folder)
             folder.mkdir(exist_ok=True)
         except OSError as error:
             self._warn(error)
@@ -156,10 +159,12 @@ class DiskCache:
             try:
                 with path.open("rb") as file:
                     label = str(json.loads(file.readline())["label"])
+            except FileNotFoundError:  # another process has just removed it
+                continue
             except (OSError, ValueError, KeyError, TypeError):
                 label = "(damaged)"
             found.append(Entry(path, path.name.partition("-")[0], label, _usage(path)[1]))
-        vendors = sorted(self.root.glob(f"{_VENDORS}/*"))
+        vendors = sorted(self.root.glob(f"{_VENDORS}/[!.]*"))
         return found + [Entry(path, "vendor", path.name, _usage(path)[1]) for path in vendors]
 
     def export_to(self, folder: Path) -> int:
@@ -168,10 +173,16 @@ class DiskCache:
         if not folder.exists():
             folder.mkdir(parents=True)
             folder.chmod(0o755)
+        count = 0
         for path in entries:
-            write_over(folder / path.name, path.read_bytes())
+            try:
+                data = path.read_bytes()
+            except FileNotFoundError:  # another process has just removed it
+                continue
+            write_over(folder / path.name, data)
             (folder / path.name).chmod(0o644)
-        return len(entries)
+            count += 1
+        return count
 
     def import_from(self, folder: Path) -> int:
         """Raises ValueError, and copies nothing, if an entry is damaged."""
@@ -182,19 +193,33 @@ class DiskCache:
             write_over(self._private(_ENTRIES) / path.name, path.read_bytes(), 0o600)
         return len(paths)
 
-    def clear(self) -> None:
-        """Remove what sdgraph put here, and nothing else: the folder may be shared."""
+    def clear(self) -> list[Path]:
+        """Remove what sdgraph put here, and nothing else: the folder may be shared.
+
+        Other processes may be using the cache, so the files that they are still writing stay. So does a vendor's
+        folder while a running process has it, since the vendor's code expects to find its files again. Returns those
+        vendors' folders.
+        """
+        in_use = []
         for name in (_ENTRIES, _VENDORS):
-            with contextlib.suppress(FileNotFoundError):
-                shutil.rmtree(self.root / name)
+            if not (folder := self.root / name).exists():
+                continue
+            if not _is_private(folder):  # no process uses such a folder, and the next makes a private one
+                _remove(folder)
+                continue
+            _sweep(folder)
+            for path in folder.glob("[!.]*"):
+                if _is_lent(path):
+                    in_use.append(path)
+                else:
+                    _remove(path)
+        return in_use
 
     def _private(self, name: str) -> Path:
         folder = self.root / name
         self.root.mkdir(0o700, parents=True, exist_ok=True)
         folder.mkdir(0o700, exist_ok=True)
-        status = folder.stat()
-        # Kernels are loaded from here, so nobody else may be able to write to it.
-        if hasattr(os, "getuid") and (status.st_uid != os.getuid() or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)):
+        if not _is_private(folder):
             raise PermissionError(f"{folder} is writable by other users")
         return folder
 
@@ -219,6 +244,35 @@ class DiskCache:
                 folder,
                 error,
             )
+
+
+def _is_private(folder: Path) -> bool:
+    """Kernels are loaded from the cache, so nobody else may be able to write to it."""
+    status = folder.stat()
+    is_shared = status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+    return not hasattr(os, "getuid") or (status.st_uid == os.getuid() and not is_shared)
+
+
+def _remove(path: Path) -> None:
+    """A folder is renamed first, so that a process which writes under its name can't refill it during the removal."""
+    with contextlib.suppress(FileNotFoundError):
+        if path.is_dir() and not path.is_symlink():
+            shutil.rmtree(path.rename(path.with_name(f".partial-{uuid.uuid4().hex}")), ignore_errors=True)
+        else:
+            path.unlink()
+
+
+def _mark_as_lent(folder: Path) -> None:
+    """Tell other processes that this one uses a vendor's folder, by a lock that it holds until it ends."""
+    if folder not in _marks or not os.path.exists(_marks[folder].lock_file):
+        mark = tempfile.mkdtemp(dir=folder.parent, prefix=f".partial-{folder.name}-")
+        _marks[folder] = filelock.FileLock(Path(mark, _IN_USE), thread_local=False)
+        _marks[folder].acquire()
+
+
+def _is_lent(folder: Path) -> bool:
+    """Whether a process has marked this vendor's folder. Call `_sweep` first, which removes dead processes' marks."""
+    return any(folder.parent.glob(f".partial-{glob.escape(folder.name)}-*/{_IN_USE}"))
 
 
 def _sweep(folder: Path) -> None:

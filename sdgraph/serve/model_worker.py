@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,22 +15,26 @@ from sdgraph._errors import SdgraphError
 from sdgraph.api.infotext import describe
 from sdgraph.api.notes import notes_of
 from sdgraph.api.options import ModelInfo, ModelOptions
-from sdgraph.api.request import Item, Request, Settings
-from sdgraph.host.files import file_identity
+from sdgraph.api.request import Request, Settings
 from sdgraph.jobs.task import Batch
 from sdgraph.workers.placement import Card, on_device
 from sdgraph.workers.pool import CardWorker
 from sdgraph.workers.supervision import Supervision
 from sdgraph.workers.supervisor import CancelledError
 
+from .guides import guide_settings
+from .model_files import ModelFiles
 from .model_store import Model
 from .task import Order, ServerTask
 
 
 class ModelWorker:
-    def __init__(self, card: Card, model: Model, supervision: Supervision) -> None:
+    def __init__(self, card: Card, model: Model, supervision: Supervision, warm_up: Sequence[Request]) -> None:
+        """`warm_up` captures the shapes that are kept warm for `model`, which is the server's first."""
         self._card, self._model, self._supervision = card, model, supervision
-        self._options, self._identities = model.options, _identities(model.options)
+        self._first_model, self._warm_up, self._is_warm = model, warm_up, False
+        self._files = ModelFiles()
+        self._options, self._identities = model.options, self._files.identities(model.options)
         self._worker = CardWorker(card, model.options, supervision, None)
         self._replacing, self._closed = threading.Lock(), False
         self.state, self.images = "starting", 0
@@ -39,12 +44,9 @@ class ModelWorker:
     def activity(self) -> str:
         return self._worker.activity or ("loading" if self.state == "starting" else "")
 
-    def warm(self, shapes: list[tuple[int, int, int]]) -> None:
+    def start(self) -> None:
         self._model.info = info = self._worker.start()
-        for width, height, batch in shapes or [(info.defaults.size, info.defaults.size, 1)]:
-            settings = Settings(1, width=width, height=height)
-            request = Request((Item(None, 0),), settings, batch, previews=True, waits_for_graphs=True)
-            self._worker.render(request.resolved(info))
+        self._warm(info)
         self.state = "ready"
 
     def render(self, batch: Batch[ServerTask]) -> list[Image.Image]:
@@ -79,14 +81,22 @@ class ModelWorker:
 
     def _load(self, order: Order) -> ModelInfo:
         options = self._options_for(order)
-        identities = _identities(options)
+        identities = self._files.identities(options)
         if options != self._options or not identities.items() <= self._identities.items():
             # The live worker reads the files first, so a bad one costs no warm graph.
             if not (self._worker.pid and self._worker.change_weights("become", on_device(options, self._card.device))):
                 self._replace_worker(options)
             self._model, self._options, self._identities = order.model, options, identities
-        order.model.info = self._worker.start()
-        return order.model.info
+        order.model.info = info = self._worker.start()
+        if order.model is self._first_model and not self._is_warm:  # its worker had made way for another model's
+            self._warm(info)
+        return info
+
+    def _warm(self, info: ModelInfo) -> None:
+        self._is_warm = True  # if warming fails, later requests don't fail with it
+        for request in self._warm_up:
+            self._worker.render(request.resolved(info))
+        self._worker.warm_up = self._warm_up
 
     def _options_for(self, order: Order) -> ModelOptions:
         """ControlNets and a refiner stay loaded until others are needed, since changing them costs a capture."""
@@ -113,15 +123,8 @@ class ModelWorker:
             if self._closed:
                 raise CancelledError("the worker was closed")
             self._worker.close()
-            self._worker = CardWorker(self._card, options, self._supervision, None)
+            self._worker, self._is_warm = CardWorker(self._card, options, self._supervision, None), False
         self._worker.start()
-
-
-def _identities(options: ModelOptions) -> dict[str, Any]:
-    """Empty if a file can't be read now: what is loaded then goes on, and what isn't fails to load."""
-    with contextlib.suppress(OSError, SdgraphError):
-        return {str(path): file_identity(path) for path in options.files()}
-    return {}
 
 
 def _fitted(order: Order, loaded: ModelOptions) -> Settings:
@@ -130,10 +133,9 @@ def _fitted(order: Order, loaded: ModelOptions) -> Settings:
     if loaded.refiner and not order.refiner:
         changes["refiner_start"] = 1.0
     if order.controlnets:
-        unplaced, rows = list(zip(order.controlnets, settings.guides("control"), strict=True)), []
+        unplaced, guides = list(zip(order.controlnets, settings.guides("control"), strict=True)), []
         for path in loaded.controlnets:
             place = next((place for place, (wanted, _) in enumerate(unplaced) if wanted == path), None)
-            rows.append((place is not None and unplaced.pop(place)[1]) or (None, 1.0, 0.0, 1.0))
-        names = ("control_image", "control_scale", "control_start", "control_end")
-        changes |= zip(names, zip(*rows, strict=True), strict=True)
+            guides.append(None if place is None else unplaced.pop(place)[1])
+        changes |= guide_settings("control", guides)
     return replace(settings, **changes)

@@ -15,11 +15,12 @@ from sdgraph._errors import InputError, SdgraphError
 from sdgraph.api.prompt_editing import weighted_parts
 from sdgraph.api.prompt_syntax import weighted_text
 from sdgraph.api.prompt_tags import without_tags
-from sdgraph.api.request import Item, Request, Settings
+from sdgraph.api.request import Request, Settings
 from sdgraph.jobs.scheduler import Scheduler
 from sdgraph.workers.placement import Card
 from sdgraph.workers.supervision import Supervision
 from sdgraph.workers.supervisor import CancelledError
+from sdgraph.workers.warm_up import Shape, warm_up_request
 
 from .errors import Refusal
 from .limits import Limits
@@ -42,18 +43,17 @@ class Service:
         store: ModelStore,
         cards: Sequence[Card],
         supervision: Supervision,
-        shapes: list[tuple[int, int, int]],
+        shapes: Sequence[Shape],
         limits: Limits,
     ) -> None:
         self.store, self.limits, self._shapes = store, limits, shapes
-        for width, height, batch in shapes:
+        for width, height, _ in shapes:
             self.check_size(width, height)
-            request = Request((Item(None, 0),), Settings(width=width, height=height), batch)
-            if batch < 1:
-                raise InputError("a batch size must be at least 1")
-            if store.first.info:
-                request.resolved(store.first.info)
-        self._workers = [ModelWorker(card, store.first, supervision) for card in cards]
+        warm_up = [warm_up_request(shape, previews=True) for shape in shapes or [Shape(None, None, 1)]]
+        if info := store.first.info:
+            for request in warm_up:
+                request.resolved(info)
+        self._workers = [ModelWorker(card, store.first, supervision, warm_up) for card in cards]
         self.metrics = Metrics(self.status)
         self.scheduler = Scheduler[ServerTask](len(cards), self.metrics.ended)
         self.decoder, self._being_read = ThreadPoolExecutor(1, "decoder"), 0
@@ -138,14 +138,16 @@ class Service:
         return ServerTask(api, replace(order, settings=settings), self._batch_sizes(settings), key)
 
     def _batch_sizes(self, settings: Settings) -> list[int]:
-        warmed = [batch for *size, batch in self._shapes if size == [settings.width, settings.height]]
+        info, size = self.store.first.info, (settings.width, settings.height)
+        own = info.defaults.size if info else None
+        warmed = [batch for width, height, batch in self._shapes if (width or own, height or own) == size]
         has_own_graphs = settings.mask or settings.control_image or settings.ip_image or settings.hires_scale
         return warmed if warmed and not has_own_graphs else [1]
 
     def _work(self, number: int, on_failure: Callable[[], None]) -> None:
         worker = self._workers[number]
         try:
-            worker.warm(self._shapes)
+            worker.start()
         except Exception as error:
             worker.state = "out"
             self.scheduler.retire(number, worker.report()["device"], error)

@@ -94,7 +94,9 @@ class SupervisedWorker:
         self._restarts: list[dict[str, Any]] = []
         self._owner, self._retry_at, self._retries = os.getpid(), math.inf, 0
         self._is_restarting = False
+        self._batch = 1  # of the latest call, which the remedy for running out of memory depends on
         self.previews: dict[int, Image.Image] = {}  # of the running render
+        self.warm_up: Sequence[Request] = ()  # each new process renders these first, so that it has their graphs
 
     @property
     def activity(self) -> str:
@@ -116,7 +118,7 @@ class SupervisedWorker:
     def render(self, request: Request, progress: Progress | None = None) -> list[Image.Image]:
         self.previews = {}
         self._lift_bans_if_due()
-        return self._supervise("render", request, progress=progress, batch=max(request.batch_size, len(request.items)))
+        return self._supervise("render", request, progress=progress)
 
     def find_fault(self, requests: Sequence[Request]) -> tuple[int, str] | None:
         """The place of the first request that can't be drawn, and why."""
@@ -164,18 +166,16 @@ class SupervisedWorker:
         if self._owner != os.getpid():
             self._owner, self._process, self._lifecycle = os.getpid(), None, threading.Lock()
 
-    def _supervise(self, method: str | None, *arguments: Any, progress: Progress | None = None, batch: int = 1) -> Any:
+    def _supervise(self, method: str | None, *arguments: Any, progress: Progress | None = None) -> Any:
         if self._switches and method:  # they make a device many times slower
             self._stop()
             self._switches = {}
         try:
-            return self._call_until_done(method, arguments, progress, batch)
+            return self._call_until_done(method, arguments, progress)
         finally:
             self._place, self._is_restarting = _Place("waiting"), False
 
-    def _call_until_done(
-        self, method: str | None, arguments: tuple[Any, ...], progress: Progress | None, batch: int
-    ) -> Any:
+    def _call_until_done(self, method: str | None, arguments: tuple[Any, ...], progress: Progress | None) -> Any:
         restarts = 0
         while True:
             process, is_new = self._running()
@@ -183,6 +183,7 @@ class SupervisedWorker:
                 if is_new:
                     state = (self._options, self._banned, self._plan, restarts > 0, self._supervision.has_flags)
                     self._info = self._call(process, "load", state, None)
+                    self._warm(process)
                     is_new = self._is_restarting = False
                 return method and self._call(process, method, arguments, progress)
             except _Death as death:
@@ -191,11 +192,21 @@ class SupervisedWorker:
                     raise CancelledError("the worker was closed") from None
                 self._is_restarting = True
                 restarts += not death.out_of_memory
-                self._prepare_restart(death, process.output, batch, restarts)
+                self._prepare_restart(death, process.output, restarts)
             except BaseException as error:
                 if is_new or not isinstance(error, Exception):  # Ctrl-C can't wait for the next step
                     self._stop()
                 raise
+
+    def _warm(self, process: WorkerProcess) -> None:
+        if self._switches:  # a process with debug switches serves only one call, so its graphs would be wasted
+            return
+        for request in self.warm_up:
+            try:
+                self._call(process, "render", (request,), None)
+            except SdgraphError as error:  # the waiting call may well work without this shape
+                log.warning("can't warm a shape again after the restart: %s", error)
+        self.previews = {}
 
     def _running(self) -> tuple[WorkerProcess, bool]:
         self._follow_fork()
@@ -208,6 +219,7 @@ class SupervisedWorker:
 
     def _call(self, process: WorkerProcess, method: str, arguments: tuple[Any, ...], progress: Progress | None) -> Any:
         self._number, self._place = next(self._numbers), _Place("waiting" if method == "render" else "loading")
+        self._batch = max(arguments[0].batch_size, len(arguments[0].items)) if method == "render" else 1
         process.send(Call(self._number, method, arguments))
         while True:
             is_slow = self._place.capturing or self._place.stage == "loading"
@@ -282,13 +294,13 @@ class SupervisedWorker:
             return CaptureError(f"{failed.message}{saved}")
         return SdgraphError(self._explained(f"{self._place} failed: {failed.message}", failed.cause) + saved)
 
-    def _prepare_restart(self, death: _Death, output: str, batch: int, restarts: int) -> None:
+    def _prepare_restart(self, death: _Death, output: str, restarts: int) -> None:
         place, device = self._place, self._latest["device"].partition(":")[0]
         error = f"the worker {death.what}, in {place}"
         phase = "load" if place.stage == "loading" else "capture" if place.capturing else "replay"
         cause = death.cause or diagnose_error(f"{output[-4000:]}\n{error}", phase=phase, device=device)
         saved = self._save(error, death.trace, cause, output)
-        remedy = self._plan.next(place.stage, batch, device == HOST) if death.out_of_memory else None
+        remedy = self._plan.next(place.stage, self._batch, device == HOST) if death.out_of_memory else None
         if restarts > MOST_RESTARTS or (death.out_of_memory and remedy is None):
             raise SdgraphError(
                 self._explained(f"{error}; giving up after {len(self._restarts)} restarts", cause) + saved
