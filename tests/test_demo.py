@@ -78,11 +78,11 @@ def test_a_prompt_without_its_words_gets_a_warning(caplog):
     assert "knows none of the words" in caplog.text
 
 
-def test_a_v_model_with_an_eps_yaml_gets_a_warning(tmp_path, caplog):
+def test_a_v_model_with_an_eps_yaml_is_refused(tmp_path):
     config = bundled("configs", "demo.yaml").read_text().replace("parameterization: v", "parameterization: eps")
     (tmp_path / "eps.yaml").write_text(config)
-    sdgraph.load(bundled("ckpt", "demo.safetensors"), tmp_path / "eps.yaml", device="cpu")
-    assert "looks like a v-prediction model" in caplog.text
+    with pytest.raises(sdgraph.InputError, match="looks like a v-prediction model, but the yaml says eps"):
+        sdgraph.load(bundled("ckpt", "demo.safetensors"), tmp_path / "eps.yaml", device="cpu")
 
 
 def test_an_eps_model_is_told_from_a_v_model_and_an_untrained_one_gets_no_verdict(checkpoint):

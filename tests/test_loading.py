@@ -110,10 +110,12 @@ def test_a_yaml_for_another_family_is_refused(checkpoint):
         sdgraph.load(checkpoint("sd2-v"), reference.config("sd1"))
 
 
-def test_without_a_config_a_yaml_beside_the_file_is_used_else_the_shapes(checkpoint, tmp_path, caplog):
+def test_without_a_config_a_yaml_beside_the_file_is_used_else_the_shapes(checkpoint, tmp_path):
     (tmp_path / "m.ckpt").symlink_to(checkpoint("sd2-v"))  # safetensors, whatever the name says
-    assert sdgraph.load(tmp_path / "m.ckpt")._model.spec == read_config(reference.config("sd2-v"))
-    assert "assumed v" in caplog.text and "--config configs/stable-diffusion/v2-inference.yaml" in caplog.text
+    with pytest.raises(sdgraph.InputError, match="doesn't say.*v2-inference-v.yaml.*v2-inference.yaml"):
+        sdgraph.load(tmp_path / "m.ckpt")
+    save_file(reference.state_dict("sd2-v"), tmp_path / "marked", {"modelspec.prediction_type": "v"})
+    assert sdgraph.load(tmp_path / "marked")._model.spec == read_config(reference.config("sd2-v"))
     (tmp_path / "m.yaml").write_text(reference.config("sd2-eps").read_text())
     assert sdgraph.load(tmp_path / "m.ckpt")._model.spec.prediction == "eps"
     assert sdgraph.load(checkpoint("sdxl"))._model.spec.size_embedding_dim == 32
@@ -124,6 +126,47 @@ def test_markers_change_or_refuse_the_prediction(checkpoint):
     assert build(weights | {"v_pred": torch.zeros(0)}, "sdxl").spec.prediction == "v"
     with pytest.raises(sdgraph.InputError, match="edm_vpred"):
         build(weights | {"edm_vpred.sigma_max": torch.zeros(0)}, "sdxl")
+
+
+def load_marked(tmp_path, name, header, config=None, keys=None):
+    save_file(reference.state_dict(name) | (keys or {}), tmp_path / "marked", header)
+    return sdgraph.load(tmp_path / "marked", config and reference.config(config), use_graph=False)._model.spec
+
+
+@pytest.mark.parametrize(
+    "name, header, prediction, zero_snr",
+    [
+        ("sdxl", {"modelspec.prediction_type": "v", "ss_zero_terminal_snr": "True"}, "v", True),
+        ("sd1", {"ss_v_parameterization": "True", "ss_zero_terminal_snr": "False"}, "v", False),
+        ("sd2-v", {"modelspec.prediction_type": "epsilon"}, "eps", False),
+        ("sd2-v", {"modelspec.architecture": "stable-diffusion-v2-768-v"}, "v", False),
+    ],
+)
+def test_marks_in_the_header_are_read(tmp_path, name, header, prediction, zero_snr):
+    spec = load_marked(tmp_path, name, header)
+    assert (spec.prediction, spec.zero_snr) == (prediction, zero_snr)
+
+
+@pytest.mark.parametrize("name, mark", [("sd1", "v"), ("sd2-eps", "v"), ("sd2-v", "epsilon"), ("sdxl", "v")])
+def test_a_yaml_that_contradicts_the_header_is_refused(tmp_path, name, mark):
+    with pytest.raises(sdgraph.InputError, match="is marked as an? .*-prediction model, but the yaml says"):
+        load_marked(tmp_path, name, {"modelspec.prediction_type": mark}, name)
+
+
+def test_a_v_pred_key_outranks_the_header_and_an_unknown_mark_is_refused(tmp_path):
+    header, keys = {"modelspec.prediction_type": "epsilon"}, {"v_pred": torch.zeros(0)}
+    assert load_marked(tmp_path, "sd1", header, "sd1", keys).prediction == "v"
+    with pytest.raises(sdgraph.InputError, match="predicting 'flow'"):
+        load_marked(tmp_path, "sd1", {"modelspec.prediction_type": "flow"})
+
+
+def test_a_trained_models_behaviour_settles_a_wrong_header(tmp_path):
+    save_file(
+        read_weights(bundled("ckpt", "demo.safetensors")), tmp_path / "m", {"modelspec.prediction_type": "epsilon"}
+    )
+    assert sdgraph.load(tmp_path / "m", bundled("configs", "demo.yaml"))._model.spec.prediction == "v"
+    with pytest.raises(sdgraph.InputError, match="looks like a v-prediction model, but its header says eps"):
+        sdgraph.load(tmp_path / "m")
 
 
 def test_clip_skip_counts_from_the_last_layer():

@@ -64,4 +64,6 @@ def drawn(wanted: dict[str, tuple[int, ...]], dtype: torch.dtype) -> dict[str, t
 
 def write_seeded(name: str, path: Path) -> None:
     dtype = torch.float16 if name == "sdxl" else torch.float32  # as they are published
-    save_file(drawn(shapes(read_config(config_of(name)), MODELS[name][1]), dtype), path)
+    spec = read_config(config_of(name))
+    header = {"modelspec.prediction_type": "v" if spec.prediction == "v" else "epsilon"}  # random weights can't tell
+    save_file(drawn(shapes(spec, MODELS[name][1]), dtype), path, header)

@@ -64,7 +64,7 @@ def assemble(
     vae: VaeFile | None = None,
 ) -> Model:
     weights = original_names(weights)
-    family, inferred = identify(weights, path), spec is None
+    family = identify(weights, path)
     vae = vae or VaeFile(path, under(weights, keymap.VAE_PREFIX))
     if not vae.weights:
         raise InputError(f"{path} was saved without a VAE; pass one with --vae")
@@ -85,8 +85,7 @@ def assemble(
         raise mismatch(path, f"its text encoder is {width} wide, and context_dim is {spec.unet.context_dim}")
     unet = _unet(weights, spec, types.unet, path)
     kept = alphas_cumprod(spec) if kept is None else kept
-    assumed = inferred and family == "sd2" and "v_pred" not in weights
-    return Model(spec, path, unet, load_vae(vae, spec.vae, types.vae), encoders, kept, assumed)
+    return Model(spec, path, unet, load_vae(vae, spec.vae, types.vae), encoders, kept, "v_pred" in weights)
 
 
 def _as_marked(spec: ModelSpec, weights: Weights, kept: np.ndarray | None) -> ModelSpec:

@@ -25,7 +25,7 @@ class Model:
     vae: Any
     text_encoders: list[TextEncoder]
     alphas_cumprod: np.ndarray
-    prediction_is_assumed: bool = False
+    has_v_pred_key: bool = False
     controlnets: list[ControlNet] = field(default_factory=list)
     image_adapters: list[ImageAdapter] = field(default_factory=list)
     refiner: Model | None = None

@@ -19,15 +19,20 @@ def observed_prediction(model: Model) -> Prediction | None:
     something unrelated. At a middle step any trained model's output follows the noise, which an
     untrained one's doesn't.
     """
-    spec, encoder = model.spec, model.text_encoders[0]
+    spec = model.spec
     side = max(16, 1 << (len(spec.unet.widths) - 1))
     noise = torch.randn((1, spec.unet.out_channels, side, side), generator=torch.Generator().manual_seed(0))
     steps = [spec.timesteps - 1, spec.timesteps // 3]
     noisy = torch.cat([noise * float(1 - model.schedule[step]) ** 0.5 for step in steps])
     noisy = torch.nn.functional.pad(noisy, (0, 0, 0, 0, 0, spec.unet.in_channels - spec.unet.out_channels))
-    tokens = torch.tensor([tokenizer.frame([], encoder.padding)] * 2)
+    rows = [torch.tensor([tokenizer.frame([], encoder.padding)] * 2) for encoder in model.text_encoders]
     with InFloat32():  # CPUs are slow at half
-        outputs = model.unet(noisy, torch.tensor(steps), encoder(tokens, tokens == tokenizer.END)[0]).sample
+        encoded = [encoder(row, row == tokenizer.END) for encoder, row in zip(model.text_encoders, rows, strict=True)]
+        context, pooled, more = torch.cat([context for context, _ in encoded], -1), encoded[-1][1], {}
+        if spec.unet.vector_dim:  # SDXL's pooled text, and zeros in the place of its sizes
+            vector = torch.nn.functional.pad(pooled, (0, spec.unet.vector_dim - pooled.shape[1]))
+            more["added_cond_kwargs"] = {"text_embeds": vector, "time_ids": vector[:, :0]}
+        outputs = model.unet(noisy, torch.tensor(steps), context, **more).sample
     noisiest, middle = (_correlation(output, noise[0]) for output in outputs)
     if noisiest > 0.9 and middle > 0.6:
         return "eps"

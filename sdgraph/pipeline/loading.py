@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import logging
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,10 +10,9 @@ import torch
 
 from sdgraph._errors import InputError
 from sdgraph.api.options import ModelOptions
+from sdgraph.formats.header_marks import HeaderMarks, header_marks
 from sdgraph.formats.locate import locate
-from sdgraph.formats.spec import ModelSpec, Prediction
-from sdgraph.host.disk_cache import DiskCache, digest
-from sdgraph.host.files import file_identity
+from sdgraph.formats.spec import ModelSpec
 from sdgraph.models.controlnet import ControlNet, load_controlnet
 from sdgraph.models.diffusers_folder import load_folder
 from sdgraph.models.filling import Dtypes, Storage
@@ -22,12 +20,11 @@ from sdgraph.models.image_adapter import ImageAdapter, load_image_adapter
 from sdgraph.models.image_encoder import ImageEncoder, load_image_encoder
 from sdgraph.models.loader import VaeFile, load_checkpoint, load_vae
 from sdgraph.models.model import Model
-from sdgraph.models.prediction import observed_prediction
 from sdgraph.models.spellings import original_vae
 from sdgraph.runtime.core.device import Device
 from sdgraph.runtime.rungs import HOST
 
-log = logging.getLogger("sdgraph")
+from .prediction_choice import chosen_prediction
 
 _NAMED = {
     "full": torch.float32,
@@ -36,7 +33,6 @@ _NAMED = {
     "fp16": torch.float16,
     "bf16": torch.bfloat16,
 }
-_YAMLS = {"v": "configs/stable-diffusion/v2-inference-v.yaml", "eps": "configs/stable-diffusion/v2-inference.yaml"}
 
 
 def load_model(options: ModelOptions, devices: dict[str, Device], vae: VaeFile | None = None) -> Model:
@@ -44,15 +40,17 @@ def load_model(options: ModelOptions, devices: dict[str, Device], vae: VaeFile |
     if not located.is_native:
         raise InputError(f"{located.path} has another architecture than Stable Diffusion's; load it with sdgraph.load")
     vae = vae or (VaeFile.read(Path(options.vae)) if options.vae else None)
-    if located.path.is_dir():
+    is_folder = located.path.is_dir()
+    marks = HeaderMarks() if is_folder else header_marks(located.path)
+    if is_folder:
         model = load_folder(located.path, dtypes, options.clip_skip)
         model.vae = load_vae(vae, model.spec.vae, dtypes(model.spec).vae) if vae else model.vae
     else:
         model = load_checkpoint(located.path, located.spec, dtypes, options.clip_skip, vae)
-    if options.zero_snr:
+    if options.zero_snr or marks.zero_snr:
         model.spec = model.spec.with_zero_snr()
-    if model.spec.family == "sd2":
-        _check_prediction(model)
+    prediction = chosen_prediction(model, is_folder or located.spec is not None, marks.prediction)
+    model.spec = replace(model.spec, prediction=prediction)
     return model
 
 
@@ -103,39 +101,3 @@ def chosen_dtype(options: ModelOptions, device: Device) -> torch.dtype:
     if options.precision == "autocast" and (not device.is_host or options.device == HOST):
         return device.half_dtype
     return _NAMED.get(options.precision, device.default_dtype)
-
-
-def _remembered_prediction(model: Model) -> Prediction | None:
-    """Observing it takes seconds."""
-    if not model.path.is_file():
-        return observed_prediction(model)
-    cache, key = DiskCache(), digest(file_identity(model.path), model.spec)
-    known = cache.read_json("prediction", key, list)
-    if known is None:
-        known = [observed_prediction(model)]
-        cache.write_json("prediction", key, known, model.path.name)
-    return known[0]
-
-
-def _check_prediction(model: Model) -> None:
-    observed, stated = _remembered_prediction(model), model.spec.prediction
-    if model.prediction_is_assumed:
-        chosen = observed or stated
-        model.spec = replace(model.spec, prediction=chosen)
-        log.warning(
-            "an SD2 checkpoint doesn't say whether it predicts v or eps; assumed %s%s. "
-            "To change that, pass --config %s",
-            chosen,
-            ", as it behaves" if observed else "",
-            _YAMLS["eps" if chosen == "v" else "v"],
-        )
-    elif observed not in (None, stated):
-        log.warning(
-            "%s looks like a%s-prediction model, but the yaml says %s, so the pictures will be ruined. "
-            "Set `parameterization: %s` in the yaml, as in %s",
-            model.path.name,
-            " v" if observed == "v" else "n eps",
-            stated,
-            observed,
-            _YAMLS[str(observed)],
-        )
