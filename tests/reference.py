@@ -56,6 +56,7 @@ def options(name, case):
         "height": case["H"],
         "width": case["W"],
         "seed_mode": "stream",
+        "prompt_syntax": "plain",
     }
     shared = ("steps", "scale", "seed", "n_samples", "strength", "original_size", "crop_top_left", "target_size")
     found |= {key: case[key] for key in shared if key in case}

@@ -100,7 +100,7 @@ def test_another_checkpoint_goes_under_the_same_graphs(checkpoint, live, lora, t
 
 def test_a_prompt_tag_applies_to_its_picture_alone(checkpoint, lora):
     pipe = load(checkpoint, use_graph=False, lora_dir=lora.parent)
-    tagged, plain = oracle.draw_ours(pipe, ["a fox <lora:style:0.6>", "a fox"], prompt_syntax="a1111")
+    tagged, plain = oracle.draw_ours(pipe, ["a fox <lora:style:0.6>", "a fox"])
     reference.assert_same_pictures([plain], oracle.draw_ours(pipe, "a fox", seed=43))
     pipe.set_loras([(lora, 0.6)])
     reference.assert_same_pictures([tagged], oracle.draw_ours(pipe, "a fox"))
@@ -120,7 +120,7 @@ def change_from(pipe, tensors, path, **metadata):
     return float((weight - before).mean()), unused
 
 
-def test_key_styles_alphas_and_unused_keys(checkpoint, tmp_path, caplog):
+def test_key_styles_alphas_and_unknown_keys(checkpoint, tmp_path):
     pipe = load(checkpoint, use_graph=False)
     original = keymap.unet_key(f"{PATH}.weight", pipe._model.spec.unet).removesuffix(".weight").replace(".", "_")
     width = pipe._model.spec.unet.widths[0]
@@ -140,8 +140,46 @@ def test_key_styles_alphas_and_unused_keys(checkpoint, tmp_path, caplog):
     settings = json.dumps({"unet.lora_alpha": 6})
     assert change_from(pipe, styles[2], tmp_path / "alpha", lora_adapter_metadata=settings)[0] == pytest.approx(6)
     strays = pair("lora_unet_nowhere.lora_down.weight", "lora_unet_conv_in.hada_w1_a")
-    assert sorted(change_from(pipe, styles[0] | strays, tmp_path / "strays")[1]) == sorted(strays)
-    assert "2 of 4 keys were not applied" in caplog.text
+    pipe.set_loras([])
+    before = pipe._model.unet.get_parameter(f"{PATH}.weight").clone()
+    with pytest.raises(sdgraph.InputError, match=f"2 key.*{', '.join(sorted(strays))}"):
+        change_from(pipe, styles[0] | strays, tmp_path / "strays")
+    assert torch.equal(pipe._model.unet.get_parameter(f"{PATH}.weight"), before)
+
+
+def test_differences_and_the_text_projection_give_the_merged_checkpoint(checkpoint, tmp_path):
+    state, generator = reference.state_dict("sdxl"), torch.Generator().manual_seed(0)
+    unet, text = "model.diffusion_model.", "conditioner.embedders.1.model."
+    lora = {}
+    for key, name in {
+        f"{unet}out.0.weight": "lora_unet_out_0.w_norm",
+        f"{unet}out.0.bias": "lora_unet_out_0.b_norm",
+        f"{unet}out.2.weight": "lora_unet_conv_out.diff",
+        f"{unet}time_embed.0.bias": "diffusion_model.time_embed.0.diff_b",
+        f"{text}positional_embedding": "lora_te2_text_model_embeddings_position_embedding.diff",
+    }.items():
+        lora[name] = torch.randn(state[key].shape, generator=generator)
+        state[key] = state[key] + lora[name] / 2
+    inputs, outputs = state[f"{text}text_projection"].shape
+    down, up = torch.randn(2, inputs, generator=generator), torch.randn(outputs, 2, generator=generator)
+    lora |= {"lora_te2_text_projection.lora_down.weight": down, "lora_te2_text_projection.lora_up.weight": up}
+    state[f"{text}text_projection"] = state[f"{text}text_projection"] + (up @ down).T / 2
+    save_file(lora, tmp_path / "lora")
+    save_file(state, tmp_path / "merged")
+    ours = load(checkpoint, "sdxl", use_graph=False, loras=[(tmp_path / "lora", 0.5)])
+    merged = load(lambda _: tmp_path / "merged", "sdxl", use_graph=False)
+    for networks in zip(ours._model.networks(), merged._model.networks(), strict=True):
+        torch.testing.assert_close(*(network.state_dict() for network in networks))
+
+
+def test_a_lora_on_conv_in_changes_only_the_latents_channels_of_an_inpainting_model(tmp_path):
+    state, key = reference.state_dict("sd1"), "model.diffusion_model.input_blocks.0.0.weight"
+    state[key] = first = torch.cat([state[key], torch.ones(len(state[key]), 5, 3, 3)], 1)
+    save_file(state, tmp_path / "inpainting")
+    down, up = torch.ones(2, 4, 3, 3), torch.ones(len(first), 2, 1, 1)
+    save_file({"lora_unet_conv_in.lora_down.weight": down, "lora_unet_conv_in.lora_up.weight": up}, tmp_path / "lora")
+    pipe = sdgraph.load(tmp_path / "inpainting", device="cpu", use_graph=False, loras=[tmp_path / "lora"])
+    assert torch.equal(pipe._model.unet.conv_in.weight, torch.cat([first[:, :4] + 2, first[:, 4:]], 1))
 
 
 def test_a_lora_for_another_model_changes_nothing(checkpoint, lora):

@@ -50,9 +50,10 @@ def test_parts_and_comments():
 @given(st.lists(st.sampled_from([*"[]():|\\<>#. 1x", "AND ", "BREAK", "<lora:"]), max_size=25).map("".join))
 def test_any_prompt_is_read_or_refused(prompt):
     try:
-        assert len(plain_words(prompt)) <= len(prompt)
+        for syntax in ("auto", "a1111"):
+            assert len(plain_words(prompt, syntax, "FluxPipeline")) <= len(prompt)
     except sdgraph.InputError as error:
-        assert "out of range" in str(error) or "limit" in str(error)
+        assert any(words in str(error) for words in ("out of range", "limit", "can't follow"))
 
 
 @pytest.mark.parametrize("piece", ["1", "(", "[a:", "<a:", " "])
@@ -94,7 +95,7 @@ def test_lora_tags(folders, tag, wanted):
 
 def test_what_is_not_supported_is_announced_and_not_drawn(folders, caplog):
     prompt = "a <hypernet:x:1><lora:ink v2:1:lbw=MIDD>"
-    assert len(lora_tags(prompt, "<lora:ink v2>", folders)) == 1 and without_tags(prompt) == "a "
+    assert len(lora_tags(prompt, "<lora:ink v2>", folders, lenient=True)) == 1 and without_tags(prompt) == "a "
     assert all(words in caplog.text for words in ("<hypernet:x:1>", "'lbw'", "negative prompt"))
     with pytest.raises(sdgraph.InputError, match="must be <lora:name>"):
         lora_tags("<lora:ink v2:much>", "", folders)

@@ -6,6 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import sdgraph
+from sdgraph.api.prompt_editing import weighted_parts
+from sdgraph.api.prompt_markup import as_markup
 from sdgraph.api.prompt_syntax import weighted_chunks, weighted_text
 from sdgraph.host.text import decode
 from sdgraph.jobs.prompt_file import clean_lines, parse_lines
@@ -46,11 +48,76 @@ def pipe(checkpoint):
     return sdgraph.load(checkpoint("sd1"), reference.config("sd1"), device="cpu", use_graph=False)
 
 
-def test_a_cut_prompt_is_announced(pipe, caplog):
-    oracle.draw_ours(pipe, LONG, steps=1, prompt_syntax="a1111")
+def test_only_the_plain_syntax_cuts_a_prompt(pipe, caplog):
+    whole = oracle.draw_ours(pipe, LONG, steps=1)
+    reference.assert_same_pictures(whole, oracle.draw_ours(pipe, LONG, steps=1, prompt_syntax="a1111"), 0, 0)
     assert "was cut" not in caplog.text
-    oracle.draw_ours(pipe, LONG, steps=1)
-    assert "was cut" in caplog.text
+    cut = oracle.draw_ours(pipe, LONG, steps=1, prompt_syntax="plain")
+    assert "was cut" in caplog.text and cut[0].tobytes() != whole[0].tobytes()
+
+
+PROSE = [
+    "a fox (Vulpes vulpes) in [deep] snow",
+    "salt AND pepper, a BREAK in the clouds",
+    "Tom AND Jerry, episode:3",
+    "a poster (16:9) of a clock (10:30), film (1:1.85) (2.39:1) [12:30:45]",
+    "a man (age: 25) (year:1920) (rating: 4.5) [verse: 2]",
+    "the #1 fan <3 (smile :3) :) <note: none>",
+    "a fox (in snow (deep)), scale:0.5",
+]
+MARKUP = [
+    "a (red:1.3) fox, [snow]",
+    "a (red: 1.3) fox BREAK snow",
+    "(score_9:1.2), (year 2023:.5), (fox:2)",
+    "((red)) fox",
+    r"a fox \(animal\)",
+    "a [fox:owl:0.5]",
+    "a [fox : owl : 1]",
+    "a [fox|owl]",
+    "a fox AND snow:0.5",
+]
+
+
+@pytest.mark.parametrize("text, syntax", [*((text, "plain") for text in PROSE), *((text, "a1111") for text in MARKUP)])
+def test_by_default_prose_is_plain_and_markup_is_followed(pipe, text, syntax):
+    def draw(**options):
+        negative = "" if "AND" in text else text
+        return oracle.draw_ours(pipe, text, negative_prompt=negative, steps=2, scale=2, **options)[0].tobytes()
+
+    assert (as_markup(text, "auto") is None) == (syntax == "plain")
+    assert draw() == draw(prompt_syntax=syntax)
+
+
+def test_beside_markup_a_hash_and_a_ratio_stay_words():
+    ((text, weight),) = weighted_parts(as_markup("(red:1.5) #1 fan (16:9) <lora:a:1>, at 10:30", "auto"))
+    assert weight == 1 and weighted_text(text) == [("red", 1.5), (" #1 fan ", 1), ("16:9", 1.1), (" , at 10:30", 1)]
+
+
+def test_long_prose_keeps_its_brackets_and_its_end(pipe):
+    prose, escaped = f"{LONG} (an owl)", LONG.replace("(", "\\(").replace(")", "\\)") + r" \(an owl\)"
+    wanted = oracle.draw_ours(pipe, "a fox", negative_prompt=escaped, steps=2, prompt_syntax="a1111")
+    reference.assert_same_pictures(oracle.draw_ours(pipe, "a fox", negative_prompt=prose, steps=2), wanted, 0, 0)
+
+
+def test_a_neighbour_in_the_batch_changes_no_bit_of_a_short_prompts_picture(pipe):
+    prompts = ["a fox", LONG, "a fox AND snow:0.5"]
+    first = [oracle.draw_ours(pipe, prompts, steps=2, prompt_syntax=syntax)[0] for syntax in ("auto", "plain")]
+    assert first[0].tobytes() == first[1].tobytes()
+
+
+@pytest.mark.parametrize(
+    "prompt, negative, message",
+    [
+        ("a fox <lora:absent:0.8>", "", "no LoRA named 'absent'"),
+        ("a #1 fox <LoRA:absent>", "", "no LoRA named 'absent'"),
+        ("a fox", "<lora:absent>", "from a negative prompt"),
+        ("a fox <hypernet:x:1>", "", "neither a lora nor a lyco"),
+        ("a fox <lora:x:1:lbw=IN>", "", "'lbw' in <lora:x:1:lbw=IN> is not supported"),
+    ],
+)
+def test_a_tag_that_cannot_be_followed_is_an_error(pipe, prompt, negative, message):
+    with pytest.raises(sdgraph.InputError, match=message):
+        oracle.draw_ours(pipe, prompt, negative_prompt=negative)
 
 
 @torch.no_grad()

@@ -1,6 +1,8 @@
 """Every picture can be made again from its text, and none comes from a file that changed on the way."""
 
+import dataclasses
 import hashlib
+import json
 import multiprocessing
 import os
 import shutil
@@ -16,6 +18,7 @@ import sdgraph
 from sdgraph.api.fields import declarations
 from sdgraph.api.infotext import describe
 from sdgraph.api.infotext_reading import parse
+from sdgraph.api.notes import notes_of
 from sdgraph.api.request import Item, Request, Settings
 from sdgraph.checks.selftest import run_selftest
 from sdgraph.cli import generation
@@ -105,6 +108,61 @@ def test_from_a1111s_text_and_from_format_1(cli, tmp_path):
     reference.assert_same_pictures(pictures(cli)[-1:], [Image.open(old)])
 
 
+FORMATS = ROOT / "tests" / "data" / "formats"
+
+
+@pytest.mark.parametrize("run", ["run-1-markup", "run-2"])
+def test_a_stored_run_resumes_and_reproduces_as_it_was_made(cli, run):
+    """Both have a prompt with markup and a long one. Version 1's run read them as plain words; its PNG text is 2."""
+    stored = [Image.open(path) for path in sorted((FORMATS / run / "samples").iterdir())]
+    shutil.copytree(FORMATS / run / ".sdgraph", cli.out / ".sdgraph")
+    cli("--resume")
+    assert json.loads((cli.out / ".sdgraph" / "run-0000.json").read_text())["format"] == 2
+    for picture in stored:
+        cli("--from-png", picture.filename)
+    reference.assert_same_pictures(pictures(cli), stored * 2)
+    syntaxes = {parse(picture.info["parameters"]).fields.get("Prompt syntax") for picture in pictures(cli)}
+    assert syntaxes == {"plain" if run == "run-1-markup" else None}
+
+
+def test_a_vae_that_was_tiled_for_lack_of_memory_is_recorded_and_reproduced(cli, tmp_path):
+    def refuse_large(_, inputs):
+        if inputs[0].shape[-1] > 32:
+            raise MemoryError
+
+    pipe, size = sdgraph.load(device="cpu", use_graph=False), {"steps": 1, "height": 64, "width": 320}
+    (whole,) = pipe(**size)
+    assert pipe(tiled_vae=True, **size)[0].tobytes() != whole.tobytes() == pipe(**size)[0].tobytes()
+    pipe._model.vae.decoder.conv_in.register_forward_pre_hook(refuse_large)
+    (tiled,) = pipe(**size)
+    assert "Tiled VAE: True" in tiled.info["parameters"] and "Tiled" not in whole.info["parameters"]
+    (tmp_path / "tiled.png").write_bytes(encode(tiled))
+    cli("--from-png", "tiled.png")
+    reference.assert_same_pictures(pictures(cli), [tiled])
+    assert reference.levels_apart(tiled, whole).max() > 1
+
+
+def test_a_picture_that_was_made_eagerly_in_float32_is_made_so_again(cli, tmp_path):
+    pipe = sdgraph.load(device="cpu", use_graph=False)
+    request = Request((Item("a red circle", 3),), Settings(2, height=64, width=64)).resolved(pipe._info)
+    (picture,) = pipe._render(request, None)
+    notes_of(picture).precision, notes_of(picture).ran_eagerly = "float32", True
+    describe([picture], request, dataclasses.replace(pipe._info, precision="mixed int16"))
+    assert "Precision: float32, Backend: eager" in picture.info["parameters"]
+    (tmp_path / "eager.png").write_bytes(encode(picture))
+    assert "warning" not in cli("--from-png", "eager.png")
+    flags = json.loads((cli.out / ".sdgraph" / "run-0000.json").read_text())["flags"]
+    assert (flags["backend"], flags["precision"]) == ("eager", "full")
+    reference.assert_same_pictures(pictures(cli), [picture], 0, 0)
+
+
+def test_our_own_text_is_followed_whole_or_refused(cli, tmp_path):
+    picture = Image.new("RGB", (8, 8))
+    picture.info["parameters"] = "a fox\nSteps: 2, Model: demo, VAE: other, sdgraph format: 3"
+    (tmp_path / "made.png").write_bytes(encode(picture))
+    assert "pass it with --vae" in cli("--from-png", "made.png", status=2)
+
+
 def test_every_setting_shows_in_the_text(checkpoint, stock, tmp_path):
     """A new setting fails here until it has a value below, and a place in the text."""
     info = oracle.load_ours(checkpoint)._info
@@ -116,7 +174,7 @@ def test_every_setting_shows_in_the_text(checkpoint, stock, tmp_path):
     values |= dict.fromkeys(("original_size", "crop_top_left", "target_size", "hires_size"), (80, 96))
     values |= {f"{kind}_{part}": 0.5 for kind in ("control", "ip") for part in ("scale", "start", "end")}
     values |= {"guidance_rescale": 0.5, "guidance_interval": (0, 0.5), "refiner_start": 0.5, "hires_scale": 3}
-    values |= {"hires_upscaler": "nearest", "hires_steps": 2, "hires_strength": 0.1}
+    values |= {"hires_upscaler": "nearest", "hires_steps": 2, "hires_strength": 0.1, "tiled_vae": True}
 
     def text(**settings):
         describe([picture := one.copy()], Request((Item("", 0),), Settings.given(**settings)).resolved(info), info)
@@ -186,9 +244,9 @@ def test_a_run_resumes_only_with_the_files_that_it_began_with(cli, model, stock,
     assert len(pictures(cli)) == 2
 
 
-@pytest.mark.parametrize("line", ["a (red:130) circle", "a <lora:absent>", "a BREAK " * 17, "a --width 100"])
+@pytest.mark.parametrize("line", ["a (red:130.0) circle", "a <lora:absent>", "(a:1.1) BREAK " * 17, "a --width 100"])
 def test_a_line_that_only_the_model_can_judge_is_named_before_sampling(cli, tmp_path, line):
-    flags = ["--from-file", "p.txt", "--prompt_syntax", "a1111", *SMALL]
+    flags = ["--from-file", "p.txt", *SMALL]
     (tmp_path / "p.txt").write_text(f"red\n\n{line}\nblue")
     assert "p.txt, line 3: " in cli(*flags, status=2) and not pictures(cli)
     (tmp_path / "p.txt").write_text("red\n\ngreen\nblue")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 from PIL import Image
@@ -48,9 +49,11 @@ class Frontend(abc.ABC):
         repeated = [text for text in prompts for _ in range(n_samples)]
         items = tuple(Item(text, seed + i, negative_prompt or "", scale) for i, text in enumerate(repeated))
         stream = (seed, 0) if seed_mode == "stream" else None
-        request = Request(items, Settings.given(**settings), stream=stream).resolved(self._info)
-        pictures = self._render(request, progress)
-        describe(pictures, request, self._info)
+        request = Request(items, Settings.given(**settings), stream=stream)
+        with self._steady_weights():
+            request = request.resolved(self._info)
+            pictures = self._render(request, progress)
+            describe(pictures, request, self._info)
         for picture in pictures:
             del picture.info[notes.KEY]
         return pictures
@@ -67,11 +70,18 @@ class Frontend(abc.ABC):
 
     @abc.abstractmethod
     def set_loras(self, loras: Iterable[Any]) -> list[str]:
-        """Replace the active LoRAs with these `(path, strength)` pairs. Returns the keys that weren't applied."""
+        """Replace the active LoRAs with these `(path, strength)` pairs.
+
+        Returns the keys that weren't applied. That list is empty, since a file that can't be applied whole is refused.
+        """
 
     @abc.abstractmethod
     def load_weights(self, ckpt: Any, config: Any = None) -> None:
         """Swap in another checkpoint of the same architecture, keeping the captured graphs and the LoRAs."""
+
+    @abc.abstractmethod
+    def _steady_weights(self) -> AbstractContextManager[None]:
+        """Within this context, the weights are those that `_info` describes, and no other thread changes them."""
 
     @abc.abstractmethod
     def _render(self, request: Request, progress: Progress | None) -> list[Image.Image]: ...

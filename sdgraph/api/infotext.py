@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ from .notes import Notes, notes_of
 from .options import ModelInfo, short_name
 from .request import UPSCALERS, Request, Settings
 
-FORMAT = 2
+FORMAT = 3
 
 
 def describe(pictures: Sequence[Image.Image], request: Request, info: ModelInfo) -> None:
@@ -28,7 +29,7 @@ def describe(pictures: Sequence[Image.Image], request: Request, info: ModelInfo)
     inputs = {"Input hashes": _input_hashes(request.settings) or None}
     for index, picture in enumerate(pictures):
         item, notes = request.items[index], notes_of(picture)
-        fields = _fields(request, index, info, notes.loaded.get(info.path)) | inputs
+        fields = _fields(request, index, info, notes) | inputs
         fields |= {"Embeddings": notes.embeddings or None, "File hashes": _file_hashes(notes, info) or None}
         fields |= {"sdgraph format": FORMAT, "Version": f"sdgraph {__version__}"}
         negative = [f"Negative prompt: {item.negative_prompt}"] if item.negative_prompt else []
@@ -41,8 +42,9 @@ def sampler_label(settings: Settings, info: ModelInfo | None) -> str | None:
     return info.stock.scheduler if info and info.stock else None
 
 
-def _fields(request: Request, index: int, info: ModelInfo, model_hash: str | None) -> dict[str, Any]:
-    item, settings = request.items[index], request.settings
+def _fields(request: Request, index: int, info: ModelInfo, notes: Notes) -> dict[str, Any]:
+    item = request.items[index]
+    settings = replace(request.settings, tiled_vae=True) if notes.tiled_vae else request.settings
     known = {
         "Steps": settings.steps,
         "Sampler": sampler_label(settings, info),
@@ -50,7 +52,7 @@ def _fields(request: Request, index: int, info: ModelInfo, model_hash: str | Non
         "CFG scale": item.scale,
         "Seed": request.stream[0] if request.stream else item.seed,
         "Size": "{}x{}".format(*settings.size),
-        "Model hash": model_hash,
+        "Model hash": notes.loaded.get(info.path),
         "Model": info.name,
         "Denoising strength": settings.hires_strength if settings.hires_scale else None,
         "Clip skip": settings.clip_skip or info.clip_skip,
@@ -58,7 +60,8 @@ def _fields(request: Request, index: int, info: ModelInfo, model_hash: str | Non
         "Eta DDIM": None,  # it is declared, and only holds its place here
         "Seed stream": request.stream and f"batch {request.stream[1]} of size {request.batch_size} place {index}",
         "Loras": [f"{Path(path).stem}:{strength:.10g}" for path, strength in (*info.loras, *request.loras)] or None,
-        "Precision": info.precision,
+        "Precision": notes.precision or info.precision,
+        "Backend": "eager" if notes.ran_eagerly else None,
         "Noise Schedule": "Zero Terminal SNR" if info.zero_snr else None,
         "Hires upscaler": UPSCALERS[settings.hires_upscaler] if settings.hires_scale else None,
         "Refiner": info.refiner if settings.refiner_start != 1 else None,

@@ -15,6 +15,9 @@ class Notes:
     named: dict[str, str] = field(default_factory=dict)  # the same for LoRAs and embeddings of this request
     embeddings: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)  # of the whole batch
+    tiled_vae: bool = False  # the VAE ran in tiles, whether or not the request asked for that
+    precision: str | None = None  # the arithmetic that made this picture, if it isn't that of the model's `info`
+    ran_eagerly: bool = False  # graphs were asked for, but this picture was made without them
 
     @property
     def files(self) -> dict[str, str]:

@@ -144,6 +144,7 @@ class StockInfo:
     name: str
     scheduler: str
     keywords: dict[str, str]  # its name for each of our settings that it has
+    can_tile_vae: bool = False
 
     @property
     def sampler(self) -> str | None:
@@ -154,6 +155,8 @@ class StockInfo:
             return value == self.sampler
         if name == "schedule" and not isinstance(value, tuple):
             return False
+        if name == "tiled_vae":
+            return self.can_tile_vae
         return name == "prompt_syntax" or name in self.keywords
 
     def lacks(self, flag: str) -> InputError:

@@ -6,8 +6,8 @@ import re
 from typing import NamedTuple
 
 from sdgraph._errors import InputError
-from sdgraph.host.logs import warn_once
 
+from .prompt_markup import as_markup, without_network_tags
 from .prompt_syntax import NUMBER, check_weight, weighted_text
 from .prompt_tags import without_tags
 
@@ -65,6 +65,10 @@ class EditedPrompt:
         is_edit = separators in (":", "::") and marks[-1] - marks[-2] == 2 and _WHEN.fullmatch(when)
         return _Choice(marks, when) if is_edit else None
 
+    @property
+    def has_edits(self) -> bool:
+        return bool(self._choices)
+
     def texts(self, calls: int, timeline: Timeline) -> list[str]:
         """One for each UNet call. A1111 counts calls from 0 and steps from 1, so the first two agree."""
         if not self._choices:
@@ -106,11 +110,29 @@ def weighted_parts(prompt: str) -> list[tuple[str, float]]:
     return parts
 
 
-def plain_words(prompt: str) -> str:
-    """For a model that reads none of this syntax. Of an edit, what holds first is kept."""
-    edited = (EditedPrompt(text).texts(1, Timeline(1000))[0] for text, _ in weighted_parts(prompt))
-    runs = weighted_text(",".join(edited))
-    words = "".join(" " if text is None else text for text, _ in runs)
-    if words != without_tags(prompt).replace("\\", ""):
-        warn_once(f"this model has no weights, edits, AND or BREAK, so it is given {words[:80]!r}")
-    return words
+def check_weights(prompt: str, negative_prompt: str) -> None:
+    """Raise for a weight that is out of range, or too many parts. Both texts are markup."""
+    for text, _ in [*weighted_parts(prompt), (without_tags(negative_prompt), 1)]:
+        weighted_text(text)
+
+
+def plain_words(prompt: str, syntax: str, reader: str) -> str:
+    """The words for a pipeline that follows no markup but LoRA tags. Raises if other markup would be lost."""
+    if syntax == "auto":  # beside a tag alone, brackets are prose
+        prompt = without_network_tags(prompt)
+    if (marked := as_markup(prompt, syntax)) is None:
+        return prompt
+    (text, weight), *other_parts = weighted_parts(marked)
+    runs = weighted_text(text)
+    for name, is_used in (
+        ("AND", other_parts),
+        ("edits such as [from:to:0.4]", EditedPrompt(text).has_edits),
+        ("BREAK", any(words is None for words, _ in runs)),
+        ("weights", weight != 1 or any(factor != 1 for _, factor in runs)),
+    ):
+        if is_used:
+            raise InputError(
+                f"diffusers' {reader} can't follow {name}, as in {prompt[:80]!r}. Take the markup out, write a "
+                "bracket as \\( or \\[, or pass --prompt_syntax plain to have it read as words"
+            )
+    return "".join(words or "" for words, _ in runs)

@@ -13,6 +13,9 @@ from sdgraph._errors import InputError
 CHUNK_TOKENS = 75
 MOST_CHUNKS = 16
 NUMBER = r"[+-]?(?:\d+(?:\.\d*)?|\.\d+)"
+# Unicode noncharacters. They stand for a colon and a `#` that are not markup, until `weighted_text` puts those back.
+LITERAL_COLON, LITERAL_HASH = "\ufdd0", "\ufdd1"
+_LITERALS = str.maketrans({LITERAL_COLON: ":", LITERAL_HASH: "#"})
 _FACTORS = {"(": 1.1, "[": 1 / 1.1}
 _COMMA, _COMMA_REACH = 267, 20  # a full chunk ends at a comma if one is this near
 _PIECE = re.compile(rf"\\[\\()\[\]]|[(\[\])]|:\s*({NUMBER})\s*\)|\bBREAK\b|.", re.DOTALL)
@@ -59,7 +62,7 @@ def weighted_text(prompt: str) -> list[tuple[str | None, float]]:
     for (is_break, weight), run in itertools.groupby(pieces, lambda p: (p[0] is None, p[1].factor * p[2].factor)):
         check_weight(weight)
         texts = [text or "" for text, _, _ in run]
-        runs += [(None, weight)] * len(texts) if is_break else [("".join(texts), weight)]
+        runs += [(None, weight)] * len(texts) if is_break else [("".join(texts).translate(_LITERALS), weight)]
     return runs
 
 
@@ -69,8 +72,12 @@ def check_weight(weight: float) -> None:
 
 
 def weighted_chunks(prompt: str, encode: Callable[[str], Sequence[Token]]) -> list[Chunk]:
+    return chunks_of(weighted_text(prompt), encode)
+
+
+def chunks_of(runs: Sequence[tuple[str | None, float]], encode: Callable[[str], Sequence[Token]]) -> list[Chunk]:
     chunks: list[Chunk] = [[]]
-    for text, weight in weighted_text(prompt):
+    for text, weight in runs:
         if text is None:
             chunks.append([])
         for token in encode(text or ""):

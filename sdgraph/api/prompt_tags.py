@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import math
 import re
+from collections.abc import Callable
 
 from sdgraph._errors import InputError
 from sdgraph.formats.lora_folder import LoraFolders, LoraUse
 from sdgraph.host.logs import warn_once
+
+from .prompt_syntax import LITERAL_HASH
 
 _COMMENT = re.compile(r"#[^\n]*")
 _TAG = re.compile(r"<(\w+):([^<>]+)>")
@@ -19,24 +22,31 @@ def without_tags(prompt: str) -> str:
     return _TAG.sub("", _COMMENT.sub("", prompt))
 
 
-def lora_tags(prompt: str, negative_prompt: str, folders: LoraFolders) -> tuple[LoraUse, ...]:
+def lora_tags(prompt: str, negative_prompt: str, folders: LoraFolders, lenient: bool = False) -> tuple[LoraUse, ...]:
+    """A tag that can't be followed is an error. With `lenient` it is left out with a warning, as in A1111."""
+
+    def unsupported(problem: str) -> None:
+        if not lenient:
+            raise InputError(f"{problem}; take it out of the prompt")
+        warn_once(f"{problem}, so it is left out")
+
     for match in _TAG.finditer(_COMMENT.sub("", negative_prompt)):
-        warn_once(f"{match[0][:80]} is left out: a tag does nothing in a negative prompt")
+        unsupported(f"{match[0][:80]} can't be applied from a negative prompt")
     found = []
     for match in _TAG.finditer(_COMMENT.sub("", prompt)):
         if match[1].lower() in _LORA_KINDS:
-            found.append(_lora(match[0][:80], match[2], folders))
+            found.append(_lora(match[0][:80], match[2], folders, unsupported))
         else:
-            warn_once(f"{match[0][:80]} is left out: only lora and lyco tags are supported")
+            unsupported(f"{match[0][:80]} is neither a lora nor a lyco tag")
     return tuple(found)
 
 
-def _lora(tag: str, arguments: str, folders: LoraFolders) -> LoraUse:
+def _lora(tag: str, arguments: str, folders: LoraFolders, unsupported: Callable[[str], None]) -> LoraUse:
     name, *rest = arguments.split(":")
     unnamed = [item for item in rest if "=" not in item]
     named = {key.strip(): value for key, is_named, value in (item.partition("=") for item in rest) if is_named}
     if others := [*(key for key in named if key not in _LORA_FIELDS), *unnamed[len(_LORA_FIELDS) :]]:
-        warn_once(f"{tag}: {others[0][:40]!r} is not supported, and is left out")
+        unsupported(f"{others[0][:40]!r} in {tag} is not supported")
     given = dict(zip(_LORA_FIELDS, unnamed, strict=False)) | named
     try:
         text = float(given.get("te") or 1)
@@ -46,4 +56,4 @@ def _lora(tag: str, arguments: str, folders: LoraFolders) -> LoraUse:
         text = unet = math.nan
     if not math.isfinite(text + unet) or (rank is not None and rank < 1):
         raise InputError(f"{tag} must be <lora:name>, <lora:name:strength> or <lora:name:text:unet:rank>")
-    return LoraUse(folders.find(name.strip()), unet, text, rank)
+    return LoraUse(folders.find(name.strip().replace(LITERAL_HASH, "#")), unet, text, rank)

@@ -15,6 +15,8 @@ from .fields import check_range, declarations, declare
 from .input_pictures import open_hint, open_mask, open_picture, working_size
 from .number_lists import parse_interval, parse_pair, parse_schedule
 from .options import ModelInfo
+from .prompt_editing import plain_words
+from .prompt_markup import as_markup
 
 LARGEST_SIDE = 4096
 MOST_STEPS = 1000
@@ -49,6 +51,10 @@ class Item:
         check_range("the seed", self.seed, 0, 2**63 - 1)
         if self.scale is not None:
             check_range("the scale", self.scale, -100, 100, whole=False)
+
+    def markup(self, syntax: str) -> tuple[str, str]:
+        """The prompt and the negative prompt for the A1111 parsers. One that is read as plain words is empty here."""
+        return as_markup(self.prompt or "", syntax) or "", as_markup(self.negative_prompt, syntax) or ""
 
 
 class UnknownSettingError(InputError, TypeError):
@@ -97,8 +103,9 @@ class Settings:
         help="Skip most UNet calls and extrapolate. Changes the picture a little.",
     )  # fmt: skip
     prompt_syntax: str = declare(
-        "plain", "prompt syntax", "--prompt_syntax", choices=("plain", "a1111"), png="Prompt syntax",
-        help="a1111 adds (word:1.2) weights, <lora:name:0.8>, and prompts past 75 tokens.",
+        "auto", "prompt syntax", "--prompt_syntax", choices=("auto", "plain", "a1111"), png="Prompt syntax",
+        help="auto uses the whole prompt, and follows clear markup such as (word:1.2) and <lora:name:0.8>. plain reads "
+        "75 tokens as words, like the original code. a1111 reads every bracket as markup.",
     )  # fmt: skip
     init_image: Image.Image | None = declare(
         None, "a picture", "--init-img", "--init_img", open=open_picture, needs_picture=True,
@@ -166,6 +173,10 @@ class Settings:
     refiner_start: float | None = declare(
         None, "the refiner's start", "--refiner_start", kind=float, limits=(0, 1), png="Refiner switch at",
         help="The fraction of the timesteps after which --refiner takes over.  [default: 0.8]",
+    )  # fmt: skip
+    tiled_vae: bool = declare(
+        False, "tiled_vae", "--tiled_vae", kind=bool, png="Tiled VAE",
+        help="Run the VAE in tiles, as it does when memory is short. Changes the picture a little.",
     )  # fmt: skip
 
     def __post_init__(self) -> None:
@@ -288,6 +299,8 @@ class Request:
             ):
                 if is_used and name not in stock.keywords:
                     raise stock.lacks(flag)
+            for text in {text for item in self.items for text in (item.prompt or "", item.negative_prompt)}:
+                plain_words(text, self.settings.prompt_syntax, stock.name)  # raises for markup that it can't follow
         items = tuple(
             replace(
                 item,

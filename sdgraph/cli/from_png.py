@@ -55,9 +55,15 @@ def fill_flags(command: str, flags: Flags) -> Parameters:
             flags[name] = value
     if reading.lacking:
         message = f"can't honour, in the text of {path}: {'; '.join(reading.lacking)}"
-        if flags["strict"]:
+        if flags["strict"] or version:  # A1111's text can seldom be followed whole, but sdgraph's own always can
             raise InputError(message)
         log.warning("%s", message)
+    may_have_markup = re.search(r"[(\[<]|BREAK", text.prompt + text.negative_prompt)
+    if version == "1" and may_have_markup and not was_typed("prompt_syntax"):
+        message = f"the text of {path} doesn't say whether it had --prompt_syntax plain or a1111"
+        if flags["strict"]:
+            raise InputError(message)
+        log.warning("%s; using plain, which was the default", message)
     return text
 
 
@@ -68,6 +74,8 @@ def compare(wanted: Parameters, made: str) -> None:
             log.warning(
                 "the picture may differ: it had %s: %.200s, and now has %s", key, before, fields.get(key, "none")
             )
+    if "Tiled VAE" in fields and "Tiled VAE" not in wanted.fields:
+        log.warning("the picture may differ: the VAE now ran in tiles, which the text didn't ask for")
 
 
 def _is_img2img(fields: dict[str, str]) -> bool:
@@ -84,9 +92,8 @@ class _Reading:
             self.found["prompt_syntax"] = "a1111"
             self.found |= {"img2img_steps": "a1111"} if _is_img2img(text.fields) else {}
             self.lacking += [] if "RNG" in text.fields else ["its noise came from a GPU, and ours is the CPU's"]
-        may_have_syntax = re.search(r"[(\[<]|BREAK", text.prompt + text.negative_prompt)
-        if text.fields.get("sdgraph format") == "1" and may_have_syntax and not was_typed("prompt_syntax"):
-            self.lacking.append("it doesn't say whether it had --prompt_syntax a1111")
+        if text.fields.get("sdgraph format") in ("1", "2"):  # these versions name the syntax only if it isn't plain
+            self.found["prompt_syntax"] = "plain"
         for key, value in text.fields.items():
             try:
                 self.found |= self._read(key, value)
@@ -106,6 +113,7 @@ class _Reading:
             "Noise Schedule": lambda name: {"zero_snr": {"Zero Terminal SNR": True, "Default": False}[name]},
             "RNG": lambda source: {"CPU": dict[str, Any]()}[source],
             "Precision": self._precision,
+            "Backend": self._backend,
             "Seed stream": self._stream,
             "Loras": self._loras,
         }
@@ -143,6 +151,11 @@ class _Reading:
     def _precision(self, text: str) -> Flags:
         """Products in 16 bits happen only in graphs."""
         return {"precision": _PRECISIONS[text.split()[0]]} | ({"use_graph": True} if " " in text else {})
+
+    def _backend(self, name: str) -> Flags:
+        if name != "eager":
+            raise LookupError
+        return {} if was_typed("use_graph") else {"backend": name}
 
     def _stream(self, text: str) -> Flags:
         batch, size, place = map(int, re.findall(r"\d+", text))

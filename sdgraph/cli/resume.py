@@ -53,8 +53,6 @@ def run_to_resume(command: str, flags: Flags, folder: RunFolder) -> Record | Non
     records = sorted((record for record in folder.records() if record.command == command), key=lambda r: r.finished)
     if found := next((record for record in records if not conflicts(record)), None):
         flags.update({name: value for name, value in found.flags.items() if name not in given})
-        flags["auto_is_mixed"] = "max_memory" in found.flags  # the two came together; an older run goes on as it began
-        flags["lines_have_settings"] = "compare" in found.flags  # and so did these
         return found
     if records and not records[0].finished:
         name = conflicts(records[0])[0]

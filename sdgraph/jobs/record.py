@@ -29,7 +29,7 @@ from .job import Job
 
 log = logging.getLogger("sdgraph")
 
-FORMAT = 1
+FORMAT = 2
 PICTURE_NAME, GRID_NAME = re.compile(r"(\d+)\.(?:png|jpg|webp)"), re.compile(r"grid-(\d+)\.png")
 
 
@@ -52,6 +52,20 @@ class Record:
         """Marks this run's PNGs. It is the same on any device, so that their files are too."""
         facts = (self.number, self.first_picture, self.first_grid, self.pictures, self.flags.get("seed"))
         return hashlib.sha256(repr(facts).encode()).hexdigest()[:12]
+
+
+def _migrated(data: dict[str, Any]) -> dict[str, Any]:
+    """Turn a record of version 1 into version 2, by writing out the defaults that its run was made with."""
+    if data["format"] != 1:
+        return data
+    flags = data["flags"]
+    # Mixed precision came with --max_memory, and settings on a prompt file's lines came with --compare.
+    implied = {
+        "prompt_syntax": "plain",
+        "auto_is_mixed": "max_memory" in flags,
+        "lines_have_settings": "compare" in flags,
+    }
+    return data | {"format": 2, "flags": implied | flags}
 
 
 def numbered(folder: Path, pattern: re.Pattern[str]) -> Iterator[tuple[int, Path]]:
@@ -96,7 +110,7 @@ class RunFolder:
         found = []
         for _, path in sorted(numbered(self._records, re.compile(r"run-(\d+)\.json")), reverse=True):
             try:
-                data = json.loads(path.read_bytes())
+                data = _migrated(json.loads(path.read_bytes()))
                 if data["format"] != FORMAT:
                     raise ValueError(f"it has format {data['format']}, from a newer sdgraph")
                 found.append(Record(**data))

@@ -1,103 +1,131 @@
-"""Merges LoRAs into the weights in place, so that captured graphs keep their shapes and addresses."""
+"""Reads LoRA files as updates to a model's weights. A file is read whole, or refused."""
 
 from __future__ import annotations
 
 import math
 import re
-from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from pathlib import Path
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from sdgraph._errors import InputError
 from sdgraph.formats.lora_folder import LoraUse
-from sdgraph.host.logs import warn_once
 
-from .checkpoint import read_weights
+from .checkpoint import Weights, read_weights
 from .kinds import wrong_kind
-from .lora_keys import group_keys, layers_by_name, peft_scale, peft_settings
-from .lora_math import Update, fits, is_whole, rank_of
-from .mapped_layers import widen_before_edit
+from .lora_keys import group_keys, peft_scale, peft_settings, targets_by_name
+from .lora_math import Parts, Update, fits, is_whole, rank_of
+from .lora_merging import MergedWeights, Target, Updates
 from .model import Model
 
 _TEXT_LAYER = re.compile(r"text(\d) layers_(\d+)_")
+_KEYS_SHOWN = 12
 
 
 class Loras:
+    """The LoRAs of sdgraph's own pipeline."""
+
     def __init__(self, model: Model) -> None:
-        self._model = model
-        self._originals: dict[nn.Module, Tensor] = {}
+        self._model, self.merged = model, MergedWeights()
 
-    def set(self, loras: Sequence[LoraUse]) -> list[str]:
-        """Replace the active LoRAs, and return the keys that weren't applied. A bad file changes nothing."""
-        layers, unused = layers_by_name(self._model), list[str]()
-        updates: defaultdict[nn.Module, list[Update]] = defaultdict(list)
+    def set(self, loras: Sequence[LoraUse]) -> None:
+        self.merged.write(self.read(loras))
+
+    def snapshot(self) -> Callable[[], None]:
+        return self.merged.snapshot()
+
+    def read(self, loras: Collection[LoraUse]) -> Updates:
+        targets = targets_by_name(self._model) if loras else {}
+        updates: Updates = {}
         for lora in loras:
-            found, left = self._read(lora, layers)
-            unused += left
-            for layer, update in found:
-                updates[layer].append(update)
-        for layer in [*updates, *(layer for layer in self._originals if layer not in updates)]:
-            self._merge(layer, updates.get(layer, []))
-        return unused
+            weights = read_weights(lora.path)
+            groups, unknown = group_keys(weights)
+            if not groups:
+                raise wrong_kind(lora.path, weights, "a LoRA")
+            groups = {name: keys for name, keys in groups.items() if not self._never_runs(name)}
+            if not groups.keys() & targets.keys():
+                raise InputError(f"{lora.path} has no LoRA weights that fit this model: {listed(weights)}")
+            if unknown := unknown + add_updates(updates, lora, weights, groups, targets):
+                raise not_applicable(lora.path, unknown)
+        return updates
 
-    def check(self, loras: Collection[LoraUse]) -> None:
-        layers = layers_by_name(self._model) if loras else {}
-        for lora in loras:
-            self._read(lora, layers)
-
-    def forget(self) -> None:
-        """The weights were replaced, so the kept originals no longer apply."""
-        self._originals.clear()
-
-    @torch.no_grad()
-    def _merge(self, layer: nn.Module, updates: list[Update]) -> None:
-        weight = layer.get_parameter("weight")
-        if not updates:
-            weight.copy_(self._originals.pop(layer))
-            return
-        if layer not in self._originals:
-            widen_before_edit(weight)
-            self._originals[layer] = weight.detach().to("cpu", copy=True)
-        original = self._originals[layer].float()
-        weight.copy_(sum((update.change(original) for update in updates), original))
-
-    def _read(self, lora: LoraUse, layers: dict[str, nn.Module]) -> tuple[list[tuple[nn.Module, Update]], list[str]]:
-        path, weights = lora.path, read_weights(lora.path)
-        groups, unused = group_keys(weights)
-        if not groups:
-            raise wrong_kind(path, weights, "a LoRA")
-        updates, settings = [], peft_settings(path)
-        for name, keys in groups.items():
-            if name not in layers and self._is_skipped_text_layer(name):
-                continue
-            if name not in layers or not is_whole(keys):
-                unused += keys.values()
-                continue
-            parts, shape = (
-                {role: weights[key] for role, key in keys.items()},
-                layers[name].get_parameter("weight").shape,
-            )
-            if not fits(parts, shape) or ("alpha" in parts and parts["alpha"].numel() != 1):
-                raise InputError(f"{path} is a LoRA for another model: {max(keys.values())} doesn't fit {list(shape)}")
-            scale = 1.0
-            if rank := rank_of(parts):
-                scale = float(parts["alpha"]) / rank if "alpha" in parts else peft_scale(settings, name, rank)
-            factors = [part for role, part in parts.items() if role != "alpha"]
-            if not (math.isfinite(scale) and all(part.float().isfinite().all() for part in factors)):
-                raise InputError(f"{path} holds NaN or infinity in {max(keys.values())}; download it again")
-            if "up" in parts and "mid" not in parts:
-                parts |= {"up": parts["up"][:, : lora.rank], "down": parts["down"][: lora.rank]}
-            strength = lora.strength if name.startswith("unet") else lora.text_strength
-            updates.append((layers[name], Update(parts, scale, strength)))
-        if not updates:
-            raise InputError(f"{path} has no LoRA weights that fit this model")
-        if unused:
-            shown = ", ".join(sorted(unused)[:5])
-            warn_once(f"{path.name}: {len(unused)} of {len(weights)} keys were not applied: {shown}")
-        return updates, unused
-
-    def _is_skipped_text_layer(self, name: str) -> bool:
+    def _never_runs(self, name: str) -> bool:
+        """Whether the name is in a text encoder's last layer, and the model doesn't use that layer."""
         match, encoders = _TEXT_LAYER.match(name), self._model.text_encoders
         return bool(match and int(match[1]) < len(encoders) and int(match[2]) == len(encoders[int(match[1])].layers))
+
+
+def not_applicable(path: Path, keys: Collection[str]) -> InputError:
+    return InputError(
+        f"{path} can't be applied whole, so none of it is: {len(keys)} key(s) have no place in this model, or are of a "
+        f"kind that is not supported: {listed(keys)}. To use the rest, save a copy of the file without those keys"
+    )
+
+
+def listed(keys: Iterable[str]) -> str:
+    names = sorted(keys)
+    return ", ".join(names[:_KEYS_SHOWN]) + (f" and {len(names) - _KEYS_SHOWN} more" if names[_KEYS_SHOWN:] else "")
+
+
+def add_updates(
+    updates: Updates,
+    lora: LoraUse,
+    weights: Weights,
+    groups: Mapping[str, Mapping[str, str]],
+    targets: Mapping[str, Sequence[Target]],
+) -> list[str]:
+    """Add each group of keys to `updates`, and return the keys that can't be applied.
+
+    A name with several targets is a fused projection, whose rows are theirs in order.
+    """
+    unknown, settings = list[str](), peft_settings(lora.path)
+    for name, keys in groups.items():
+        # Copies, so that a change can be undone even if the mapped file has been overwritten by then.
+        parts = {role: weights[key].clone() for role, key in keys.items()}
+        bias, found = parts.pop("diff_b", None), targets.get(name, ())
+        has_place_for_bias = len(found) == 1 and isinstance(getattr(found[0][0], "bias", None), nn.Parameter)
+        if not found or (parts and not is_whole(parts)) or (bias is not None and not has_place_for_bias):
+            unknown += keys.values()
+            continue
+        for key in keys.values():
+            if not weights[key].float().isfinite().all():
+                raise InputError(f"{lora.path} holds NaN or infinity in {key}; download it again")
+        strength = lora.strength if name.startswith("unet") else lora.text_strength
+        changes = [(found, parts)] if parts else []
+        changes += [] if bias is None else [([(found[0][0], "bias")], {"diff": bias})]
+        for changed, factors in changes:
+            shapes = [_shape(target) for target in changed]
+            whole = (sum(shape[0] for shape in shapes), *shapes[0][1:])
+            if name in ("unet conv_in", "unet input_blocks_0_0") and whole[1:2] == (9,) and not fits(factors, whole):
+                whole = (whole[0], 4, *whole[2:])  # an inpainting model's first four channels are the latent's
+            is_split_dora = len(changed) > 1 and bool({"dora_scale", "magnitude"} & factors.keys())
+            if is_split_dora or not fits(factors, whole) or ("alpha" in factors and factors["alpha"].numel() != 1):
+                key = max(keys.values())
+                raise InputError(f"{lora.path} is a LoRA for another model: {key} doesn't fit {list(whole)}")
+            scale = 1.0
+            if rank := rank_of(factors):
+                scale = float(factors["alpha"]) / rank if "alpha" in factors else peft_scale(settings, name, rank)
+            if not math.isfinite(scale):
+                raise InputError(f"the adapter settings of {lora.path} hold NaN or infinity; download it again")
+            first_row = 0
+            for target, shape in zip(changed, shapes, strict=True):
+                update = Update(_cut(factors, lora.rank), scale, strength, whole, first_row, _is_transposed(target))
+                updates.setdefault(target, []).append(update)
+                first_row += shape[0]
+    return unknown
+
+
+def _is_transposed(target: Target) -> bool:
+    return target[1] == "projection"  # TextEncoder keeps it as (inputs, outputs)
+
+
+def _shape(target: Target) -> tuple[int, ...]:
+    shape = tuple(target[0].get_parameter(target[1]).shape)
+    return shape[::-1] if _is_transposed(target) else shape
+
+
+def _cut(parts: Parts, rank: int | None) -> Parts:
+    if "up" not in parts or "mid" in parts:
+        return parts
+    return parts | {"up": parts["up"][:, :rank], "down": parts["down"][:rank]}

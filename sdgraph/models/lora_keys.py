@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,14 +17,20 @@ from sdgraph._errors import InputError
 from sdgraph.formats.weight_files import metadata
 
 from . import keymap
+from .lora_merging import Target
 from .model import Model
 
 _ROLE = re.compile(
     r"(.+?)[._](?:lora_?(?P<peft>[AB])(?:\.\w+)??|(?:lora|lora_linear_layer)[._](?P<side>down|up|mid))\.weight"
-    r"|(.+)\.(?:(?P<other>alpha|dora_scale|(?:hada|lokr)_\w+)|lora_(?P<peft_dora>magnitude)_vector.*)"
+    r"|(.+)\.(?:(?P<other>alpha|dora_scale|diff|diff_b|[wb]_norm|(?:hada|lokr)_\w+)"
+    r"|lora_(?P<peft_dora>magnitude)_vector.*)"
 )
+_SAME_ROLE = {"w_norm": "diff", "b_norm": "diff_b"}  # LyCORIS's names for a norm layer's differences
+_FUSED = {"to_qkv": ("to_q", "to_k", "to_v"), "to_added_qkv": ("add_q_proj", "add_k_proj", "add_v_proj")}
+_LAYERS = (nn.Linear, nn.Conv2d, nn.Embedding, nn.GroupNorm, nn.LayerNorm)
 _PREFIXES = (
     (r"(lora_)?(unet|(model_)?diffusion_model)_|lycoris_", "unet "),
+    (r"(lora_te3|text_encoder_3|text_encoders_t5xxl_transformer)_", "text2 "),
     (r"(lora_te2|text_encoder_2)_", "text1 "),
     (r"(lora_te1?|text_encoder)_", "text0 "),
 )
@@ -36,7 +43,9 @@ def group_keys(keys: Iterable[str]) -> tuple[dict[str, dict[str, str]], list[str
     for key in keys:
         if match := _ROLE.fullmatch(key):
             role = match["side"] or match["other"] or match["peft_dora"] or {"A": "down", "B": "up"}[match["peft"]]
-            groups[_normalise(match[1] or match[4])][role] = key
+            group = groups[_normalise(match[1] or match[4])]
+            if group.setdefault(_SAME_ROLE.get(role, role), key) != key:  # the same layer under two names
+                unknown.append(key)
         else:
             unknown.append(key)
     return groups, unknown
@@ -52,16 +61,42 @@ def _normalise(path: str) -> str:
     return f"unet {name}"
 
 
-def layers_by_name(model: Model) -> dict[str, nn.Module]:
-    layers: dict[str, nn.Module] = {}
-    for path, layer in model.unet.named_modules():
-        if isinstance(layer, (nn.Linear, nn.Conv2d)):
-            original = keymap.unet_key(f"{path}.weight", model.spec.unet).removesuffix(".weight")
-            layers |= {f"unet {name}".replace(".", "_"): layer for name in (path, original)}
+def targets_by_name(model: Model) -> dict[str, list[Target]]:
+    """The weights of sdgraph's own pipeline, under the names that `group_keys` gives."""
+    targets: dict[str, list[Target]] = {}
+    for path, layer in _layers(model.unet):
+        original = keymap.unet_key(f"{path}.weight", model.spec.unet).removesuffix(".weight")
+        targets |= {f"unet {name}".replace(".", "_"): [(layer, "weight")] for name in (path, original)}
     for index, encoder in enumerate(model.text_encoders):
-        linears = [(path, layer) for path, layer in encoder.named_modules() if isinstance(layer, nn.Linear)]
-        layers |= {f"text{index} {path}".replace(".", "_"): layer for path, layer in linears}
-    return layers
+        for path, layer in _layers(encoder):
+            name = f"embeddings.{path}" if isinstance(layer, nn.Embedding) else path
+            targets[f"text{index} {name}".replace(".", "_")] = [(layer, "weight")]
+        if encoder.projection is not None:
+            targets[f"text{index} text_projection"] = [(encoder, "projection")]
+    return targets
+
+
+def stock_targets_by_name(networks: Mapping[str, nn.Module]) -> dict[str, list[Target]]:
+    """The same for the components of one of diffusers' own pipelines."""
+    targets: dict[str, list[Target]] = {}
+    for component, network in networks.items():
+        prefixes = [component, "lora_te3"] if "T5" in type(network).__name__ else [component]
+        if component == "transformer":
+            prefixes += ["lora_transformer", "diffusion_model"]
+        elif not component.startswith(("unet", "text_encoder")):
+            continue
+        found: dict[str, list[nn.Module]] = {path: [layer] for path, layer in _layers(network)}
+        for (path, _), (fused, names) in itertools.product(network.named_modules(), _FUSED.items()):
+            if all(f"{path}.{name}" in found for name in names):
+                found.setdefault(f"{path}.{fused}", [found[f"{path}.{name}"][0] for name in names])
+        for prefix, (path, layers) in itertools.product(prefixes, found.items()):
+            targets[_normalise(f"{prefix}.{path}")] = [(layer, "weight") for layer in layers]
+    return targets
+
+
+def _layers(network: nn.Module) -> list[tuple[str, nn.Module]]:
+    modules = network.named_modules()
+    return [(path, layer) for path, layer in modules if isinstance(layer, _LAYERS) and layer.weight is not None]
 
 
 def peft_settings(path: Path) -> dict[str, Any]:
@@ -76,7 +111,10 @@ def peft_settings(path: Path) -> dict[str, Any]:
 
 
 def peft_scale(settings: dict[str, Any], name: str, rank: int) -> float:
-    owner = {"unet": "unet", "text0": "text_encoder", "text1": "text_encoder_2"}[name.partition(" ")[0]]
+    owners = {"unet": "unet", "text0": "text_encoder", "text1": "text_encoder_2", "text2": "text_encoder_3"}
+    owner = owners[name.partition(" ")[0]]
+    if owner == "unet" and any(key.startswith("transformer.") for key in settings):
+        settings = {key.replace("transformer.", "unet.", 1): value for key, value in settings.items()}
     alpha = settings.get(f"{owner}.lora_alpha", settings.get(f"{owner}.alpha"))
     if alpha is None:
         return 1.0

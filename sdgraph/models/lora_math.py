@@ -1,7 +1,8 @@
-"""The change that each kind of LoRA makes to one weight: LoRA and LoCon, LoHa and LoKr, and DoRA on top of any."""
+"""The change that each kind of LoRA makes to one weight: LoRA and LoCon, LoHa, LoKr, a full difference, and DoRA."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection
 from dataclasses import dataclass
 
@@ -15,7 +16,7 @@ _HADAMARD = {"hada_w1_a", "hada_w1_b", "hada_w2_a", "hada_w2_b"}
 _FIRST_FACTORS = ({"lokr_w1"}, {"lokr_w1_a", "lokr_w1_b"})
 _SECOND_FACTORS = ({"lokr_w2"}, {"lokr_w2_a", "lokr_w2_b"}, {"lokr_w2_a", "lokr_w2_b", "lokr_t2"})
 _KINDS = (
-    *({"up", "down"}, {"up", "down", "mid"}),
+    *({"up", "down"}, {"up", "down", "mid"}, {"diff"}),
     *(_HADAMARD, _HADAMARD | {"hada_t1", "hada_t2"}),
     *(first | second for first in _FIRST_FACTORS for second in _SECOND_FACTORS),
 )
@@ -30,15 +31,15 @@ def rank_of(parts: Parts) -> int | None:
     return next((len(parts[role]) for role in ("down", "hada_w1_b", "lokr_w2_b", "lokr_w1_b") if role in parts), None)
 
 
-def fits(parts: Parts, shape: torch.Size) -> bool:
+def fits(parts: Parts, shape: tuple[int, ...]) -> bool:
     try:
         outline = {role: part.to("meta") for role, part in parts.items()}
         change = _product(outline)
         if "dora_scale" in parts or "magnitude" in parts:
             _with_magnitude(change.reshape(shape), outline)
-    except (RuntimeError, IndexError):
+    except (RuntimeError, IndexError, TypeError):
         return False
-    return len(change) == shape[0] and change.numel() == shape.numel() and rank_of(parts) != 0
+    return change.shape[:1] == shape[:1] and change.numel() == math.prod(shape) and rank_of(parts) != 0
 
 
 @dataclass(frozen=True)
@@ -46,16 +47,28 @@ class Update:
     parts: Parts
     scale: float  # alpha over the rank
     strength: float
+    shape: tuple[int, ...]  # of the weight that it was trained on
+    first_row: int = 0  # where the model's weight starts in that one, if that one is a fused projection
+    is_transposed: bool = False  # the model keeps the weight as (inputs, outputs)
 
     def change(self, weight: Tensor) -> Tensor:
+        if self.is_transposed:
+            return self._change(weight.T).T
+        if weight.ndim == 4 and (more := weight.shape[1] - self.shape[1]):  # an inpainting model's extra inputs
+            return torch.nn.functional.pad(self._change(weight[:, :-more]), (0, 0, 0, 0, 0, more))
+        return self._change(weight)
+
+    def _change(self, weight: Tensor) -> Tensor:
         parts = {role: part.float() for role, part in self.parts.items()}
-        change = _product(parts).reshape(weight.shape)
+        change = _product(parts).reshape(self.shape).narrow(0, self.first_row, len(weight))
         if "dora_scale" in parts or "magnitude" in parts:  # the strength blends the finished weight, as in A1111
             return self.strength * (_with_magnitude(weight + self.scale * change, parts) - weight)
         return change.mul_(self.strength * self.scale)
 
 
 def _product(parts: Parts) -> Tensor:
+    if "diff" in parts:
+        return parts["diff"].clone()
     if "mid" in parts:
         return _joined(parts["up"].flatten(1).T, parts["down"], parts["mid"])
     if "up" in parts:

@@ -1,85 +1,156 @@
-"""LoRAs for one of diffusers' own pipelines, as PEFT's adapters. A new strength captures nothing."""
+"""LoRAs for one of diffusers' own pipelines. A file is applied whole, or refused.
+
+What diffusers can load becomes a PEFT adapter, and a new strength then captures nothing. The rest is merged into the
+weights: LoKr and LoHa files, and the keys for a text encoder that the pipeline's loader leaves out, such as T5.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import importlib.util
 import itertools
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
 
 from sdgraph._errors import InputError
 from sdgraph.diagnosis.matcher import is_out_of_memory
 from sdgraph.formats.lora_folder import LoraUse
-from sdgraph.formats.weight_files import sniff
+from sdgraph.formats.weight_files import metadata, sniff
 from sdgraph.host.files import file_identity
-from sdgraph.host.logs import warn_once
 
-from .checkpoint import read_weights
+from .checkpoint import Weights, read_weights
 from .kinds import wrong_kind
+from .lora import add_updates, listed, not_applicable
+from .lora_conversion import Conversion
+from .lora_keys import group_keys, stock_targets_by_name
+from .lora_merging import MergedWeights, Updates
+from .module_snapshot import snapshot_modules
+
+
+class _LoadedFile(NamedTuple):
+    identity: object
+    adapter: str | None  # the name of its PEFT adapter
+    to_merge: Weights
 
 
 class StockLoras:
     def __init__(self, pipeline: Any) -> None:
         self._pipeline, self._numbers = pipeline, itertools.count()
-        self._names: dict[Path, str] = {}
-        self._identities: dict[Path, object] = {}
-        self._active: Sequence[LoraUse] = ()
+        self._networks = {name: part for name, part in pipeline.components.items() if isinstance(part, nn.Module)}
+        # Listed before PEFT wraps any layer, since that changes the layers' paths.
+        self._targets = stock_targets_by_name(self._networks)
+        loadable = getattr(pipeline, "_lora_loadable_modules", ())
+        others = {name: part for name, part in self._networks.items() if name not in loadable}
+        self._beyond_loader = set(stock_targets_by_name(others))
+        self._merged, self._files = MergedWeights(), dict[Path, _LoadedFile]()
 
+    def snapshot(self) -> Callable[[], None]:
+        """Return a function that brings back the present LoRAs, however far a later `set` got."""
+        restore_modules, restore_weights = snapshot_modules(self._networks.values()), self._merged.snapshot()
+        files = dict(self._files)
+
+        def restore() -> None:
+            restore_modules()
+            restore_weights()
+            self._files = dict(files)
+
+        return restore
+
+    @torch.inference_mode(False)
     def set(self, loras: Sequence[LoraUse]) -> None:
-        """A bad file changes nothing."""
-        replaced = {lora.path for lora in loras if self._identities.get(lora.path) != file_identity(lora.path)}
-        self._keep_only(set(self._names) - replaced)
-        before, wanted = set(self._names), {lora.path for lora in loras}
-        try:
-            for lora in loras:
-                if lora.path not in self._names:
-                    self._load(lora.path)
-        except BaseException:
-            self._keep_only(before)
-            self._weigh([lora for lora in self._active if lora.path in before])
-            raise
-        self._keep_only(wanted)
+        """Make these the only LoRAs. If this raises, the caller must restore a snapshot."""
+        if ranked := next((lora for lora in loras if lora.rank), None):
+            kind = type(self._pipeline).__name__
+            raise InputError(f"diffusers' {kind} can't cut a LoRA's rank; leave it out of {ranked.path.stem}'s tag")
+        identities = {lora.path: file_identity(lora.path) for lora in loras}
+        self._unload([path for path, file in self._files.items() if file.identity != identities.get(path)])
+        for path, identity in identities.items():
+            if path not in self._files:
+                self._files[path] = self._load(path, identity)
+        updates: Updates = {}
+        for lora in loras:
+            weights = self._files[lora.path].to_merge
+            if weights and (unknown := add_updates(updates, lora, weights, group_keys(weights)[0], self._targets)):
+                raise not_applicable(lora.path, unknown)
+        self._merged.write(updates)
         self._weigh(loras)
 
     def _weigh(self, loras: Sequence[LoraUse]) -> None:
-        self._active = loras
-        if not loras:
-            return
-        if any(lora.rank for lora in loras):
-            warn_once(f"a LoRA tag's rank is left out: {type(self._pipeline).__name__} doesn't support it")
-        strengths: dict[str, dict[str, float]] = {self._names[lora.path]: {} for lora in loras}
-        for lora, (part, names) in itertools.product(loras, self._pipeline.get_list_adapters().items()):
-            if (name := self._names[lora.path]) in names:
-                strength = lora.text_strength if part.startswith("text_encoder") else lora.strength
-                strengths[name][part] = strengths[name].get(part, 0.0) + strength
-        self._pipeline.set_adapters(list(strengths), list(strengths.values()))
+        strengths: dict[str, dict[str, float]] = {}
+        for lora in loras:
+            if name := self._files[lora.path].adapter:
+                parts = strengths.setdefault(name, {})
+                for part in (part for part, names in self._pipeline.get_list_adapters().items() if name in names):
+                    strength = lora.text_strength if part.startswith("text_encoder") else lora.strength
+                    parts[part] = parts.get(part, 0.0) + strength
+        if strengths:
+            self._pipeline.set_adapters(list(strengths), list(strengths.values()))
 
-    def _keep_only(self, paths: Collection[Path]) -> None:
-        unwanted = [self._names.pop(path) for path in list(self._names) if path not in paths]
-        if unwanted and self._names:
-            self._pipeline.delete_adapters(unwanted)
-        elif unwanted:
+    def _unload(self, paths: Sequence[Path]) -> None:
+        adapters = [name for path in paths if (name := self._files.pop(path).adapter)]
+        if adapters and any(file.adapter for file in self._files.values()):
+            self._pipeline.delete_adapters(adapters)
+        elif adapters:
             self._pipeline.unload_lora_weights()
 
-    def _load(self, path: Path) -> None:
-        pipeline, weights = self._pipeline, read_weights(path)
-        if not hasattr(pipeline, "load_lora_weights"):
-            raise InputError(f"diffusers' {type(pipeline).__name__} has no --lora; leave it out")
+    def _load(self, path: Path, identity: object) -> _LoadedFile:
+        weights = read_weights(path)
+        if not hasattr(self._pipeline, "load_lora_weights"):
+            raise InputError(f"diffusers' {type(self._pipeline).__name__} has no --lora; leave it out")
+        # For a LoKr, diffusers would fuse the attention projections for good, and LoRAs on them would stop working.
+        is_lycoris = any(".lokr_" in key or ".hada_" in key for key in weights)
+        if not (is_lycoris or any("lora" in key for key in weights)):
+            raise wrong_kind(path, weights, "a LoRA")
+        names = self._targets.keys() if is_lycoris else self._beyond_loader
+        groups = [keys for name, keys in group_keys(weights)[0].items() if name in names]
+        to_merge = {key: weights[key].clone() for keys in groups for key in keys.values()}
+        rest = {key: value for key, value in weights.items() if key not in to_merge}
+        if not rest:
+            return _LoadedFile(identity, None, to_merge)
+        with _blaming(path):
+            conversion = Conversion(self._pipeline, rest)
+        if not is_lycoris:
+            return _LoadedFile(identity, self._add_adapter(path, rest, conversion, not to_merge), to_merge)
+        converted, unplaced = group_keys(conversion.weights)
+        unplaced += [key for name, keys in converted.items() if name not in self._targets for key in keys.values()]
+        if lost := conversion.lost_keys(unplaced):
+            raise not_applicable(path, lost)
+        return _LoadedFile(identity, None, to_merge | conversion.weights)
+
+    def _add_adapter(self, path: Path, weights: Weights, conversion: Conversion, is_whole_file: bool) -> str:
+        pipeline, name = self._pipeline, f"lora{next(self._numbers)}"
         if not importlib.util.find_spec("peft"):
             raise InputError(f"a LoRA on {type(pipeline).__name__} needs PEFT; run `pip install peft`")
-        if not any("lora" in key for key in weights):
-            raise wrong_kind(path, weights, "a LoRA")
-        self._identities[path] = file_identity(path)
-        name = self._names[path] = f"lora{next(self._numbers)}"
-        # By its name it is read with its metadata; but a pickle goes only through the restricted reader.
+        unloadable = conversion.unloadable_keys()
+        if lost := conversion.lost_keys(unloadable) or unloadable:
+            raise not_applicable(path, lost)
+        # By its name a file is read with its metadata; but a pickle goes only through the restricted reader.
         is_plain = path.suffix == ".safetensors" and sniff(path) == "safetensors"
-        source = {"weight_name": path.name, "use_safetensors": True, "local_files_only": True} if is_plain else {}
-        try:
-            pipeline.load_lora_weights(str(path.parent) if is_plain else weights, adapter_name=name, **source)
-        except (ValueError, LookupError, RuntimeError, TypeError) as error:
-            if is_out_of_memory(error):
-                raise
-            raise InputError(f"{path} is a LoRA for another model: {' '.join(str(error).split())[:200]}") from error
-        if not any(name in names for names in pipeline.get_list_adapters().values()):
-            raise InputError(f"{path} has no LoRA weights that fit this model")
+        with _blaming(path):
+            if is_plain and (is_whole_file or "lora_adapter_metadata" in metadata(path)):
+                source = {"weight_name": path.name, "use_safetensors": True, "local_files_only": True}
+                pipeline.load_lora_weights(str(path.parent), adapter_name=name, **source)
+            else:
+                pipeline.load_lora_weights({key: value.clone() for key, value in weights.items()}, adapter_name=name)
+        named = (item for network in self._networks.values() for item in network.named_parameters())
+        parameters = [parameter for key, parameter in named if name in key.split(".")]
+        if not parameters:
+            raise InputError(f"{path} has no LoRA weights that fit this model: {listed(weights)}")
+        if absent := conversion.absent_from(parameters):
+            raise not_applicable(path, conversion.lost_keys(absent) or absent)
+        return name
+
+
+@contextlib.contextmanager
+def _blaming(path: Path) -> Iterator[None]:
+    """Turn the errors by which diffusers and PEFT refuse a file into an InputError."""
+    try:
+        yield
+    except (ValueError, LookupError, RuntimeError, TypeError, AssertionError, NameError) as error:
+        if is_out_of_memory(error):
+            raise
+        raise InputError(f"{path} is a LoRA for another model: {' '.join(str(error).split())[:600]}") from error

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from sdgraph.api.prompt_editing import EditedPrompt, Timeline, weighted_parts
-from sdgraph.api.prompt_syntax import CHUNK_TOKENS, Chunk, Vector, weighted_chunks
+from sdgraph.api.prompt_markup import as_markup
+from sdgraph.api.prompt_syntax import CHUNK_TOKENS, Chunk, Vector, chunks_of, weighted_chunks
 from sdgraph.api.prompt_tags import without_tags
 from sdgraph.api.request import Item, Settings
 from sdgraph.formats.spec import ModelSpec
@@ -29,8 +30,13 @@ _IGNORED = -10_000.0  # as an attention score
 _AESTHETIC_SCORES = {False: 6.0, True: 2.5}  # that a refiner is told; by whether the prompt is the negative one
 
 
+class _Text(NamedTuple):
+    content: str
+    is_markup: bool
+
+
 class _Part(NamedTuple):
-    texts: Sequence[str | None]  # for each UNet call; None stands for zeros
+    texts: Sequence[_Text | None]  # for each UNet call; None stands for zeros
     weight: float
 
 
@@ -49,13 +55,16 @@ class Prompts:
     ) -> None:
         """Without `encode`, they are only read, to find what is wrong with them."""
         self._settings, self._spec, self._vocabulary = settings, spec, vocabulary
-        self._is_a1111 = settings.prompt_syntax == "a1111"
-        timeline = timeline or Timeline(calls)
-        over_time = functools.cache(
-            lambda text: EditedPrompt(text).texts(calls, timeline) if self._is_a1111 else [text] * calls
-        )
+        syntax, timeline = settings.prompt_syntax, timeline or Timeline(calls)
+
+        @functools.cache
+        def over_time(text: _Text) -> list[_Text]:
+            if not text.is_markup:
+                return [text] * calls
+            return [_Text(version, True) for version in EditedPrompt(text.content).texts(calls, timeline)]
+
         self._scales = [float(item.scale or 0) for item in items]
-        joined = [weighted_parts(str(item.prompt)) if self._is_a1111 else [(str(item.prompt), 1.0)] for item in items]
+        joined = [_prompt_parts(str(item.prompt), syntax) for item in items]
         self._is_composed = any([weight for _, weight in parts] != [1] for parts in joined)
         most = max(map(len, joined))
         filled = [parts + [(parts[0][0], 0.0)] * (most - len(parts)) for parts in joined]
@@ -64,8 +73,8 @@ class Prompts:
         self._negatives = []
         if self._needs_negatives(self._scales):
             zeros = _Part([None] * calls, 0) if spec.family == "sdxl" and not spec.is_refiner else None  # as trained
-            texts = [without_tags(item.negative_prompt) if self._is_a1111 else item.negative_prompt for item in items]
-            self._negatives = [zeros if zeros and not text else _Part(over_time(text), 0) for text in texts]
+            texts = [_negative_text(item.negative_prompt, syntax) for item in items]
+            self._negatives = [zeros if zeros and not text.content else _Part(over_time(text), 0) for text in texts]
         elif any(item.negative_prompt for item in items):
             warn_once("the negative prompt does nothing at scale 1, or with an LCM")
         used = dict.fromkeys(text for part in (*self._parts, *self._negatives) for text in part.texts)
@@ -81,7 +90,7 @@ class Prompts:
         names = {token.name for chunk in chunks for token, _ in chunk if isinstance(token, Vector)}
         return {self._vocabulary.files[name] for name in names}
 
-    def texts(self, call: int) -> tuple[str | None, ...]:
+    def texts(self, call: int) -> tuple[_Text | None, ...]:
         return tuple(part.texts[call] for part in (*self._negatives, *self._parts))
 
     def at(self, call: int, is_guided: bool = True) -> Conditioning:
@@ -130,13 +139,15 @@ class Prompts:
         angles = values[:, None] * _frequencies(half, half)
         return torch.cat([angles.cos(), angles.sin()], 1).reshape(1, -1)
 
-    def _read(self, text: str) -> list[Chunk]:
-        if self._is_a1111:
-            return weighted_chunks(text, self._vocabulary.encode)
-        tokens = self._vocabulary.encode(text)
+    def _read(self, text: _Text) -> list[Chunk]:
+        if text.is_markup:
+            return weighted_chunks(text.content, self._vocabulary.encode)
+        if self._settings.prompt_syntax != "plain":
+            return chunks_of([(text.content, 1.0)], self._vocabulary.encode)
+        tokens = self._vocabulary.encode(text.content)
         if len(tokens) > CHUNK_TOKENS:
-            fix = "--prompt_syntax a1111 uses all of it"
-            warn_once(f"the prompt {text[:40]!r} was cut from {len(tokens)} to 75 tokens; {fix}")
+            fix = "without --prompt_syntax plain, all of it is used"
+            warn_once(f"the prompt {text.content[:40]!r} was cut from {len(tokens)} to 75 tokens; {fix}")
         return [[(token, 1.0) for token in tokens[:CHUNK_TOKENS]]]
 
     def _embed(self, chunks: list[Chunk], encode: Encode) -> tuple[Tensor, Any]:
@@ -150,6 +161,23 @@ class Prompts:
             contexts.append(torch.cat([_emphasise(part, weights) for part in parts], -1))
             pooled.append(vector)
         return torch.cat(contexts, 1), pooled[0]
+
+
+def _prompt_parts(prompt: str, syntax: str) -> list[tuple[_Text, float]]:
+    if (marked := as_markup(prompt, syntax)) is None:
+        return [(_Text(prompt, False), 1.0)]
+    return [(_Text(text, True), weight) for text, weight in weighted_parts(marked)]
+
+
+def _negative_text(prompt: str, syntax: str) -> _Text:
+    marked = as_markup(prompt, syntax)
+    return _Text(prompt, False) if marked is None else _Text(without_tags(marked), True)
+
+
+def is_short_prose(item: Item, vocabulary: Vocabulary) -> bool:
+    """Whether the `auto` syntax reads both of its prompts just as `plain` does."""
+    lengths = (len(vocabulary.encode(text)) for text in (str(item.prompt), item.negative_prompt))
+    return not any(item.markup("auto")) and max(lengths) <= CHUNK_TOKENS
 
 
 def _emphasise(context: Tensor, weights: Tensor) -> Tensor:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import abc
+import contextlib
 import gc
 import threading
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from PIL import Image
@@ -19,7 +20,7 @@ from sdgraph.api.frontend import Frontend
 from sdgraph.api.notes import notes_of
 from sdgraph.api.options import ModelOptions, checked_loras
 from sdgraph.api.prompt_tags import lora_tags
-from sdgraph.api.request import Item, Request
+from sdgraph.api.request import Request
 from sdgraph.diagnosis.matcher import diagnose_error, is_out_of_memory
 from sdgraph.formats.lora_folder import LoraFolders, LoraUse
 from sdgraph.host.input_files import LoadedFiles, confirm, content_hash
@@ -32,7 +33,17 @@ from sdgraph.runtime.dispatch.runner import GraphRunner, dispatcher_of
 from .finite import NotFiniteError
 
 
+class LoraSet(Protocol):
+    def set(self, loras: Sequence[LoraUse]) -> None:
+        """Make these the only LoRAs. An exception may leave a part of that done."""
+
+    def snapshot(self) -> Callable[[], None]:
+        """Return a function that brings back the present LoRAs. It can be called again if it is interrupted."""
+
+
 class LocalPipeline(Frontend):
+    _loras: LoraSet
+
     def __init__(self, options: ModelOptions, runner: GraphRunner) -> None:
         self.runner, self._options = runner, options
         self._dispatcher = dispatcher_of(runner)
@@ -42,15 +53,55 @@ class LocalPipeline(Frontend):
         self._lora_hashes: dict[str, str] = {}  # of those that were set
         self._tagged: tuple[Sequence[LoraUse], dict[str, str]] | None = None  # those applied beside them, and hashes
         self._stage = "loading"
+        self._repair: Callable[[], None] | None = None  # set for as long as the weights may be half changed
 
     def set_loras(self, loras: Iterable[Any]) -> list[str]:
-        with self._lock:
+        with self._steady_weights():
             checked = checked_loras(loras)
             hashes = {str(path): content_hash(path) for path, _ in checked}
-            unused = self._apply([LoraUse.of(*lora) for lora in checked])
-            self._lora_hashes, self._tagged = hashes, ((), {})
-            self._info = replace(self._info, loras=tuple((str(path), strength) for path, strength in checked))
-            return unused
+            info = replace(self._info, loras=tuple((str(path), strength) for path, strength in checked))
+            uses = [LoraUse.of(*lora) for lora in checked]
+            self._change_loras(uses, _info=info, _lora_hashes=hashes, _tagged=((), {}))
+            return []
+
+    @contextlib.contextmanager
+    def _steady_weights(self) -> Iterator[None]:
+        with self._lock:
+            self._finish_repair()
+            yield
+
+    def _change_weights(self, change: Callable[[], None], repair: Callable[[], None]) -> None:
+        """Run `change`. If it doesn't finish, `repair` leads from any point of it to a whole state.
+
+        The repair is tried at once. If that is interrupted too, it runs again before the weights are next used.
+        """
+        self._repair = repair
+        try:
+            change()
+            self._repair = None
+        except BaseException:
+            with contextlib.suppress(Exception):
+                self._finish_repair()
+            raise
+
+    def _finish_repair(self) -> None:
+        if self._repair:
+            self._repair()
+            self._repair = None
+
+    def _change_loras(self, loras: Sequence[LoraUse], **attributes: Any) -> None:
+        """Apply these LoRAs and set the attributes that describe them, or do neither."""
+        restore, before = self._loras.snapshot(), {name: getattr(self, name) for name in attributes}
+
+        def change() -> None:
+            self._loras.set(loras)
+            vars(self).update(attributes)
+
+        def roll_back() -> None:
+            restore()
+            vars(self).update(before)
+
+        self._change_weights(change, roll_back)
 
     def close(self) -> None:
         with self._dispatcher.device.lock:
@@ -58,15 +109,14 @@ class LocalPipeline(Frontend):
 
     @abc.abstractmethod
     def _become(self, options: ModelOptions) -> bool:
-        """Take on other files in place. Nothing changes if they need a new pipeline, or if one is bad and it raises."""
+        """Take on other files in place. False means that the caller must replace this pipeline with a new one.
+
+        If a file is bad, this raises and nothing changes.
+        """
 
     @abc.abstractmethod
     def _check(self, request: Request, loras: set[LoraUse]) -> None:
         """Raise what drawing would, for a bad prompt or one of these LoRAs."""
-
-    @abc.abstractmethod
-    def _apply(self, loras: Sequence[LoraUse]) -> list[str]:
-        """Make these the only LoRAs, or raise and change nothing. Returns the keys that weren't applied."""
 
     @abc.abstractmethod
     def _draw(self, request: Request, places: list[int], wanted: int) -> list[Image.Image]:
@@ -79,12 +129,16 @@ class LocalPipeline(Frontend):
     def _mend_overflow(self, stage: str) -> None:
         """Change something so that another attempt can succeed, or raise."""
 
+    @abc.abstractmethod
     def _plan_for(self, request: Request) -> MemoryPlan:
-        return self._plan
+        """Put the plan for this request into effect, and return it."""
 
-    def _batch_key(self, item: Item) -> Hashable:
-        """What pictures must share, beside their LoRAs, to be made together."""
-        return None
+    def _requested_plan(self, request: Request) -> MemoryPlan:
+        return replace(self._plan, tiles_vae=True) if request.settings.tiled_vae else self._plan
+
+    @abc.abstractmethod
+    def _batch_keys(self, request: Request) -> Sequence[Hashable]:
+        """For each picture, what others must share with it, beside its LoRAs, to be made in the same batch."""
 
     def _precision(self, stage: str, dtype: torch.dtype) -> str:
         """Such as `float16`, or `mixed int16`: the denoiser's tensors, and its products if they differ."""
@@ -98,8 +152,7 @@ class LocalPipeline(Frontend):
         hashes = {str(lora.path): content_hash(lora.path) for lora in tagged}
         if (tagged, hashes) != self._tagged:
             confirm(self._lora_hashes, {path: content_hash(Path(path)) for path in self._lora_hashes})
-            self._apply([*(LoraUse.of(*lora) for lora in self._info.loras), *tagged])
-            self._tagged = tagged, hashes
+            self._change_loras([*(LoraUse.of(*lora) for lora in self._info.loras), *tagged], _tagged=(tagged, hashes))
         return hashes
 
     def _follow(self, plan: MemoryPlan) -> None:
@@ -122,8 +175,9 @@ class LocalPipeline(Frontend):
 
     def _render(self, request: Request, progress: Progress | None) -> list[Image.Image]:
         self._dispatcher.device.follow_fork()
-        request, listening = request.resolved(self._info), self._dispatcher.events.listening
-        with self._lock, listening(following_steps(progress)), listening(self._note_stage):
+        listening = self._dispatcher.events.listening
+        with self._steady_weights(), listening(following_steps(progress)), listening(self._note_stage):
+            request = request.resolved(self._info)
             policy, mode = self._dispatcher.policy, self._dispatcher.policy.capture
             policy.capture = "blocking" if request.waits_for_graphs else mode
             try:
@@ -157,12 +211,13 @@ class LocalPipeline(Frontend):
 
     def _groups(self, request: Request) -> dict[tuple[tuple[LoraUse, ...], Hashable], list[int]]:
         groups = defaultdict[Any, list[int]](list)
+        syntax, keys = request.settings.prompt_syntax, self._batch_keys(request)
         for place, item in enumerate(request.items):
             tagged = tuple(LoraUse.of(*lora) for lora in request.loras)
-            if request.settings.prompt_syntax == "a1111":
+            if any(markup := item.markup(syntax)):
                 folders = LoraFolders.around(Path(self._info.path), self._options.lora_dir)
-                tagged += lora_tags(str(item.prompt), item.negative_prompt, folders)
-            groups[tagged, self._batch_key(item)].append(place)
+                tagged += lora_tags(*markup, folders, lenient=syntax == "a1111")
+            groups[tagged, keys[place]].append(place)
         return groups
 
     def _attempt(self, request: Request, places: list[int], batch: int) -> list[Image.Image]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -29,7 +29,7 @@ from sdgraph.reporting.report import fallback_entry
 from sdgraph.runtime.dispatch.runner import GraphRunner
 from sdgraph.runtime.rungs import HOST
 
-from .conditioning import Prompts
+from .conditioning import Prompts, is_short_prose
 from .course import plan_courses
 from .loading import load_controlnets, load_image_adapters, load_model, load_refiner
 from .local_pipeline import LocalPipeline
@@ -43,6 +43,8 @@ log = logging.getLogger("sdgraph")
 
 
 class Pipeline(LocalPipeline):
+    _loras: Loras
+
     def __init__(self, options: ModelOptions, runner: GraphRunner, plan: MemoryPlan | None = None) -> None:
         """`plan` is what an earlier process had come to, when memory ran out."""
         super().__init__(options, runner)
@@ -66,9 +68,12 @@ class Pipeline(LocalPipeline):
         self._budget = options.max_memory and MemoryBudget(options.max_memory, model, self._dispatcher.device)
 
     def load_weights(self, ckpt: Any, config: Any = None) -> None:
-        options = replace(self._options, ckpt=str(ckpt), config=str(config) if config else self._options.config)
-        if not self._swap(options.checked(), reloads=True):
-            raise InputError(f"{ckpt} has another architecture than {self._model.path.name}; load it with sdgraph.load")
+        with self._steady_weights():
+            options = replace(self._options, ckpt=str(ckpt), config=str(config) if config else self._options.config)
+            if not (swap := self._prepare_swap(replace(options, loras=self._info.loras).checked(), reloads=True)):
+                name = self._model.path.name
+                raise InputError(f"{ckpt} has another architecture than {name}; load it with sdgraph.load")
+            self._change_weights(swap, repair=swap)
 
     def _become(self, options: ModelOptions) -> bool:
         if not locate(options.ckpt, options.config).is_native:
@@ -76,21 +81,37 @@ class Pipeline(LocalPipeline):
         if not self._files.are_current():
             load_model(options, self._devices)
             return False
-        return self._swap(options, reloads=(options.ckpt, options.config) != (self._options.ckpt, self._options.config))
-
-    @torch.no_grad()
-    def _swap(self, options: ModelOptions, reloads: bool) -> bool:
-        """All is read before anything changes."""
-        with self._lock:
-            model, before, files = self._model, self._options, LoadedFiles(options.files())
-            new = load_model(options, self._devices) if reloads or options.vae != before.vae else model
-            if _architecture(new) != _architecture(model):
+        reloads = (options.ckpt, options.config) != (self._options.ckpt, self._options.config)
+        with self._steady_weights():
+            if not (swap := self._prepare_swap(options, reloads)):
                 return False
-            has_other_nets = options.controlnets != before.controlnets
-            has_other_refiner = options.refiner != before.refiner
-            controlnets = load_controlnets(new, options, self._devices) if has_other_nets else model.controlnets
-            model.refiner = load_refiner(new, options, self._devices) if has_other_refiner else model.refiner
-            model.controlnets = controlnets
+            try:
+                self._change_weights(swap, repair=swap)
+            except Exception as error:  # the server would take an error to mean that the old model is still loaded
+                log.warning("the model couldn't be changed in place (%s), so a new worker loads it", error)
+                return False
+            return True
+
+    def _prepare_swap(self, options: ModelOptions, reloads: bool) -> Callable[[], None] | None:
+        """Read and check every file, and return the function that swaps them in; None for another architecture.
+
+        The old weights aren't kept, since that would double the memory. An interrupted swap is therefore completed:
+        the function gives the same result from any point of an earlier call.
+        """
+        model, before, files = self._model, self._options, LoadedFiles(options.files())
+        new = load_model(options, self._devices) if reloads or options.vae != before.vae else model
+        if _architecture(new) != _architecture(model):
+            return None
+        has_other_nets = options.controlnets != before.controlnets
+        has_other_refiner = options.refiner != before.refiner
+        controlnets = load_controlnets(new, options, self._devices) if has_other_nets else model.controlnets
+        refiner = load_refiner(new, options, self._devices) if has_other_refiner else model.refiner
+        options = replace(options, loras=self._info.loras)
+        loras = [LoraUse.of(*lora) for lora in options.loras] if reloads else []
+        hashes, updates = {str(lora.path): content_hash(lora.path) for lora in loras}, self._loras.read(loras)
+
+        def swap() -> None:
+            model.controlnets, model.refiner = controlnets, refiner
             if has_other_nets:
                 self._stages.follow_controlnets()
             if has_other_refiner:
@@ -98,19 +119,25 @@ class Pipeline(LocalPipeline):
             for target, source in zip(model.networks(), new.networks(), strict=True):
                 if reloads or (target is model.vae and new is not model):
                     _copy_weights(target, source)
-            model.spec, model.path, model.alphas_cumprod = new.spec, new.path, new.alphas_cumprod
-            self._options, self._files = replace(options, loras=self._info.loras), files
-            self._describe(self._info.precision)
             if reloads:
-                self._loras.forget()
-                self.set_loras(self._info.loras)
-            return True
+                self._loras.merged.forget()
+                self._loras.merged.write(updates)
+                self._lora_hashes, self._tagged = hashes, ((), {})
+            model.spec, model.path, model.alphas_cumprod = new.spec, new.path, new.alphas_cumprod
+            self._options, self._files = options, files
+            self._describe(self._info.precision)
 
-    def _apply(self, loras: Sequence[LoraUse]) -> list[str]:
-        return self._loras.set(loras)
+        return swap
+
+    def _batch_keys(self, request: Request) -> Sequence[Hashable]:
+        """A long or marked-up prompt changes the step's shapes, and with them the rounding of its whole batch."""
+        if request.settings.prompt_syntax != "auto" or len(request.items) == 1:
+            return [None] * len(request.items)
+        vocabulary = Vocabulary(self._model, self._options.embeddings_dir)
+        return [is_short_prose(item, vocabulary) for item in request.items]
 
     def _check(self, request: Request, loras: set[LoraUse]) -> None:
-        self._loras.check(loras)
+        self._loras.read(loras)
         vocabulary = Vocabulary(self._model, self._options.embeddings_dir)
         for course in plan_courses(request.settings, self._model):
             if calls := len(course.rows):
@@ -121,6 +148,8 @@ class Pipeline(LocalPipeline):
             _warn_of_unknown_words(str(request.items[place].prompt), self._info.defaults.vocabulary)
         decoded = self._loop.decode(self._loop.latents(request, places)[:wanted])
         pictures = [with_kept_pixels(picture, request.settings) for picture in decoded]
+        for picture in pictures:
+            notes_of(picture).tiled_vae = self._model.vae.use_tiling
         for picture, files in zip(pictures, self._loop.embeddings, strict=False):
             notes_of(picture).embeddings = sorted(file.stem for file in files)
             notes_of(picture).named |= {str(file): content_hash(file) for file in sorted(files)}
@@ -130,10 +159,10 @@ class Pipeline(LocalPipeline):
         self._stages.follow(plan)
 
     def _plan_for(self, request: Request) -> MemoryPlan:
-        if not self._budget:
-            return self._plan
-        plan = self._budget.fit(self._plan, *request.settings.final_size(self._info.factor), request.batch_size)
-        if plan.tiles_vae and not self._model.vae.use_tiling:
+        plan = requested = self._requested_plan(request)
+        if self._budget:
+            plan = self._budget.fit(requested, *request.settings.final_size(self._info.factor), request.batch_size)
+        if plan.tiles_vae and not (requested.tiles_vae or self._model.vae.use_tiling):
             log.warning(
                 "to fit in %g GB the VAE works in tiles, which changes pictures slightly", self._options.max_memory
             )
@@ -158,6 +187,8 @@ def _architecture(model: Model) -> tuple[Any, ...]:
     return shapes, model.spec.unet, model.spec.family, [encoder.used for encoder in model.text_encoders]
 
 
+@torch.inference_mode(False)
+@torch.no_grad()
 def _copy_weights(target: nn.Module, source: nn.Module) -> None:
     for weight, value in zip(target.parameters(), source.parameters(), strict=True):
         if weight.dtype != value.dtype:

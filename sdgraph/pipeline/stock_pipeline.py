@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import math
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -11,8 +12,10 @@ from typing import Any
 
 import torch
 from PIL import Image
+from torch import Tensor
 
 from sdgraph._errors import InputError, SdgraphError
+from sdgraph.api.notes import notes_of
 from sdgraph.api.options import ModelInfo, ModelOptions, StockInfo, short_name
 from sdgraph.api.prompt_editing import plain_words
 from sdgraph.api.request import Item, Request, Settings
@@ -29,6 +32,7 @@ from .accelerate import attach, is_usual
 from .finite import require_finite
 from .loading import chosen_dtype, load_model
 from .local_pipeline import LocalPipeline
+from .truncation import Truncation
 
 # Our settings, by the keywords that diffusers has for them.
 _KEYWORDS = {
@@ -39,7 +43,12 @@ _KEYWORDS = {
     **{name: name for name in ("height", "width", "eta", "guidance_rescale", "original_size", "target_size")},
     "negative_prompt": "negative_prompt",
 }
-_TRUE_SCALE = "true_cfg_scale"
+_TRUE_SCALE, _LENGTH = "true_cfg_scale", "max_sequence_length"
+_LENGTH_STEP = 64  # a longer prompt is padded to a multiple of this many tokens, since each length has its own graph
+
+
+class _PromptCutError(Exception):
+    """Stops a pipeline before its first step."""
 
 
 class StockPipeline(LocalPipeline):
@@ -50,7 +59,10 @@ class StockPipeline(LocalPipeline):
         if self._dtype == torch.float16 and options.precision != "fp16" and device.has_bfloat16:
             self._dtype = torch.bfloat16  # as they were trained; several overflow in float16
         self._pipeline = pipeline = load_stock_pipeline(path, self._dtype).to(device.home)
-        pipeline.progress_bar = functools.partial(_Steps, self._dispatcher.events)
+        self._truncation, self._needs_whole_prompt = Truncation(pipeline), False
+        length = inspect.signature(pipeline.__call__).parameters.get(_LENGTH)
+        self._usual_length: int | None = length.default if length and isinstance(length.default, int) else None
+        pipeline.progress_bar = self._begin_steps
         attach(pipeline, runner, functools.partial(_is_captured, pipeline))
         self._info = replace(_info_of(pipeline, path), precision=self._precision("transformer", self._dtype))
         self._loras = StockLoras(pipeline)
@@ -68,32 +80,75 @@ class StockPipeline(LocalPipeline):
     def _check(self, request: Request, loras: set[LoraUse]) -> None:
         self._keywords(list(request.items), request.settings)
 
-    def _apply(self, loras: Sequence[LoraUse]) -> list[str]:
-        self._loras.set(loras)
-        return []
-
-    def _batch_key(self, item: Item) -> Hashable:
-        return item.scale, item.negative_prompt
+    def _batch_keys(self, request: Request) -> Sequence[Hashable]:
+        return [(item.scale, item.negative_prompt) for item in request.items]
 
     def _draw(self, request: Request, places: list[int], wanted: int) -> list[Image.Image]:
         items, settings = [request.items[place] for place in places], request.settings
-        generators = [torch.Generator().manual_seed(int(item.seed)) for item in items]
-        try:
-            made = self._pipeline(generator=generators, output_type="pt", **self._keywords(items, settings)).images
-        except ValueError as error:  # how its checks refuse
-            if isinstance(error, SdgraphError):
-                raise
-            raise InputError(f"{type(self._pipeline).__name__} refuses this request: {error}") from error
+        if (made := self._run_uncut(items, settings)) is None:
+            # Each prompt gets its own length, so that a long one doesn't change the others' pictures.
+            return [picture for place in places[:wanted] for picture in self._draw(request, [place], 1)]
         levels = (255 * require_finite(made[:wanted].cpu().float())).round().to(torch.uint8)
         pictures = [Image.fromarray(one.permute(1, 2, 0).contiguous().numpy()) for one in levels]
         if pictures[0].size != settings.size:
             raise InputError("this model can't make {}x{}; try {}x{}".format(*settings.size, *pictures[0].size))
+        for picture in pictures:
+            notes_of(picture).tiled_vae = bool(getattr(getattr(self._pipeline, "vae", None), "use_tiling", False))
         return pictures
+
+    def _run_uncut(self, items: list[Item], settings: Settings) -> Tensor | None:
+        """Run the pipeline with room for the whole prompt. None means that different prompts need different room."""
+        keywords, usual = self._keywords(items, settings), self._usual_length
+        self._needs_whole_prompt = settings.prompt_syntax != "plain"
+        lost = 0
+        if self._needs_whole_prompt and usual:  # Qwen-Image cuts the encoder's output, which no tokenizer sees
+            lost = self._truncation.length([*keywords["prompt"], *keywords.get("negative_prompt", ())]) - usual
+        length = usual
+        for _ in range(3):  # as it is, or by that estimate; then by what the tokenizers cut
+            if lost > 0:
+                if len(set(keywords["prompt"])) > 1:
+                    return None
+                if length is None:
+                    break
+                keywords[_LENGTH] = length = math.ceil((length + lost) / _LENGTH_STEP) * _LENGTH_STEP
+            try:
+                return self._run(items, keywords)
+            except _PromptCutError:
+                lost = self._truncation.lost_tokens()
+            except InputError as error:
+                if length == usual or _LENGTH not in str(error):
+                    raise
+                break
+        raise InputError(
+            f"the prompt {keywords['prompt'][0][:40]!r}, or its negative prompt, is longer than diffusers' "
+            f"{type(self._pipeline).__name__} can read. Shorten it, or pass --prompt_syntax plain to have it cut"
+        )
+
+    def _run(self, items: list[Item], keywords: dict[str, Any]) -> Tensor:
+        generators = [torch.Generator().manual_seed(int(item.seed)) for item in items]
+        self._truncation.reset()
+        try:
+            made = self._pipeline(generator=generators, output_type="pt", **keywords).images
+        except ValueError as error:  # how its checks refuse
+            if isinstance(error, SdgraphError):
+                raise
+            raise InputError(f"{type(self._pipeline).__name__} refuses this request: {error}") from error
+        self._stop_if_cut()  # for a pipeline that has no progress bar
+        return made
+
+    def _begin_steps(self, iterable: Iterable[Any] | None = None, total: int | None = None) -> _Steps:
+        """The pipeline calls this as its progress bar, after it has encoded the prompts."""
+        self._stop_if_cut()
+        return _Steps(self._dispatcher.events, iterable, total)
+
+    def _stop_if_cut(self) -> None:
+        if self._needs_whole_prompt and self._truncation.lost_tokens():
+            raise _PromptCutError
 
     def _keywords(self, items: list[Item], settings: Settings) -> dict[str, Any]:
         assert self._info.stock
         names, first = self._info.stock.keywords, items[0]
-        read = plain_words if settings.prompt_syntax == "a1111" else str
+        read = functools.partial(plain_words, syntax=settings.prompt_syntax, reader=self._info.stock.name)
         values = {name: value for name, value in vars(settings).items() if value != getattr(Settings, name)}
         values["steps"] = settings.steps
         if isinstance(settings.schedule, tuple):
@@ -108,14 +163,25 @@ class StockPipeline(LocalPipeline):
     def _obey(self, plan: MemoryPlan) -> None:
         if not plan.packs_weights:
             self._dispatcher.limit_packing(0)
-        if plan.tiles_vae and hasattr(self._pipeline.vae, "enable_tiling"):
-            self._pipeline.vae.enable_tiling()
+        self._tile(plan.tiles_vae)
+
+    def _plan_for(self, request: Request) -> MemoryPlan:
+        self._tile((plan := self._requested_plan(request)).tiles_vae)
+        return plan
+
+    def _tile(self, tiles: bool) -> None:
+        if _can_tile(vae := getattr(self._pipeline, "vae", None)) and vae and vae.use_tiling != tiles:
+            (vae.enable_tiling if tiles else vae.disable_tiling)()
 
     def _mend_overflow(self, stage: str) -> None:
         fix = "The model or a LoRA may be damaged" if self._dtype == torch.float32 else "Try --precision full"
         raise SdgraphError(
             f"the pipeline gave NaN or infinity in {self._info.precision}, so no picture was saved. {fix}"
         )
+
+
+def _can_tile(vae: Any) -> bool:
+    return hasattr(vae, "use_tiling") and hasattr(vae, "enable_tiling")
 
 
 def _is_captured(pipeline: Any, name: str) -> bool:
@@ -137,7 +203,8 @@ def _info_of(pipeline: Any, path: Path) -> ModelInfo:
     latents = getattr(pipeline, "default_sample_size", None) or config.get("sample_size")
     size = defaults["height"] or (latents * factor if isinstance(latents, int) else 1024)
     patch = 2 if hasattr(pipeline, "_pack_latents") else config.get("patch_size")
-    stock = StockInfo(type(pipeline).__name__, type(pipeline.scheduler).__name__, keywords)
+    can_tile = _can_tile(getattr(pipeline, "vae", None))
+    stock = StockInfo(type(pipeline).__name__, type(pipeline.scheduler).__name__, keywords, can_tile)
     factor *= patch if isinstance(patch, int) else 1
     channels = getattr(getattr(pipeline, "vae", None), "config", {}).get("latent_channels", 0)
     usual = Defaults(size, scale, stock.sampler)

@@ -15,6 +15,7 @@ from pydantic import Field, ValidationError
 from starlette.datastructures import UploadFile
 
 from sdgraph.api.input_pictures import open_mask, open_picture, working_size
+from sdgraph.api.prompt_editing import check_weights
 from sdgraph.api.request import Item, Settings
 
 from .a1111_fields import Fields, Whole, check_fixed
@@ -102,12 +103,16 @@ def _order(service: Service, body: Generation) -> Order:
             raise unsupported("size", body.size, "auto or WIDTHxHEIGHT, such as 512x512")
         width, height = int(match[1]), int(match[2])
     service.check_size(width, height)
-    return Order.plain(
+    order = Order.plain(
         service.store.find(None if _OPENAI_MODEL.fullmatch(body.model) else body.model, "model"),
         Settings(service.checked_steps(body.num_inference_steps), body.sampler, width=width, height=height),
         Item(body.prompt, chosen_seed(body.seed), body.negative_prompt, body.guidance_scale),
         body.n,
     )
+    markup = order.first.markup(order.settings.prompt_syntax)
+    service.store.loras_in(*markup)  # a tag may name only a file in --lora_dir
+    check_weights(*markup)
+    return order
 
 
 def _edit(service: Service, body: Edit, image: bytes, mask: bytes | None) -> Order:

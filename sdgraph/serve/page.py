@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import secrets
 import time
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -20,6 +20,7 @@ from sdgraph.formats.spec import Defaults
 from sdgraph.sampling.samplers import SAMPLERS
 from sdgraph.sampling.schedule import SCHEDULES
 
+from .a1111_canvas import Canvas
 from .a1111_fields import Img2Img, Txt2Img
 from .a1111_options import Options
 from .a1111_order import has_pictures, order_of
@@ -27,6 +28,7 @@ from .errors import Refusal
 from .replies import preview_of
 from .request_log import RequestLog
 from .service import Service
+from .task import Order
 from .uploads import MOST_PIXELS
 from .visitors import Job, Visitors
 
@@ -53,7 +55,7 @@ def mount(app: FastAPI, service: Service, folder: Path, lines: RequestLog) -> No
 
     async def start(body: Txt2Img, name: str, cookie: str, request: Request) -> None:
         options = Options(service.store.current, service.store.first.options.vae)
-        task, canvas = await service.admit("page", lambda: order_of(body, options, service), has_pictures(body))
+        task, canvas = await service.admit("page", lambda: _order(body, options, service), has_pictures(body))
         if not visitors.add(cookie, name, task, canvas):
             return service.scheduler.cancel(task)
 
@@ -109,6 +111,15 @@ def mount(app: FastAPI, service: Service, folder: Path, lines: RequestLog) -> No
 
     app.include_router(router)
     app.mount("/static", StaticFiles(directory=_STATIC))
+
+
+def _order(body: Txt2Img, options: Options, service: Service) -> tuple[Order, Canvas | None]:
+    """diffusers' own pipelines refuse weights, and in A1111's syntax every bracket of a sentence would be one."""
+    order, canvas = order_of(body, options, service)
+    if not order.model.is_native:
+        order = replace(order, settings=replace(order.settings, prompt_syntax="auto"))
+        service.store.loras_in(*order.first.markup("auto"))  # a tag may name only a file in --lora_dir
+    return order, canvas
 
 
 def _choices(service: Service, name: str) -> dict[str, Any]:

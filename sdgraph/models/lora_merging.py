@@ -1,0 +1,51 @@
+"""Writes LoRAs' updates into the weights in place, so that captured graphs keep their shapes and addresses."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from .lora_math import Update
+from .mapped_layers import widen_before_edit
+
+# A module and the name of its parameter. The parameter object itself may be replaced by a move to another device.
+Target = tuple[nn.Module, str]
+Updates = dict[Target, list[Update]]
+
+
+class MergedWeights:
+    def __init__(self) -> None:
+        self._originals: dict[Target, Tensor] = {}  # on the host, for every weight that may have been written to
+        self._written: Updates = {}  # only the weights whose write is known to have finished
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def write(self, updates: Updates) -> None:
+        """Make these the only updates. The result is right even if an earlier call was interrupted at any point."""
+        for target in dict.fromkeys([*updates, *self._originals]):
+            wanted, weight = updates.get(target), target[0].get_parameter(target[1])
+            if wanted and self._written.get(target) is wanted:
+                continue
+            if target not in self._originals:
+                widen_before_edit(weight)
+                self._originals[target] = weight.detach().to("cpu", copy=True)
+            self._written.pop(target, None)
+            if wanted:
+                original = self._originals[target].float()
+                weight.copy_(sum((update.change(original) for update in wanted), original))
+                self._written[target] = wanted
+            else:
+                weight.copy_(self._originals[target])
+                del self._originals[target]
+
+    def snapshot(self) -> Callable[[], None]:
+        """Return a function that brings back the present updates, without reading any file."""
+        return functools.partial(self.write, dict(self._written))
+
+    def forget(self) -> None:
+        """Call this when the weights are replaced, since the kept originals then belong to the old ones."""
+        self._written.clear()
+        self._originals.clear()
