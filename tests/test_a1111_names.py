@@ -71,8 +71,7 @@ def test_each_pair_of_names_gives_the_same_settings_by_every_way(cli, server, sa
     for first, second in itertools.permutations([f"sampler_name={label}", f"scheduler={','.join(SCHEDULERS)}"]):
         cli("--compare", first, "--compare", second, *SMALL)
         assert drawn(cli, "sampler", "schedule") == wanted
-    if not ending:
-        assert [from_png(cli, body) for body in bodies] == wanted
+    assert [from_png(cli, body) for body in bodies] == wanted
 
 
 @pytest.mark.parametrize(

@@ -146,7 +146,8 @@ def test_never_uses_the_disk_cache_and_traces_nothing():
 
 @pytest.mark.parametrize("capture", ["background", "never"])
 def test_load_takes_a_mode(capture):
-    pipe, expected = sdgraph.load(device="cpu", strict=True, capture=capture), sdgraph.load(use_graph=False)(steps=3)
+    pipe = sdgraph.load(device="cpu", precision="full", strict=True, capture=capture)
+    expected = sdgraph.load(use_graph=False)(steps=3)
     for _ in range(2):
         reference.assert_same_pictures(pipe(steps=3), expected)
         finish_jobs()
@@ -164,3 +165,12 @@ def test_lengths_that_keep_changing_stop_capturing_until_one_stays(monkeypatch, 
     assert [captures for captures, _, _ in counts(runner)] == [1] * 6 + [0] * 4 and "too often" in caplog.text
     survey.draw(pipe, options, num_inference_steps=140)
     assert counts(runner)[-1][0] == 1
+
+
+def test_a_half_precision_picture_is_drawn_by_one_backend_and_says_which(monkeypatch):
+    monkeypatch.setenv("SDGRAPH_NATIVE", "0")  # as on a card, the products stay in bfloat16
+    pipe = sdgraph.load(device="cpu", precision="bf16", strict=True, capture="background")
+    request = {"steps": 3, "height": 32, "width": 32}
+    first = pipe(**request, progress=lambda done, total: finish_jobs())[0]
+    assert counts(pipe.runner)[1] == (1, 0, 3) and "Backend: eager" in first.info["parameters"]
+    assert "Backend" not in pipe(**request)[0].info["parameters"] and counts(pipe.runner)[1] == (1, 3, 3)

@@ -1,5 +1,7 @@
 """ControlNets and IP-Adapters, against diffusers' pipelines."""
 
+from dataclasses import replace
+
 import diffusers
 import pytest
 import torch
@@ -160,6 +162,18 @@ def test_a_new_strength_picture_or_prompt_captures_nothing(checkpoint, files):
 def test_on_a_card_in_half_precision(checkpoint, files, monkeypatch):
     doubles.simulate("hpu", monkeypatch)
     check_graphs(checkpoint, files, "hpu", 8, 255, device="hpu", precision="auto")
+
+
+def test_loading_a_controlnet_keeps_the_plain_steps_graph_and_shares_its_packed_weights(checkpoint, files):
+    pipe = oracle.load_ours(checkpoint, use_graph=True, strict=True)
+    plain, packed = draw_ours(pipe), pipe.runner.report()["packed_bytes"]
+    assert pipe._become(replace(pipe._options, controlnets=(str(files / "canny"),)))
+    assert draw_ours(pipe, control_image=HINT)[0].tobytes() != plain[0].tobytes()
+    assert draw_ours(pipe)[0].tobytes() == plain[0].tobytes()
+    report = pipe.runner.report()
+    reference.assert_ran_on(report, "fx")
+    assert [stage["captures"] for stage in report["stages"] if stage["stage"] == "unet_step"] == [1, 1]
+    assert packed < report["packed_bytes"] < 1.6 * packed
 
 
 def test_wrong_files_are_named(checkpoint, files, stock, tmp_path):

@@ -88,3 +88,14 @@ def test_a_tight_limit_packs_less_then_splits_the_batch_then_tiles_and_only_for_
     budget._gigabytes = (budget._need(MemoryPlan(batch_limit=40), 64 * 64) + 1e3) / 1e9
     plan = budget.fit(MemoryPlan(), 64, 64, 64)
     assert (plan.batch_limit, plan.tiles_vae) == (40, False) and plan.packed_limit < 2e3
+
+
+def test_under_a_limit_old_graphs_are_dropped_and_no_activations_are_kept(monkeypatch):
+    monkeypatch.setattr("sdgraph.runtime.dispatch.cache._MOST_OPERATORS", 1000)
+    pipe = sdgraph.load(device="cpu", precision="full", strict=True, max_memory=1000)
+    for width in (32, 64, 96, 128):
+        pipe(steps=1, width=width, height=32)
+    report = pipe.runner.report()
+    reference.assert_ran_on(report, "fx")
+    assert len(pipe._dispatcher.programs.live()) <= 6 < len(report["stages"])
+    assert not any(stage.get("taped") for stage in report["stages"])

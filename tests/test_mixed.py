@@ -305,3 +305,16 @@ def test_a_photograph_survives_the_trained_vae():
     exact, mixed = round_trip(photograph), runner.wrap(round_trip)(photograph)
     assert 70 < decibels(mixed / 2, exact / 2) < 120 and arithmetic(runner) == ["int16"]
     assert decibels(mixed / 2, photograph / 2) > 20
+
+
+@needs_int16
+def test_the_png_text_names_the_arithmetic_that_ran_and_a_request_keeps_its_picture(empty_cache):
+    pipe = sdgraph.load(device="cpu", strict=True, capture="never")
+
+    def draw(mode):
+        pipe.runner.capture = mode
+        return pipe("a yellow circle", steps=3, height=64, width=64)[0]
+
+    eager, first, later = draw("never"), draw("background"), draw("blocking")
+    assert "Precision: float32" in eager.info["parameters"] and "Precision: mixed int16" in first.info["parameters"]
+    assert first.tobytes() == later.tobytes() and first.info == later.info

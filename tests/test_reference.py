@@ -77,7 +77,7 @@ def test_cases_through_one_set_of_graphs(pipelines, name, device, backend, monke
 def test_components(pipelines, name):
     pipe, wanted, facts = pipelines(name), reference.expected(name), reference.facts(name)
     model, stages, errors = pipe._model, pipe._stages, {}
-    settings = Settings(height=64, width=64, **facts.get("prompt_sizes", {}))
+    settings = Settings(height=64, width=64, prompt_syntax="plain", **facts.get("prompt_sizes", {}))
     for label, prompt in facts["prompts"].items():
         for encoder, key in zip(model.text_encoders, ("tokens", "tokens_2"), strict=False):
             ids = tokenizer.frame(tokenizer.encode(prompt), encoder.padding)

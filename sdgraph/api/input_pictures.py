@@ -38,11 +38,6 @@ def open_picture(source: Any, background: str = "white") -> Image.Image:
     return Image.alpha_composite(Image.new("RGBA", picture.size, background), picture).convert("RGB")
 
 
-def check_header(path: Path) -> None:
-    with _opened(path):
-        pass
-
-
 def parameters_in(path: Path) -> str:
     with _opened(path) as picture:
         return text_of(picture)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 import os
-import re
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -127,14 +126,3 @@ def model_options(flags: Flags) -> ModelOptions:
 
 def supervision(flags: Flags) -> Supervision:
     return Supervision(flags["capture_timeout"], flags["step_timeout"], flags["debug"])
-
-
-def parse_shapes(text: str) -> list[tuple[int, int, int]]:
-    """`512x512,768x512x2` as (width, height, batch size)."""
-    shapes = []
-    for part in text.split(","):
-        match = re.fullmatch(r"([0-9]{1,6})x([0-9]{1,6})(?:x([0-9]{1,6}))?", part.strip().lower())
-        if not match:
-            raise InputError(f"{part!r} is not a shape; write WIDTHxHEIGHT or WIDTHxHEIGHTxBATCH, such as 512x512")
-        shapes.append((int(match[1]), int(match[2]), int(match[3] or 1)))
-    return shapes

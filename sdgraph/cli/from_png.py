@@ -140,13 +140,15 @@ class _Reading:
         if self._is_ours and label.endswith("Scheduler"):  # that of one of diffusers' own pipelines
             return {}
         name, schedule = _known(a1111_names.sampler_named(label))
+        if schedule and not self._is_ours:
+            schedule = a1111_names.sampling(label, "")[1]
         return {"sampler": name} | ({"schedule": schedule} if schedule else {})
 
     def _schedule(self, label: str) -> Flags:
-        schedule = _known(a1111_names.schedule_named(label))
         if self._is_ours:
-            return {"schedule": schedule}
-        return {"schedule": a1111_names.schedule_for(self.found.get("sampler", "euler"), schedule)}
+            return {"schedule": _known(a1111_names.schedule_named(label))}
+        sampler = self._fields["Sampler"] if "sampler" in self.found else "Euler"
+        return {"schedule": a1111_names.sampling(sampler, label)[1]}
 
     def _precision(self, text: str) -> Flags:
         """Products in 16 bits happen only in graphs."""

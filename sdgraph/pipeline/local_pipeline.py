@@ -25,12 +25,15 @@ from sdgraph.diagnosis.matcher import diagnose_error, is_out_of_memory
 from sdgraph.formats.lora_folder import LoraFolders, LoraUse
 from sdgraph.host.input_files import LoadedFiles, confirm, content_hash
 from sdgraph.host.logs import collecting_warnings
-from sdgraph.host.memory_plan import MemoryPlan
+from sdgraph.host.memory_plan import DENOISERS, MemoryPlan
 from sdgraph.reporting.events import Event, PlanChanged, Progress, StageEntered, following_steps
 from sdgraph.reporting.report import fallback_entry, summarise
 from sdgraph.runtime.dispatch.runner import GraphRunner, dispatcher_of
+from sdgraph.runtime.rungs import EAGER
 
 from .finite import NotFiniteError
+
+_INT16 = "int16"
 
 
 class LoraSet(Protocol):
@@ -147,6 +150,20 @@ class LocalPipeline(Frontend):
         name = str(dtype).removeprefix("torch.")
         return f"{'mixed' if dtype == torch.float32 else name} {products}" if products else name
 
+    @property
+    def _tensor_type(self) -> str:
+        return str(self._info.precision).split()[0].replace("mixed", "float32")
+
+    def _note_arithmetic(self, pictures: list[Image.Image], answers: set[tuple[str, str]]) -> None:
+        """Record how the denoiser really ran, since a fallback or a missing graph changes the rounding."""
+        used = {arithmetic for stage, arithmetic in answers if stage.startswith((*DENOISERS, "transformer"))}
+        for notes in map(notes_of, pictures if used else ()):
+            # A stage that overflowed in half precision has been moved to float32.
+            notes.precision = (
+                self._info.precision if _INT16 in used else "float32" if "float32" in used else self._tensor_type
+            )
+            notes.ran_eagerly = EAGER in used and notes.precision != "float32"
+
     def _use(self, tagged: Sequence[LoraUse]) -> dict[str, str]:
         """Apply these beside the LoRAs that were set, and return their hashes."""
         hashes = {str(lora.path): content_hash(lora.path) for lora in tagged}
@@ -179,7 +196,9 @@ class LocalPipeline(Frontend):
         with self._steady_weights(), listening(following_steps(progress)), listening(self._note_stage):
             request = request.resolved(self._info)
             policy, mode = self._dispatcher.policy, self._dispatcher.policy.capture
-            policy.capture = "blocking" if request.waits_for_graphs else mode
+            # Eager has no int16 products, so it would draw another picture. On a CPU, waiting is usually faster too.
+            waits = request.waits_for_graphs or (mode == "background" and _INT16 in str(self._info.precision))
+            policy.capture = "blocking" if waits else mode
             try:
                 self._files.check()
                 with collecting_warnings() as warnings:
@@ -224,7 +243,10 @@ class LocalPipeline(Frontend):
         """Return the pictures; or none, after changing something so that another attempt can succeed."""
         device = self._dispatcher.device
         try:
-            return self._draw(request, places + places[-1:] * (batch - len(places)), len(places))
+            with self._dispatcher.policy.one_batch(keeps_backends=self._tensor_type != "float32") as answers:
+                pictures = self._draw(request, places + places[-1:] * (batch - len(places)), len(places))
+            self._note_arithmetic(pictures, answers)
+            return pictures
         except NotFiniteError:
             self._mend_overflow(self._stage)
         except Exception as error:

@@ -15,7 +15,6 @@ from pydantic import Field, ValidationError
 from starlette.datastructures import UploadFile
 
 from sdgraph.api.input_pictures import open_mask, open_picture, working_size
-from sdgraph.api.prompt_editing import check_weights
 from sdgraph.api.request import Item, Settings
 
 from .a1111_fields import Fields, Whole, check_fixed
@@ -109,9 +108,6 @@ def _order(service: Service, body: Generation) -> Order:
         Item(body.prompt, chosen_seed(body.seed), body.negative_prompt, body.guidance_scale),
         body.n,
     )
-    markup = order.first.markup(order.settings.prompt_syntax)
-    service.store.loras_in(*markup)  # a tag may name only a file in --lora_dir
-    check_weights(*markup)
     return order
 
 

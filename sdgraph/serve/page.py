@@ -118,7 +118,6 @@ def _order(body: Txt2Img, options: Options, service: Service) -> tuple[Order, Ca
     order, canvas = order_of(body, options, service)
     if not order.model.is_native:
         order = replace(order, settings=replace(order.settings, prompt_syntax="auto"))
-        service.store.loras_in(*order.first.markup("auto"))  # a tag may name only a file in --lora_dir
     return order, canvas
 
 

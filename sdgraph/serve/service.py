@@ -12,9 +12,7 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from sdgraph._errors import InputError, SdgraphError
-from sdgraph.api.prompt_editing import weighted_parts
-from sdgraph.api.prompt_syntax import weighted_text
-from sdgraph.api.prompt_tags import without_tags
+from sdgraph.api.prompt_editing import check_weights
 from sdgraph.api.request import Request, Settings
 from sdgraph.jobs.scheduler import Scheduler
 from sdgraph.workers.placement import Card
@@ -127,11 +125,9 @@ class Service:
             f"{first.prompt}{first.negative_prompt}".encode()
         except UnicodeEncodeError:
             raise Refusal("a prompt holds half of a surrogate pair, which is not text", "prompt") from None
-        loras: object = ()
-        if settings.prompt_syntax == "a1111":
-            loras = self.store.loras_in(first.prompt or "", first.negative_prompt)
-            for text, _ in [*weighted_parts(first.prompt or ""), (without_tags(first.negative_prompt), 1)]:
-                weighted_text(text)
+        markup = first.markup(settings.prompt_syntax)
+        loras = self.store.loras_in(*markup)  # a tag may name only a file in --lora_dir
+        check_weights(*markup)
         # A batch's warnings quote its prompts, and the page shows them.
         is_alone = api == "page" or settings.init_image or settings.control_image or settings.ip_image
         key = None if is_alone else (order.model, order.vae, order.refiner, settings, loras)

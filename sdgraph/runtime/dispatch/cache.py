@@ -11,6 +11,8 @@ from sdgraph.reporting.report import StageRecord
 from .capture import Capture
 
 _MOST_RECORDS = 1000
+# Under a memory limit. A program's graphs take about 16 kB of Python objects for each operator.
+_MOST_OPERATORS, _STAGES_OF_A_REQUEST = 4000, 5
 
 
 def _close_if_idle(capture: Capture) -> None:
@@ -27,6 +29,7 @@ class ProgramCache:
     def __init__(self, limit: int) -> None:
         self.records: deque[StageRecord] = deque(maxlen=_MOST_RECORDS)
         self._limit, self._lock = limit, threading.RLock()
+        self.saves_memory = False
         self._used: OrderedDict[weakref.ref[Capture], None] = OrderedDict()  # the one unused for longest is first
 
     def touch(self, capture: Capture) -> None:
@@ -43,11 +46,13 @@ class ProgramCache:
     def make_room(self) -> None:
         """Call it before a capture: freeing a device graph during one would cut it short."""
         captures = self.live()
-        count = len(captures)
-        for capture in captures:
-            if count >= self._limit:
-                _close_if_idle(capture)
-                count -= capture.program is None
+        for oldest in captures:
+            kept = [capture for capture in captures if capture.program is not None]
+            operators = sum(getattr(capture.program, "facts", {}).get("operators", 0) for capture in kept)
+            is_too_large = self.saves_memory and len(kept) > _STAGES_OF_A_REQUEST and operators > _MOST_OPERATORS
+            if len(kept) < self._limit and not is_too_large:
+                return
+            _close_if_idle(oldest)
 
     def close_all(self) -> None:
         for capture in self.live():

@@ -96,7 +96,7 @@ class Dispatcher:
     def limit_packing(self, nbytes: int) -> None:
         """Pack no more than this on any device. If more is packed, or nothing may be, every program is dropped."""
         with self.device.lock:
-            self._packed_limit = nbytes
+            self._packed_limit, self.programs.saves_memory = nbytes, True
             if not nbytes or any(store.ledger.spent > nbytes for store in self._stores.values()):
                 self.programs.close_all()
 

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+
+from sdgraph.runtime.rungs import EAGER
 
 from .capture import Account
 
@@ -22,13 +25,24 @@ _RECENT_CALLS = 400
 class Policy:
     capture: str = "blocking"
     economises: bool = False  # also when it blocks
-    # During a pipeline's request: each stage that has answered a call, with its arithmetic or "eager".
-    # A stage then takes no new program from the background after its first call.
-    request: set[tuple[str, str]] | None = None
+    answers: set[tuple[str, str]] | None = None  # within `one_batch`: each stage that ran, and its arithmetic
+    keeps_backends: bool = False
+
+    @contextlib.contextmanager
+    def one_batch(self, keeps_backends: bool) -> Iterator[set[tuple[str, str]]]:
+        """With `keeps_backends`, a stage that has run takes no new program from the background until the end."""
+        self.answers, self.keeps_backends = set(), keeps_backends
+        try:
+            yield self.answers
+        finally:
+            self.answers, self.keeps_backends = None, False
 
     def note(self, stage: str, arithmetic: str) -> None:
-        if self.request is not None:
-            self.request.add((stage, arithmetic))
+        if self.answers is not None:
+            self.answers.add((stage, arithmetic))
+
+    def may_switch(self, stage: str) -> bool:
+        return not (self.keeps_backends and (stage, EAGER) in (self.answers or ()))
 
 
 class Pause:

@@ -58,7 +58,6 @@ class StageRunner:
         self._background, self._economy = Background(), Economy()
         self._is_always_eager = rungs()[0] == EAGER
         self._steady = False
-        self._last_request: object = None
         self._captures_in_a_row = 0
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -69,11 +68,10 @@ class StageRunner:
         with source.device.lock:
             aside.serve_turns(source.device.kind)
             source.device.wait_for_last_call()
-            if self._policy.request is None or self._policy.request is not self._last_request:
+            if self._policy.may_switch(source.name):
                 for entry, capture in self._background.finished():
                     self._programs.make_room()
                     self._keep(entry, capture)
-            self._last_request = self._policy.request
             try:
                 call = Call(source, args, kwargs)
             except OpaqueValueError as error:
@@ -158,7 +156,7 @@ class StageRunner:
 
     def _build(self, entry: Entry, call: Call, attempt: Attempt) -> Any:
         backend, record = self._ladder.backend(entry.rungs[0], self.source.device), entry.record
-        attempt.stage.is_exact = entry.is_exact
+        attempt.stage.is_exact = entry.is_exact or not self.source.pack  # an encoder gains too little from 16 bits
         changed = changed_number(entry, call) or entry.changed
         if self._policy.capture == "background" and attempt.detach():
             self._say_what_changed(entry, changed)

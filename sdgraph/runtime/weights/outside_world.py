@@ -7,6 +7,7 @@ out a `print`. So the module's first call runs under a profiling hook, which see
 from __future__ import annotations
 
 import datetime
+import gc
 import io
 import logging
 import os
@@ -54,6 +55,8 @@ class OutsideWorld:
 
     def __enter__(self) -> OutsideWorld:
         self._profiler: Any = sys.getprofile()
+        self._was_collecting = gc.isenabled()
+        gc.disable()  # the finalizer of an unrelated object, such as a temporary file, would pass for the call's doing
         if self._profiler is None or callable(self._profiler) or hasattr(self._profiler, "enable"):
             sys.setprofile(self._observe)
         else:  # a profiler written in C, which Python can't put back
@@ -61,6 +64,8 @@ class OutsideWorld:
         return self
 
     def __exit__(self, *_: object) -> None:
+        if self._was_collecting:
+            gc.enable()
         if sys.getprofile() == self._observe:
             sys.setprofile(self._profiler if callable(self._profiler) else None)
             getattr(self._profiler, "enable", lambda: None)()  # cProfile
