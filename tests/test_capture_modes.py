@@ -170,7 +170,7 @@ def test_lengths_that_keep_changing_stop_capturing_until_one_stays(monkeypatch, 
 def test_a_half_precision_picture_is_drawn_by_one_backend_and_says_which(monkeypatch):
     monkeypatch.setenv("SDGRAPH_NATIVE", "0")  # as on a card, the products stay in bfloat16
     pipe = sdgraph.load(device="cpu", precision="bf16", strict=True, capture="background")
-    request = {"steps": 3, "height": 32, "width": 32}
+    request = {"steps": 4, "height": 32, "width": 32}
     first = pipe(**request, progress=lambda done, total: finish_jobs())[0]
-    assert counts(pipe.runner)[1] == (1, 0, 3) and "Backend: eager" in first.info["parameters"]
-    assert "Backend" not in pipe(**request)[0].info["parameters"] and counts(pipe.runner)[1] == (1, 3, 3)
+    assert counts(pipe.runner)[1] == (1, 0, 4) and "Backend: eager" in first.info["parameters"]
+    assert "Backend" not in pipe(**request)[0].info["parameters"] and counts(pipe.runner)[1] == (1, 4, 4)
