@@ -13,7 +13,7 @@ from ._version import __version__ as __version__
 
 if TYPE_CHECKING:
     from .pipeline.accelerate import accelerate, decelerate
-    from .runtime.dispatch.runner import GraphRunner
+    from .runtime.runner import GraphRunner
     from .workers.library import load
 
 __all__ = ["CaptureError", "GraphRunner", "InputError", "SdgraphError", "accelerate", "decelerate", "load"]
@@ -23,7 +23,7 @@ _HOMES = {
     "load": ".workers.library",
     "accelerate": ".pipeline.accelerate",
     "decelerate": ".pipeline.accelerate",
-    "GraphRunner": ".runtime.dispatch.runner",
+    "GraphRunner": ".runtime.runner",
 }
 
 

@@ -18,18 +18,17 @@ from sdgraph.bench.seeded import config_of
 from sdgraph.formats.config import read_config
 from sdgraph.models.networks import build_unet
 from sdgraph.pipeline.step import Conditioning, Denoiser
-from sdgraph.runtime.core import lowering
-from sdgraph.runtime.graph import tracing
-from sdgraph.runtime.graph.deduplicate import deduplicate
-from sdgraph.runtime.graph.hoist import hoist
-from sdgraph.runtime.graph.nodes import aten
-from sdgraph.runtime.graph.numbers import NumberUse
-from sdgraph.runtime.graph.plan import Plan
-from sdgraph.runtime.graph.simplify import simplify
-from sdgraph.runtime.graph.tracer import Tracer, tensors_in
-from sdgraph.runtime.targets.gpu.device import Gpu
+from sdgraph.runtime import lowering, program
+from sdgraph.runtime.guards.scalars import ScalarUse
+from sdgraph.runtime.passes.hoist import hoist
+from sdgraph.runtime.passes.nodes import aten
+from sdgraph.runtime.passes.plan import Plan
+from sdgraph.runtime.passes.simplify import deduplicate, simplify
+from sdgraph.runtime.targets.gpu.device import GpuDevice
 from sdgraph.runtime.targets.gpu.kernels import launching
-from sdgraph.runtime.targets.gpu.tuning import recipe
+from sdgraph.runtime.targets.gpu.tuning import tune
+from sdgraph.runtime.trace import tracing
+from sdgraph.runtime.trace.tracer import Tracer, tensors_in
 
 CARD = torch.device("cuda", 0)
 MODELS = {"sd15": ("SD 1.5, 512 px", 64), "sdxl": ("SDXL, 1024 px", 128)}
@@ -98,10 +97,10 @@ class FlashAttention(TorchFunctionMode):
 
 class FusionsWin:
     def __init__(self, device):
-        self.times, self.finish = lambda contest: {}, dict
+        self.times, self.finish = lambda problem: {}, dict
 
-    def winner(self, contest):
-        return next((contest.ways[name].run for name in _WINNERS if name in contest.ways), None)
+    def winner(self, problem):
+        return next((problem.candidates[name].run for name in _WINNERS if name in problem.candidates), None)
 
 
 def _step(name):
@@ -124,7 +123,7 @@ def _trace(denoiser, inputs):
     weights, inputs = ([tracer.fake(tensor, host) for tensor in part] for part in (denoiser.parameters(), inputs))
     for index, weight in enumerate(weights):
         tracer.add_weight(weight, index)
-    return tracing.trace(tracer, lambda: _run(denoiser, weights, inputs), inputs, NumberUse(), host)
+    return tracing.trace(tracer, lambda: _run(denoiser, weights, inputs), inputs, ScalarUse(), host)
 
 
 @torch.no_grad()
@@ -132,10 +131,13 @@ def count(name):
     """The stock step, the graph without tuning, and the graph where every fusion wins."""
     denoiser, inputs, held = _step(name)
     trace, counts = _trace(denoiser, inputs), [Count(), Count(), Count()]
-    card = mock.MagicMock(untimed_passes=Gpu.untimed_passes)
-    recipes = Gpu.passes(card, False), [*Gpu.untimed_passes, functools.partial(recipe.tune, device=card)]
-    with mock.patch.object(recipe, "Tuner", FusionsWin):
-        lowered = [_rewritten(trace, passes, held) for passes in recipes]
+    card = mock.MagicMock(untimed_passes=GpuDevice.untimed_passes)
+    pass_lists = (
+        GpuDevice.passes(card, "interpreted"),
+        [*GpuDevice.untimed_passes, functools.partial(tune.tune, device=card)],
+    )
+    with mock.patch.object(tune, "Tuner", FusionsWin):
+        lowered = [_rewritten(trace, passes, held) for passes in pass_lists]
     with FakeTensorMode(allow_non_fake_inputs=True), FlashAttention():
         weights, inputs, literals = (
             [torch.empty(tensor.shape, dtype=tensor.dtype, device=CARD) for tensor in part]
@@ -144,7 +146,7 @@ def count(name):
         with counts[0]:
             _run(denoiser, weights, inputs)
         for parts, tally in zip(lowered, counts[1:], strict=True):
-            constants = [lowering._evaluate(node, weights, literals, {}) for node in parts.constants]
+            constants = [program._evaluate(node, weights, literals, {}) for node in parts.constants]
             values = fx.GraphModule(nn.Module(), parts.prologue).forward(*constants, *inputs[:held])
             main = fx.GraphModule(nn.Module(), parts.main).forward
             with mock.patch.object(launching, "launch", lambda _, __, *given, to=tally, **___: to.add(given)), tally:

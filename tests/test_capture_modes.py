@@ -7,9 +7,8 @@ import torch
 from torch import nn
 
 import sdgraph
-from sdgraph.runtime.backends.fx import FxBackend
-from sdgraph.runtime.core import aside
-from sdgraph.runtime.dispatch import patience
+from sdgraph.runtime import background, policy
+from sdgraph.runtime.targets.cpu.backend import CpuBackend
 from tests import doubles, reference
 from tests.census import survey
 
@@ -38,7 +37,7 @@ def call(fast, rows):
 
 def finish_jobs(meanwhile=lambda: None):
     for _ in range(PATIENCE * 20):
-        if not (jobs := [thread for thread in threading.enumerate() if isinstance(thread, aside.Job)]):
+        if not (jobs := [thread for thread in threading.enumerate() if isinstance(thread, background.CaptureThread)]):
             return
         jobs[0].join(0.05)
         meanwhile()
@@ -48,13 +47,13 @@ def finish_jobs(meanwhile=lambda: None):
 @pytest.fixture
 def gate(monkeypatch):
     """Builds on another thread wait until it is set."""
-    opened, build = threading.Event(), FxBackend.build
+    opened, build = threading.Event(), CpuBackend.build
 
     def waiting(*arguments):
-        assert not aside.is_aside() or opened.wait(PATIENCE)
+        assert not background.is_background_thread() or opened.wait(PATIENCE)
         return build(*arguments)
 
-    monkeypatch.setattr(FxBackend, "build", waiting)
+    monkeypatch.setattr(CpuBackend, "build", waiting)
     yield opened
     opened.set()
 
@@ -98,7 +97,7 @@ def test_a_change_during_the_build_is_followed(change, calls_meanwhile, gate):
 
 
 def test_a_failure_aside_is_a_fallback_of_the_next_call(monkeypatch):
-    monkeypatch.setattr(FxBackend, "build", lambda *arguments: 1 / 0)
+    monkeypatch.setattr(CpuBackend, "build", lambda *arguments: 1 / 0)
     runner = sdgraph.GraphRunner("cpu", capture="background")
     fast = runner.wrap(network())
     for _ in range(3):
@@ -155,8 +154,8 @@ def test_load_takes_a_mode(capture):
 
 
 def test_lengths_that_keep_changing_stop_capturing_until_one_stays(monkeypatch, caplog):
-    monkeypatch.setattr(patience, "_has_paid", lambda account: False)
-    monkeypatch.setattr(patience, "_EARNS_AT", 1e9)
+    monkeypatch.setattr(policy.CaptureStats, "has_paid_off", False)
+    monkeypatch.setattr(policy, "_CAPTURED_ANYWAY_AT", 1e9)
     (pipe, options), stock = survey.build("Qwen-Image"), survey.build("Qwen-Image")[0]
     runner = sdgraph.accelerate(pipe, components=["transformer"])
     for length in range(3, 13):

@@ -7,9 +7,9 @@ import sdgraph
 from sdgraph.host.disk_cache import DiskCache
 from sdgraph.host.paths import bundled
 from sdgraph.runtime.backends.device_graph import DeviceGraphBackend
-from sdgraph.runtime.core.device import Device
-from sdgraph.runtime.graph.nodes import aten, find, forward, info
-from sdgraph.runtime.targets.gpu.device import Gpu
+from sdgraph.runtime.device import Device
+from sdgraph.runtime.passes.nodes import aten, find, forward, info
+from sdgraph.runtime.targets.gpu.device import GpuDevice
 from tests import doubles, reference
 
 MODELS = {"eps": "demo-eps.safetensors", "v": "demo.safetensors"}
@@ -113,8 +113,8 @@ def drop_residual(number, patch):
         node = residuals(graph)[number]
         forward(node, node.args[0])
 
-    passes = Gpu.passes
-    patch.setattr(Gpu, "passes", lambda *args, **kwargs: [drop, *passes(*args, **kwargs)])
+    passes = GpuDevice.passes
+    patch.setattr(GpuDevice, "passes", lambda *args, **kwargs: [drop, *passes(*args, **kwargs)])
 
 
 def assert_refused(pipe, scale, what):
@@ -158,7 +158,7 @@ def edit_attention(pipe, amount):
 @half_types
 def test_stale_weights_fail_at_capture(model, precision, monkeypatch):
     doubles.simulate("cuda", monkeypatch)
-    monkeypatch.setattr(Device, "refreshed", lambda self, old, fresh: old)
+    monkeypatch.setattr(Device, "refresh_constant", lambda self, old, fresh: old)
     pipe = load(model, precision)
     pipe(steps=1, scale=1)
     edit_attention(pipe, 1.0)
@@ -172,8 +172,10 @@ def test_stale_weights_fail_at_capture(model, precision, monkeypatch):
 def test_a_write_that_a_gaudi_graph_misses_is_noticed_however_small(model, precision, monkeypatch):
     doubles.simulate("hpu", monkeypatch)
     pipe, twin = load(model, precision, strict=False), load(model, precision)
-    writing_through_data = {"refreshed": lambda old, fresh: old if old is fresh else (old.data.copy_(fresh), old)[1]}
-    vars(pipe.runner._dispatcher.device).update(writing_through_data)
+    writing_through_data = {
+        "refresh_constant": lambda old, fresh: old if old is fresh else (old.data.copy_(fresh), old)[1]
+    }
+    vars(pipe.runner._engine.device).update(writing_through_data)
     pipe(steps=2, scale=9), twin(steps=2, scale=9)
     for rebuilds, amount in enumerate((0.02, 3.0), 1):
         edit_attention(pipe, amount), edit_attention(twin, amount)
@@ -204,7 +206,7 @@ class Copying:
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("factor, moves", [(1.01, None), (-2, ["a new capture"])])
 def test_a_plug_in_that_misses_new_weights_is_built_again(dtype, factor, moves, monkeypatch):
-    monkeypatch.setattr("sdgraph.runtime.dispatch.ladder.make_backend", lambda name, device: Copying())
+    monkeypatch.setattr("sdgraph.runtime.targets.selection.make_backend", lambda name, device: Copying())
     runner, layer = sdgraph.GraphRunner("cpu"), torch.nn.Linear(16, 16, dtype=dtype).eval()
     fast, x = runner.wrap(layer), torch.randn(8, 16, dtype=dtype)
     fast(x)
@@ -228,7 +230,7 @@ def test_a_frozen_integer_input_fails(dtype, whole, monkeypatch):
     def stage(x, whole):
         return x + whole.to(dtype).sin() * 0.02
 
-    monkeypatch.setattr("sdgraph.runtime.dispatch.ladder.make_backend", lambda name, device: Freezing())
+    monkeypatch.setattr("sdgraph.runtime.targets.selection.make_backend", lambda name, device: Freezing())
     x = torch.randn(64, 3, generator=torch.Generator().manual_seed(0)).to(dtype)
     with pytest.raises(sdgraph.CaptureError, match="differs from eager"):
         sdgraph.GraphRunner("cpu", strict=True).wrap(stage)(x, whole)

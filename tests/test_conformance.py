@@ -7,7 +7,7 @@ import torch
 
 from sdgraph.checks import conformance
 from sdgraph.runtime.backends import device_graph
-from sdgraph.runtime.weights.watch import Change
+from sdgraph.runtime.guards.changes import Change
 from tests import doubles
 
 
@@ -87,15 +87,15 @@ def test_every_trap_on_the_simulated_card(double, backend, top, monkeypatch):
 
 
 def keep_the_graphs_outputs(monkeypatch):
-    monkeypatch.setattr("sdgraph.runtime.core.lowering.Lowered.copies", lambda self, outputs: outputs)
+    monkeypatch.setattr("sdgraph.runtime.program.BoundGraph.copies", lambda self, outputs: outputs)
 
 
 def never_refresh(monkeypatch):
-    monkeypatch.setattr("sdgraph.runtime.weights.watch.Watch.poll", lambda *args, **options: Change())
+    monkeypatch.setattr("sdgraph.runtime.guards.changes.ChangeDetector.poll", lambda *args, **options: Change())
 
 
 def never_compare(monkeypatch):
-    monkeypatch.setattr("sdgraph.runtime.dispatch.check.Check.compare", lambda *args: 0.0)
+    monkeypatch.setattr("sdgraph.runtime.check.Check.compare", lambda *args: 0.0)
 
 
 def allow_host_reads(monkeypatch):
@@ -103,7 +103,7 @@ def allow_host_reads(monkeypatch):
 
 
 def key_on_type_alone(monkeypatch):
-    monkeypatch.setattr("sdgraph.runtime.core.call._layout", lambda tensor: tensor.dtype)
+    monkeypatch.setattr("sdgraph.runtime.signature._layout", lambda tensor: tensor.dtype)
 
 
 @pytest.mark.parametrize(

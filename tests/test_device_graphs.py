@@ -13,6 +13,8 @@ from torch import nn
 import sdgraph
 from sdgraph._errors import DeviceLostError
 from sdgraph.runtime.backends import device_graph
+from sdgraph.runtime.dispatch import Dispatcher
+from sdgraph.runtime.module import WrapOptions
 from tests import doubles
 
 GRAPH_DEVICES = ["cuda", "xpu", "hpu"]
@@ -132,7 +134,7 @@ def test_graphs_share_a_pool_and_a_dead_pool_is_not_used_again(monkeypatch):
     for size in (6, 7, 8):
         assert_right(fast, module, size)
     assert [len(graphs) for graphs in card.pools.values()] == [3]
-    runner._dispatcher.limit_packing(0)
+    runner._engine.limit_prepacking(0)
     assert_right(fast, module)
     assert [len(graphs) for graphs in card.pools.values()] == [0, 1]
 
@@ -160,16 +162,16 @@ def test_the_collector_cannot_cut_a_gaudi_capture_short(monkeypatch):
     collecting, tanh = [], torch.tanh
     monkeypatch.setattr(torch, "tanh", lambda x: collecting.append(gc.isenabled()) or tanh(x))
     sdgraph.GraphRunner("hpu", "hpu:plain", strict=True).wrap(lambda x: torch.tanh(x))(torch.ones(2))
-    assert collecting == [True, False]  # the eager check, then the capture
+    _, during_capture = collecting  # the first is from the eager call
+    assert not during_capture and gc.isenabled()
 
 
 @pytest.mark.parametrize("backend", ["cuda", "cuda:plain", "compile"])
 def test_held_values_are_copied_once_per_request(backend, monkeypatch):
     doubles.install("cuda", monkeypatch)
     layer, x = nn.Linear(8, 8).eval(), torch.randn(8)
-    fast = sdgraph.GraphRunner("cuda", backend, strict=True)._dispatcher.wrap(
-        lambda held, x: layer(held) * x, "step", held=1
-    )
+    engine = sdgraph.GraphRunner("cuda", backend, strict=True)._engine
+    fast = Dispatcher(engine, lambda held, x: layer(held) * x, "step", WrapOptions(invariant_args=1))
     first, second = torch.randn(2, 5, 8).unbind()
     fast(first, x)
     copied, copy = [], torch.Tensor.copy_
@@ -204,8 +206,8 @@ def test_fused_and_repacked_weights_follow_an_edit_without_a_capture(device, mon
 
     fast = sdgraph.GraphRunner(device, strict=True).wrap(stage)
     fast(x)
-    (capture,) = fast._stage._programs.live()
-    assert capture.program._lowered.main.code.count("linear.default") == 1
+    (capture,) = fast._dispatcher._engine.programs.live()
+    assert capture.program.bound.main.code.count("linear.default") == 1
     for module in (conv, layers[1]):
         module.weight.mul_(3)
         torch.testing.assert_close(fast(x), stage(x), rtol=1e-4, atol=1e-4)
@@ -270,7 +272,7 @@ def test_out_of_memory_reaches_the_caller_rather_than_move_to_the_cpu(device, mo
 
 def test_uploads_go_through_pinned_memory(monkeypatch):
     card = doubles.install("cuda", monkeypatch)
-    device = sdgraph.GraphRunner("cuda")._dispatcher.device
+    device = sdgraph.GraphRunner("cuda")._engine.device
     card.events.clear()
     assert device.upload(torch.ones(1).expand(3)).tolist() == [1, 1, 1]
     assert card.events == ["pin"]
@@ -278,7 +280,7 @@ def test_uploads_go_through_pinned_memory(monkeypatch):
 
 def test_an_xpu_without_graphs_runs_fx(monkeypatch):
     del doubles.install("xpu", monkeypatch).XPUGraph
-    assert sdgraph.GraphRunner("xpu")._dispatcher.device.ladder("auto") == ["fx", "eager"]
+    assert sdgraph.GraphRunner("xpu")._engine.device.fallback_chain("auto") == ["fx", "eager"]
     with pytest.raises(sdgraph.InputError, match="torch 2.11"):
         sdgraph.GraphRunner("xpu", "xpu")
 
@@ -286,7 +288,7 @@ def test_an_xpu_without_graphs_runs_fx(monkeypatch):
 @pytest.mark.parametrize("double", ["cuda", "xpu", "mps", "hpu"])
 def test_auto_picks_the_accelerator_and_it_reports_its_memory(double, monkeypatch):
     doubles.install(double, monkeypatch)
-    device = sdgraph.GraphRunner()._dispatcher.device
+    device = sdgraph.GraphRunner()._engine.device
     free, total = device.memory()
     assert device.kind == double and 0 < free < total and 0 < device.peak_memory() < total
     with pytest.raises(sdgraph.InputError, match="7"):
@@ -345,7 +347,7 @@ def test_closing_one_graph_leaves_the_others_their_workspace(monkeypatch):
 
     use_three_shapes()
     assert card.count("capture") == 3
-    monkeypatch.setattr("sdgraph.runtime.targets.gpu.cuda.Cuda.drop_workspaces", lambda self: None)
+    monkeypatch.setattr("sdgraph.runtime.targets.gpu.cuda.CudaDevice.drop_workspaces", lambda self: None)
     with pytest.raises(DeviceLostError, match="illegal memory access"):
         use_three_shapes()
 

@@ -100,7 +100,7 @@ def test_without_kernels_the_probe_names_the_fix_and_moves_to_the_cpu(backend, m
     runner = sdgraph.GraphRunner("hpu", backend)
     assert runner.report()["device"] == "cpu" and moves(runner) == [("hpu", "cpu", "hpu_kernel_path")]
     assert all(words in caplog.text for words in ("synStatus 26", "THE CPU", "Set GC_KERNEL_PATH="))
-    assert runner._dispatcher.rungs("any", runner._dispatcher.device)[0] in ("fx", backend)
+    assert runner._engine.fallback_chain("any", runner._engine.device)[0] in ("fx", backend)
     with pytest.raises(sdgraph.CaptureError, match="GC_KERNEL_PATH"):
         sdgraph.GraphRunner("hpu", backend, strict=True)
 
@@ -132,7 +132,7 @@ def test_a_compiler_that_breaks_later_is_no_way_out(double, top, monkeypatch):
 def test_a_supervised_worker_tries_eager_mode_before_the_cpu(monkeypatch):
     card = doubles.install("hpu", monkeypatch)
     runner = sdgraph.GraphRunner("hpu")
-    runner._dispatcher.ladder.can_restart = True
+    runner._engine.fallbacks.can_restart = True
     card.fail("mark_step", gaudi.STATUS_26, times=None)
     with pytest.raises(RestartNeeded) as raised:
         runner.wrap(torch.tanh)(torch.ones(2))
@@ -163,7 +163,7 @@ def test_software_that_does_not_load_is_bad_input_unless_the_device_is_auto(capl
 def test_attention_is_fused_with_the_chosen_softmax(double, backend, flavor, dtype, mode, options, monkeypatch):
     card, inputs = doubles.install(double, monkeypatch), torch.randn(3, 1, 2, 5, 4, dtype=dtype).unbind()
     runner = sdgraph.GraphRunner("hpu", backend, strict=True)
-    runner._dispatcher.device.softmax_flavor = flavor
+    runner._engine.device.softmax_flavor = flavor
     attend = nn.functional.scaled_dot_product_attention
     fast = runner.wrap(attend)
     fast(*inputs, **options)

@@ -10,9 +10,9 @@ from torch.nn import functional
 
 import sdgraph
 from sdgraph.runtime.targets.gpu import recorder
-from sdgraph.runtime.targets.gpu.cuda import Cuda
+from sdgraph.runtime.targets.gpu.cuda import CudaDevice
 from sdgraph.runtime.targets.gpu.kernels import launching, operators
-from sdgraph.runtime.targets.gpu.tuning import libraries, recipe, stopwatch, tuner
+from sdgraph.runtime.targets.gpu.tuning import libraries, stopwatch, tune, tuner
 from tests import doubles, launches, reference
 from tests.doubles.gpu import ILLEGAL_ADDRESS
 from tests.doubles.timing import OURS, Clock, favouring
@@ -166,7 +166,7 @@ def test_a_wrong_kernel_loses_however_fast(monkeypatch):
 @pytest.mark.parametrize("fault", ["memory", "blocking launches"])
 def test_trouble_while_timing_costs_no_graph(fault, monkeypatch):
     def cost(name, arguments):
-        raise torch.OutOfMemoryError("CUDA out of memory") if fault == "memory" else stopwatch.NoHeadStartError
+        raise torch.OutOfMemoryError("CUDA out of memory") if fault == "memory" else stopwatch.BlockingLaunchError
 
     clock(monkeypatch, cost, triton=False)
     tuning = tuned()
@@ -208,12 +208,12 @@ class Queue:
 @pytest.mark.parametrize("host_seconds", [1e-6, 1e-4, 3e-3, 10])
 def test_the_stopwatch_leaves_out_the_hosts_time(host_seconds, monkeypatch):
     doubles.install("cuda", monkeypatch)
-    device = Cuda()
+    device = CudaDevice()
     device.api = queue = Queue(monkeypatch, host_seconds)
     if host_seconds < 1:
         assert stopwatch.Stopwatch(device).seconds(queue.work) == pytest.approx(5e-6)
     else:
-        pytest.raises(stopwatch.NoHeadStartError, stopwatch.Stopwatch(device).seconds, queue.work)
+        pytest.raises(stopwatch.BlockingLaunchError, stopwatch.Stopwatch(device).seconds, queue.work)
 
 
 @pytest.mark.parametrize(
@@ -246,7 +246,7 @@ def test_max_autotune_is_inductor_inside_our_graph(monkeypatch):
 @pytest.mark.simulated
 def test_tuning_keeps_its_tensors_on_the_card(monkeypatch):
     card = doubles.simulate("cuda", monkeypatch)
-    monkeypatch.setattr(Cuda, "searches_convolutions", False)  # it has no cuDNN
+    monkeypatch.setattr(CudaDevice, "searches_convolutions", False)  # it has no cuDNN
     Clock(card, monkeypatch, favouring("pointwise_conv"), triton=False)
     runner, block = sdgraph.GraphRunner("cuda", strict=True), Block().eval().to(card.silicon.device)
     x = torch.randn(2, 16, 6, 6).to(card.silicon.device)
@@ -289,7 +289,7 @@ def test_reference_pictures_through_the_kernels(name, case, checkpoint, monkeypa
     monkeypatch.setattr(rows, "_ROWS", 256)
     monkeypatch.setattr(group_norm, "_PROGRAMS", 2)
     monkeypatch.setattr(recorder, "_WARM_UP_RUNS", 0)
-    monkeypatch.setattr(recipe, "Tuner", launches.FusionsWin)
+    monkeypatch.setattr(tune, "Tuner", launches.FusionsWin)
     watch = clock(monkeypatch, favouring(*OURS))
     pipe = sdgraph.load(checkpoint(name), reference.config(name), device="cuda", precision="full", strict=True)
     check_case(pipe, name, case, pytest.MonkeyPatch())

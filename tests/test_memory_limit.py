@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 import sdgraph
 from sdgraph.host.memory_plan import MemoryPlan
 from sdgraph.models import mapped_layers
-from sdgraph.runtime.weights.mapped_pages import release_pages
+from sdgraph.runtime.weights.weight import release_pages
 from tests import oracle, reference
 
 SIZE = {"steps": 2, "height": 64, "width": 64}
@@ -91,11 +91,11 @@ def test_a_tight_limit_packs_less_then_splits_the_batch_then_tiles_and_only_for_
 
 
 def test_under_a_limit_old_graphs_are_dropped_and_no_activations_are_kept(monkeypatch):
-    monkeypatch.setattr("sdgraph.runtime.dispatch.cache._MOST_OPERATORS", 1000)
+    monkeypatch.setattr("sdgraph.runtime.cache._MOST_OPERATORS", 1000)
     pipe = sdgraph.load(device="cpu", precision="full", strict=True, max_memory=1000)
     for width in (32, 64, 96, 128):
         pipe(steps=1, width=width, height=32)
     report = pipe.runner.report()
     reference.assert_ran_on(report, "fx")
-    assert len(pipe._dispatcher.programs.live()) <= 6 < len(report["stages"])
+    assert len(pipe._engine.programs.live()) <= 6 < len(report["stages"])
     assert not any(stage.get("taped") for stage in report["stages"])

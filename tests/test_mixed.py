@@ -15,9 +15,9 @@ from torch.nn import functional
 
 import sdgraph
 from sdgraph.host.paths import bundled
-from sdgraph.runtime.dispatch.check import Check
-from sdgraph.runtime.dispatch.rounding import RoundingGuard
-from sdgraph.runtime.targets.cpu import recipes
+from sdgraph.runtime.cache import CheckedRange
+from sdgraph.runtime.check import Check
+from sdgraph.runtime.targets.cpu.device import CpuDevice
 from sdgraph.runtime.targets.cpu.kernels import calibration, operators
 from tests import reference
 from tests.census import unets
@@ -29,7 +29,7 @@ depths = st.sampled_from([32, 33, 77, 320, 321, 700])
 
 @pytest.fixture
 def int16():
-    if recipes.narrow_products(torch.bfloat16, is_mixed=True) != "int16":
+    if CpuDevice().coarse_products(torch.bfloat16) != "int16":
         pytest.skip("int16 isn't fastest here")
 
 
@@ -45,11 +45,11 @@ def error(actual, expected):
 
 
 def linear(x, weight):
-    return operators.linear(x, operators.pack_linear(weight, True), None, len(weight))
+    return operators.linear(x, operators.pack_linear(weight, "int16"), None, len(weight))
 
 
 def conv(x, weight, side=4):
-    return operators.winograd_conv(x, operators.pack_winograd(weight, side, True), None, len(weight))
+    return operators.winograd_conv(x, operators.pack_winograd(weight, side, "int16"), None, len(weight))
 
 
 @pytest.mark.usefixtures("kernels")
@@ -76,7 +76,7 @@ class TestKernels:
             noise(heads, keys, size),
         )
         expected = functional.scaled_dot_product_attention(q, k, v[None])
-        assert error(operators.attention(q, k, v[None], size**-0.5, True), expected) < 3e-3
+        assert error(operators.attention(q, k, v[None], size**-0.5, "int16"), expected) < 3e-3
 
     @staticmethod
     @pytest.mark.parametrize("size", [1e-25, 1e-17, 1, 6e4, 1e12])
@@ -100,7 +100,7 @@ class TestKernels:
     @staticmethod
     def test_even_attention_over_equal_values_does_not_overflow():
         q, v = torch.zeros(1, 1, 8, 64), torch.full((1, 1, 384, 64), 6e4)
-        assert error(operators.attention(q, v, v, 1.0, True), v[:, :, :8]) < 3e-4
+        assert error(operators.attention(q, v, v, 1.0, "int16"), v[:, :, :8]) < 3e-4
 
 
 def block():
@@ -280,7 +280,7 @@ def test_a_trained_models_pictures_stay():
 @needs_int16
 @pytest.mark.slow
 def test_a_trained_unet_keeps_the_limit_on_flat_dark_and_saturated_pictures(monkeypatch):
-    monkeypatch.setattr(RoundingGuard, "covers", lambda *arguments: True)  # the arithmetic itself must hold
+    monkeypatch.setattr(CheckedRange, "covers", lambda *arguments: True)  # the arithmetic itself must hold
     unet = diffusers.UNet2DModel.from_pretrained("google/ddpm-cifar10-32").eval()
     runner, ramp = sdgraph.GraphRunner("cpu", strict=True, precision="mixed"), torch.linspace(-1, 1, 32)
     fast = runner.wrap(unet)

@@ -20,7 +20,7 @@ import torch
 from torch import nn
 
 import sdgraph
-from sdgraph.runtime.weights import scan
+from sdgraph.runtime.guards import snapshot
 
 X = torch.ones(2)
 
@@ -149,7 +149,7 @@ def test_a_message_at_first_use_costs_no_graph(capsys):
 
 
 def test_too_many_objects_are_not_replayed(monkeypatch):
-    monkeypatch.setattr(scan, "_MOST_OBJECTS", 15_000)
+    monkeypatch.setattr(snapshot, "_MOST_OBJECTS", 15_000)
     table, runner = [2] * 20_000, sdgraph.GraphRunner("cpu")
     fast = runner.wrap(lambda x: x * table[7])
     for table[7] in (2, 3, 4):

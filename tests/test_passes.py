@@ -12,23 +12,23 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
 
 import sdgraph
-from sdgraph.runtime.graph.channels_last import channels_last
-from sdgraph.runtime.graph.deduplicate import deduplicate
-from sdgraph.runtime.graph.fuse_projections import fuse_projections
-from sdgraph.runtime.graph.hoist import hoist
-from sdgraph.runtime.graph.nodes import Info, aten
-from sdgraph.runtime.graph.plan import Plan
-from sdgraph.runtime.graph.simplify import simplify
+from sdgraph.runtime.passes.fuse_projections import fuse_projections
+from sdgraph.runtime.passes.hoist import hoist
+from sdgraph.runtime.passes.nodes import Info, aten
+from sdgraph.runtime.passes.plan import Plan
+from sdgraph.runtime.passes.simplify import channels_last, deduplicate, simplify
 from sdgraph.runtime.targets.cpu.kernels import calibration, library, operators
-from sdgraph.runtime.targets.cpu.passes import onednn
-from sdgraph.runtime.targets.cpu.passes.native_attention import native_attention
-from sdgraph.runtime.targets.cpu.passes.native_conv import patch_conv, winograd
-from sdgraph.runtime.targets.cpu.passes.native_fusion import native_fusion
-from sdgraph.runtime.targets.cpu.passes.native_linear import native_linear
-from sdgraph.runtime.targets.cpu.passes.native_norm import native_norm
+from sdgraph.runtime.targets.cpu.passes import fusion, onednn, products
 from sdgraph.runtime.targets.lazy import lazy_operators
 
-NATIVE = [winograd, native_linear, patch_conv, native_attention, native_norm, native_fusion]
+NATIVE = [
+    products.winograd,
+    products.linear,
+    products.patch_conv,
+    products.attention,
+    fusion.norms,
+    fusion.fuse_neighbours,
+]
 batches, flags, layouts = st.integers(1, 3), st.booleans(), st.sampled_from(["dense", "reversed", "gaps"])
 
 
@@ -85,7 +85,7 @@ def rewritten(passes, function, inputs, weights=(), room=1 << 30):
 def test_winograd(kernels, batch, channels, outputs, height, width, biased, layout):
     weights = [noise(outputs, channels, 3, 3, layout=layout), *[noise(outputs, layout=layout)] * biased]
     x = noise(batch, channels, height, width, layout=layout)
-    calls = rewritten([winograd], lambda x, *w: functional.conv2d(x, *w, padding=1), [x], weights)
+    calls = rewritten([products.winograd], lambda x, *w: functional.conv2d(x, *w, padding=1), [x], weights)
     assert calls == [operators.pack_winograd, operators.winograd_conv]
 
 
@@ -114,7 +114,7 @@ def convolve(passes, batch, channels, outputs, height, side, stride, padding, la
 
 @convolutions
 def test_patch_conv(kernels, batch, channels, outputs, height, side, stride, padding, layout):
-    calls = convolve([patch_conv], batch, channels, outputs, height, side, stride, padding, layout)
+    calls = convolve([products.patch_conv], batch, channels, outputs, height, side, stride, padding, layout)
     assert calls == [operators.pack_linear, operators.patch_conv]
 
 
@@ -129,7 +129,7 @@ def test_onednn_and_channels_last_convolutions(batch, channels, outputs, height,
 def test_linear(kernels, batch, rows, depth, outputs, biased, layout):
     weights = [noise(outputs, depth, layout=layout), *[noise(outputs)] * biased]
     x = noise(batch, rows, depth, layout=layout)
-    assert rewritten([native_linear], functional.linear, [x], weights)[-1] is operators.linear
+    assert rewritten([products.linear], functional.linear, [x], weights)[-1] is operators.linear
     assert rewritten([onednn.onednn], functional.linear, [x], weights)[-1] is onednn.packed_linear
 
 
@@ -137,16 +137,19 @@ def test_linear(kernels, batch, rows, depth, outputs, biased, layout):
 def test_attention(kernels, batch, heads, queries, keys, size, layout):
     q, k = noise(batch, heads, queries, size, layout=layout) * 3, noise(batch, heads, keys, size)
     v = noise(batch, keys, heads, size, layout=layout).transpose(1, 2)
-    assert rewritten([native_attention], functional.scaled_dot_product_attention, [q, k, v]) == [operators.attention]
+    assert rewritten([products.attention], functional.scaled_dot_product_attention, [q, k, v]) == [operators.attention]
 
 
 @given(batches, batches, st.integers(1, 11), st.sampled_from([(37,), (3, 5), (23, 31), (2, 3, 5)]), flags, layouts)
 def test_norms(kernels, batch, groups, members, sides, affine, layout):
     x, weights = noise(batch, groups * members, *sides, layout=layout) + 20, [noise(groups * members)] * 2 * affine
-    calls = rewritten([native_norm], lambda x, *w: functional.silu(functional.group_norm(x, groups, *w)), [x], weights)
+    calls = rewritten([fusion.norms], lambda x, *w: functional.silu(functional.group_norm(x, groups, *w)), [x], weights)
     assert calls == [operators.group_affine, operators.apply_affine]
     calls = rewritten(
-        [native_norm], lambda x, *w: functional.layer_norm(x, sides[-1:], *w), [x - 19], [noise(sides[-1])] * 2 * affine
+        [fusion.norms],
+        lambda x, *w: functional.layer_norm(x, sides[-1:], *w),
+        [x - 19],
+        [noise(sides[-1])] * 2 * affine,
     )
     assert calls == [operators.layer_norm]
 
@@ -199,7 +202,7 @@ def test_what_does_not_pay_is_left_alone(kernels):
         return functional.conv2d(x, weight, padding=1)
 
     weight = noise(256, 256, 3, 3)
-    assert rewritten([winograd], conv, [noise(2, 256, 4, 4)], [weight]) == [aten.conv2d.default]
+    assert rewritten([products.winograd], conv, [noise(2, 256, 4, 4)], [weight]) == [aten.conv2d.default]
     assert rewritten(NATIVE, conv, [noise(1, 256, 16, 16)], [weight], room=0) == [aten.conv2d.default]
     assert rewritten(NATIVE, conv, [noise(1, 256, 64, 64)], [weight], room=0)[-1] is operators.winograd_conv
 
@@ -266,7 +269,7 @@ def test_a_tape_follows_new_inputs_and_weights_and_gives_away_its_results():
 def test_hoist_splits_by_how_often_values_change(room, constants, per_call):
     context, x, weight = noise(200, 200), noise(200, 200), noise(200, 200)
     graph = traced(lambda context, x, w: context.sin().cos() * x + w.exp(), [context, x], [weight])
-    parts = hoist(graph, Plan(room), held=[0])
+    parts = hoist(graph, Plan(room), [0])
     assert [node.op if room == 0 else node.name for node in parts.constants] == [constants]
     constant = weight.exp() if room else weight
     held = fx.GraphModule(nn.Module(), parts.prologue)(constant, context)

@@ -8,7 +8,8 @@ import torch
 from torch import nn
 
 import sdgraph
-from sdgraph.runtime.targets.cpu.kernels import operators, recycling, tape
+from sdgraph.runtime.targets.cpu import backend
+from sdgraph.runtime.targets.cpu.kernels import operators
 
 
 @pytest.fixture
@@ -18,14 +19,14 @@ def blocks(monkeypatch):
 
     def counted(*shape):
         tensor = allocate(*shape)
-        if recycling._idle_blocks.get() is not None and tensor.numel() >= recycling.SMALLEST:
+        if operators.idle_blocks.get() is not None and tensor.numel() >= operators._SMALLEST_RECYCLED:
             made.append(weakref.ref(tensor.untyped_storage()))
         return tensor
 
     monkeypatch.setattr(operators, "_allocate", counted)
-    monkeypatch.setattr(recycling, "SMALLEST", 1000)
-    monkeypatch.setattr(recycling, "_shared", weakref.WeakValueDictionary())
-    monkeypatch.setattr(tape, "_LARGEST_BYTES", 0)
+    monkeypatch.setattr(operators, "_SMALLEST_RECYCLED", 1000)
+    monkeypatch.setattr(backend.Recycler, "_shared", weakref.WeakValueDictionary())
+    monkeypatch.setattr(backend, "_LARGEST_TAPE_BYTES", 0)
     with torch.no_grad():
         yield made
 
@@ -55,7 +56,7 @@ def test_a_block_is_not_reused_while_a_view_of_it_lives(blocks):
         operators._empty(2000).fill_(2)
         return [view]
 
-    assert recycling.Recycler(graph, lambda nbytes: True)()[0].eq(1).all() and len(blocks) == 2
+    assert backend.Recycler(graph, lambda nbytes: True)()[0].eq(1).all() and len(blocks) == 2
 
 
 def test_blocks_that_are_too_small_are_freed(blocks):
@@ -66,7 +67,7 @@ def test_blocks_that_are_too_small_are_freed(blocks):
 
 
 def test_nothing_is_kept_where_memory_is_short(blocks, monkeypatch):
-    monkeypatch.setattr("sdgraph.runtime.core.device.host_memory", lambda: (100_000, 1 << 30))
+    monkeypatch.setattr("sdgraph.runtime.device.host_memory", lambda: (100_000, 1 << 30))
     _, wrapped, _ = chain()
     wrapped(torch.randn(40, 64))
     assert (len(blocks), alive(blocks)) == (2, 0)
@@ -76,5 +77,5 @@ def test_dropping_the_graphs_frees_the_blocks(blocks):
     _, wrapped, runner = chain()
     wrapped(torch.randn(40, 64))
     assert alive(blocks) == 2
-    runner._dispatcher.limit_packing(0)
+    runner._engine.limit_prepacking(0)
     assert alive(blocks) == 0

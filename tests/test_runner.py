@@ -12,8 +12,8 @@ import torch
 from torch import nn
 
 import sdgraph
-from sdgraph.runtime.backends.fx import FxBackend
-from sdgraph.runtime.core.program import LoweredProgram
+from sdgraph.runtime.program import GraphProgram
+from sdgraph.runtime.targets.cpu.backend import CpuBackend
 
 Pair = collections.namedtuple("Pair", "left right")
 
@@ -55,7 +55,7 @@ def test_the_cache_is_bounded_and_drops_the_longest_unused():
     for size in (1, 2, 1, 3, 1, 2):
         fast(torch.ones(size))
     assert [stage["captures"] for stage in runner.report()["stages"]] == [1, 2, 1]
-    assert len(runner._dispatcher.programs.live()) == 2
+    assert len(runner._engine.programs.live()) == 2
 
 
 def test_threads_share_one_capture_per_shape(runner):
@@ -198,12 +198,12 @@ def test_a_hoisted_result_belongs_to_the_caller():
     weight = torch.ones(3)
     for device in ("cpu", "lazy"):
         fast = sdgraph.GraphRunner(device, strict=True).wrap(lambda x: (weight * 2, x))
-        x = fast._stage.source.device.upload(torch.ones(1))
+        x = fast._dispatcher.module.device.upload(torch.ones(1))
         fast(x)[0].zero_()
         assert fast(x)[0].tolist() == [2, 2, 2]
 
 
-@pytest.mark.parametrize("method", [(FxBackend, "build"), (LoweredProgram, "__call__")])
+@pytest.mark.parametrize("method", [(CpuBackend, "build"), (GraphProgram, "__call__")])
 def test_a_failure_falls_back_once_even_after_eviction(method, monkeypatch, caplog):
     attempts = []
     monkeypatch.setattr(*method, lambda *args: attempts.append(1) or 1 / 0)

@@ -39,10 +39,21 @@ def warnings(caplog):
     return [record for record in caplog.records if record.name == "sdgraph" and record.levelno >= logging.WARNING]
 
 
-def test_one_entry_serves_other_weights_without_running_the_module(monkeypatch):
+@torch.no_grad()
+def test_one_entry_serves_other_weights_without_running_the_module():
     assert first_call(network()) == FRESH
-    monkeypatch.setattr("sdgraph.runtime.core.stage.Stage.call_plain", None)
-    assert first_call(network()) == CACHED
+    module, x, runner, calls = network(), torch.randn(1, 4, 8, 8), sdgraph.GraphRunner("cpu", strict=True), []
+    expected = module(x)
+    sys.setprofile(lambda frame, event, _: frame.f_code is nn.Sequential.forward.__code__ and calls.append(event))
+    try:
+        actual = runner.wrap(module)(x)
+        calls_by_sdgraph = len(calls)
+        module(x)  # to prove that the hook sees a call
+    finally:
+        sys.setprofile(None)
+    assert calls_by_sdgraph == 0 < len(calls)
+    assert [(stage["graph"], stage["check"]) for stage in runner.report()["stages"]] == [CACHED]
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
 
 
 class Doubling(nn.SiLU):

@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from torch.nn import functional
 
 import sdgraph
-from sdgraph.runtime.core.lowering import Lowered
-from sdgraph.runtime.graph.fuse_projections import fuse_time_projections
-from sdgraph.runtime.graph.nodes import aten, find, info
-from sdgraph.runtime.graph.share_halves import share_halves
+from sdgraph.runtime.passes.fuse_projections import fuse_time_projections
+from sdgraph.runtime.passes.nodes import aten, find, info
+from sdgraph.runtime.passes.share_halves import share_halves
+from sdgraph.runtime.program import BoundGraph
 from tests import doubles, oracle, reference
 from tests.test_passes import noise, rewritten
 
@@ -60,13 +60,13 @@ def test_sharing_halves_changes_no_result(steps):
 @pytest.fixture
 def lowered(monkeypatch):
     """Each stage that is lowered, by its name."""
-    found, lower = {}, Lowered.__init__
+    found, lower = {}, BoundGraph.__init__
 
-    def keep(self, trace, weights, *rest):
-        lower(self, trace, weights, *rest)
-        found[weights.source.name] = self
+    def keep(self, graph, weights, *rest):
+        lower(self, graph, weights, *rest)
+        found[weights.module.name] = graph
 
-    monkeypatch.setattr(Lowered, "__init__", keep)
+    monkeypatch.setattr(BoundGraph, "__init__", keep)
     return found
 
 

@@ -129,7 +129,7 @@ def test_accelerate(checkpoint, double, dtype, monkeypatch):
 def test_eviction_frees_memory_and_spares_the_other_graphs(double, monkeypatch):
     silicon = doubles.simulate(double, monkeypatch).silicon
     plain, pipe = (sdgraph.load(device=d, precision="fp32", strict=True, use_graph=d != "cpu") for d in ("cpu", "auto"))
-    pipe.runner._dispatcher.programs._limit, used = 4, []
+    pipe.runner._engine.programs._limit, used = 4, []
     for size in (64, 128, 64, 128):
         options = {"steps": 2, "height": size, "width": size}
         reference.assert_same_pictures(pipe(**options), plain(**options))
@@ -152,7 +152,7 @@ def test_gaudis_lower_rungs_fuse_attention_too(load, backend, monkeypatch):
 def test_a_second_start_on_gaudi_traces_and_checks_nothing(double, backend, monkeypatch, empty_cache):
     doubles.simulate(double, monkeypatch)
     wanted = sdgraph.load(backend=backend, strict=True)(steps=2)
-    monkeypatch.setattr("sdgraph.runtime.dispatch.eager_call.EagerCall.expected", None)
+    monkeypatch.setattr("sdgraph.runtime.check.EagerRun.expected", None)
     pipe = sdgraph.load(backend=backend, strict=True)
     reference.assert_same_pictures(pipe(steps=2), wanted, 0, 0)
     assert [stage["check"] for stage in pipe.runner.report()["stages"]] == ["cached"] * 3

@@ -8,8 +8,8 @@ from diffusers.quantizers.gguf.utils import GGUFLinear, GGUFParameter
 from torch import nn
 
 import sdgraph
-from sdgraph.runtime.core.device import Device
-from sdgraph.runtime.weights import contents, written_pages
+from sdgraph.runtime.device import Device
+from sdgraph.runtime.weights import weight as weight_module
 from tests import doubles
 
 WIDTH = 256  # a weight of this width is large enough for its pages to be tracked
@@ -28,7 +28,7 @@ def detection(request, monkeypatch):
         raise OSError("not permitted")
 
     if request.param == "hashes":
-        monkeypatch.setattr(written_pages, "_open_files", refuse)
+        monkeypatch.setattr(weight_module, "_open_files", refuse)
 
 
 class Attention(nn.Module):
@@ -114,15 +114,15 @@ def test_two_runners_both_see_one_write():
 
 
 def test_one_write_packs_one_weight_again(monkeypatch):
-    refreshed, refresh = [], Device.refreshed
-    monkeypatch.setattr(Device, "refreshed", lambda *arguments: refreshed.append(1) or refresh(*arguments))
+    refreshed, refresh = [], Device.refresh_constant
+    monkeypatch.setattr(Device, "refresh_constant", lambda *arguments: refreshed.append(1) or refresh(*arguments))
     assert_follows(sdgraph.GraphRunner("cpu", strict=True), Attention().eval(), WRITES["middle rows"])
     assert len(refreshed) == 1
 
 
 def test_reading_a_weight_is_no_write():
     tensor = torch.randn(1 << 18)
-    watched = contents.HostContents(tensor)
+    watched = weight_module.HostContents(tensor)
     tensor.sum(), tensor.numpy().max()
     assert not watched.has_changed()
 

@@ -13,7 +13,7 @@ from sdgraph.formats.locate import fetch, files_of, locate
 from sdgraph.formats.spec import Defaults, ModelSpec
 from sdgraph.formats.weight_files import sniff
 from sdgraph.host.paths import user_path
-from sdgraph.runtime.rungs import check_capture_mode
+from sdgraph.runtime.policy import check_capture_mode
 from sdgraph.runtime.targets.platforms import check_backend_name, parse_device
 
 from .fields import check_range

@@ -30,9 +30,9 @@ def build_seeded(name: str, path: Path) -> str:
 
 def backends_of(device: str) -> list[str]:
     """Eager, and the device's own best."""
-    from sdgraph.runtime.dispatch.runner import GraphRunner, dispatcher_of
+    from sdgraph.runtime.runner import GraphRunner, engine_of
 
-    return ["eager", dispatcher_of(GraphRunner(device)).device.rungs[0]]
+    return ["eager", engine_of(GraphRunner(device)).device.backends[0]]
 
 
 def compare(options: ModelOptions, backends: list[str], work: Workload) -> Results:

@@ -52,12 +52,12 @@ def measure(options: ModelOptions, work: Workload) -> dict[str, Any]:
     log_to_stderr()
     with tempfile.TemporaryDirectory(prefix="sdgraph-bench-") as cache:
         os.environ["SDGRAPH_CACHE_DIR"] = cache
-        from sdgraph.runtime.dispatch.runner import dispatcher_of
+        from sdgraph.runtime.runner import engine_of
         from sdgraph.workers.opening import load_pipeline, open_runner
 
         log.info("%s: loading", options.backend)
         runner = open_runner(options)
-        pipe, dispatcher = load_pipeline(options, runner), dispatcher_of(runner)
+        pipe, engine = load_pipeline(options, runner), engine_of(runner)
         shape: dict[str, Any] = {"width": work.width, "height": work.height, "n_samples": work.batch}
         log.info("%s: the first picture, with any captures", options.backend)
         pipe(steps=1, **shape)
@@ -65,7 +65,7 @@ def measure(options: ModelOptions, work: Workload) -> dict[str, Any]:
         for repeat in range(work.repeats):
             log.info("%s: timing, run %d of %d", options.backend, repeat + 1, work.repeats)
             watch = _Stopwatch()
-            with dispatcher.events.listening(watch.hear):
+            with engine.events.listening(watch.hear):
                 pictures = pipe(steps=work.steps, **shape)
             watch.enter("")
             runs.append(watch.seconds)
@@ -85,13 +85,13 @@ def measure(options: ModelOptions, work: Workload) -> dict[str, Any]:
         }
     return {
         "backend": options.backend,
-        "device": dispatcher.device.description,
+        "device": engine.device.description,
         "dtype": str(pipe._info.precision),
         "shape": "{}x{}x{}".format(*pictures[0].size, work.batch),
         "steps": work.steps,
         "image_seconds": statistics.median(run.total() for run in runs) / work.batch,
         "capture_seconds": sum(stage["capture_seconds"] for stage in stages.values()),
-        "peak_memory_bytes": dispatcher.device.peak_memory(),
+        "peak_memory_bytes": engine.device.peak_memory(),
         "stages": stages,
         "fallbacks": report["fallbacks"],
     }

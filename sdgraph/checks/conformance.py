@@ -16,8 +16,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sdgraph.runtime.dispatch.runner import GraphRunner, dispatcher_of
-from sdgraph.runtime.rungs import EAGER, HOST
+from sdgraph.runtime.policy import EAGER, HOST
+from sdgraph.runtime.runner import GraphRunner, engine_of
 
 
 class ConformanceError(Exception):
@@ -34,9 +34,9 @@ class Subject:
 
     def __init__(self, device: str, backend: str) -> None:
         self.runner = GraphRunner(device, backend, strict=True)
-        self._device = dispatcher_of(self.runner).device
+        self._device = engine_of(self.runner).device
         self._generator = torch.Generator().manual_seed(0)
-        self.top = dispatcher_of(self.runner).rungs("", self._device)[0]
+        self.top = engine_of(self.runner).fallback_chain("", self._device)[0]
 
     def random(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self._generator)
@@ -74,7 +74,7 @@ class Subject:
     @contextmanager
     def expecting_fallbacks(self) -> Iterator[None]:
         """These failures are provoked, so what sdgraph and torch say of them would only alarm."""
-        ladder, disabled = dispatcher_of(self.runner).ladder, logging.root.manager.disable
+        ladder, disabled = engine_of(self.runner).fallbacks, logging.root.manager.disable
         ladder.strict = False
         logging.disable()
         try:

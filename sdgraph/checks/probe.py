@@ -15,7 +15,7 @@ from collections.abc import Sequence
 
 from sdgraph.diagnosis.finding import Finding, problem
 from sdgraph.diagnosis.matcher import cause_of, diagnose_error
-from sdgraph.runtime.dispatch.runner import GraphRunner
+from sdgraph.runtime.runner import GraphRunner
 from sdgraph.runtime.targets import platforms
 
 # These libraries import lazily, so only naming a class shows whether they work.

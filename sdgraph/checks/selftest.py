@@ -15,7 +15,7 @@ from sdgraph.diagnosis.matcher import diagnose_error
 from sdgraph.diagnosis.versions import library_versions
 from sdgraph.host.paths import bundled
 from sdgraph.reporting.report import summarise
-from sdgraph.runtime.dispatch.runner import GraphRunner, dispatcher_of
+from sdgraph.runtime.runner import GraphRunner, engine_of
 from sdgraph.workers.library import load
 
 from .conformance import CHECKS, ConformanceError, run_check
@@ -31,11 +31,11 @@ def run_selftest(
 ) -> bool:
     """Return whether all passed. Each line is written as soon as it is known, in case the next check crashes."""
     runner = GraphRunner(device, backend)
-    dispatcher = dispatcher_of(runner)
+    engine = engine_of(runner)
     libraries = ", ".join(f"{name} {version}" for name, version in library_versions().items())
     write(f"### sdgraph {__version__} selftest: --device {device} --backend {backend}\n")
-    write(f"- Device: {dispatcher.device.description}")
-    write(f"- Ladder: {', '.join(dispatcher.rungs('', dispatcher.device))}")
+    write(f"- Device: {engine.device.description}")
+    write(f"- Ladder: {', '.join(engine.fallback_chain('', engine.device))}")
     write(f"- Software: Python {platform.python_version()} on {platform.platform()}; {libraries}")
     for entry in runner.report()["fallbacks"]:
         write(f"\nFAILED: {entry['from']} can't compute at all. {entry['error']}\nFix: {entry['fix']}")
@@ -44,12 +44,12 @@ def run_selftest(
         check.__name__.replace("_", " "): functools.partial(run_check, check, device, backend) for check in CHECKS
     }
     steps["demo model"] = functools.partial(_demo_model, device, backend)
-    steps["eps model"] = functools.partial(_eps_model, device, backend, dispatcher.device.half_dtype)
+    steps["eps model"] = functools.partial(_eps_model, device, backend, engine.device.half_dtype)
     if ckpt:
         own = OwnModel(ckpt, config, device, backend)
         steps = {"eager picture": own.draw_eagerly, "captured picture": own.draw_on_graphs, "replay": own.replay}
     write("\n| Check | Result | Seconds | Detail |\n|---|---|---|---|")
-    passed = sum(_report(name, step, dispatcher.device.kind, write) for name, step in steps.items())
+    passed = sum(_report(name, step, engine.device.kind, write) for name, step in steps.items())
     write(f"\n{passed} of {len(steps)} checks passed.")
     return passed == len(steps)
 
@@ -73,7 +73,7 @@ def _demo_model(device: str, backend: str) -> str:
     for request in _REQUESTS:
         actual, wanted = (np.asarray(pipe("a red circle", **request)[0], dtype=float) for pipe in (tested, truth))
         differences.append(np.abs(actual - wanted).mean())
-    stages, dtype = tested.runner.report()["stages"], dispatcher_of(tested.runner).device.default_dtype
+    stages, dtype = tested.runner.report()["stages"], engine_of(tested.runner).device.default_dtype
     detail = f"{max(differences):.2f} levels from the CPU's picture in {str(dtype).removeprefix('torch.')}; "
     detail += ", ".join(f"{s['stage']} on {s['backend']} ({s['replays']} replays)" for s in stages)
     if max(differences) > _MOST_LEVELS[dtype]:

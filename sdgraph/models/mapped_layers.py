@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from sdgraph._float32 import HALF_TYPES, is_only_stored, mark_as_only_stored
-from sdgraph.runtime.weights.mapped_pages import release_pages
+from sdgraph.runtime.weights.weight import release_pages
 
 _FEWEST_VALUES = 1 << 20
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from sdgraph._errors import InputError
-from sdgraph.runtime.dispatch.runner import GraphRunner, dispatcher_of
+from sdgraph.runtime.runner import GraphRunner, engine_of
 
 from .patches import Around, Patch, Replayer
 
@@ -49,7 +49,7 @@ def is_usual(name: str) -> bool:
 
 
 def attach(pipeline: Any, runner: GraphRunner, names: Callable[[str], bool], follows_modules: bool = False) -> None:
-    dispatcher_of(runner).policy.economises = True
+    engine_of(runner).configure(always_throttles=True)
     decelerate(pipeline)
     vars(pipeline)[_STATE] = _Acceleration(pipeline, names, runner, follows_modules)
 
@@ -87,7 +87,7 @@ class _Acceleration:
             if hasattr(module, "_hf_hook"):
                 log.warning("%s stays eager: its forward is already hooked, as CPU offloading does", name)
             elif not isinstance(vars(module).get("forward"), Patch):
-                patch = Replayer(module, name, dispatcher_of(self._runner), self._follows_modules)
+                patch = Replayer(module, name, engine_of(self._runner), self._follows_modules)
                 self._replayers[module] = weakref.ref(patch)
 
     def undo(self) -> None:

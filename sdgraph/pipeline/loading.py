@@ -21,8 +21,8 @@ from sdgraph.models.image_encoder import ImageEncoder, load_image_encoder
 from sdgraph.models.loader import VaeFile, load_checkpoint, load_vae
 from sdgraph.models.model import Model
 from sdgraph.models.spellings import original_vae
-from sdgraph.runtime.core.device import Device
-from sdgraph.runtime.rungs import HOST
+from sdgraph.runtime.device import Device
+from sdgraph.runtime.policy import HOST
 
 from .prediction_choice import chosen_prediction
 

@@ -28,8 +28,8 @@ from sdgraph.host.logs import collecting_warnings
 from sdgraph.host.memory_plan import DENOISERS, MemoryPlan
 from sdgraph.reporting.events import Event, PlanChanged, Progress, StageEntered, following_steps
 from sdgraph.reporting.report import fallback_entry, summarise
-from sdgraph.runtime.dispatch.runner import GraphRunner, dispatcher_of
-from sdgraph.runtime.rungs import EAGER
+from sdgraph.runtime.policy import EAGER
+from sdgraph.runtime.runner import GraphRunner, engine_of
 
 from .finite import NotFiniteError
 
@@ -49,8 +49,8 @@ class LocalPipeline(Frontend):
 
     def __init__(self, options: ModelOptions, runner: GraphRunner) -> None:
         self.runner, self._options = runner, options
-        self._dispatcher = dispatcher_of(runner)
-        self._dispatcher.device.softmax_flavor = options.softmax_flavor
+        self._engine = engine_of(runner)
+        self._engine.device.softmax_flavor = options.softmax_flavor
         self._lock = threading.RLock()
         self._files = LoadedFiles(options.files())
         self._lora_hashes: dict[str, str] = {}  # of those that were set
@@ -107,8 +107,8 @@ class LocalPipeline(Frontend):
         self._change_weights(change, roll_back)
 
     def close(self) -> None:
-        with self._dispatcher.device.lock:
-            self._dispatcher.programs.close_all()
+        with self._engine.device.lock:
+            self._engine.programs.close_all()
 
     @abc.abstractmethod
     def _become(self, options: ModelOptions) -> bool:
@@ -145,8 +145,8 @@ class LocalPipeline(Frontend):
 
     def _precision(self, stage: str, dtype: torch.dtype) -> str:
         """Such as `float16`, or `mixed int16`: the denoiser's tensors, and its products if they differ."""
-        device = self._dispatcher.device
-        products = device.narrow_products(dtype) if self._dispatcher.rungs(stage, device)[0] == "fx" else None
+        device = self._engine.device
+        products = device.coarse_products(dtype) if self._engine.fallback_chain(stage, device)[0] == "fx" else None
         name = str(dtype).removeprefix("torch.")
         return f"{'mixed' if dtype == torch.float32 else name} {products}" if products else name
 
@@ -174,7 +174,7 @@ class LocalPipeline(Frontend):
 
     def _follow(self, plan: MemoryPlan) -> None:
         self._plan = plan
-        self._dispatcher.events.send(PlanChanged(plan))
+        self._engine.events.send(PlanChanged(plan))
         self._obey(plan)
 
     def _find_fault(self, requests: Sequence[Request]) -> tuple[int, str] | None:
@@ -191,20 +191,15 @@ class LocalPipeline(Frontend):
         return None
 
     def _render(self, request: Request, progress: Progress | None) -> list[Image.Image]:
-        self._dispatcher.device.follow_fork()
-        listening = self._dispatcher.events.listening
+        self._engine.device.follow_fork()
+        listening = self._engine.events.listening
         with self._steady_weights(), listening(following_steps(progress)), listening(self._note_stage):
             request = request.resolved(self._info)
-            policy, mode = self._dispatcher.policy, self._dispatcher.policy.capture
-            # Eager has no int16 products, so it would draw another picture. On a CPU, waiting is usually faster too.
-            waits = request.waits_for_graphs or (mode == "background" and _INT16 in str(self._info.precision))
-            policy.capture = "blocking" if waits else mode
             try:
                 self._files.check()
                 with collecting_warnings() as warnings:
                     pictures = self._draw_all(request)
             finally:
-                policy.capture = mode
                 loaded = self._files.hashes() | self._lora_hashes  # a changed file explains any failure too
         for picture in pictures:
             notes_of(picture).loaded, notes_of(picture).warnings = loaded, warnings
@@ -241,9 +236,12 @@ class LocalPipeline(Frontend):
 
     def _attempt(self, request: Request, places: list[int], batch: int) -> list[Image.Image]:
         """Return the pictures; or none, after changing something so that another attempt can succeed."""
-        device = self._dispatcher.device
+        device = self._engine.device
+        # Eager has no int16 products, so it would draw another picture. On a CPU, waiting is usually faster too.
+        has_int16 = self._engine.config.mode == "background" and _INT16 in str(self._info.precision)
+        waits, is_half = request.waits_for_graphs or has_int16, self._tensor_type != "float32"
         try:
-            with self._dispatcher.policy.one_batch(keeps_backends=self._tensor_type != "float32") as answers:
+            with self._engine.drawing_batch(waits_for_graphs=waits, keeps_backends=is_half) as answers:
                 pictures = self._draw(request, places + places[-1:] * (batch - len(places)), len(places))
             self._note_arithmetic(pictures, answers)
             return pictures
@@ -258,7 +256,7 @@ class LocalPipeline(Frontend):
                 raise
             cause = diagnose_error(error, phase="replay", device=device.kind)
             entry = fallback_entry(self._stage, "", "this memory plan", remedy[1], summarise(error), cause)
-            self._dispatcher.ladder.note(entry, error)
+            self._engine.fallbacks.note(entry, error)
             self._follow(remedy[0])
         gc.collect()
         device.release_memory()

@@ -12,7 +12,7 @@ from sdgraph._errors import InputError
 from sdgraph._float32 import is_only_stored
 from sdgraph.host.memory_plan import MemoryPlan
 from sdgraph.models.model import Model
-from sdgraph.runtime.core.device import Device
+from sdgraph.runtime.device import Device
 
 from .stages import TILE_LATENTS
 

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 from sdgraph.reporting.events import StageEntered
 
 if TYPE_CHECKING:
-    from sdgraph.runtime.dispatch.dispatcher import Dispatcher
-    from sdgraph.runtime.dispatch.stage_runner import StageRunner
+    from sdgraph.runtime.dispatch import Dispatcher
+    from sdgraph.runtime.engine import Engine
 
 # The keyword arguments in which pipelines give a denoiser its prompt, and a ControlNet its hint.
 _PER_REQUEST = ("encoder_hidden_states", "added_cond_kwargs", "pooled_projections", "controlnet_cond")
@@ -62,23 +62,27 @@ class Around(Patch):
 
 
 class Replayer(Patch):
-    def __init__(self, module: Any, stage: str, dispatcher: Dispatcher, follows_module: bool) -> None:
+    def __init__(self, module: Any, stage: str, engine: Engine, follows_module: bool) -> None:
         super().__init__(module, "forward")
-        self._stage, self._dispatcher, self._follows_module = stage, dispatcher, follows_module
-        self._runners: dict[str, StageRunner] = {}  # at most one, by its device's name
+        self._stage, self._engine, self._follows_module = stage, engine, follows_module
+        self._runners: dict[str, Dispatcher] = {}  # at most one, by its device's name
 
     def _call(self, *args: Any, **kwargs: Any) -> Any:
-        dispatcher = self._dispatcher
-        dispatcher.events.send(StageEntered(self._stage))
+        engine = self._engine
+        engine.events.send(StageEntered(self._stage))
         weight = next(self._owner.parameters(), None) if self._follows_module else None
-        place = dispatcher.device.name if weight is None else str(weight.device)
+        place = engine.device.name if weight is None else str(weight.device)
         if place == "meta":  # offloaded, layer by layer
             return self._original(*args, **kwargs)
+        from sdgraph.runtime.dispatch import Dispatcher
+        from sdgraph.runtime.module import WrapOptions
+
         if (runner := self._runners.get(place)) is None:  # the first call, or the first after `.to(device)`
             self._drop_programs()
-            device = dispatcher.device if place == dispatcher.device.name else dispatcher.open(place)
+            device = engine.device if place == engine.device.name else engine.open(place)
             packs = not self._stage.startswith("text_encoder")
-            runner = dispatcher.wrap(self._original, self._stage, device=device, pack=packs, held_names=_PER_REQUEST)
+            options = WrapOptions(invariant_keywords=_PER_REQUEST, prepacks=packs)
+            runner = Dispatcher(engine, self._original, self._stage, options, device)
             self._runners[place] = runner
         return runner(*args, **kwargs)
 

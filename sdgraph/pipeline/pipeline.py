@@ -26,8 +26,8 @@ from sdgraph.models.lora import Loras
 from sdgraph.models.mapped_layers import widen_before_edit
 from sdgraph.models.model import Model
 from sdgraph.reporting.report import fallback_entry
-from sdgraph.runtime.dispatch.runner import GraphRunner
-from sdgraph.runtime.rungs import HOST
+from sdgraph.runtime.policy import HOST
+from sdgraph.runtime.runner import GraphRunner
 
 from .conditioning import Prompts, is_short_prose
 from .course import plan_courses
@@ -48,15 +48,15 @@ class Pipeline(LocalPipeline):
     def __init__(self, options: ModelOptions, runner: GraphRunner, plan: MemoryPlan | None = None) -> None:
         """`plan` is what an earlier process had come to, when memory ran out."""
         super().__init__(options, runner)
-        dispatcher = self._dispatcher
+        engine = self._engine
         named = {"text": options.text_device, "unet": None, "vae": options.vae_device}
-        self._devices = {part: dispatcher.open(name) if name else dispatcher.device for part, name in named.items()}
+        self._devices = {part: engine.open(name) if name else engine.device for part, name in named.items()}
         self._model = model = load_model(options, self._devices)
         model.controlnets = load_controlnets(model, options, self._devices)
         model.image_adapters = load_image_adapters(model, options, self._devices)
         model.refiner = load_refiner(model, options, self._devices)
-        self._stages = Stages(model, dispatcher, self._devices, solves_on_host=options.solver_device == HOST)
-        self._loop = SamplingLoop(model, self._stages, dispatcher.events, options.embeddings_dir)
+        self._stages = Stages(model, engine, self._devices, solves_on_host=options.solver_device == HOST)
+        self._loop = SamplingLoop(model, self._stages, engine.events, options.embeddings_dir)
         self._loras = Loras(model)
         self._describe(self._precision("unet_step", model.unet.dtype))
         self._follow(plan or MemoryPlan())
@@ -65,7 +65,7 @@ class Pipeline(LocalPipeline):
     def _describe(self, precision: str | None) -> None:
         model, options = self._model, self._options
         self._info = replace(ModelInfo.of(model.spec, model.path, options), precision=precision)
-        self._budget = options.max_memory and MemoryBudget(options.max_memory, model, self._dispatcher.device)
+        self._budget = options.max_memory and MemoryBudget(options.max_memory, model, self._engine.device)
 
     def load_weights(self, ckpt: Any, config: Any = None) -> None:
         with self._steady_weights():
@@ -178,7 +178,7 @@ class Pipeline(LocalPipeline):
             )
         error = f"{stage} gave NaN or infinity in {dtype}"
         cause = cause_of("fp16_nan" if dtype == "float16" else "nan_in_float32")
-        self._dispatcher.ladder.note(fallback_entry(stage, "", dtype, "float32", error, cause))
+        self._engine.fallbacks.note(fallback_entry(stage, "", dtype, "float32", error, cause))
         self._stages.widen(stage)
 
 

@@ -9,11 +9,12 @@ from sdgraph.host.memory_plan import DENOISERS, MemoryPlan
 from sdgraph.models import tokenizer
 from sdgraph.models.model import Model
 from sdgraph.reporting.events import StageEntered
-from sdgraph.runtime.core.device import Device
-from sdgraph.runtime.dispatch.dispatcher import Dispatcher
-from sdgraph.runtime.dispatch.stage_runner import StageRunner
-from sdgraph.runtime.rungs import EAGER
-from sdgraph.runtime.weights.mapped_pages import release_pages
+from sdgraph.runtime.device import Device
+from sdgraph.runtime.dispatch import Dispatcher
+from sdgraph.runtime.engine import Engine
+from sdgraph.runtime.module import WrapOptions
+from sdgraph.runtime.policy import EAGER
+from sdgraph.runtime.weights.weight import release_pages
 
 from .stage_modules import DecodeStage, EncodeStage, PictureStage, TextStage
 from .step import Denoiser, ForecastStep, SamplerStep
@@ -24,9 +25,9 @@ _WITHOUT_CONTROLNETS = "unet_step without ControlNets"  # a second wrapper of th
 
 
 class Stages:
-    def __init__(self, model: Model, dispatcher: Dispatcher, devices: dict[str, Device], solves_on_host: bool) -> None:
+    def __init__(self, model: Model, engine: Engine, devices: dict[str, Device], solves_on_host: bool) -> None:
         """`devices` has `text`, `unet` and `vae`."""
-        self._model, self._dispatcher, self.solves_on_host = model, dispatcher, solves_on_host
+        self._model, self._engine, self.solves_on_host = model, engine, solves_on_host
         self._decoder, self._encoder = DecodeStage(model.vae), EncodeStage(model.vae)
         self._modules: dict[str, tuple[nn.Module, Device]] = {
             "forecast_step": (ForecastStep(), devices["unet"]),
@@ -36,7 +37,7 @@ class Stages:
             "text_encoder": (TextStage(model.text_encoders), devices["text"]),
         }
         self._devices, self._denoisers = devices, dict[str, Denoiser]()
-        self._wrapped: dict[str, StageRunner] = {}
+        self._wrapped: dict[str, Dispatcher] = {}
         self._placed: set[str] = set()
         self._plan = MemoryPlan()
         self._banned_for_tiles: set[tuple[str, str]] = set()
@@ -69,26 +70,25 @@ class Stages:
     def device(self, name: str) -> Device:
         return self._modules[name][1]
 
-    def enter(self, name: str, has_hints: bool = False) -> StageRunner:
+    def enter(self, name: str, has_hints: bool = False) -> Dispatcher:
         """Make a stage ready to run, and return its wrapped module."""
-        self._dispatcher.events.send(StageEntered(name))
+        self._engine.events.send(StageEntered(name))
         module, device = self._modules[name]
         if name not in self._placed:
             if self._plan.offloads and name != "forecast_step":
                 self._offload()
-            module.eval().to(device.home)
+            module.eval().to(device.weight_device)
             self._placed.add(name)
         key = _WITHOUT_CONTROLNETS if name == "unet_step" and not has_hints else name
         if key not in self._wrapped:
-            self._wrapped[key] = self._dispatcher.wrap(
-                module if key == name else self._step(key, self._model),
-                name,
-                device=device,
+            options = WrapOptions(
                 is_private=True,
-                held=int(name.endswith("_step")),
-                pack=not name.endswith("_encoder"),  # these run too seldom to pay for a packed copy of their weights
-                probes=step_probes if name in DENOISERS else None,
+                invariant_args=int(name.endswith("_step")),
+                prepacks=not name.endswith("_encoder"),
+                check_inputs=step_probes if name in DENOISERS else None,
             )
+            target = module if key == name else self._step(key, self._model)
+            self._wrapped[key] = Dispatcher(self._engine, target, name, options, device)
         return self._wrapped[key]
 
     def encode_text(
@@ -137,7 +137,7 @@ class Stages:
         before, self._plan = self._plan, plan
         limit = plan.packed_limit if plan.packs_weights else 0
         if limit is not None and (plan.packs_weights, plan.packed_limit) != (before.packs_weights, before.packed_limit):
-            self._dispatcher.limit_packing(limit)
+            self._engine.limit_prepacking(limit)
         for denoiser in self._denoisers.values():
             denoiser.slices_attention = plan.slices_attention
         self._decoder.slices_attention = self._encoder.slices_attention = plan.slices_attention
@@ -147,16 +147,18 @@ class Stages:
             self._offload()
 
     def _tile(self, tiles: bool) -> None:
-        vae, dispatcher = self._model.vae, self._dispatcher
+        vae, engine = self._model.vae, self._engine
         vae.tile_latent_min_size = TILE_LATENTS
         vae.tile_sample_min_size = TILE_LATENTS * self._model.spec.vae.factor
         vae.use_tiling = tiles
-        dispatcher.banned -= self._banned_for_tiles
+        engine.banned -= self._banned_for_tiles
         # Captured, the tile loop would unroll into one huge graph.
         names = ("vae_decode", "vae_encode")
-        rungs = {(name, rung) for name in names for rung in dispatcher.rungs(name, self.device(name)) if rung != EAGER}
+        rungs = {
+            (name, rung) for name in names for rung in engine.fallback_chain(name, self.device(name)) if rung != EAGER
+        }
         self._banned_for_tiles = rungs if tiles else set()
-        dispatcher.banned |= self._banned_for_tiles
+        engine.banned |= self._banned_for_tiles
         for name in names:
             self._wrapped.pop(name, None)
 
@@ -164,7 +166,7 @@ class Stages:
         for module, _ in self._modules.values():
             module.to("cpu")  # not `.cpu()`: Gaudi's bridge lets go of a parameter only in `to`
         for runner in self._wrapped.values():
-            runner.source.watch.poll()  # drops the graphs, and the weights on the device
+            runner.module.changes.poll()  # drops the graphs, and the weights on the device
         for device in self._devices.values():
             device.release_memory()
         self._placed.clear()

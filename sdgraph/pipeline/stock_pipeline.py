@@ -26,7 +26,7 @@ from sdgraph.host.memory_plan import MemoryPlan
 from sdgraph.models.stock_folder import load_stock_pipeline
 from sdgraph.models.stock_loras import StockLoras
 from sdgraph.reporting.events import Events, StepsDone
-from sdgraph.runtime.dispatch.runner import GraphRunner
+from sdgraph.runtime.runner import GraphRunner
 
 from .accelerate import attach, is_usual
 from .finite import require_finite
@@ -54,11 +54,11 @@ class _PromptCutError(Exception):
 class StockPipeline(LocalPipeline):
     def __init__(self, options: ModelOptions, runner: GraphRunner, plan: MemoryPlan | None = None) -> None:
         super().__init__(options, runner)
-        device, path = self._dispatcher.device, locate(options.ckpt, None).path
+        device, path = self._engine.device, locate(options.ckpt, None).path
         self._dtype = chosen_dtype(options, device)
         if self._dtype == torch.float16 and options.precision != "fp16" and device.has_bfloat16:
             self._dtype = torch.bfloat16  # as they were trained; several overflow in float16
-        self._pipeline = pipeline = load_stock_pipeline(path, self._dtype).to(device.home)
+        self._pipeline = pipeline = load_stock_pipeline(path, self._dtype).to(device.weight_device)
         self._truncation, self._needs_whole_prompt = Truncation(pipeline), False
         length = inspect.signature(pipeline.__call__).parameters.get(_LENGTH)
         self._usual_length: int | None = length.default if length and isinstance(length.default, int) else None
@@ -74,7 +74,7 @@ class StockPipeline(LocalPipeline):
 
     def _become(self, options: ModelOptions) -> bool:
         if locate(options.ckpt, options.config).is_native:
-            load_model(options, dict.fromkeys(("text", "unet", "vae"), self._dispatcher.device))
+            load_model(options, dict.fromkeys(("text", "unet", "vae"), self._engine.device))
         return False
 
     def _check(self, request: Request, loras: set[LoraUse]) -> None:
@@ -139,7 +139,7 @@ class StockPipeline(LocalPipeline):
     def _begin_steps(self, iterable: Iterable[Any] | None = None, total: int | None = None) -> _Steps:
         """The pipeline calls this as its progress bar, after it has encoded the prompts."""
         self._stop_if_cut()
-        return _Steps(self._dispatcher.events, iterable, total)
+        return _Steps(self._engine.events, iterable, total)
 
     def _stop_if_cut(self) -> None:
         if self._needs_whole_prompt and self._truncation.lost_tokens():
@@ -162,7 +162,7 @@ class StockPipeline(LocalPipeline):
 
     def _obey(self, plan: MemoryPlan) -> None:
         if not plan.packs_weights:
-            self._dispatcher.limit_packing(0)
+            self._engine.limit_prepacking(0)
         self._tile(plan.tiles_vae)
 
     def _plan_for(self, request: Request) -> MemoryPlan:

@@ -55,7 +55,7 @@ class CaptureEnded(Event):
 
 
 @dataclass(frozen=True)
-class BuildingAside(Event):
+class BuildingInBackground(Event):
     """A call runs eagerly, since its program is being built in the background."""
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from sdgraph.api.options import ModelOptions
 from sdgraph.formats.locate import locate
 from sdgraph.host.memory_plan import MemoryPlan
-from sdgraph.runtime.dispatch.runner import GraphRunner, dispatcher_of
+from sdgraph.runtime.runner import GraphRunner, engine_of
 
 if TYPE_CHECKING:
     from sdgraph.pipeline.local_pipeline import LocalPipeline
@@ -18,15 +18,15 @@ def open_runner(options: ModelOptions) -> GraphRunner:
     """This comes first: it sets the device's variables, and then imports torch."""
     started, precision = time.perf_counter(), options.graph_precision
     runner = GraphRunner(options.device, options.backend, options.strict, capture=options.capture, precision=precision)
-    dispatcher = dispatcher_of(runner)
-    dispatcher.phases.seconds["import"] += time.perf_counter() - started
-    if dispatcher.rungs("", dispatcher.device)[0] == "fx":
-        dispatcher.device.get_ready()
+    engine = engine_of(runner)
+    engine.phases.seconds["import"] += time.perf_counter() - started
+    if engine.fallback_chain("", engine.device)[0] == "fx":
+        engine.device.prepare_kernels()
     return runner
 
 
 def load_pipeline(options: ModelOptions, runner: GraphRunner, plan: MemoryPlan | None = None) -> LocalPipeline:
-    phases = dispatcher_of(runner).phases
+    phases = engine_of(runner).phases
     with phases.doing("import"):
         from sdgraph.models.networks import import_libraries
         from sdgraph.pipeline.pipeline import Pipeline

@@ -12,7 +12,7 @@ import psutil
 
 from sdgraph._errors import InputError
 from sdgraph.api.options import ModelOptions
-from sdgraph.runtime.rungs import HOST
+from sdgraph.runtime.policy import HOST
 from sdgraph.runtime.targets.platforms import PLATFORMS, parse_device
 
 MOST_WORKERS = 256

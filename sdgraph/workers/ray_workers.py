@@ -16,7 +16,7 @@ from sdgraph.api.request import Request
 from sdgraph.host.logs import log_to_stderr
 from sdgraph.reporting.events import Progress
 from sdgraph.reporting.report import summarise
-from sdgraph.runtime.rungs import HOST
+from sdgraph.runtime.policy import HOST
 from sdgraph.runtime.targets.platforms import AUTOMATIC, PLATFORMS, parse_device
 
 from .placement import on_device

@@ -28,7 +28,7 @@ from sdgraph.host.memory_plan import MemoryPlan
 from sdgraph.reporting import events
 from sdgraph.reporting.events import Progress
 from sdgraph.reporting.report import describe_fallback, fallback_entry
-from sdgraph.runtime.rungs import EAGER, HOST
+from sdgraph.runtime.policy import EAGER, HOST
 
 from .messages import CANCEL, Call, Done, Failed
 from .process import WorkerProcess
@@ -267,7 +267,7 @@ class SupervisedWorker:
                 place.capturing, place.stage, place.shape = True, stage, shape
                 self._rungs[stage] = (backend, below)
                 log.debug("capturing %s [%s] on %s", stage, shape, backend)
-            case events.BuildingAside():
+            case events.BuildingInBackground():
                 place.building = True
             case events.CaptureEnded():
                 place.capturing = False

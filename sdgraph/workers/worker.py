@@ -22,7 +22,7 @@ from sdgraph.host.logs import log_to_stderr
 from sdgraph.host.memory_plan import MemoryPlan
 from sdgraph.reporting.events import DeviceOpened, Event, StepsDone
 from sdgraph.reporting.report import summarise
-from sdgraph.runtime.rungs import EAGER
+from sdgraph.runtime.policy import EAGER
 
 from .messages import CANCEL, Call, Done, Failed, Message, Outcome, Report
 from .opening import load_pipeline, open_runner
@@ -42,7 +42,7 @@ class _Worker:
         self._channel, self._sending = channel, threading.Lock()
         self.cancelled_call = self._call = -1
         self._pipe: Any = None
-        self._dispatcher: Any = None
+        self._engine: Any = None
 
     def answer(self, call: Call) -> None:
         self._call = call.number
@@ -56,7 +56,7 @@ class _Worker:
     def load(
         self, options: ModelOptions, banned: set[tuple[str, str]], plan: MemoryPlan, is_retry: bool, has_flags: bool
     ) -> Any:
-        from sdgraph.runtime.dispatch.runner import dispatcher_of
+        from sdgraph.runtime.runner import engine_of
         from sdgraph.runtime.targets import platforms
 
         platforms.prepare(options.device, use_graph=options.backend != EAGER, backend=options.backend)
@@ -67,14 +67,14 @@ class _Worker:
             if finding.status != "ok":
                 log.warning("%s: %s %s", finding.name, finding.detail, finding.fix)
         runner = open_runner(options)
-        self._dispatcher = dispatcher = dispatcher_of(runner)
-        dispatcher.device.make_default()
-        dispatcher.banned = banned
-        dispatcher.ladder.can_restart = True
-        dispatcher.ladder.is_retry = is_retry
-        dispatcher.ladder.has_flags = has_flags
-        dispatcher.events.add(self._pass_on)
-        self._send(DeviceOpened(dispatcher.device.name))
+        self._engine = engine = engine_of(runner)
+        engine.device.make_default()
+        engine.banned = banned
+        engine.fallbacks.can_restart = True
+        engine.fallbacks.is_retry = is_retry
+        engine.fallbacks.has_flags = has_flags
+        engine.events.add(self._pass_on)
+        self._send(DeviceOpened(engine.device.name))
         self._pipe = load_pipeline(options, runner, plan)
         return self._pipe._info
 
@@ -103,17 +103,17 @@ class _Worker:
         self._send(event)
 
     def _report(self) -> Report:
-        if self._dispatcher is None:
+        if self._engine is None:
             return None
         try:
-            peak = self._dispatcher.device.peak_memory()
+            peak = self._engine.device.peak_memory()
         except RuntimeError:  # a lost device can't say
             peak = 0
-        return {**self._dispatcher.report(), "peak_memory_bytes": peak}
+        return {**self._engine.report(), "peak_memory_bytes": peak}
 
     def _failure(self, error: BaseException) -> Failed:
-        phase = "replay" if self._pipe else "load" if self._dispatcher else "import"
-        outcome, device = _outcome(error), self._dispatcher.device.kind if self._dispatcher else "auto"
+        phase = "replay" if self._pipe else "load" if self._engine else "import"
+        outcome, device = _outcome(error), self._engine.device.kind if self._engine else "auto"
         says_why = isinstance(error, SdgraphError) and outcome == "error"
         return Failed(
             outcome,

@@ -165,7 +165,7 @@ def _load_module_patches():
 
 def install(monkeypatch, lazy):
     """With `lazy=None` the variables are left as they are; otherwise they are those of a working machine."""
-    from sdgraph.runtime.targets.gaudi.device import Hpu
+    from sdgraph.runtime.targets.gaudi.device import GaudiDevice
 
     if lazy is not None:
         monkeypatch.setenv("PT_HPU_LAZY_MODE", str(int(lazy)))
@@ -176,7 +176,7 @@ def install(monkeypatch, lazy):
         module.__spec__ = importlib.machinery.ModuleSpec(module.__name__, None)
         vars(module).update(members)
         monkeypatch.setitem(sys.modules, module.__name__, module)
-    place_tensors(monkeypatch, Hpu, card)
+    place_tensors(monkeypatch, GaudiDevice, card)
     if card.lazy:
         _load_module_patches().install(monkeypatch)
         if card.silicon:

@@ -97,7 +97,7 @@ class Graph:
         self.pool, self.tape, self.ready = None, None, False
 
 
-class Gpu(Card):
+class GpuDevice(Card):
     def __init__(self, name):
         super().__init__()
         self.name, self.pools, self.routed_to, self.on_sync = name, {}, None, None
@@ -217,10 +217,10 @@ class Gpu(Card):
 
 
 def install(monkeypatch, name):
-    from sdgraph.runtime.targets.gpu.cuda import Cuda
-    from sdgraph.runtime.targets.gpu.xpu import Xpu
+    from sdgraph.runtime.targets.gpu.cuda import CudaDevice
+    from sdgraph.runtime.targets.gpu.xpu import XpuDevice
 
-    card, device_class = Gpu(name), Xpu if name == "xpu" else Cuda
+    card, device_class = GpuDevice(name), XpuDevice if name == "xpu" else CudaDevice
     monkeypatch.setattr(device_class, "api", card)
     monkeypatch.setenv("SDGRAPH_TUNE", "0")  # see timing.py
     place_tensors(monkeypatch, device_class, card)

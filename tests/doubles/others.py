@@ -17,7 +17,7 @@ def _waiting(card):
 
 
 def mps(monkeypatch):
-    from sdgraph.runtime.targets.gpu.mps import Mps
+    from sdgraph.runtime.targets.gpu.mps import MpsDevice
 
     card = Card()
     api = types.SimpleNamespace(
@@ -29,13 +29,13 @@ def mps(monkeypatch):
         current_allocated_memory=lambda: 1 << 30,
         driver_allocated_memory=lambda: 2 << 30,
     )
-    monkeypatch.setattr(Mps, "api", api)
-    place_tensors(monkeypatch, Mps, card)
+    monkeypatch.setattr(MpsDevice, "api", api)
+    place_tensors(monkeypatch, MpsDevice, card)
     return card
 
 
 def tt(monkeypatch):
-    from sdgraph.runtime.targets.lazy.tt import Tt
+    from sdgraph.runtime.targets.lazy.tt import TenstorrentDevice
 
     card = Card()
     card.settings = {}
@@ -66,6 +66,6 @@ def tt(monkeypatch):
         monkeypatch.setenv(name, "")
         monkeypatch.delenv(name)
     monkeypatch.setattr("sdgraph.runtime.targets.lazy.device._lazy_core_users", [])
-    place_tensors(monkeypatch, Tt, card)
+    place_tensors(monkeypatch, TenstorrentDevice, card)
     card.stand_in_for_compiler(monkeypatch, ["tt"])
     return card

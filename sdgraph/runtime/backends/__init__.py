@@ -1,1 +1,1 @@
-"""One file per way of making a program. Private."""
+"""The backends that suit several kinds of device. The others are in `targets/`."""

@@ -1,57 +1,97 @@
-"""torch.compile of the rewritten graph: whole graph, static shapes, weights as inputs."""
+"""Backends that give the rewritten graph to torch.compile, as one graph with static shapes."""
 
-from __future__ import annotations
-
+import copy
+import functools
 import types
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import fx, nn
 
-from sdgraph.runtime.core.device import Device
-from sdgraph.runtime.core.lowering import Lowered
-from sdgraph.runtime.core.program import LoweredProgram, Program
-from sdgraph.runtime.core.stage import Stage
-from sdgraph.runtime.graph.structure import Tensors
-from sdgraph.runtime.rungs import AUTOTUNE
+from sdgraph.runtime.device import Device
+from sdgraph.runtime.policy import AUTOTUNE
+from sdgraph.runtime.program import BoundGraph, GraphProgram, Program
+from sdgraph.runtime.signature import Tensors
+from sdgraph.runtime.specialization import Specialization
 
-from .device_graph import LoweredGraph, on_device
-
-
-def compile_alone(function: Callable[..., Any], compiler: str, options: dict[str, Any] | None) -> Callable[..., Any]:
-    # Dynamo counts recompiles per code object and gives up at eight. Each program gets its own.
-    own_copy = types.FunctionType(function.__code__.replace(), function.__globals__, function.__name__)
-    return torch.compile(own_copy, backend=compiler, options=options, fullgraph=True, dynamic=False)
-
-
-def compile_main(lowered: Lowered, compiler: str, options: dict[str, Any] | None = None) -> Callable[..., Tensors]:
-    """Compile a lowered stage's main graph, at its first call."""
-    compiled = compile_alone(type(lowered.main).forward, compiler, options)
-    return lambda *arguments: compiled(None, *arguments)
-
-
-def _autotuning_options() -> dict[str, Any]:
-    from torch._inductor import list_mode_options
-
-    return dict(list_mode_options("max-autotune-no-cudagraphs"))
+from .device_graph import RecordedGraph, on_device
 
 
 class CompileBackend:
+    """The weights are inputs of the compiled graph."""
+
     def __init__(self, device: Device, compiler: str | None = None) -> None:
         self.name = f"compile:{compiler}" if compiler else "compile"
         self._device, self._compiler = device, "inductor" if compiler in (None, AUTOTUNE) else str(compiler)
-        self._options = _autotuning_options() if compiler == AUTOTUNE else {}
+        self._options: dict[str, Any] = {}
+        if compiler == AUTOTUNE:
+            from torch._inductor import list_mode_options
 
-    def build(self, stage: Stage, example: Tensors) -> Program:
-        device = self._device
+            self._options = dict(list_mode_options("max-autotune-no-cudagraphs"))
+
+    def build(self, specialization: Specialization, example: Tensors) -> Program:
+        device, is_inductor = self._device, self._compiler == "inductor"
         # Only Inductor's kernels are known to be safe inside a device graph.
-        is_recorded = self._compiler == "inductor" and f"{device.kind}:plain" in device.rungs
+        is_recorded = is_inductor and f"{device.kind}:plain" in device.backends
         example = on_device(device, example) if is_recorded else example
-        lowered = stage.lower(example, device.passes(for_compiler=True), copies_weights=self._compiler != "inductor")
+        bound = specialization.lower(example, device.passes("compiled"), copies_weights=not is_inductor)
+        options = self._options | ({"triton.cudagraphs": False} if is_recorded else {})
+        main = _compile(bound.main, self._compiler, options or None)
         if is_recorded:
-            main = compile_main(lowered, self._compiler, self._options | {"triton.cudagraphs": False})
-            return LoweredGraph(device, lowered, example, main)
-        program = LoweredProgram(lowered, compile_main(lowered, self._compiler, self._options or None))
-        program.follows_weights = self._compiler == "inductor"  # another may keep a copy
+            return RecordedGraph(device, bound, example, main)
+        program = GraphProgram(bound, main)
+        program.follows_weights = is_inductor  # another compiler may keep a copy of them
         program(example)
         return program
+
+
+class FoldingBackend:
+    """For compilers that prepare weights at compile time, and do so only for a module's own parameters."""
+
+    warm_up_runs = 1
+
+    def __init__(self, device: Device, compiler: str) -> None:
+        self.name, self._device, self._compiler = f"compile:{compiler}", device, compiler
+
+    def build(self, specialization: Specialization, example: Tensors) -> Program:
+        bound = specialization.lower(example, self._device.passes("compiled"))
+        program = _FoldedProgram(bound, self._device, self._compiler)
+        for _ in range(self.warm_up_runs):
+            program(example)
+        return program
+
+
+class _FoldedProgram(GraphProgram):
+    """The compiler keeps its own copy of the weights, so new weights are compiled again."""
+
+    follows_weights = False
+
+    def __init__(self, bound: BoundGraph, device: Device, compiler: str) -> None:
+        super().__init__(bound)
+        self._device, self._compiler = device, compiler
+        self.refresh()
+
+    def __call__(self, inputs: Tensors) -> Tensors:
+        arguments = self.bound.arguments(inputs)
+        outputs = self.bound.own(self.main(*arguments), arguments)
+        self._device.launch(outputs)
+        return outputs
+
+    def refresh(self) -> None:
+        self.bound.refresh()
+        graph, holder = copy.deepcopy(self.bound.main.graph), nn.Module()
+        for placeholder, constant in zip(list(graph.nodes), self.bound.constants, strict=False):
+            holder.register_parameter(placeholder.name, nn.Parameter(constant, requires_grad=False))
+            placeholder.op, placeholder.target = "get_attr", placeholder.name
+        self.main = _compile(fx.GraphModule(holder, graph), self._compiler, None)
+        self._device.flush()
+
+
+def _compile(module: fx.GraphModule, compiler: str, options: dict[str, Any] | None) -> Callable[..., Tensors]:
+    """The compiling happens at the first call of the result."""
+    # Dynamo counts recompiles for each code object, and gives up at eight. So each program gets its own code object.
+    forward = type(module).forward
+    own_copy = types.FunctionType(forward.__code__.replace(), forward.__globals__, forward.__name__)
+    compiled = torch.compile(own_copy, backend=compiler, options=options, fullgraph=True, dynamic=False)
+    return functools.partial(compiled, module)

@@ -1,6 +1,4 @@
-"""A stage recorded as a CUDA, XPU or HPU graph, and replayed over buffers of its own."""
-
-from __future__ import annotations
+"""Records a module as a CUDA, XPU or HPU graph, and replays it over input buffers of its own."""
 
 import gc
 from collections.abc import Callable, Iterator
@@ -10,12 +8,11 @@ from typing import Any
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from sdgraph.runtime.core import aside
-from sdgraph.runtime.core.device import Device
-from sdgraph.runtime.core.lowering import Lowered
-from sdgraph.runtime.core.program import Program
-from sdgraph.runtime.core.stage import Stage
-from sdgraph.runtime.graph.structure import Tensors
+from sdgraph.runtime import background
+from sdgraph.runtime.device import Device
+from sdgraph.runtime.program import BoundGraph, GraphProgram, InputBuffers, Program, graph_mode
+from sdgraph.runtime.signature import Tensors
+from sdgraph.runtime.specialization import Specialization
 
 _HOST_READS = frozenset(
     {"item", "tolist", "numpy", "cpu", "equal", "allclose", "is_nonzero"}
@@ -25,7 +22,7 @@ _HOST_READS = frozenset(
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """Another graph's destructor would cut a capture short."""
+    """Pause Python's garbage collector. The destructor of another device graph would break a recording."""
     collecting = gc.isenabled()
     gc.disable()
     try:
@@ -53,107 +50,99 @@ class _NoHostReads(TorchFunctionMode):
 
 
 class _Replayer:
-    """Owns a graph's input buffers. The first `held` are written only when they are given other tensors."""
+    """A device graph of `run`, and its input buffers."""
 
-    def __init__(self, device: Device, run: Callable[[Tensors], Tensors], example: Tensors, held: int) -> None:
-        self._device, self._held = device, held
-        self._buffers = buffers = [tensor.clone() for tensor in example]
-        self._loaded: Tensors = ()
-        if aside.is_aside():
-            run(buffers)  # whatever compiles at its first run does so here, and not in a caller's time
+    def __init__(self, device: Device, run: Callable[[Tensors], Tensors], example: Tensors, invariants: int) -> None:
+        self._inputs = InputBuffers(example, invariants)
+        buffers = self._inputs.buffers
+        if background.is_background_thread():
+            run(buffers)  # whatever compiles at its first run does so here, and doesn't hold up a caller
             device.synchronize()
-        self._recording = device.in_turn(lambda: device.recorder.record(lambda: run(buffers)))
+        self._recording = device.run_exclusively(graph_mode()(lambda: device.recorder.record(lambda: run(buffers))))
 
     def __call__(self, arguments: Tensors) -> Tensors:
-        loaded, self._loaded = self._loaded, ()
-        for position, (buffer, argument) in enumerate(zip(self._buffers, arguments, strict=True)):
-            if position >= len(loaded) or argument is not loaded[position]:
-                buffer.copy_(argument)
-        self._loaded = arguments[: self._held]
+        self._inputs.load(arguments)
         self._recording.replay()
         return self._recording.outputs
 
     def close(self) -> None:
-        self._buffers, self._loaded = [], ()
+        del self._inputs
         self._recording.close()
 
 
 def on_device(device: Device, inputs: Tensors) -> list[Tensor]:
-    """A graph can't read host memory, and would freeze a host scalar."""
-    kind = device.home.type
+    """Upload the inputs that are on the CPU. A device graph can't read host memory, and would freeze a host scalar."""
+    kind = device.weight_device.type
     return [tensor if tensor.device.type == kind else device.upload(tensor) for tensor in inputs]
 
 
-class LoweredGraph:
-    """The rewritten stage. `main` stands in for its main graph, such as a compiled copy of it."""
+class RecordedGraph(GraphProgram):
+    """A device graph of the traced and rewritten module."""
 
-    follows_weights = True
-
-    def __init__(
-        self, device: Device, lowered: Lowered, example: Tensors, main: Callable[..., Tensors] | None = None
-    ) -> None:
-        self._device, self._lowered = device, lowered
-        self._main = run = main or lowered.main.forward
-        arguments = lowered.arguments(on_device(device, example))
-        self._replay = _Replayer(device, lambda given: run(*lowered.constants, *given), arguments, lowered.held_values)
-        self.fingerprint = lowered.fingerprint
-        self.facts: dict[str, object] = dict(lowered.facts)
+    def __init__(self, device: Device, bound: BoundGraph, example: Tensors, main: Callable[..., Tensors] | None = None):
+        super().__init__(bound, main)
+        self._device, run, arguments = device, self.main, bound.arguments(example)
+        self._replay = _Replayer(device, lambda given: run(*bound.constants, *given), arguments, bound.invariant_count)
 
     def __call__(self, inputs: Tensors) -> Tensors:
-        outputs = self._replay(self._lowered.arguments(on_device(self._device, inputs)))
-        owned = self._lowered.copies(outputs)
+        self._device.recorder.wait_for_last_replay()
+        outputs = self.bound.copies(self._replay(self.bound.arguments(on_device(self._device, inputs))))
         self._device.flush()
-        return owned
+        return outputs
 
     def run_unrecorded(self, inputs: Tensors) -> Tensors:
-        return self._main(*self._lowered.constants, *self._lowered.arguments(on_device(self._device, inputs)))
+        return self.main(*self.bound.constants, *self.bound.arguments(on_device(self._device, inputs)))
 
     def refresh(self) -> None:
-        self._lowered.refresh()
+        self._device.recorder.wait_for_last_replay()
+        super().refresh()
 
     def close(self) -> None:
-        del self._lowered, self._main
-        self._replay.close()
+        replay = self._replay
+        super().close()
+        replay.close()
 
 
-class PlainGraph:
-    """The untouched stage. It needs no trace."""
+class RecordedModule(Program):
+    """A device graph of the module as it is. It needs no trace, and reads the module's own weights."""
 
     fingerprint, follows_weights = "plain", True
 
-    def __init__(self, stage: Stage, example: Tensors) -> None:
-        self._device = device = stage.device
-        self.run_unrecorded = stage
-        self._weights = [weight.detach() for weight in stage.weights.tensors()]  # the graph holds only their addresses
+    def __init__(self, specialization: Specialization, example: Tensors) -> None:
+        self._device, self._specialization = (device := specialization.device), specialization
+        self._weights = [weight.detach() for weight in specialization.weights.tensors()]  # the graph has only addresses
 
         def run(inputs: Tensors) -> Tensors:
-            with _NoHostReads(device.home.type):
-                return stage(inputs)
+            with _NoHostReads(device.weight_device.type):
+                return specialization(inputs)
 
-        self._replay = _Replayer(device, run, on_device(device, example), stage.held)
+        invariants = 0 if specialization.invariants.are_compared else len(specialization.invariants.indices)
+        self._replay = _Replayer(device, run, example, invariants)
 
     def __call__(self, inputs: Tensors) -> Tensors:
-        owned = [output.clone() for output in self._replay(on_device(self._device, inputs))]
+        self._device.recorder.wait_for_last_replay()
+        outputs = [output.clone() for output in self._replay(on_device(self._device, inputs))]
         self._device.flush()
-        return owned
+        return outputs
 
-    def refresh(self) -> None:
-        """The graph reads the module's own weights."""
+    def run_unrecorded(self, inputs: Tensors) -> Tensors:
+        return self._specialization(inputs)
 
     def close(self) -> None:
         self._replay.close()
-        self._weights = []
+        super().close()
 
 
 class DeviceGraphBackend:
+    """`cuda`, `xpu` and `hpu` record the rewritten graph. With `:plain`, they record the module as it is."""
+
     def __init__(self, device: Device, variant: str = "") -> None:
         self.name = f"{device.kind}:{variant}" if variant else device.kind
         self._device, self._is_plain = device, variant == "plain"
 
-    def build(self, stage: Stage, example: Tensors) -> Program:
-        if self._is_plain:
-            return PlainGraph(stage, example)
+    def build(self, specialization: Specialization, example: Tensors) -> Program:
         example = on_device(self._device, example)
-        return LoweredGraph(
-            self._device, stage.lower(example, self._device.recorded_passes(), copies_weights=False), example
-        )
+        if self._is_plain:
+            return RecordedModule(specialization, example)
+        bound = specialization.lower(example, self._device.passes("recorded"), copies_weights=False)
+        return RecordedGraph(self._device, bound, example)

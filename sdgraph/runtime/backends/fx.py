@@ -1,11 +1,9 @@
-"""The rewritten graph, run from Python. It needs no compiler."""
+"""The `fx` backend runs the rewritten graph from Python. It needs no compiler."""
 
-from __future__ import annotations
-
-from sdgraph.runtime.core.device import Device
-from sdgraph.runtime.core.program import LoweredProgram, Program
-from sdgraph.runtime.core.stage import Stage
-from sdgraph.runtime.graph.structure import Tensors
+from sdgraph.runtime.device import Device
+from sdgraph.runtime.program import GraphProgram, Program
+from sdgraph.runtime.signature import Tensors
+from sdgraph.runtime.specialization import Specialization
 
 
 class FxBackend:
@@ -14,8 +12,5 @@ class FxBackend:
     def __init__(self, device: Device) -> None:
         self._device = device
 
-    def build(self, stage: Stage, example: Tensors) -> Program:
-        return self._program(stage, example)
-
-    def _program(self, stage: Stage, example: Tensors) -> Program:
-        return LoweredProgram(stage.lower(example, self._device.passes(for_compiler=False), copies_weights=False))
+    def build(self, specialization: Specialization, example: Tensors) -> Program:
+        return GraphProgram(specialization.lower(example, self._device.passes("interpreted"), copies_weights=False))

@@ -1,7 +1,5 @@
 """A kind of device, as far as it is known before torch is imported."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
@@ -13,19 +11,19 @@ class Platform:
     """Code that needs torch is named as `module:attribute`, under `sdgraph.runtime`, and imported on demand."""
 
     kind: str
-    device: str  # its Device class
-    backends: Mapping[str, str] = {}  # its own, and its variants of the general ones
-    backend_options = ""  # a pattern of further names, such as `cuda:plain`
+    device: str  # the name of its Device class
+    backends: Mapping[str, str] = {}  # the classes of its own backends, and of its variants of `fx` and `compile`
+    backend_options = ""  # a regular expression for further backend names, such as `cuda:plain`
     backend_packages: Mapping[str, tuple[str, str]] = {}  # what a backend imports, and what to install for that
     package: str | None = None  # the vendor's plug-in for torch, which reads its settings at import
     is_accelerator = True
-    has_cards = True  # there may be several
-    visibility: str | None = None  # the variable that shows a process one card, if it would claim all that it sees
+    has_cards = True  # a machine may have several numbered devices of this kind
+    visibility: str | None = None  # the variable that limits a process to one card, if it would claim all of them
     ray_resource: str | None = None
-    debug_switches: Mapping[str, str] = {}
-    doctor_backends: tuple[str, ...]
-    doctor_check: str | None = None  # a look at the card itself, before anything is captured
-    cause_of_no_replay = "unknown"
+    debug_switches: Mapping[str, str] = {}  # the variables that make the vendor's software log more
+    doctor_backends: tuple[str, ...]  # those that `sdgraph doctor` tries
+    doctor_check: str | None = None  # the name of a function that examines the card, before `doctor` captures anything
+    cause_of_no_replay = "unknown"  # the diagnosis that `doctor` gives if a capture didn't replay
 
     def is_likely(self) -> bool:
         """Whether its software is installed."""
@@ -38,7 +36,7 @@ class Platform:
         return {self.visibility: number} if self.visibility else {}
 
     def findings(self, index: int, is_named: bool, installed: dict[str, str]) -> Iterable[Finding]:
-        """Checks that take milliseconds. If it is not named, `--device auto` may or may not choose it."""
+        """Quick checks of the installation. `is_named` is False if the user has only said `--device auto`."""
         return ()
 
     def log_folders(self) -> list[Path]:

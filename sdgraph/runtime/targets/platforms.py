@@ -1,7 +1,5 @@
 """The table of platforms: device names, backend names, and what must be set before torch is imported."""
 
-from __future__ import annotations
-
 import contextlib
 import importlib
 import importlib.metadata
@@ -12,7 +10,7 @@ from typing import Any
 
 from sdgraph._errors import InputError
 from sdgraph.host.disk_cache import DiskCache
-from sdgraph.runtime.rungs import EAGER
+from sdgraph.runtime.policy import EAGER
 
 from .cpu.platform import CPU
 from .gaudi.platform import GAUDI
@@ -40,7 +38,7 @@ def candidates(device: str) -> list[Platform]:
 
 
 def load(name: str) -> Any:
-    """Import what a platform names."""
+    """Import an object that a platform names as `module:attribute`."""
     module, _, attribute = name.partition(":")
     return getattr(importlib.import_module(f"sdgraph.runtime.{module}"), attribute)
 

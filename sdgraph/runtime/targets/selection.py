@@ -1,6 +1,4 @@
-"""From `--device` and `--backend` to a Device, its ladder and its backends."""
-
-from __future__ import annotations
+"""From `--device` and `--backend` to a Device, its fallback chain and its backends."""
 
 import difflib
 import importlib
@@ -10,9 +8,9 @@ import logging
 import torch
 
 from sdgraph._errors import InputError
-from sdgraph.runtime.core.device import Device
-from sdgraph.runtime.core.program import Backend
-from sdgraph.runtime.rungs import AUTOTUNE
+from sdgraph.runtime.device import Device
+from sdgraph.runtime.policy import AUTOTUNE
+from sdgraph.runtime.specialization import Backend
 
 from .platforms import AUTOMATIC, ENTRY_POINTS, GENERAL_BACKENDS, PLATFORMS, built_in_backends, load, parse_device
 
@@ -28,24 +26,24 @@ def open_device(name: str) -> Device:
         return load(PLATFORMS[kind].device)(index)
     *accelerators, last = AUTOMATIC
     for platform in accelerators:
-        if platform.package and platform.is_likely():  # only opening it shows whether it works
+        if platform.package and platform.is_likely():  # only opening such a device shows whether it works
             try:
                 return load(platform.device)(index)
             except InputError as error:
-                log.warning("not using %s: %s", type(platform).__name__, error)
+                log.warning("not using %s: %s", type(platform).__name__.removesuffix("Platform"), error)
         elif not platform.package and load(platform.device).is_present():
             return load(platform.device)(index)
     return load(last.device)(index)
 
 
-def ladder_of(device: Device, backend: str) -> list[str]:
-    """The rungs to try when `backend` is the top one."""
+def fallback_chain(device: Device, backend: str) -> list[str]:
+    """The backends to try for this value of `--backend`. Raises InputError if the device can't use it."""
     family = backend.partition(":")[0]
     is_another_devices = family in built_in_backends() and family not in _factories(device)
-    is_rung = backend in ("auto", "eager", *device.rungs)
-    if not is_rung and (is_another_devices or device.weights_on_host):
+    is_in_chain = backend in ("auto", "eager", *device.backends)
+    if not is_in_chain and (is_another_devices or device.placement.weights_on_host):
         raise InputError(f"backend {backend} doesn't run on device {device.name}; change --backend or --device")
-    return device.ladder(backend)
+    return device.fallback_chain(backend)
 
 
 def check_installed(name: str, device: Device) -> None:
@@ -57,11 +55,8 @@ def check_installed(name: str, device: Device) -> None:
         except ImportError as error:
             raise InputError(f"backend {name} can't be loaded ({error}). Run: pip install {needs[1]}") from error
         getattr(load(_factories(device)[family]), "check_settings", lambda: None)()
-    if (
-        family == "compile"
-        and option
-        and option not in (known := [*torch.compiler.list_backends(exclude_tags=()), AUTOTUNE])
-    ):
+    known = [*torch.compiler.list_backends(exclude_tags=()), AUTOTUNE] if family == "compile" and option else None
+    if known and option not in known:
         packaged = (name.partition(":")[2] for name in _PACKAGES if name.startswith("compile:"))
         usual = sorted({*torch.compiler.list_backends(), *packaged, AUTOTUNE})
         close = difflib.get_close_matches(option, known)

@@ -1,1 +1,1 @@
-"""Finding a module's weights, noticing changes, and packed copies."""
+"""The weights that graphs read, and the constants that are computed from them."""

@@ -4,114 +4,62 @@ A runner has one store for each device. Modules that share a tensor share its `W
 prepacked copies of it.
 """
 
-from __future__ import annotations
-
-import functools
-import itertools
+import os
 import threading
 import weakref
-from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 
 import torch
 from torch import Tensor
 
-from .contents import Contents, DeviceContents, HostContents, content_hash
-from .ledger import Ledger
-from .mapped_pages import release_pages
+from .weight import Weight
 
 # Takes a constant's tensor and its new value, and returns the tensor to use from now on.
 Refresh = Callable[[Tensor, Tensor], Tensor]
 
-_serial_numbers = itertools.count()
+_SHARE_OF_MEMORY = 0.4  # the most that prepacked weights may take
+_LEFT_FOR_ACTIVATIONS = 0.35  # of all memory: a later stage, such as the VAE, may need far more than this one
+_LEAST_SHARE_OF_FREE_MEMORY = 0.05
+_IDLE_SHARE_OF_FREE_MEMORY = 0.1
 
 
-class Weight:
-    """A parameter, buffer or other tensor that a wrapped module reads. It doesn't keep the tensor's storage alive."""
+class PrepackBudget:
+    """How much of a device's memory a runner may spend on speed."""
 
-    def __init__(self, tensor: Tensor, lazy_device_type: str | None) -> None:
-        self.tensor = tensor
-        self.key = f"weight {next(_serial_numbers)}"
-        self.version = 0  # goes up when `poll` finds that the values have changed
-        self.is_replaced = False  # programs that read the tensor's old storage must be built again
-        self.cast_listeners: list[weakref.WeakMethod[Callable[[], None]]] = []  # told when a cast frees the storage
-        self._has_address = _has_storage(tensor) and tensor.device.type not in ("meta", lazy_device_type)
-        self._contents: Contents | None = None
-        self._hash = (-1, 0)  # a version, and the hash of the values at that version
-        self._form, self._address, self._counter = self._read_form(), 0, 0
-        self._follow_storage()
+    def __init__(self, memory: Callable[[], tuple[int, int]], cap: Callable[[], int | None]) -> None:
+        """`memory` gives the free and the total bytes. `cap` gives the memory plan's limit, or None if it has none."""
+        self._memory, self._cap = memory, cap
+        self._sizes: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
+        setting = os.environ.get("SDGRAPH_PACKED_MB", "")
+        self._limit = int(setting) << 20 if setting.isdigit() else None
 
     @property
-    def is_watched(self) -> bool:
-        """Whether `poll` finds writes that move no version counter."""
-        return self._contents is not None
+    def spent(self) -> int:
+        return sum(self._sizes.values())
 
-    def watch_contents(self) -> None:
-        if self._contents is None and _has_storage(self.tensor) and not self.tensor.is_meta:
-            with torch._C.DisableTorchFunction():
-                is_in_memory = self._has_address and self.tensor.is_cpu
-                self._contents = HostContents(self.tensor) if is_in_memory else DeviceContents(self.tensor)
+    @property
+    def is_capped(self) -> bool:
+        return self._cap() is not None
 
-    def content_hash(self) -> int:
-        """A hash of the values of a CPU tensor, for cache keys."""
-        if self._hash[0] != self.version and self._has_address and self.tensor.is_cpu:
-            self._hash = self.version, content_hash(self.tensor)
-            release_pages(self.tensor)
-        return self._hash[1]
+    def charge(self, holder: object, nbytes: int) -> None:
+        """Count these bytes as spent for as long as `holder` lives."""
+        self._sizes[holder] = nbytes
 
-    def poll(self) -> None:
-        """Update `version` and `is_replaced`. The version goes up first, so that Ctrl-C can't make it miss a write."""
-        storage = self._storage()  # this reference keeps the memory valid while it is hashed
-        if self._read_form() != self._form:
-            self.is_replaced = True
-        elif self._has_address and (storage is None or self.tensor.data_ptr() != self._address):
-            # `weight.data = other`. If the old storage is still alive, a program may be pointing at it. If it was
-            # freed, programs had only copies of it, and computing those again is enough.
-            if storage is None:
-                self.version += 1
-                self._follow_storage()
-            else:
-                self.is_replaced = True
-        elif self._read_counter() != self._counter or (self._contents and self._contents.has_changed()):
-            self.version += 1
-            self._counter = self._read_counter()
-            if self._contents:
-                self._contents.reset()
+    def room(self) -> int:
+        """Bytes left for prepacked weights."""
+        cap = self._cap()
+        return self._uncapped_room() if cap is None else max(0, min(cap - self.spent, self._uncapped_room()))
 
-    def _follow_storage(self) -> None:
-        self._counter = self._read_counter()
-        if not self._has_address:
-            self._storage: Callable[[], Any] = lambda: None
-            return
-        if self._contents:
-            self._contents = HostContents(self.tensor) if self.tensor.is_cpu else DeviceContents(self.tensor)
-        self._address = self.tensor.data_ptr()
-        self._storage = weakref.ref(self.tensor.untyped_storage(), functools.partial(_on_freed, weakref.ref(self)))
+    def _uncapped_room(self) -> int:
+        if self._limit is not None:
+            return self._limit - self.spent
+        free, total = self._memory()
+        spare = max(free - total * _LEFT_FOR_ACTIVATIONS, free * _LEAST_SHARE_OF_FREE_MEMORY)
+        return int(min(total * _SHARE_OF_MEMORY - self.spent, spare))
 
-    def _read_form(self) -> tuple[Any, ...]:
-        tensor = self.tensor
-        return tensor.dtype, tensor.device, tensor.shape, self._has_address and tensor.stride()
-
-    def _read_counter(self) -> int:
-        return 0 if self.tensor.is_inference() else self.tensor._version
-
-
-def poll_weights(weights: Iterable[Weight]) -> None:
-    with torch._C.DisableTorchFunction():  # a tensor subclass or a mode would run Python for every attribute
-        for weight in weights:
-            weight.poll()
-
-
-def _on_freed(reference: weakref.ref[Weight], _: object) -> None:
-    if (weight := reference()) and weight._read_form() != weight._form:
-        for listener in filter(None, [method() for method in weight.cast_listeners]):
-            listener()
-
-
-def _has_storage(tensor: Tensor) -> bool:
-    """False for a sparse or nested tensor, and for a subclass that only wraps other tensors."""
-    is_wrapper = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
-    return tensor.layout == torch.strided and not (is_wrapper or tensor.is_nested or tensor.is_quantized)
+    def may_keep_idle(self, nbytes: int) -> bool:
+        """Whether this much working memory may be kept between calls."""
+        return not self.is_capped and nbytes <= self._memory()[0] * _IDLE_SHARE_OF_FREE_MEMORY
 
 
 class Constant:
@@ -134,11 +82,11 @@ class Constant:
 
 
 class WeightStore:
-    def __init__(self, ledger: Ledger, refresh: Refresh, lazy_device_type: str | None) -> None:
+    def __init__(self, budget: PrepackBudget, refresh: Refresh, lazy_device_type: str | None) -> None:
         """On `lazy_device_type`, asking for a tensor's address would give 0 or flush the device."""
-        self.ledger, self._refresh, self._lazy_device_type = ledger, refresh, lazy_device_type
+        self.budget, self._refresh, self._lazy_device_type = budget, refresh, lazy_device_type
         self._weights: weakref.WeakValueDictionary[int, Weight] = weakref.WeakValueDictionary()
-        self._constants: weakref.WeakValueDictionary[str, Constant] = weakref.WeakValueDictionary()
+        self._constants: weakref.WeakValueDictionary[Hashable, Constant] = weakref.WeakValueDictionary()
 
     def weights_of(self, tensors: Iterable[Tensor], watches_contents: bool) -> list[Weight]:
         """Return each tensor's Weight. `watches_contents` is for tensors that a user's code may write to.
@@ -158,9 +106,9 @@ class WeightStore:
                 weights.append(weight)
         return weights
 
-    def constant(self, key: str, weights: Sequence[Weight], nbytes: int) -> Constant:
+    def constant(self, key: Hashable, weights: Sequence[Weight], nbytes: int) -> Constant:
         constant = self._constants.setdefault(key, Constant(weights, nbytes, self._refresh))
-        self.ledger.charge(constant, nbytes)
+        self.budget.charge(constant, nbytes)
         return constant
 
     def __contains__(self, key: object) -> bool:
@@ -178,6 +126,6 @@ class WeightStore:
         for weight in list(self._weights.values()):
             weight.version += 1
 
-    def _derived_from(self, weights: Collection[Weight]) -> dict[str, Constant]:
+    def _derived_from(self, weights: Collection[Weight]) -> dict[Hashable, Constant]:
         wanted = set(weights)
         return {key: value for key, value in list(self._constants.items()) if not wanted.isdisjoint(value.weights)}

@@ -1,37 +1,160 @@
-"""`fx` on the CPU: a graph that calls the C kernels runs from a tape, or with its large blocks reused."""
+"""The `fx` backend of the CPU. It adds two ways to run a graph that calls the C kernels.
 
-from __future__ import annotations
+A small graph is replayed from a tape, which saves Python's overhead. A large one reuses its activations' memory.
+"""
+
+import ctypes
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, fx
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from sdgraph.runtime.backends.fx import FxBackend
-from sdgraph.runtime.core import verify
-from sdgraph.runtime.core.lowering import Lowered
-from sdgraph.runtime.core.program import LoweredProgram, Program
-from sdgraph.runtime.core.stage import Stage
-from sdgraph.runtime.graph.structure import Tensors
+from sdgraph.runtime.passes.nodes import aten, find, info
+from sdgraph.runtime.program import BoundGraph, GraphProgram, InputBuffers, Program
+from sdgraph.runtime.signature import Tensors
+from sdgraph.runtime.specialization import Specialization
+from sdgraph.runtime.trace.tracer import tensors_in
 
-from . import recipes
-from .kernels import operators, recycling, tape
+from .kernels import operators
 
-
-class CpuProgram(LoweredProgram):
-    def __init__(self, stage: Stage, lowered: Lowered, example: Tensors) -> None:
-        super().__init__(lowered)
-        self._stage, main = stage, lowered.main
-        has_addresses = not any(constant.is_mkldnn for constant in lowered.constants)
-        if operators.are_called_by(main.graph) and has_addresses and tape.suits(main.graph, lowered.ledger):
-            self._main = tape.Tape(main.forward, lowered.constants, lowered.arguments(example), lowered.held_values)
-            self.fingerprint, self.facts["taped"] = f"{lowered.fingerprint} taped", True
-        elif operators.are_called_by(main.graph):
-            self._main = recycling.Recycler(main.forward, lowered.ledger.may_keep_idle)
-
-    def __call__(self, inputs: Tensors) -> Tensors:
-        outputs = super().__call__(inputs)
-        if self.lowered.arithmetic and not verify.are_finite(outputs):
-            return self._stage(inputs)  # integers make NaN of infinity, and spread it further than eager does
-        return outputs
+_LARGEST_TAPE_BYTES = 48 << 20  # past the processor's cache, reusing memory matters more than Python's overhead does
 
 
 class CpuBackend(FxBackend):
-    def _program(self, stage: Stage, example: Tensors) -> Program:
-        passes = recipes.exact_passes() if stage.is_exact else recipes.narrow_passes(self._device.precision == "mixed")
-        return CpuProgram(stage, stage.lower(example, passes, copies_weights=False), example)
+    def build(self, specialization: Specialization, example: Tensors) -> Program:
+        bound = specialization.lower(example, self._device.passes("interpreted"), copies_weights=False)
+        return CpuProgram(bound, specialization, example)
+
+
+class CpuProgram(GraphProgram):
+    def __init__(self, bound: BoundGraph, specialization: Specialization, example: Tensors) -> None:
+        super().__init__(bound)
+        self._specialization, budget = specialization, specialization.module.store.budget
+        if not operators.are_called_by(bound.main.graph):
+            return
+        # A tape keeps all of its activations between calls, which a memory limit doesn't allow.
+        if (
+            budget.is_capped
+            or any(constant.is_mkldnn for constant in bound.constants)
+            or not _fits_a_tape(bound.main.graph)
+        ):
+            self.main = Recycler(self.main, budget.may_keep_idle)
+        else:
+            self.main = Tape(self.main, bound.constants, bound.arguments(example), bound.invariant_count)
+            self.fingerprint, self.facts["taped"] = f"{self.fingerprint} taped", True
+
+    def __call__(self, inputs: Tensors) -> Tensors:
+        outputs = super().__call__(inputs)
+        if self.bound.graph.arithmetic and not all(output.isfinite().all() for output in outputs):
+            return self._specialization(inputs)  # integer products turn infinity into NaN, and spread it further
+        return outputs
+
+
+class _IdleBlocks:
+    blocks: list[np.ndarray] = []
+
+
+class Recycler:
+    """Runs a graph with the memory of its large activations reused, within a call and between calls.
+
+    malloc returns every large block to the system, and faulting a new one in can take longer than the convolution
+    that fills it.
+    """
+
+    # All graphs share one set of idle blocks, under the CPU device's lock. It is freed with the last graph.
+    _shared: weakref.WeakValueDictionary[None, _IdleBlocks] = weakref.WeakValueDictionary()
+
+    def __init__(self, main: Callable[..., Tensors], may_keep: Callable[[int], bool]) -> None:
+        self._main, self._may_keep, self._idle = main, may_keep, self._shared.setdefault(None, _IdleBlocks())
+
+    def __call__(self, *tensors: Tensor) -> list[Tensor]:
+        blocks, self._idle.blocks = list(self._idle.blocks), []
+        allowed, outer = sum(block.nbytes for block in blocks), operators.idle_blocks.set(blocks)
+        try:
+            # Only a borrowed block can't be resized. An output must not hold one, which may be far larger than it is.
+            outputs = [out if out.untyped_storage().resizable() else out.clone() for out in self._main(*tensors)]
+        finally:
+            operators.idle_blocks.reset(outer)
+        if (nbytes := sum(block.nbytes for block in blocks)) <= allowed or self._may_keep(nbytes):
+            self._idle.blocks = blocks
+        return outputs
+
+
+class Tape:
+    """The CPU's counterpart of a CUDA graph, for graphs so small that Python takes longer than the arithmetic.
+
+    One run is recorded, and all of its tensors are kept. A replay repeats only the calls that compute something, on
+    those same addresses. It allocates nothing and makes no views. The constants must keep their addresses.
+    """
+
+    def __init__(self, main: Callable[..., Any], constants: Tensors, example: Tensors, invariant_count: int) -> None:
+        self._constant_count, self._inputs = len(constants), InputBuffers(example, invariant_count)
+        outer = operators.stand_in.set(recorder := _TapeRecorder(operators.in_use()))
+        try:
+            with recorder:
+                self._outputs = main(*constants, *self._inputs.buffers)
+        finally:
+            operators.stand_in.reset(outer)
+        self._steps, self._kept, self._threads = recorder.steps, recorder.kept, recorder.threads
+
+    def __call__(self, *tensors: Tensor) -> list[Tensor]:
+        self._inputs.load(tensors[self._constant_count :])
+        self._threads.value = torch.get_num_threads()
+        for step in self._steps:
+            if step():
+                raise MemoryError(operators.NO_MEMORY)
+        return [output.clone() for output in self._outputs]
+
+
+class _TapeRecorder(TorchDispatchMode):
+    """Sees ATen operators as a dispatch mode, and C calls by standing in for the kernel library."""
+
+    def __init__(self, kernels: Any) -> None:
+        super().__init__()
+        self._kernels = kernels
+        self.panel, self.prefer_huge_pages = kernels.panel, kernels.prefer_huge_pages
+        self.steps: list[Callable[[], Any]] = []  # each returns a true value if it ran out of memory
+        self.kept: list[Tensor] = []
+        self.threads = ctypes.c_int64()
+
+    def __getattr__(self, name: str) -> Any:
+        kernel = getattr(self._kernels, name)
+
+        def record(*arguments: Any) -> int:
+            kept = [self.threads if isinstance(one, operators.Threads) else one for one in arguments]
+            self.steps.append(functools.partial(kernel, *kept))
+            return int(kernel(*arguments))
+
+        return record
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
+        results, given = tensors_in(result), tensors_in([args, [*kwargs.values()]])
+        read = {tensor.untyped_storage().data_ptr() for tensor in given}
+        is_view = all(tensor.untyped_storage().data_ptr() in read for tensor in results)
+        self.kept += results
+        if func._schema.is_mutable:
+            self.steps.append(functools.partial(_repeat, func, args, kwargs, []))
+        elif not is_view and func is not aten.empty.memory_format:
+            self.steps.append(functools.partial(_repeat, func, args, kwargs, results))
+        return result
+
+
+def _repeat(operator: Any, args: Any, kwargs: Any, results: list[Tensor]) -> None:
+    fresh = operator(*args, **kwargs)
+    for kept, new in zip(
+        results, [fresh] if isinstance(fresh, Tensor) else filter(torch.is_tensor, fresh or ()), strict=False
+    ):
+        kept.copy_(new)
+
+
+def _fits_a_tape(graph: fx.Graph) -> bool:
+    size = sum(info(node).nbytes for node in graph.nodes if node.op == "call_function" and "info" in node.meta)
+    return size <= _LARGEST_TAPE_BYTES and not find(graph, aten.item.default, aten._local_scalar_dense.default)

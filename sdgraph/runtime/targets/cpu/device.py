@@ -1,19 +1,29 @@
-from __future__ import annotations
+"""The CPU as a device, and the choice of its passes and its arithmetic."""
 
+import functools
 import threading
+from typing import Any
 
 import torch
+from torch import fx
 
-from sdgraph.runtime.core.device import Device
-from sdgraph.runtime.graph.channels_last import channels_last
-from sdgraph.runtime.graph.plan import Pass
+from sdgraph._float32 import HALF_TYPES
+from sdgraph.host.processor import processor_name
+from sdgraph.runtime.device import Device, GraphUse
+from sdgraph.runtime.passes.nodes import info
+from sdgraph.runtime.passes.plan import Pass, Plan
+from sdgraph.runtime.passes.simplify import channels_last, simplify
 
-from . import recipes
-from .kernels import library
-from .kernels.processor import processor_name
+from .kernels import calibration, library, operators
+from .kernels.arithmetics import ARITHMETICS, FLOAT32, CpuArithmetic
+from .passes import fusion, onednn, products
+from .passes.widen import widen_from_products
+
+_PRODUCTS = (products.winograd, products.linear, products.patch_conv, products.attention)
+_AFTER_PRODUCTS = (fusion.norms, fusion.fuse_neighbours, channels_last)
 
 
-class Cpu(Device):
+class CpuDevice(Device):
     kind = "cpu"
     is_host = True
     default_dtype = torch.float32
@@ -27,11 +37,43 @@ class Cpu(Device):
     def description(self) -> str:
         return f"cpu {processor_name()}"
 
-    def passes(self, for_compiler: bool) -> list[Pass]:
-        return [channels_last] if for_compiler else recipes.exact_passes()
+    def passes(self, use: GraphUse) -> list[Pass]:
+        return [channels_last] if use == "compiled" else [self._use_kernels]
 
-    def narrow_products(self, dtype: torch.dtype) -> str | None:
-        return recipes.narrow_products(dtype, self.precision == "mixed")
+    def coarse_products(self, dtype: torch.dtype) -> str | None:
+        return None if (arithmetic := self._arithmetic(dtype)) is FLOAT32 else arithmetic.name
 
-    def get_ready(self) -> None:
+    def prepare_kernels(self) -> None:
         threading.Thread(target=library.load, name="sdgraph kernels").start()
+
+    def _arithmetic(self, dtype: torch.dtype) -> CpuArithmetic:
+        """Half-precision tensors may always have coarse products. Float32 ones may only with `precision="mixed"`."""
+        may_round = dtype in HALF_TYPES or (self.precision == "mixed" and dtype == torch.float32)
+        if not (may_round and (kernels := _kernels())):
+            return FLOAT32
+        fastest = next(arithmetic for arithmetic in ARITHMETICS.values() if arithmetic.is_fast(kernels))
+        return FLOAT32 if dtype == torch.bfloat16 and calibration.bfloat16_wins(kernels) else fastest
+
+    def _use_kernels(self, graph: fx.Graph, plan: Plan) -> None:
+        dtypes = {info(node).dtype for node in graph.nodes if "info" in node.meta}
+        coarsest = next((half for half in reversed(HALF_TYPES) if half in dtypes), torch.float32)
+        passes, arithmetic = _float32_passes(), FLOAT32 if plan.must_be_exact else self._arithmetic(coarsest)
+        if arithmetic is not FLOAT32 and (widen_from_products(graph, plan) or self.precision == "mixed"):
+            passes = [simplify, *(functools.partial(one, allowed=arithmetic) for one in _PRODUCTS), *_AFTER_PRODUCTS]
+        for rewrite in passes:
+            plan.survey(graph)
+            rewrite(graph, plan)
+
+
+def _float32_passes() -> list[Pass]:
+    """Use each C kernel only if it is faster than torch on this processor."""
+    speed = calibration.relative_speed(kernels) if (kernels := _kernels()) else 0
+    if speed < calibration.PAYS_WITH_WINOGRAD:
+        return [onednn.onednn, channels_last] if onednn.available() else [channels_last]
+    return [*(_PRODUCTS if speed >= calibration.PAYS_AS_IS else [products.winograd]), *_AFTER_PRODUCTS]
+
+
+def _kernels() -> Any:
+    if kernels := library.load():
+        operators.use(kernels)
+    return kernels

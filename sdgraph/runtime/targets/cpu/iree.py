@@ -1,6 +1,4 @@
-"""Stages compiled ahead of time by IREE. Weights are arguments, so one binary serves every fine-tune."""
-
-from __future__ import annotations
+"""The `iree` backend compiles graphs ahead of time. Weights are arguments, so one binary serves every fine-tune."""
 
 import importlib.metadata
 import json
@@ -16,11 +14,10 @@ from torch import Tensor
 
 from sdgraph._errors import InputError
 from sdgraph.host.disk_cache import DiskCache, digest
-from sdgraph.runtime.core.device import Device
-from sdgraph.runtime.core.lowering import Lowered, copy_with_strides
-from sdgraph.runtime.core.program import Program
-from sdgraph.runtime.core.stage import Stage, describe_shapes
-from sdgraph.runtime.graph.structure import Tensors
+from sdgraph.runtime.device import Device
+from sdgraph.runtime.program import BoundGraph, Program, copy_with_strides
+from sdgraph.runtime.signature import Tensors, describe_shapes
+from sdgraph.runtime.specialization import Specialization
 
 log = logging.getLogger("sdgraph")
 
@@ -29,11 +26,8 @@ _TUNING_SPEC = "SDGRAPH_IREE_TUNING_SPEC"
 
 def _target_flags(chip: str | None) -> list[str]:
     if chip is None:
-        return [
-            "--iree-hal-target-device=local",
-            "--iree-hal-local-target-device-backends=llvm-cpu",
-            "--iree-llvmcpu-target-cpu=host",
-        ]
+        local = ["--iree-hal-target-device=local", "--iree-hal-local-target-device-backends=llvm-cpu"]
+        return [*local, "--iree-llvmcpu-target-cpu=host"]
     return ["--iree-hal-target-device=hip", f"--iree-rocm-target={chip}"]
 
 
@@ -53,35 +47,31 @@ def _tuning_spec(chip: str | None) -> Path | None:
     return Path(file) if tuned_for == chip else None
 
 
-class IreeProgram:
-    def __init__(self, lowered: Lowered, binary: bytes, driver: str) -> None:
-        self._lowered, config = lowered, runtime.Config(driver)
+class IreeProgram(Program):
+    follows_weights = True
+
+    def __init__(self, bound: BoundGraph, binary: bytes, driver: str) -> None:
+        self._bound, config = bound, runtime.Config(driver)
         self._device = config.device
         module = runtime.VmModule.copy_buffer(config.vm_instance, binary)
         self._main = runtime.load_vm_module(module, config).main
-        self._held: list[tuple[Tensor, Any]] = []
-        self._constants = [self._upload(constant) for constant in lowered.constants]
-        self.fingerprint, self.follows_weights = "", True
-        self.facts: dict[str, object] = {"operators": lowered.operators, "binary_bytes": len(binary)}
+        self._invariants: list[tuple[Tensor, Any]] = []  # each loop-invariant value, and its uploaded copy
+        self._constants = [self._upload(constant) for constant in bound.constants]
+        self.facts = {**bound.graph.facts, "binary_bytes": len(binary)}
 
     def __call__(self, inputs: Tensors) -> Tensors:
-        arguments, count = self._lowered.arguments(inputs), self._lowered.held_values
-        if len(self._held) != count or any(
-            new is not old for new, (old, _) in zip(arguments, self._held, strict=False)
-        ):
-            self._held = [(value, self._upload(value)) for value in arguments[:count]]
-        held = [array for _, array in self._held]
-        results = self._main(*self._constants, *held, *map(self._upload, arguments[count:]))
+        arguments, count = self._bound.arguments(inputs), self._bound.invariant_count
+        if [id(old) for old, _ in self._invariants] != list(map(id, arguments[:count])):
+            self._invariants = [(value, self._upload(value)) for value in arguments[:count]]
+        invariants = [array for _, array in self._invariants]
+        results = self._main(*self._constants, *invariants, *map(self._upload, arguments[count:]))
         outputs = [torch.tensor(array.to_host()) for array in (results if isinstance(results, tuple) else [results])]
-        return list(map(copy_with_strides, outputs, self._lowered.output_strides))
+        return list(map(copy_with_strides, outputs, self._bound.graph.output_strides))
 
     def refresh(self) -> None:
-        self._lowered.refresh()
+        self._bound.refresh()
         self._constants.clear()  # first, so that the device never holds both
-        self._constants += map(self._upload, self._lowered.constants)
-
-    def close(self) -> None:
-        del self._constants, self._held, self._main, self._lowered
+        self._constants += map(self._upload, self._bound.constants)
 
     def _upload(self, tensor: Tensor) -> Any:
         return runtime.asdevicearray(self._device, tensor.detach().contiguous().numpy())
@@ -94,47 +84,49 @@ class IreeBackend:
         self.name = f"iree:{chip}" if chip else "iree"
         self._device, self._chip, self._spec = device, chip, _tuning_spec(chip)
 
-    def build(self, stage: Stage, example: Tensors) -> Program:
-        lowered = stage.lower(example)
-        arguments = [*lowered.constants, *lowered.arguments(example)]
+    def build(self, specialization: Specialization, example: Tensors) -> Program:
+        bound = specialization.lower(example)
+        arguments = [*bound.constants, *bound.arguments(example)]
         if any(argument.dtype == torch.bfloat16 for argument in arguments):
             raise RuntimeError("the IREE backend has not implemented bfloat16; use --precision fp16 or fp32")
         key = digest(
-            lowered.fingerprint,
+            bound.graph.fingerprint,
             [(tuple(argument.shape), argument.dtype) for argument in arguments],
             torch.is_autocast_enabled("cpu"),
             self._chip or self._device.description,
             self._spec and self._spec.read_bytes(),
             [importlib.metadata.version(f"iree-{part}") for part in ("turbine", "base-compiler", "base-runtime")],
         )
-        entry = stage.cache.read("iree", key)
+        entry = specialization.cache.read("iree", key)
         if entry is None:
-            entry = self._compile(lowered, arguments, stage.cache)
-            stage.cache.write("iree", key, entry, f"{stage.source.name} {describe_shapes(example)} on {self.name}")
+            entry = self._compile(bound, arguments, specialization.cache)
+            specialization.cache.write(
+                "iree", key, entry, f"{specialization.module.name} {describe_shapes(example)} on {self.name}"
+            )
         dispatches, _, binary = entry.partition(b"\n")
-        program = IreeProgram(lowered, binary, "hip" if self._chip else "local-task")
+        program = IreeProgram(bound, binary, "hip" if self._chip else "local-task")
         program.fingerprint, program.facts["dispatches"] = key, int(dispatches)
         return program
 
-    def _compile(self, lowered: Lowered, arguments: Tensors, cache: DiskCache) -> bytes:
+    def _compile(self, bound: BoundGraph, arguments: Tensors, cache: DiskCache) -> bytes:
         """Return a line with the dispatch count, then the binary."""
         from iree import compiler
         from iree.turbine import aot
 
-        # Blank and contiguous, as the uploads are; the values play no part.
+        # The uploads are contiguous, so the examples must be. Their values don't matter.
         example = tuple(torch.empty(argument.shape, dtype=argument.dtype) for argument in arguments)
         with cache.scratch_folder() as scratch:
             source, statistics = Path(scratch, "stage.mlirbc"), Path(scratch, "statistics.json")
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                aot.export(lowered.main, args=example, strict_export=False).save_mlir(source)
+                aot.export(bound.main, args=example, strict_export=False).save_mlir(source)
             flags = [
                 *_target_flags(self._chip),
                 "--iree-scheduling-dump-statistics-format=json",
                 f"--iree-scheduling-dump-statistics-file={statistics}",
                 *([f"--iree-codegen-tuning-spec-path={self._spec}"] if self._spec else []),
             ]
-            # The compiler runs as a child process, so its crash is an error here and not our end.
+            # The compiler runs as a child process, so its crash is only an exception here.
             binary = compiler.compile_file(str(source), input_type="torch", extra_args=flags)
             dispatches = json.loads(statistics.read_text())["stream-aggregate"]["execution"]["dispatch-count"]
         return b"%d\n" % dispatches + binary

@@ -1,11 +1,9 @@
-from __future__ import annotations
-
 from sdgraph.runtime.targets.platform import Platform
 
 
-class Cpu(Platform):
+class CpuPlatform(Platform):
     kind = "cpu"
-    device = "targets.cpu.device:Cpu"
+    device = "targets.cpu.device:CpuDevice"
     backends = {"fx": "targets.cpu.backend:CpuBackend", "iree": "targets.cpu.iree:IreeBackend"}
     backend_options = "iree:gfx[0-9a-f]+"
     backend_packages = {"iree": ("iree.turbine", "iree-turbine"), "compile:openvino": ("openvino.torch", "openvino")}
@@ -14,4 +12,4 @@ class Cpu(Platform):
     doctor_backends = ("eager", "fx", "compile")
 
 
-CPU = Cpu()
+CPU = CpuPlatform()

@@ -1,9 +1,7 @@
-"""Runs attention through Gaudi's FusedSDPA kernel, in a graph or in an untouched module.
+"""Runs attention through Gaudi's FusedSDPA kernel, in a graph or in an eager module.
 
 The bridge leaves torch's own attention to the math kernel, which holds the whole score matrix in float32.
 """
-
-from __future__ import annotations
 
 from typing import Any
 
@@ -11,15 +9,11 @@ import torch
 from torch import Tensor, fx, nn
 from torch.overrides import TorchFunctionMode
 
-from sdgraph.runtime.graph.nodes import arguments, aten, find, info, replace
-from sdgraph.runtime.graph.plan import Pass, Plan
+from sdgraph.runtime.passes.nodes import arguments, aten, find, info, replace
+from sdgraph.runtime.passes.plan import Pass, Plan
 
 _ATTENTION = (nn.functional.scaled_dot_product_attention, aten.scaled_dot_product_attention.default)
-_DEFAULTS = {
-    "query": None,
-    "key": None,
-    "value": None,
-    "attn_mask": None,
+_DEFAULTS = dict.fromkeys(("query", "key", "value", "attn_mask")) | {
     "dropout_p": 0.0,
     "is_causal": False,
     "scale": None,
@@ -27,7 +21,7 @@ _DEFAULTS = {
 
 
 def _suits(call: dict[str, Any], describe: Any) -> bool:
-    """`describe` gives an operand's shape and type."""
+    """Whether FusedSDPA can do this call. `describe` gives an operand's shape and type."""
     operands = [describe(call[name]) for name in ("query", "key", "value")]
     is_regular = all(len(operand.shape) == 4 and operand.dtype == operands[0].dtype for operand in operands)
     return is_regular and not call["dropout_p"] and not call.get("enable_gqa")

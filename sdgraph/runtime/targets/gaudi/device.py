@@ -1,6 +1,4 @@
-"""Intel Gaudi. Its bridge is in lazy or in eager mode for the whole process."""
-
-from __future__ import annotations
+"""Intel Gaudi. Its plug-in for torch, which Intel calls the bridge, is in lazy or in eager mode for a whole process."""
 
 import functools
 import importlib
@@ -11,11 +9,11 @@ from torch import Tensor
 
 from sdgraph._errors import InputError
 from sdgraph.diagnosis.versions import library_versions
-from sdgraph.runtime.core.device import Device
-from sdgraph.runtime.graph.fuse_projections import fuse_projections
-from sdgraph.runtime.graph.plan import Pass
-from sdgraph.runtime.rungs import EAGER, HOST
-from sdgraph.runtime.weights import stock
+from sdgraph.runtime.device import Device, GraphUse, Placement
+from sdgraph.runtime.guards import libraries
+from sdgraph.runtime.passes.fuse_projections import fuse_projections
+from sdgraph.runtime.passes.plan import Pass
+from sdgraph.runtime.policy import EAGER, HOST
 
 from .attention import FusedAttention, gaudi_attention
 from .recorder import HpuRecorder
@@ -29,13 +27,11 @@ def _bridge(name: str) -> Any:
     return importlib.import_module(f"habana_frameworks.torch.{name}")
 
 
-class Hpu(Device):
+class GaudiDevice(Device):
     kind = "hpu"
     default_dtype = half_dtype = torch.bfloat16
     float32_tolerance = 2e-2  # its matrix engine may round float32 inputs
-    traces_on_host = True
-    has_addresses = False
-    may_miss_writes = True
+    placement = Placement(traces_on_host=True, has_addresses=False, may_miss_writes=True)
 
     def __init__(self, index: int | None = None) -> None:
         super().__init__(index)
@@ -57,10 +53,10 @@ class Hpu(Device):
         if index:
             raise InputError(f"a process has one Gaudi card: use --device hpu with HABANA_VISIBLE_MODULES={index}")
         # The bridge patches nn.Module, hooks every submodule and wraps every parameter. None of that changes a result.
-        stock.trust("habana_frameworks", _BRIDGES_ATTRIBUTES)
+        libraries.trust("habana_frameworks", _BRIDGES_ATTRIBUTES)
         self.is_lazy = bool(_bridge("utils.internal").is_lazy())
-        # In lazy mode the eager rung is the untouched module with one mark_step per stage.
-        self.rungs = ("hpu", "hpu:plain", EAGER, HOST) if self.is_lazy else (_COMPILED, EAGER, HOST)
+        # In lazy mode the eager backend runs the module as it is, with one mark_step after each call.
+        self.backends = ("hpu", "hpu:plain", EAGER, HOST) if self.is_lazy else (_COMPILED, EAGER, HOST)
         self.restart_variables = {"PT_HPU_LAZY_MODE": "0"} if self.is_lazy else None
 
     @property
@@ -69,27 +65,27 @@ class Hpu(Device):
         return f"hpu {self.api.get_device_name()}, {'lazy' if self.is_lazy else 'eager'} mode {release}".strip()
 
     @property
-    def arithmetic(self) -> str:
+    def numerics(self) -> str:
         return f"bridge {library_versions().get('habana-torch-plugin')}, softmax {self.softmax_flavor}"
 
     @functools.cached_property
     def recorder(self) -> HpuRecorder:
         return HpuRecorder(self.api.HPUGraph, self.synchronize)
 
-    def ladder(self, backend: str) -> list[str]:
+    def fallback_chain(self, backend: str) -> list[str]:
         if self.is_lazy and backend.startswith("compile"):
             raise InputError("torch.compile doesn't run in Gaudi's lazy mode; set PT_HPU_LAZY_MODE=0")
         if not self.is_lazy and backend in ("hpu", "hpu:plain", "compile"):
             backend = _COMPILED
-        return super().ladder(backend)
+        return super().fallback_chain(backend)
 
-    def passes(self, for_compiler: bool) -> list[Pass]:
+    def passes(self, use: GraphUse) -> list[Pass]:
         return [fuse_projections, gaudi_attention(self._attention, _SOFTMAX_MODES[self.softmax_flavor])]
 
-    def own_kernels(self) -> FusedAttention:
+    def eager_kernels(self) -> FusedAttention:
         return FusedAttention(self._attention, _SOFTMAX_MODES[self.softmax_flavor], self.torch_device.type)
 
-    def refreshed(self, old: Tensor, fresh: Tensor) -> Tensor:
+    def refresh_constant(self, old: Tensor, fresh: Tensor) -> Tensor:
         # Not through `.data`: that is another lazy tensor, which a recorded graph doesn't read.
         return old if fresh is old else old.copy_(fresh)
 

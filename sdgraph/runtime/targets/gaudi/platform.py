@@ -1,5 +1,3 @@
-from __future__ import annotations
-
 import importlib.util
 import logging
 import os
@@ -19,9 +17,9 @@ GAUDI_KERNELS = "/usr/lib/habanalabs/libtpc_kernels.so"
 _RECIPE_CACHE_MB = 1024
 
 
-class Gaudi(Platform):
+class GaudiPlatform(Platform):
     kind = "hpu"
-    device = "targets.gaudi.device:Hpu"
+    device = "targets.gaudi.device:GaudiDevice"
     backends = {"hpu": "backends.device_graph:DeviceGraphBackend"}
     backend_options = "hpu:plain"
     package = "habana_frameworks"
@@ -49,7 +47,7 @@ class Gaudi(Platform):
         if not os.environ.get("GC_KERNEL_PATH") and os.path.isfile(GAUDI_KERNELS):
             os.environ["GC_KERNEL_PATH"] = GAUDI_KERNELS
             log.warning("GC_KERNEL_PATH was not set, and Gaudi can't compile without it; set it to %s", GAUDI_KERNELS)
-        # The bridge takes any free card unless this one is set too. A launcher or the user may show it just one.
+        # The bridge takes any free card unless HLS_MODULE_ID is set, even if only one card is visible.
         if (module := os.environ.get("HABANA_VISIBLE_MODULES", "").strip()).isdecimal():
             os.environ.setdefault("HLS_MODULE_ID", module)
         if "habana_frameworks.torch" in sys.modules:
@@ -62,11 +60,11 @@ class Gaudi(Platform):
             DiskCache().lend_folder("PT_HPU_RECIPE_CACHE_CONFIG", "gaudi", f",false,{_RECIPE_CACHE_MB}")
 
 
-GAUDI = Gaudi()
+GAUDI = GaudiPlatform()
 
 
 def _is_intels_torch(version: str) -> bool:
-    """Whether it is the build that comes with Gaudi's software, the only one with a lazy mode."""
+    """Whether torch is the build that comes with Gaudi's software, the only one with a lazy mode."""
     return version.partition("+")[2].startswith(("git", "hpu"))
 
 
@@ -87,12 +85,8 @@ def _gaudi(installed: dict[str, str], severity: Status) -> Iterator[Finding]:
     libraries = [path for path in os.environ.get("GC_KERNEL_PATH", "").split(":") if path]
     missing = [path for path in libraries if not os.path.exists(path)]
     if missing or not libraries:
-        detail = (
-            f"GC_KERNEL_PATH names {', '.join(missing)}, which does not exist"
-            if missing
-            else "GC_KERNEL_PATH is not set"
-        )
-        yield problem("Gaudi kernels", "warn", detail, "hpu_kernel_path")
+        detail = f"names {', '.join(missing)}, which does not exist" if missing else "is not set"
+        yield problem("Gaudi kernels", "warn", f"GC_KERNEL_PATH {detail}", "hpu_kernel_path")
     else:
         yield Finding("Gaudi kernels", "ok", ", ".join(libraries))
 

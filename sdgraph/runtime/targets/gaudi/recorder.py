@@ -1,13 +1,11 @@
 """HPU graph capture, in Gaudi's lazy mode."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 from sdgraph.runtime.backends.device_graph import collector_paused
-from sdgraph.runtime.graph.structure import Tensors
+from sdgraph.runtime.signature import Tensors
 
 
 class HpuRecording:
@@ -23,10 +21,13 @@ class HpuRecording:
 
 
 class HpuRecorder:
-    """It needs no warm-up and no side stream. It never uses `dry_run`, which `reset` can't undo."""
+    """An HPU graph needs no warm-up and no side stream. `dry_run` isn't used, since `reset` can't undo it."""
 
     def __init__(self, new_graph: Callable[[], Any], synchronize: Callable[[], None]) -> None:
         self._new_graph, self._synchronize = new_graph, synchronize
+
+    def wait_for_last_replay(self) -> None:
+        """All replays run on one stream."""
 
     def record(self, work: Callable[[], Tensors]) -> HpuRecording:
         self._synchronize()
@@ -38,7 +39,7 @@ class HpuRecorder:
                 outputs = [output.clone() for output in work()]
                 graph.capture_end()
             except BaseException:
-                # A failed end leaves the whole device marked as capturing, until the reset.
+                # A failed `capture_end` leaves the whole device marked as capturing, until the reset.
                 for step in (graph.capture_end, graph.reset, self._synchronize):
                     with suppress(Exception):
                         step()

@@ -1,21 +1,19 @@
 """NVIDIA GPUs, and AMD's through ROCm."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch
 
-from sdgraph.runtime.rungs import EAGER
+from sdgraph.runtime.policy import EAGER
 
-from .recorder import RecordingGpu
+from .recorder import RecordingGpuDevice
 
 _AMD_CHIPS_WITH_BFLOAT16 = ("gfx90a", "gfx94", "gfx95", "gfx11", "gfx12")
 
 
-class Cuda(RecordingGpu):
+class CudaDevice(RecordingGpuDevice):
     kind = "cuda"
-    rungs = ("cuda", "cuda:plain", EAGER)
+    backends = ("cuda", "cuda:plain", EAGER)
     api: Any = torch.cuda
     install_hint = "Install the driver and the CUDA or ROCm build of torch"
     # Convolutions use TF32 by default, which rounds as float16 does, and another layout picks another algorithm.

@@ -1,7 +1,5 @@
 """What CUDA, ROCm and XPU share: torch gives them the same streams, graphs and allocator."""
 
-from __future__ import annotations
-
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -9,18 +7,18 @@ import torch
 from torch import Tensor
 
 from sdgraph._errors import InputError
-from sdgraph.runtime.core.device import Device
-from sdgraph.runtime.graph.channels_last import channels_last
-from sdgraph.runtime.graph.fuse_projections import fuse_projections, fuse_time_projections
-from sdgraph.runtime.graph.plan import Pass
-from sdgraph.runtime.graph.share_halves import share_halves
+from sdgraph.runtime.device import Device, GraphUse
+from sdgraph.runtime.passes.fuse_projections import fuse_projections, fuse_time_projections
+from sdgraph.runtime.passes.plan import Pass
+from sdgraph.runtime.passes.share_halves import share_halves
+from sdgraph.runtime.passes.simplify import channels_last
 
 
-class Gpu(Device):
+class GpuDevice(Device):
     api: Any  # torch.cuda or torch.xpu
     install_hint: str
-    has_attention_kernels = False  # several, that can be called by name
-    untimed_passes = (share_halves, fuse_projections, fuse_time_projections)  # they only leave work out
+    has_attention_kernels = False  # torch has several attention kernels here, and each can be called directly
+    untimed_passes = (share_halves, fuse_projections, fuse_time_projections)  # these only save work
 
     def __init__(self, index: int | None = None) -> None:
         super().__init__(index)
@@ -43,11 +41,11 @@ class Gpu(Device):
 
     @property
     def searches_convolutions(self) -> bool:
-        """Whether its library can time its own algorithms in moments."""
+        """Whether the convolution library can time its own algorithms quickly."""
         return False
 
     def selected(self) -> AbstractContextManager[Any]:
-        """Calls that name no card act on the current one, and would open card 0."""
+        """Make this card the current one. Otherwise torch's calls that name no card would open card 0."""
         return self.api.device(self.ordinal)
 
     def card_count(self) -> int:
@@ -56,7 +54,7 @@ class Gpu(Device):
     def make_default(self) -> None:
         self.api.set_device(self.ordinal)
 
-    def passes(self, for_compiler: bool) -> list[Pass]:
+    def passes(self, use: GraphUse) -> list[Pass]:
         return [*self.untimed_passes, channels_last]
 
     def upload(self, tensor: Tensor) -> Tensor:

@@ -1,7 +1,5 @@
 """`sdgraph doctor`'s look at a GPU: whether torch finds it, and has kernels for it."""
 
-from __future__ import annotations
-
 import re
 import warnings
 from collections.abc import Sequence

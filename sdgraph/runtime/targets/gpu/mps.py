@@ -1,6 +1,4 @@
-"""Apple's GPUs. They have no graph API, so the top rung is the rewritten graph."""
-
-from __future__ import annotations
+"""Apple's GPUs. They have no graph API, so their fastest backend is `fx`."""
 
 from typing import Any
 
@@ -8,12 +6,12 @@ import torch
 from torch import Tensor
 
 from sdgraph._errors import InputError
-from sdgraph.runtime.core.device import Device
-from sdgraph.runtime.graph.fuse_projections import fuse_projections
-from sdgraph.runtime.graph.plan import Pass
+from sdgraph.runtime.device import Device, GraphUse
+from sdgraph.runtime.passes.fuse_projections import fuse_projections
+from sdgraph.runtime.passes.plan import Pass
 
 
-class Mps(Device):
+class MpsDevice(Device):
     kind = "mps"
     api: Any = torch.mps
     float32_tolerance = 2e-3
@@ -28,7 +26,7 @@ class Mps(Device):
     def is_present(cls) -> bool:
         return cls.api.device_count() > 0
 
-    def passes(self, for_compiler: bool) -> list[Pass]:
+    def passes(self, use: GraphUse) -> list[Pass]:
         return [fuse_projections]
 
     def synchronize(self) -> None:

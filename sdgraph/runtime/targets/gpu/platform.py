@@ -1,5 +1,3 @@
-from __future__ import annotations
-
 import os
 import sys
 from collections.abc import Iterator
@@ -13,17 +11,17 @@ _FLAVOUR_OF_VENDOR = {"nvidia": "cuda", "amd": "rocm", "intel": "xpu"}
 _FLAVOURS_OF_DEVICE = {"cuda": ("cuda", "rocm"), "xpu": ("xpu",)}
 
 
-class _Gpu(Platform):
+class _GpuPlatform(Platform):
     doctor_check = "targets.gpu.examine:examine_card"
 
     def is_likely(self) -> bool:
         return versions.torch_flavour() in _FLAVOURS_OF_DEVICE[self.kind]
 
 
-class Cuda(_Gpu):
+class CudaPlatform(_GpuPlatform):
     kind = "cuda"
-    device = "targets.gpu.cuda:Cuda"
-    backends = {"cuda": _RECORDED, "compile:migraphx": "backends.folding:FoldingBackend"}
+    device = "targets.gpu.cuda:CudaDevice"
+    backends = {"cuda": _RECORDED, "compile:migraphx": "backends.compile:FoldingBackend"}
     backend_options = "cuda:plain"
     backend_packages = {"compile:migraphx": ("torch_migraphx", "torch_migraphx")}
     ray_resource = "GPU"
@@ -37,9 +35,9 @@ class Cuda(_Gpu):
             yield from _radeon_choice(index)
 
 
-class Xpu(_Gpu):
+class XpuPlatform(_GpuPlatform):
     kind = "xpu"
-    device = "targets.gpu.xpu:Xpu"
+    device = "targets.gpu.xpu:XpuDevice"
     backends = {"xpu": _RECORDED}
     backend_options = "xpu:plain"
     ray_resource = "GPU"
@@ -50,9 +48,9 @@ class Xpu(_Gpu):
             yield _torch_build(self.kind, flavour)
 
 
-class Mps(_Gpu):
+class MpsPlatform(_GpuPlatform):
     kind = "mps"
-    device = "targets.gpu.mps:Mps"
+    device = "targets.gpu.mps:MpsDevice"
     has_cards = False
     doctor_backends = ("fx",)
 
@@ -60,7 +58,7 @@ class Mps(_Gpu):
         return sys.platform == "darwin"
 
 
-CUDA, XPU, MPS = Cuda(), Xpu(), Mps()
+CUDA, XPU, MPS = CudaPlatform(), XpuPlatform(), MpsPlatform()
 
 
 def _torch_build(kind: str, flavour: str) -> Finding:

@@ -1,6 +1,7 @@
 """Stream capture on CUDA, ROCm and XPU.
 
-It calls begin and end itself: torch's context managers leave the wrong stream current when the end fails.
+`capture_begin` and `capture_end` are called directly. torch's context managers leave the wrong stream current when
+`capture_end` fails.
 """
 
 from __future__ import annotations
@@ -16,32 +17,29 @@ from typing import Any
 import torch
 
 from sdgraph.runtime.backends.device_graph import collector_paused
-from sdgraph.runtime.graph.plan import Pass
-from sdgraph.runtime.graph.structure import Tensors
+from sdgraph.runtime.device import GraphUse
+from sdgraph.runtime.passes.plan import Pass
+from sdgraph.runtime.signature import Tensors
 
-from .device import Gpu
-from .tuning.recipe import tune
+from .device import GpuDevice
+from .tuning.tune import tune
 
 _WARM_UP_RUNS = 2  # the first compiles and picks kernels; the second runs what it picked
 
 
-class RecordingGpu(Gpu):
+class RecordingGpuDevice(GpuDevice):
     @functools.cached_property
     def recorder(self) -> StreamRecorder:
         with self.selected():
             return StreamRecorder(self)
 
-    def wait_for_last_call(self) -> None:
-        if "recorder" in vars(self):  # else nothing has been recorded
-            self.recorder.wait_for_last_replay()
-
-    def recorded_passes(self) -> list[Pass]:
-        if os.environ.get("SDGRAPH_TUNE") == "0":
-            return self.passes(for_compiler=False)
+    def passes(self, use: GraphUse) -> list[Pass]:
+        if use != "recorded" or os.environ.get("SDGRAPH_TUNE") == "0":
+            return super().passes(use)
         return [*self.untimed_passes, functools.partial(tune, device=self)]
 
     def capturable_kernels(self) -> AbstractContextManager[Any]:
-        """Covers a recording and its warm-up."""
+        """Inside this context, torch uses only kernels that a graph can record."""
         return nullcontext()
 
     def drop_workspaces(self) -> None:
@@ -73,7 +71,7 @@ class StreamRecording:
 class StreamRecorder:
     """All of its graphs share one memory pool, so they must never run at the same time."""
 
-    def __init__(self, device: RecordingGpu) -> None:
+    def __init__(self, device: RecordingGpuDevice) -> None:
         self.device, self._api = device, device.api
         self.in_pool: weakref.WeakSet[StreamRecording] = weakref.WeakSet()
         self._stream = self._api.Stream(device.ordinal)
@@ -95,13 +93,13 @@ class StreamRecorder:
             for _ in range(_WARM_UP_RUNS):  # on this very stream: libraries make a handle for each
                 work()
             self.device.synchronize()
-            # Closing any graph frees its stream's workspace, so each takes one from the pool, which outlives them all.
+            # Closing a graph frees its stream's cuBLAS workspace. So each graph must allocate its own, from the pool.
             self.device.drop_workspaces()
             self.device.release_memory()  # the pool can't use what the warm-up left cached
             try:
                 graph, outputs = self._capture(work, pool)
             except BaseException:
-                self.in_pool.clear()  # retires the pool; its graphs live on
+                self.in_pool.clear()  # later graphs get a new pool; the existing ones go on working
                 self._release_generator()
                 raise
             finally:
@@ -135,7 +133,7 @@ class StreamRecorder:
                 graph.capture_end()
         with suppress(Exception):
             graph.reset()
-        with suppress(Exception):  # before torch 2.14 a failed end leaves allocations routed to the pool
+        with suppress(Exception):  # before torch 2.14 a failed capture_end leaves allocations routed to the pool
             getattr(torch._C, f"_{self.device.kind}_endAllocateToPool")(self.device.ordinal, pool)
             getattr(torch._C, f"_{self.device.kind}_releasePool")(self.device.ordinal, pool)
         with suppress(Exception):

@@ -1,7 +1,5 @@
 """Intel GPUs."""
 
-from __future__ import annotations
-
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -9,16 +7,16 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from sdgraph._errors import InputError
-from sdgraph.runtime.rungs import EAGER
+from sdgraph.runtime.policy import EAGER
 
-from .recorder import RecordingGpu
+from .recorder import RecordingGpuDevice
 
 _ONEAPI_THAT_CAPTURES_FLASH_ATTENTION = 20260000
 
 
-class Xpu(RecordingGpu):
+class XpuDevice(RecordingGpuDevice):
     kind = "xpu"
-    rungs: tuple[str, ...] = ("xpu", "xpu:plain", "fx", EAGER)
+    backends: tuple[str, ...] = ("xpu", "xpu:plain", "fx", EAGER)
     api: Any = torch.xpu
     install_hint = "Install Intel's GPU driver and the XPU build of torch"
     float32_tolerance = 2e-3
@@ -26,7 +24,7 @@ class Xpu(RecordingGpu):
     def __init__(self, index: int | None = None) -> None:
         super().__init__(index)
         if not hasattr(self.api, "XPUGraph"):
-            self.rungs = ("fx", EAGER)
+            self.backends = ("fx", EAGER)
 
     @property
     def description(self) -> str:
@@ -37,10 +35,10 @@ class Xpu(RecordingGpu):
     def has_bfloat16(self) -> bool:
         return getattr(self.api.get_device_properties(self.ordinal), "has_bfloat16_conversions", False)
 
-    def ladder(self, backend: str) -> list[str]:
-        if backend.startswith("xpu") and backend not in self.rungs:
+    def fallback_chain(self, backend: str) -> list[str]:
+        if backend.startswith("xpu") and backend not in self.backends:
             raise InputError(f"XPU graphs need torch 2.11 or later, not {torch.__version__}; leave --backend out")
-        return super().ladder(backend)
+        return super().fallback_chain(backend)
 
     def capturable_kernels(self) -> AbstractContextManager[Any]:
         if int(torch.version.xpu or 0) >= _ONEAPI_THAT_CAPTURES_FLASH_ATTENTION:

@@ -1,1 +1,1 @@
-"""Lazy-tensor devices: PyTorch's own, XLA and Tenstorrent."""
+"""LazyDevice-tensor devices: PyTorch's own, XLA and Tenstorrent."""

@@ -1,6 +1,4 @@
-"""PyTorch's own lazy-tensor device: a real lazy-mode device that computes on the CPU."""
-
-from __future__ import annotations
+"""PyTorch's own lazy-tensor device, which computes on the CPU, and the backend that it shares with XLA."""
 
 import contextlib
 from collections.abc import Sequence
@@ -11,9 +9,12 @@ import torch._lazy.ts_backend
 from torch import Tensor
 
 from sdgraph._errors import InputError
-from sdgraph.runtime.core.device import Device
-from sdgraph.runtime.graph.plan import Pass
-from sdgraph.runtime.rungs import HOST
+from sdgraph.runtime.device import Device, GraphUse, Placement
+from sdgraph.runtime.passes.plan import Pass
+from sdgraph.runtime.policy import HOST
+from sdgraph.runtime.program import BoundGraph, GraphProgram, Program
+from sdgraph.runtime.signature import Tensors
+from sdgraph.runtime.specialization import Specialization
 
 from .lazy_operators import lazy_operators
 
@@ -27,23 +28,24 @@ def claim_lazy_core(user: str) -> None:
     _lazy_core_users[:] = [user]
 
 
-class Lazy(Device):
+class LazyDevice(Device):
     kind = "lazy"
-    rungs = ("lazy", HOST)
+    backends = ("lazy", HOST)
     default_dtype = torch.float32
     half_dtype = torch.bfloat16
-    traces_on_host = weights_on_host = True
-    has_addresses = False
+    placement = Placement(traces_on_host=True, weights_on_host=True, has_addresses=False)
 
     def __init__(self, index: int | None = None) -> None:
         super().__init__(index)
         claim_lazy_core(self.kind)
-        with contextlib.suppress(ImportError):  # diffusers will import it, and whoever registers last has the core
+        with contextlib.suppress(
+            ImportError
+        ):  # diffusers will import it, and the last backend to register gets the lazy-tensor core
             import torch_xla  # noqa: F401
         with contextlib.suppress(RuntimeError):  # a second call raises, and the user may have made the first
             torch._lazy.ts_backend.init()
 
-    def passes(self, for_compiler: bool) -> list[Pass]:
+    def passes(self, use: GraphUse) -> list[Pass]:
         return [lazy_operators]
 
     def flush(self) -> None:
@@ -62,3 +64,31 @@ class Lazy(Device):
             with contextlib.suppress(RuntimeError):
                 torch._lazy.wait_device_ops()
             raise
+
+
+class FlushedProgram(GraphProgram):
+    """Runs the graph on lazy tensors, and flushes once. The device's own cache of compiled graphs does the replay."""
+
+    def __init__(self, bound: BoundGraph, device: Device) -> None:
+        super().__init__(bound)
+        self._device = device
+        device.flush()
+
+    def __call__(self, inputs: Tensors) -> Tensors:
+        outputs = super().__call__(inputs)
+        self._device.launch(outputs)
+        return outputs
+
+    def refresh(self) -> None:
+        super().refresh()
+        self._device.flush()
+
+
+class LazyBackend:
+    def __init__(self, device: Device) -> None:
+        self.name, self._device = device.torch_device.type, device
+
+    def build(self, specialization: Specialization, example: Tensors) -> Program:
+        program = FlushedProgram(specialization.lower(example, self._device.passes("compiled")), self._device)
+        program(example)
+        return program

@@ -1,14 +1,12 @@
-"""Rewrites what PyTorch's lazy-tensor device can't trace, so that a stage stays one graph."""
-
-from __future__ import annotations
+"""Rewrites what PyTorch's lazy-tensor device can't trace, so that a call stays one graph."""
 
 import math
 
 import torch
 from torch import Tensor, fx
 
-from sdgraph.runtime.graph.nodes import Info, arguments, aten, find, info, insert, replace
-from sdgraph.runtime.graph.plan import Plan, is_random
+from sdgraph.runtime.passes.nodes import Info, arguments, aten, find, info, insert, replace
+from sdgraph.runtime.passes.plan import Plan, is_random
 
 
 def sine(x: Tensor) -> Tensor:

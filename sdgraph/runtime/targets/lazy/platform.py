@@ -1,32 +1,30 @@
-from __future__ import annotations
-
 import os
 from pathlib import Path
 
 from sdgraph.host.disk_cache import DiskCache
 from sdgraph.runtime.targets.platform import Platform
 
-_BACKEND = "targets.lazy.backend:LazyBackend"
+_BACKEND = "targets.lazy.device:LazyBackend"
 
 
-class Lazy(Platform):
+class LazyPlatform(Platform):
     kind = "lazy"
-    device = "targets.lazy.device:Lazy"
+    device = "targets.lazy.device:LazyDevice"
     backends = {"lazy": _BACKEND}
     is_accelerator = has_cards = False
     ray_resource = "CPU"
     doctor_backends = ("lazy",)
 
 
-class _OnXla(Platform):
+class _XlaBasedPlatform(Platform):
     def prepare(self, use_graph: bool, backend: str) -> None:
         os.environ.setdefault("XLA_NO_SPECIAL_SCALARS", "1")  # else the values 0 and 1 each compile a new graph
         DiskCache().lend_folder("XLA_PERSISTENT_CACHE_PATH", self.kind)
 
 
-class Xla(_OnXla):
+class XlaPlatform(_XlaBasedPlatform):
     kind = "xla"
-    device = "targets.lazy.xla:Xla"
+    device = "targets.lazy.xla:XlaDevice"
     backends = {"xla": _BACKEND}
     package = "torch_xla"
     visibility = "TPU_VISIBLE_CHIPS"
@@ -38,10 +36,10 @@ class Xla(_OnXla):
         return super().card_variables(number) | {"TPU_CHIPS_PER_HOST_BOUNDS": "1,1,1", "TPU_HOST_BOUNDS": "1,1,1"}
 
 
-class Tenstorrent(_OnXla):
+class TenstorrentPlatform(_XlaBasedPlatform):
     kind = "tt"
-    device = "targets.lazy.tt:Tt"
-    backends = {"tt": "targets.lazy.tt_backend:TtBackend", "xla": _BACKEND}
+    device = "targets.lazy.tt:TenstorrentDevice"
+    backends = {"tt": "targets.lazy.tt:TenstorrentBackend", "xla": _BACKEND}
     package = "pjrt_plugin_tt"
     visibility = "TT_VISIBLE_DEVICES"
     debug_switches = {"TT_METAL_WATCHER": "10", "TT_METAL_WATCHER_APPEND": "1"}
@@ -56,4 +54,4 @@ class Tenstorrent(_OnXla):
         return [Path(os.path.abspath(root), "generated", "watcher") for root in roots if root]
 
 
-LAZY, XLA, TENSTORRENT = Lazy(), Xla(), Tenstorrent()
+LAZY, XLA, TENSTORRENT = LazyPlatform(), XlaPlatform(), TenstorrentPlatform()

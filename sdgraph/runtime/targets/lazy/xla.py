@@ -1,7 +1,5 @@
 """TPUs, or the CPU, through torch_xla."""
 
-from __future__ import annotations
-
 from importlib import import_module
 from typing import Any
 
@@ -9,19 +7,18 @@ import torch
 from torch import Tensor
 
 from sdgraph._errors import InputError
-from sdgraph.runtime.core.device import Device
-from sdgraph.runtime.rungs import HOST
+from sdgraph.runtime.device import Device, Placement
+from sdgraph.runtime.policy import HOST
 
 from .device import claim_lazy_core
 
 
-class Xla(Device):
+class XlaDevice(Device):
     kind = "xla"
-    rungs: tuple[str, ...] = ("xla", HOST)
+    backends: tuple[str, ...] = ("xla", HOST)
     default_dtype = half_dtype = torch.bfloat16
-    traces_on_host = weights_on_host = True
-    has_addresses = False
-    holds_values = False  # a prologue would be a second compile, and a compile takes minutes
+    # A prologue would be a second graph to compile, and that takes minutes.
+    placement = Placement(traces_on_host=True, weights_on_host=True, has_addresses=False, has_prologue=False)
     float32_tolerance = 5e-2  # these chips multiply in bfloat16
     install_line = "pip install torch==2.9.1 torchvision==0.24.1 torch_xla==2.9.0"
 
@@ -41,7 +38,7 @@ class Xla(Device):
             self.default_dtype, self.float32_tolerance = torch.float32, Device.float32_tolerance
 
     def _configure(self) -> None:
-        """Runs before the runtime starts."""
+        """A subclass sets its options here, before XLA's runtime starts."""
 
     @property
     def torch_device(self) -> torch.device:

@@ -33,7 +33,7 @@ INLINE void softmax_block(float *scores, idx keys, float *peak, float *total, fl
         store(scores + k * PANEL, weight);
         added += weight;
     }
-#ifdef NARROW
+#ifdef INT16
     /* No weight passes `largest`, so the sum of their squares is at most largest * added. */
     vec largest = power_of_two(own_peak - highest), lengths = added / largest;
     for (int i = 0; i < LANES; i++) lengths[i] = __builtin_sqrtf(lengths[i]);
@@ -50,12 +50,12 @@ INLINE void softmax_block(float *scores, idx keys, float *peak, float *total, fl
 static void pack_block(const float *k, idx k_row, const float *v, idx v_row, idx keys, idx block, idx size, float *to) {
     idx key_words = TERMS(size) + SCALE_WORDS, value_words = TERMS(block) + SCALE_WORDS;
     float *values = to + block * key_words;
-#ifdef NARROW
-    for (idx j = 0; j < keys; j++) narrow_runs(k + j * k_row, 0, 1, size, TERMS(size), to + j * key_words, 0);
+#ifdef INT16
+    for (idx j = 0; j < keys; j++) quantize_runs(k + j * k_row, 0, 1, size, TERMS(size), to + j * key_words, 0);
     for (idx left = 0; left < size; left += LANES) {
         float columns[(BLOCK_KEYS + 1) * LANES];
         for (idx j = 0; j < keys; j++) store(columns + j * LANES, load_some(v + j * v_row + left, size - left));
-        narrow_columns(columns, keys, TERMS(keys), LANES, ROW_LENGTH, columns);
+        quantize_columns(columns, keys, TERMS(keys), LANES, ROW_LENGTH, columns);
         for (idx d = left; d < least(left + LANES, size); d++) {
             float *part = values + d / TILE_ROWS * TILE_ROWS * value_words + d % TILE_ROWS;
             for (idx j = 0; j <= TERMS(keys); j++) memcpy(part + j * TILE_ROWS, columns + j * LANES + d - left, 4);
@@ -108,9 +108,9 @@ idx NAMED(attention)(const float *query, const float *key, const float *value, f
                 for (idx d = 0; d < size; d++) lane[d * PANEL] = from[d] * factor;
                 lane[2 * size * PANEL] = -FLT_MAX;
             }
-#ifdef NARROW
+#ifdef INT16
             for (idx p = 0; p * PANEL < count; p++)
-                narrow_panel(panels + p * per_panel, size, TERMS(size), panels + p * per_panel);
+                quantize_panel(panels + p * per_panel, size, TERMS(size), panels + p * per_panel);
 #endif
             for (idx b = 0; b < blocks; b++) {
                 const float *block_keys = packed + (pair * blocks + b) * packed_block;

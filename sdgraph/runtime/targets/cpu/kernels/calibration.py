@@ -1,6 +1,4 @@
-"""Whether the kernels pay on this processor. One with a matrix unit (AMX, SME) beats them through torch."""
-
-from __future__ import annotations
+"""Times the C kernels against torch, which is faster on a processor with a matrix unit (AMX, SME)."""
 
 import functools
 import time
@@ -10,11 +8,12 @@ from typing import Any
 import torch
 
 from sdgraph.host.disk_cache import DiskCache, digest
+from sdgraph.host.processor import has_matrix_unit, processor_features, processor_name
 
 from . import operators
-from .processor import has_matrix_unit, processor_features, processor_name
 
-PAYS_AS_IS = 0.8  # fusion makes up the rest
+# The relative speeds from which the kernels are used. Fusion, and Winograd's fewer multiplications, make up the rest.
+PAYS_AS_IS = 0.8
 PAYS_WITH_WINOGRAD = 0.4
 _BFLOAT16_WINS_AT = 2.5
 _ROUNDS = 30
@@ -23,7 +22,7 @@ _measured: dict[str, float] = {}
 
 
 def relative_speed(library: Any) -> float:
-    """Our matrix product's speed over torch's."""
+    """The speed of the C kernels' float32 matrix product, divided by torch's."""
     if library.key not in _measured:
         cache = DiskCache()
         speed = cache.read_json("speed", library.key, float)
@@ -38,7 +37,7 @@ def relative_speed(library: Any) -> float:
 def bfloat16_wins(library: Any) -> bool:
     """Whether oneDNN's bfloat16 beats the 16-bit C kernels by more than Winograd makes up."""
     if not has_matrix_unit():
-        return False  # the same multipliers, without Winograd
+        return False  # oneDNN then has the same instructions, and no Winograd
     if not (torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()):
         return False
     key = digest("bfloat16", processor_name(), processor_features(), library.key)
@@ -53,7 +52,7 @@ def bfloat16_wins(library: Any) -> bool:
 
 def _measure_bfloat16() -> float:
     x, weight = torch.ones(528, 640, dtype=torch.float32), torch.ones(1280, 640, dtype=torch.float32)
-    other = functools.partial(operators.linear, x, operators.pack_linear(weight, True), None, len(weight))
+    other = functools.partial(operators.linear, x, operators.pack_linear(weight, "int16"), None, len(weight))
     return _speed_over(functools.partial(torch.nn.functional.linear, x.bfloat16(), weight.bfloat16()), other)
 
 

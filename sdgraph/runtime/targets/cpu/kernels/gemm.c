@@ -1,6 +1,6 @@
 #include "gemm.h"
 
-#ifndef NARROW
+#ifndef INT16
 idx panel_width(void) { return PANEL; }
 #elif defined(MULTIPLY_ADD) || defined(MULTIPLY)
 idx multiplies_pairs(void) { return 1; }
@@ -12,7 +12,7 @@ idx NAMED(words)(idx values) { return WORDS(values); }
 
 void NAMED(multiply_block)(idx rows, idx panels, idx values, idx depth_limit, const float *a, idx a_row,
                            const float *b, float *c, idx c_row) {
-#ifdef NARROW
+#ifdef INT16
     idx depth = WORDS(values), piece = runs_of(values).terms + 1;
 #else
     idx depth = values, piece = even_piece(depth, depth_limit, 4);

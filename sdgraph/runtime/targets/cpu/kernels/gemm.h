@@ -1,12 +1,12 @@
 /* The matrix product that every kernel is built on.
  *
  * The right-hand matrix is packed in panels of PANEL columns, laid out [panel][depth][PANEL].
- * The left-hand one is read where it lies. One tile of the result stays in twelve registers. */
+ * The left-hand one is read in place. One tile of the result stays in twelve registers. */
 #pragma once
 #include "simd.h"
 
-#ifdef NARROW
-#include "narrow.h"
+#ifdef INT16
+#include "int16.h"
 #define SCALE_WORDS 1 /* after the terms of each operand */
 #define WORDS(values) runs_of(values).words
 #define TERMS(values) divide_up(values, 2)
@@ -32,7 +32,7 @@ INLINE void add_term(const int rows, const float *a, idx a_row, const float *b, 
     KEEP_IN_REGISTER(b_right);
 #pragma GCC unroll 6
     for (int r = 0; r < rows; r++) {
-#ifdef NARROW
+#ifdef INT16
         vec x = (vec)(((const int32_t *)a)[r * a_row] + (ivec){0});
         left[r] = add_pairs(left[r], x, b_left);
         right[r] = add_pairs(right[r], x, b_right);
@@ -55,7 +55,7 @@ INLINE void tile_of(const int rows, idx depth, const float *a, idx a_row, idx a_
     for (; depth > 0; depth--, a += a_step, b += PANEL) add_term(rows, a, a_row, b, left, right);
 #pragma GCC unroll 6
     for (int r = 0; r < rows; r++, c += c_row) {
-#ifdef NARROW
+#ifdef INT16
         left[r] = __builtin_convertvector((ivec)left[r], vec) * load(b) * a[r * a_row];
         right[r] = __builtin_convertvector((ivec)right[r], vec) * load(b + LANES) * a[r * a_row];
 #endif
@@ -81,11 +81,11 @@ INLINE void multiply_tile(idx rows, idx depth, const float *a, idx a_row, idx a_
 void NAMED(multiply_block)(idx rows, idx panels, idx values, idx depth_limit, const float *a, idx a_row,
                            const float *b, float *c, idx c_row);
 
-#ifdef NARROW
+#ifdef INT16
 /* A run of `count` rows of a float panel. */
-INLINE void narrow_panel(const float *from, idx count, idx terms, float *to) {
+INLINE void quantize_panel(const float *from, idx count, idx terms, float *to) {
     for (idx half = 0; half < PANEL; half += LANES)
-        narrow_columns(from + half, count, terms, PANEL, COLUMN_LENGTH, to + half);
+        quantize_columns(from + half, count, terms, PANEL, COLUMN_LENGTH, to + half);
 }
 #endif
 

@@ -1,7 +1,5 @@
 """Compiles the C kernels for this processor at first use, caches them, and loads them."""
 
-from __future__ import annotations
-
 import ctypes
 import logging
 import os
@@ -16,8 +14,9 @@ from pathlib import Path
 from typing import Any
 
 from sdgraph.host.disk_cache import DiskCache, digest
+from sdgraph.host.processor import processor_features, processor_name
 
-from .processor import processor_features, processor_name
+from .arithmetics import ARITHMETICS
 
 log = logging.getLogger("sdgraph")
 
@@ -33,8 +32,7 @@ _PRODUCTS = {
     "attention": "pppppiiiiidi",
 }
 _SIGNATURES = {
-    **_PRODUCTS,
-    **{f"narrow_{name}": signature for name, signature in _PRODUCTS.items()},
+    **{one.prefix + name: signature for one in ARITHMETICS.values() for name, signature in _PRODUCTS.items()},
     "panel_width": "",
     "multiplies_pairs": "",
     "prefer_huge_pages": "pi",
@@ -42,16 +40,8 @@ _SIGNATURES = {
     "group_affine": "ppppiiiidi",
     "layer_norm": "ppppiidi",
 }
-_FLAGS = [
-    "-std=gnu11",
-    "-O3",
-    "-ffp-contract=fast",
-    "-fno-math-errno",
-    "-fno-strict-aliasing",
-    "-fPIC",
-    "-pthread",
-]
-_COMPILED_TWICE = ("attention", "gemm", "linear", "winograd2", "winograd4")
+_FLAGS = ["-std=gnu11", "-O3", "-ffp-contract=fast", "-fno-math-errno", "-fno-strict-aliasing", "-fPIC", "-pthread"]
+_FILES_WITH_PRODUCTS = ("attention", "gemm", "linear", "winograd2", "winograd4")
 _COMPILE_SECONDS = 300
 _NO_ROOM = re.compile("No space left on device|Disk quota exceeded|File too large|File size limit exceeded")
 
@@ -80,9 +70,8 @@ def _load_or_explain(extra_flags: list[str]) -> Any:
     except (OSError, ValueError, subprocess.SubprocessError) as error:
         text = str(getattr(error, "stderr", None) or error)
         if full := _NO_ROOM.search(text):
-            why_off = (
-                f"their library can't be written ({full[0]}); make room in {DiskCache().root} and the temporary folder"
-            )
+            folders = f"{DiskCache().root} and the temporary folder"
+            why_off = f"their library can't be written ({full[0]}); make room in {folders}"
         elif "kernels.so" in text and isinstance(error, OSError):
             why_off = f"their library can't be loaded, likely from a noexec mount; SDGRAPH_CACHE_DIR moves it ({text})"
         else:
@@ -105,7 +94,7 @@ def _load(extra_flags: list[str]) -> Any:
             _build([*compiler, *flags], path)
             cache.write("kernels", key, path.read_bytes(), f"C kernels for {processor_name()}")
         else:
-            path.write_bytes(binary)  # the checked bytes, not a file that could change meanwhile
+            path.write_bytes(binary)  # load the bytes that the cache has verified, since its file could change
         library: Any = ctypes.CDLL(str(path))
     for name, signature in _SIGNATURES.items():
         function = getattr(library, name)
@@ -119,8 +108,8 @@ def _build(compiler: list[str], path: Path) -> None:
         subprocess.run([*compiler, *arguments], check=True, capture_output=True, text=True, timeout=_COMPILE_SECONDS)
 
     sources = sorted(Path(__file__).parent.glob("*.c"))
-    parts = [[str(source)] for source in sources]
-    parts += [[str(source), "-DNARROW"] for source in sources if source.stem in _COMPILED_TWICE]
+    variants = [arithmetic.flags for arithmetic in ARITHMETICS.values()]
+    parts = [[str(c), *flags] for c in sources for flags in (variants if c.stem in _FILES_WITH_PRODUCTS else [()])]
     objects = [str(path.with_name(f"{number}.o")) for number in range(len(parts))]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         list(pool.map(run, [["-c", *part, "-o", name] for part, name in zip(parts, objects, strict=True)]))

@@ -22,11 +22,11 @@ idx NAMED(pack_linear)(const float *weight, float *packed, idx outputs, idx dept
 #pragma omp parallel for num_threads(threads_for(outputs * depth, threads))
     for (idx first = 0; first < outputs; first += PANEL) {
         float *to = packed + first * WORDS(depth);
-#ifdef NARROW
+#ifdef INT16
         float run[LONGEST_RUN * PANEL];
         for (idx terms = runs_of(depth).terms, k = 0; k < depth; k += 2 * terms, to += (terms + 1) * PANEL) {
             transpose(weight, outputs, depth, first, k, least(2 * terms, depth - k), run);
-            narrow_panel(run, least(2 * terms, depth - k), terms, to);
+            quantize_panel(run, least(2 * terms, depth - k), terms, to);
         }
 #else
         transpose(weight, outputs, depth, first, 0, depth, to);
@@ -43,20 +43,20 @@ idx NAMED(linear)(const float *x, const float *packed, const float *bias, const 
     idx widest = least(BLOCK_COLUMNS >> gated, round_up(divide_up(outputs, divide_up(2 * threads, row_blocks)), PANEL));
     idx width = even_piece(outputs, widest, PANEL), column_blocks = divide_up(outputs, width);
     idx stride = (width << gated) + 16; /* the padding spreads the rows over the cache's sets */
-    idx words = WORDS(depth), narrow_row_floats = SCALE_WORDS * (round_up(words, 32) + 16), narrowed = -1;
-    float *scratch = scratch_acquire(threads * height * (stride + narrow_row_floats));
+    idx words = WORDS(depth), quantized_row_floats = SCALE_WORDS * (round_up(words, 32) + 16), quantized_top = -1;
+    float *scratch = scratch_acquire(threads * height * (stride + quantized_row_floats));
     if (!scratch) return 1;
-#pragma omp parallel for num_threads(threads) schedule(dynamic) firstprivate(narrowed)
+#pragma omp parallel for num_threads(threads) schedule(dynamic) firstprivate(quantized_top)
     for (idx task = 0; task < row_blocks * column_blocks; task++) {
         idx top = task / column_blocks * height, left = task % column_blocks * width;
         idx count = least(height, rows - top), columns = least(width, outputs - left);
-        float *block = scratch + omp_get_thread_num() * height * (stride + narrow_row_floats);
-#ifdef NARROW
+        float *block = scratch + omp_get_thread_num() * height * (stride + quantized_row_floats);
+#ifdef INT16
         float *a = block + height * stride;
-        idx a_row = narrow_row_floats;
-        for (idx r = 0; r < count && narrowed != top; r++)
-            narrow_row(x + (top + r) * depth, runs_of(depth), a + r * a_row);
-        narrowed = top;
+        idx a_row = quantized_row_floats;
+        for (idx r = 0; r < count && quantized_top != top; r++)
+            quantize_row(x + (top + r) * depth, runs_of(depth), a + r * a_row);
+        quantized_top = top;
 #else
         const float *a = x + top * depth;
         idx a_row = depth;

@@ -1,28 +1,32 @@
 """The C kernels as functions of float32 CPU tensors. They take any strides, and return channels-last."""
 
-from __future__ import annotations
-
 import ctypes
 import math
+import weakref
 from contextvars import ContextVar
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, fx
 
-from sdgraph.runtime.weights.mapped_pages import release_pages
+from sdgraph.runtime.weights.weight import release_pages
 
-from . import recycling
+from .arithmetics import ARITHMETICS
 
 NO_MEMORY = "out of memory: a CPU kernel can't allocate its working space"
 _HUGE_PAGES_FROM = 1 << 20  # elements
+_SMALLEST_RECYCLED = 1 << 23  # elements; glibc itself reuses blocks below 32 MB
+_PREFIXES = {arithmetic.packed_dtype: arithmetic.prefix for arithmetic in ARITHMETICS.values()}
 _Strides = ctypes.c_int64 * 9
 _kernels: Any = None
-stand_in: ContextVar[Any] = ContextVar("stand_in", default=None)  # for the library, in this thread
+# The backend sets these two for its own thread. The first replaces the C library while a tape is recorded.
+stand_in: ContextVar[Any] = ContextVar("stand_in", default=None)
+idle_blocks: ContextVar[list[np.ndarray] | None] = ContextVar("idle_blocks", default=None)  # for `_empty` to reuse
 
 
 class Threads(int):
-    """A kernel's thread count, which a tape must not keep: it may change, and in a forked child it has to."""
+    """Marks a kernel's thread count. A tape must not record that, since it can change, as it does in a forked child."""
 
 
 def _threads() -> Threads:
@@ -43,6 +47,7 @@ def are_called_by(graph: fx.Graph) -> bool:
 
 
 def panel() -> int:
+    """How many outputs of a layer are packed side by side."""
     return int(in_use().panel)
 
 
@@ -52,8 +57,18 @@ def _run(status: int) -> None:
 
 
 def _empty(*shape: int) -> Tensor:
-    count = math.prod(shape)
-    return _allocate(*shape) if count < recycling.SMALLEST else recycling.take(count, _allocate).view(shape)
+    """A large tensor borrows one of `idle_blocks`. The block goes back when the last view of the tensor is freed."""
+    count, idle = math.prod(shape), idle_blocks.get()
+    if idle is None or count < _SMALLEST_RECYCLED:
+        return _allocate(*shape)
+    if fitting := [index for index, block in enumerate(idle) if len(block) >= count]:
+        block = idle.pop(min(fitting, key=lambda index: len(idle[index])))
+    else:
+        idle.clear()  # all are too small, and keeping them would add to the peak
+        block = _allocate(count).numpy()
+    loan = block[:count]
+    weakref.finalize(loan, idle.append, block)
+    return torch.from_numpy(loan).view(shape)
 
 
 def _allocate(*shape: int) -> Tensor:
@@ -78,31 +93,34 @@ def _at(tensor: Tensor | None) -> int | None:
     return None if tensor is None else tensor.data_ptr()
 
 
-def _kernel(name: str, narrow: bool) -> Any:
-    return getattr(in_use(), f"narrow_{name}" if narrow else name)
+def _kernel(name: str, arithmetic: str) -> Any:
+    return getattr(in_use(), ARITHMETICS[arithmetic].prefix + name)
 
 
-def packed_shape(outputs: int, depth: int, narrow: bool = False) -> tuple[int, int, int]:
-    return -(-outputs // panel()), _kernels.narrow_words(depth) if narrow else depth, panel()
+def _kernel_for(name: str, packed: Tensor) -> Any:
+    return getattr(in_use(), _PREFIXES[packed.dtype] + name)
 
 
-def _pack(name: str, weight: Tensor, dense: Tensor, points: tuple[int, ...], narrow: bool) -> Tensor:
-    """A narrow weight is int32, which tells the kernels what it holds."""
+def packed_shape(outputs: int, depth: int, arithmetic: str = "float32") -> tuple[int, int, int]:
+    return -(-outputs // panel()), getattr(_kernels, f"{ARITHMETICS[arithmetic].prefix}words")(depth), panel()
+
+
+def _pack(name: str, weight: Tensor, dense: Tensor, points: tuple[int, ...], arithmetic: str) -> Tensor:
     outputs, depth = dense.shape[:2]
-    packed = _empty(*points, *packed_shape(outputs, depth, narrow))
-    _run(_kernel(name, narrow)(_at(dense), _at(packed), outputs, depth, _threads()))
+    packed = _empty(*points, *packed_shape(outputs, depth, arithmetic))
+    _run(_kernel(name, arithmetic)(_at(dense), _at(packed), outputs, depth, _threads()))
     release_pages(weight)
-    return packed.view(torch.int32) if narrow else packed
+    return packed.view(ARITHMETICS[arithmetic].packed_dtype)
 
 
-def pack_linear(weight: Tensor, narrow: bool = False) -> Tensor:
+def pack_linear(weight: Tensor, arithmetic: str = "float32") -> Tensor:
     """Takes a linear weight, or a convolution's for `patch_conv`."""
-    return _pack("pack_linear", weight, weight.movedim(1, -1).contiguous().float().flatten(1), (), narrow)
+    return _pack("pack_linear", weight, weight.movedim(1, -1).contiguous().float().flatten(1), (), arithmetic)
 
 
-def pack_winograd(weight: Tensor, side: int, narrow: bool = False) -> Tensor:
+def pack_winograd(weight: Tensor, side: int, arithmetic: str = "float32") -> Tensor:
     """`side` is that of an output tile: 2 or 4."""
-    return _pack(f"pack_winograd{side}", weight, weight.float().contiguous(), ((side + 2) ** 2,), narrow)
+    return _pack(f"pack_winograd{side}", weight, weight.float().contiguous(), ((side + 2) ** 2,), arithmetic)
 
 
 def linear(
@@ -112,7 +130,7 @@ def linear(
     *leading, depth = x.shape
     out = _empty(*leading, outputs)
     addresses = _at(x), _at(packed), _at(bias), _at(residual), _at(out)
-    kernel = _kernel("linear", packed.dtype == torch.int32)
+    kernel = _kernel_for("linear", packed)
     _run(kernel(*addresses, math.prod(leading), outputs, depth, gated, _threads()))
     return out
 
@@ -139,14 +157,16 @@ def patch_conv(
     doubled: bool = False,
     residual: Tensor | None = None,
 ) -> Tensor:
-    """A convolution as a linear layer over patches. `geometry` is the kernel's side, the stride and the padding."""
+    """A convolution as a linear layer over patches. `geometry` is the kernel's side, the stride and the padding.
+
+    Before the convolution come `affine` (see `group_affine`), SiLU if `activated`, and a 2x upsampling if `doubled`.
+    """
     if tuple(geometry) == (1, 1, 0) and affine is None and not doubled:
         rows = x.permute(0, 2, 3, 1)
     else:
         rows = _patches(x, affine, activated, doubled, *geometry)
-    return linear(rows, packed, bias, outputs, None if residual is None else residual.permute(0, 2, 3, 1)).permute(
-        0, 3, 1, 2
-    )
+    residual = None if residual is None else residual.permute(0, 2, 3, 1)
+    return linear(rows, packed, bias, outputs, residual).permute(0, 3, 1, 2)
 
 
 def winograd_conv(
@@ -164,13 +184,14 @@ def winograd_conv(
     height, width, bias, sample_bias = height << doubled, width << doubled, _dense(bias), _dense(sample_bias)
     residual = None if residual is None else _channels_last(residual)
     out = _empty(batch, height, width, outputs)
-    kernel = _kernel("winograd4" if len(packed) == 36 else "winograd2", packed.dtype == torch.int32)
+    kernel = _kernel_for("winograd4" if len(packed) == 36 else "winograd2", packed)
     addresses = _at(x), _at(affine), _at(packed), _at(bias), _at(sample_bias), _at(residual), _at(out)
     _run(kernel(*addresses, batch, height, width, channels, outputs, activated, doubled, _threads()))
     return out.permute(0, 3, 1, 2)
 
 
 def group_affine(x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, epsilon: float) -> Tensor:
+    """A group norm's statistics, as a scale and a shift for each sample and channel. A later kernel applies them."""
     x, weight, bias, (batch, channels, *sides) = _channels_last(x), _dense(weight), _dense(bias), x.shape
     affine = _empty(batch, 2, channels)
     addresses = _at(x), _at(weight), _at(bias), _at(affine)
@@ -191,10 +212,11 @@ def layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, epsilon: f
     return out
 
 
-def attention(query: Tensor, key: Tensor, value: Tensor, scale: float, narrow: bool = False) -> Tensor:
+def attention(query: Tensor, key: Tensor, value: Tensor, scale: float, arithmetic: str = "float32") -> Tensor:
     q, k, v = (part if part.stride(3) == 1 else part.contiguous() for part in (query, key, value))
     batch, heads, queries, size = q.shape
     out, strides = _empty(batch, queries, heads, size), _Strides(*q.stride()[:3], *k.stride()[:3], *v.stride()[:3])
     addresses = _at(q), _at(k), _at(v), _at(out)
-    _run(_kernel("attention", narrow)(*addresses, strides, batch, heads, queries, k.shape[2], size, scale, _threads()))
+    kernel = _kernel("attention", arithmetic)
+    _run(kernel(*addresses, strides, batch, heads, queries, k.shape[2], size, scale, _threads()))
     return out.transpose(1, 2)

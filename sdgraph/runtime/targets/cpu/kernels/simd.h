@@ -18,9 +18,9 @@
 #define AVX_REGISTERS
 #endif
 
-/* Files that multiply are compiled twice: for float32, and for the 16-bit integers of narrow.h. */
-#ifdef NARROW
-#define NAMED(name) narrow_##name
+/* Files that multiply are compiled twice: for float32, and for the 16-bit integers of int16.h. */
+#ifdef INT16
+#define NAMED(name) int16_##name
 #else
 #define NAMED(name) name
 #endif
@@ -123,7 +123,7 @@ INLINE vec power_of_two(vec x) {
     const float rounder = 12582912.0f + 127; /* adding 1.5 * 2^23 leaves the nearest integer in the low bits */
     x = at_least(x, splat(-80));
     vec shifted = x + rounder, f = x - (shifted - rounder);
-#ifdef NARROW /* good to 4e-6 */
+#ifdef INT16 /* good to 4e-6 */
     vec series = ((f * 9.5828602e-3f + 5.5906500e-2f) * f + 2.4024097e-1f) * f + 6.9312418e-1f;
 #else
     vec series = f * 1.5403530e-4f + 1.3400432e-3f;

@@ -42,7 +42,7 @@ static void transform_panel(const float *weight, idx outputs, idx channels, idx 
 idx PACK(const float *weight, float *packed, idx outputs, idx channels, idx threads) {
     idx matrix = round_up(outputs, PANEL) * WORDS(channels);
     threads = threads_for(matrix * POINTS, threads);
-#ifdef NARROW
+#ifdef INT16
     idx terms = runs_of(channels).terms, plane = 2 * terms * PANEL + 16;
     float *scratch = scratch_acquire(threads * POINTS * plane);
     if (!scratch) return 1;
@@ -50,19 +50,19 @@ idx PACK(const float *weight, float *packed, idx outputs, idx channels, idx thre
 #pragma omp parallel for num_threads(threads)
     for (idx first = 0; first < outputs; first += PANEL) {
         float *to = packed + first * WORDS(channels);
-#ifdef NARROW
+#ifdef INT16
         float *run = scratch + omp_get_thread_num() * POINTS * plane;
         for (idx c = 0; c < channels; c += 2 * terms, to += (terms + 1) * PANEL) {
             idx count = least(2 * terms, channels - c);
             transform_panel(weight, outputs, channels, first, c, count, run, plane);
             for (int point = 0; point < POINTS; point++)
-                narrow_panel(run + point * plane, count, terms, to + point * matrix);
+                quantize_panel(run + point * plane, count, terms, to + point * matrix);
         }
 #else
         transform_panel(weight, outputs, channels, first, 0, channels, to, matrix);
 #endif
     }
-#ifdef NARROW
+#ifdef INT16
     scratch_release();
 #endif
     return 0;
@@ -98,12 +98,12 @@ static void read_tile(const Picture *in, Tile tile, float *to, idx plane) {
     const float *pixels[POINTS];
     for (int i = 0; i < POINTS; i++)
         pixels[i] = pixel_at(in, tile.sample, tile.top + i / SPAN - 1, tile.left + i % SPAN - 1);
-#ifdef NARROW
+#ifdef INT16
     vec run[POINTS * LONGEST_RUN / LANES];
     for (idx terms = runs_of(in->channels).terms, c = 0; c < in->channels; c += 2 * terms, to += terms + 1) {
         idx count = least(2 * terms, in->channels - c), step = round_up(count, LANES);
         transform_tile(in, pixels, tile.sample, c, c + count, (float *)run, step);
-        narrow_runs((float *)run, step, POINTS, count, terms, to, plane);
+        quantize_runs((float *)run, step, POINTS, count, terms, to, plane);
     }
 #else
     transform_tile(in, pixels, tile.sample, 0, in->channels, to, plane);

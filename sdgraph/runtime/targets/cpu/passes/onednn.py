@@ -1,14 +1,12 @@
 """Packs convolution and linear weights for oneDNN once, instead of on every call."""
 
-from __future__ import annotations
-
 import math
 
 import torch
 from torch import Tensor, fx
 
-from sdgraph.runtime.graph.nodes import arguments, aten, discard, find, info, insert, is_float32, replace
-from sdgraph.runtime.graph.plan import Plan
+from sdgraph.runtime.passes.nodes import arguments, aten, discard, find, info, insert, is_float32, replace
+from sdgraph.runtime.passes.plan import Plan
 
 _FEWEST_ROWS = 16  # below this the plain matrix-vector product is as fast
 

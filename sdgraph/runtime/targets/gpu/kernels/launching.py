@@ -1,7 +1,5 @@
 """The one place where Triton kernels are started."""
 
-from __future__ import annotations
-
 from contextlib import nullcontext
 from typing import Any
 

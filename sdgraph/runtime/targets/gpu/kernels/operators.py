@@ -3,8 +3,6 @@
 Triton is imported only by a call that needs it.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import wrap_torch_function
 
-from sdgraph.runtime.graph.nodes import aten
+from sdgraph.runtime.passes.nodes import aten
 
 WIDEST_ROW = 8192  # a norm's row, or its group's channels, must fit a program's registers
 

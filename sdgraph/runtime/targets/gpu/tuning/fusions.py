@@ -1,4 +1,4 @@
-"""Puts the Triton kernels where their patterns are, if they win there."""
+"""Replaces sequences of operators with Triton kernels, where those prove faster."""
 
 from __future__ import annotations
 
@@ -8,23 +8,12 @@ from typing import Any
 import torch
 from torch import fx
 
-from sdgraph.runtime.graph import patterns
-from sdgraph.runtime.graph.nodes import (
-    arguments,
-    aten,
-    calls,
-    find,
-    forward,
-    has_type,
-    info,
-    insert,
-    only_user,
-    replace,
-)
-from sdgraph.runtime.graph.plan import Plan
+from sdgraph.runtime.passes import patterns
+from sdgraph.runtime.passes.nodes import arguments, aten, find, forward, has_type, info, insert, replace
+from sdgraph.runtime.passes.plan import Plan
 from sdgraph.runtime.targets.gpu.kernels import operators
 
-from .contest import TORCH, Contest, Way, operand
+from .problem import TORCH, Candidate, Problem, operand
 from .tuner import Tuner
 
 _TYPES = (torch.float16, torch.bfloat16, torch.float32)
@@ -34,8 +23,8 @@ def is_tunable(plan: Plan, node: fx.Node, *inputs: Any) -> bool:
     return info(node).dtype in _TYPES and has_type(info(node).dtype, node, *inputs) and not plan.is_constant(node)
 
 
-def _against_torch(operation: str, kernel: Any, *given: Any) -> Contest:
-    return Contest(operation, given, {TORCH: Way(kernel.plain), "triton": Way(kernel, is_triton=True)})
+def _against_torch(operation: str, kernel: Any, *given: Any) -> Problem:
+    return Problem(operation, given, {TORCH: Candidate(kernel.plain), "triton": Candidate(kernel, is_triton=True)})
 
 
 def find_group_norms(graph: fx.Graph, plan: Plan) -> list[patterns.GroupNorm]:
@@ -48,20 +37,20 @@ def _group_norm_for_next_conv(*given: Any) -> Any:
     return operators.plain_group_norm(*given).movedim(1, -1).contiguous().movedim(-1, 1)
 
 
-def group_norm_contest(norm: patterns.GroupNorm, is_channels_last: bool) -> Contest:
-    ways = {TORCH: Way(_group_norm_for_next_conv if is_channels_last else operators.plain_group_norm)}
+def group_norm_problem(norm: patterns.GroupNorm, is_channels_last: bool) -> Problem:
+    candidates = {TORCH: Candidate(_group_norm_for_next_conv if is_channels_last else operators.plain_group_norm)}
     if is_channels_last and info(norm.x).shape[1] // norm.groups <= operators.WIDEST_ROW:
-        ways["triton, whole groups"] = Way(operators.whole_group_norm, is_triton=True)
-        ways["triton, split groups"] = Way(operators.split_group_norm, is_triton=True)
+        candidates["triton, whole groups"] = Candidate(operators.whole_group_norm, is_triton=True)
+        candidates["triton, split groups"] = Candidate(operators.split_group_norm, is_triton=True)
     given = operand(norm.x, is_channels_last), norm.groups, operand(norm.weight), operand(norm.bias)
-    return Contest("group norm + SiLU" if norm.activated else "group norm", (*given, 1e-5, norm.activated), ways)
+    return Problem("group norm + SiLU" if norm.activated else "group norm", (*given, 1e-5, norm.activated), candidates)
 
 
 def fuse_group_norms(graph: fx.Graph, plan: Plan, tuner: Tuner) -> None:
     for node in find(graph, aten.group_norm.default):
-        norm = patterns.group_norm(node)  # only now: its input may have been replaced
+        norm = patterns.group_norm(node)  # read it now, since an earlier round may have replaced its input
         is_plain = is_tunable(plan, norm.last, norm.x, norm.weight, norm.bias)
-        if is_plain and (kernel := tuner.winner(group_norm_contest(norm, is_channels_last=True))):
+        if is_plain and (kernel := tuner.winner(group_norm_problem(norm, is_channels_last=True))):
             replace(norm.last, kernel, norm.x, norm.groups, norm.weight, norm.bias, norm.epsilon, norm.activated)
 
 
@@ -88,7 +77,7 @@ def fuse_layer_norms(graph: fx.Graph, plan: Plan, tuner: Tuner) -> None:
         if kernel := tuner.winner(_against_torch("residual + layer norm", operators.add_layer_norm, *given, 1e-5)):
             with graph.inserting_before(total):
                 pair = graph.call_function(kernel, (*sides, weight, bias, named["eps"]))
-            summed, normed = (insert(total, operator.getitem, pair, place, like=info(total)) for place in (0, 1))
+            summed, normed = (insert(total, operator.getitem, pair, index, like=info(total)) for index in (0, 1))
             total.replace_all_uses_with(summed)
             forward(norm, normed)
             graph.erase_node(total)
@@ -114,7 +103,7 @@ def fuse_conv_sums(graph: fx.Graph, plan: Plan, tuner: Tuner) -> None:
 
 def _following_sums(conv: fx.Node) -> tuple[fx.Node, dict[str, fx.Node]]:
     last, terms = conv, dict[str, fx.Node]()
-    while (total := only_user(last)) and calls(total, aten.add.Tensor) and (sides := patterns.terms(total)):
+    while len(last.users) == 1 and (sides := patterns.terms(total := next(iter(last.users)))):
         other = sides[sides[0] is last]
         role = patterns.role_of_term(last, other)
         if role is None or role in terms:

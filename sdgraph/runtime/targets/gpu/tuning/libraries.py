@@ -1,7 +1,5 @@
 """Chooses among what torch's libraries offer: layouts, convolution algorithms and attention kernels."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections import Counter
@@ -12,12 +10,12 @@ import torch
 from torch import Tensor, fx
 from torch.backends import cuda
 
-from sdgraph.runtime.graph.nodes import arguments, aten, find, info, replace
-from sdgraph.runtime.graph.plan import Plan, is_random
+from sdgraph.runtime.passes.nodes import arguments, aten, find, info, replace
+from sdgraph.runtime.passes.plan import Plan, is_random
 from sdgraph.runtime.targets.gpu.kernels import operators
 
-from .contest import TORCH, Contest, Operand, Way, operand
-from .fusions import find_group_norms, group_norm_contest, is_tunable
+from .fusions import find_group_norms, group_norm_problem, is_tunable
+from .problem import TORCH, Candidate, Operand, Problem, operand
 from .tuner import Tuner
 
 _SHAPES_FOR_LAYOUT = 4  # the heaviest of each kind stand for the rest
@@ -39,34 +37,38 @@ def _multiplications(conv: fx.Node) -> int:
     return math.prod(info(conv).shape) * math.prod(info(conv.args[1]).shape[1:])
 
 
-def _conv_contest(conv: fx.Node, is_channels_last: bool, others: dict[str, Way]) -> Contest:
+def _conv_problem(conv: fx.Node, is_channels_last: bool, others: dict[str, Candidate]) -> Problem:
     x, weight, bias, *geometry = arguments(conv).values()
     given = operand(x, is_channels_last), operand(weight, is_channels_last), operand(bias), *geometry
-    return Contest("convolution", given, {TORCH: Way(torch.conv2d), **others})
+    return Problem("convolution", given, {TORCH: Candidate(torch.conv2d), **others})
 
 
 def layout_seconds(graph: fx.Graph, plan: Plan, tuner: Tuner, is_channels_last: bool) -> float | None:
     """What the convolutions and group norms would take in this layout; None if there are none, or it isn't known."""
-    convs = [(_conv_contest(conv, is_channels_last, {}), _multiplications(conv)) for conv in _convs(graph, plan)]
+    convs = [(_conv_problem(conv, is_channels_last, {}), _multiplications(conv)) for conv in _convs(graph, plan)]
     if not convs:
         return None
     norms = [
-        (group_norm_contest(norm, is_channels_last), info(norm.x).nbytes) for norm in find_group_norms(graph, plan)
+        (group_norm_problem(norm, is_channels_last), info(norm.x).nbytes) for norm in find_group_norms(graph, plan)
     ]
     estimates = [_estimate(layers, tuner) for layers in (convs, norms) if layers]
     return None if None in estimates else sum(filter(None, estimates))
 
 
-def _estimate(layers: list[tuple[Contest, int]], tuner: Tuner) -> float | None:
-    contests, uses = {contest.key: contest for contest, _ in layers}, Counter(contest.key for contest, _ in layers)
+def _estimate(layers: list[tuple[Problem, int]], tuner: Tuner) -> float | None:
+    problems, uses = {problem.key: problem for problem, _ in layers}, Counter(problem.key for problem, _ in layers)
     work: Counter[str] = Counter()
-    for contest, amount in layers:
-        work[contest.key] += amount
+    for problem, amount in layers:
+        work[problem.key] += amount
     heaviest = dict(work.most_common(_SHAPES_FOR_LAYOUT))
-    times = {key: tuner.times(contests[key]) for key in heaviest}
-    if not all(TORCH in ways for ways in times.values()):
+    times = {key: tuner.times(problems[key]) for key in heaviest}
+    if not all(TORCH in candidates for candidates in times.values()):
         return None
-    return sum(uses[key] * min(ways.values()) for key, ways in times.items()) * work.total() / sum(heaviest.values())
+    return (
+        sum(uses[key] * min(candidates.values()) for key, candidates in times.items())
+        * work.total()
+        / sum(heaviest.values())
+    )
 
 
 def choose_pointwise_convs(graph: fx.Graph, plan: Plan, tuner: Tuner) -> None:
@@ -74,21 +76,23 @@ def choose_pointwise_convs(graph: fx.Graph, plan: Plan, tuner: Tuner) -> None:
         named = arguments(conv)
         is_dense = named["groups"] == 1 and set(named["stride"]) == {1} and set(named["padding"]) == {0}
         if is_dense and info(named["weight"]).shape[2:] == (1, 1):
-            _choose_conv(conv, tuner, True, {"matrix product": Way(operators.pointwise_conv)})
+            _choose_conv(conv, tuner, True, {"matrix product": Candidate(operators.pointwise_conv)})
 
 
 def choose_conv_algorithms(graph: fx.Graph, plan: Plan, tuner: Tuner, is_channels_last: bool) -> None:
     for conv in _convs(graph, plan):
-        _choose_conv(conv, tuner, is_channels_last, {"cuDNN's search": Way(operators.searched_conv)})
+        _choose_conv(conv, tuner, is_channels_last, {"cuDNN's search": Candidate(operators.searched_conv)})
 
 
-def _choose_conv(conv: fx.Node, tuner: Tuner, is_channels_last: bool, others: dict[str, Way]) -> None:
-    if way := tuner.winner(_conv_contest(conv, is_channels_last, others)):
-        replace(conv, way, *arguments(conv).values())
+def _choose_conv(conv: fx.Node, tuner: Tuner, is_channels_last: bool, others: dict[str, Candidate]) -> None:
+    if candidate := tuner.winner(_conv_problem(conv, is_channels_last, others)):
+        replace(conv, candidate, *arguments(conv).values())
 
 
 def choose_attention(graph: fx.Graph, plan: Plan, tuner: Tuner) -> None:
-    ways = {name: Way(run, suits=functools.partial(_suits, can_use)) for name, (run, can_use) in _ATTENTION.items()}
+    candidates = {
+        name: Candidate(run, suits=functools.partial(_suits, can_use)) for name, (run, can_use) in _ATTENTION.items()
+    }
     for node in find(graph, aten.scaled_dot_product_attention.default):
         named = arguments(node)
         parts = [named[name] for name in ("query", "key", "value")]
@@ -98,10 +102,10 @@ def choose_attention(graph: fx.Graph, plan: Plan, tuner: Tuner) -> None:
         is_even = len(query) == 4 and key == value and key[:2] == query[:2] and query[3] % 8 == 0
         if is_plain and is_even and is_tunable(plan, node, *parts):
             given = [Operand(*info(part), (0, 2, 1, 3)) for part in parts]
-            if way := tuner.winner(
-                Contest("attention", (*given, None), {TORCH: Way(operators.plain_attention), **ways})
+            if candidate := tuner.winner(
+                Problem("attention", (*given, None), {TORCH: Candidate(operators.plain_attention), **candidates})
             ):
-                replace(node, way, *parts, named["scale"])
+                replace(node, candidate, *parts, named["scale"])
 
 
 def _suits(can_use: Callable[[Any], bool], query: Tensor, key: Tensor, value: Tensor, scale: None) -> bool:

@@ -1,0 +1,296 @@
+"""The programs that are in memory: one cache entry for each signature of a module, and a runner-wide LRU limit."""
+
+import contextlib
+import enum
+import math
+import threading
+import weakref
+from collections import OrderedDict, deque
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from sdgraph.reporting.report import StageRecord
+
+from . import background
+from .module import WrappedModule
+from .policy import EAGER, HOST, Backoff, CaptureStats
+from .program import Program, graph_mode
+from .signature import Call, Tensors, TreeSpec, describe_shapes, leaves, restore_outcome
+from .specialization import Specialization
+
+_MOST_ENTRIES = 1000
+# These apply under a memory limit. A program's graphs take about 16 kB of Python objects for each operator.
+_MOST_OPERATORS, _PROGRAMS_OF_A_REQUEST = 4000, 5
+_WIDEST_RATIO, _MOST_CHECKED_CALLS = 4.0, 32
+_FEWEST_VALUES = 32  # a smaller input is a timestep or a scale, and no operand of a matrix product
+
+
+@dataclass
+class CheckedRange:
+    """The calls for which the check of a program with int16 products still holds.
+
+    The error of such products depends on the values. A UNet's output for a flat picture is tiny, so the usual absolute
+    error is a large relative one, and an outlier in an input costs its neighbours their precision. A check therefore
+    holds only for the same weights, and for calls whose tensors have about the same magnitudes.
+    """
+
+    weight_versions: list[int]
+    calls: list[Any] = field(default_factory=list)  # each checked call's magnitudes, and how far outputs may shrink
+    failures: int = 0  # calls that were too far from eager
+
+    def add(self, inputs: Tensors, outputs: Tensors, headroom: float) -> None:
+        call = (*_magnitudes(inputs, outputs), min(headroom, _WIDEST_RATIO))
+        self.calls = [*self.calls[1 - _MOST_CHECKED_CALLS :], call]
+
+    def covers(self, inputs: Tensors, outputs: Tensors) -> bool:
+        of_inputs, of_outputs = _magnitudes(inputs, outputs)
+        is_exact = not all(map(math.isfinite, of_outputs))  # the CPU backend computes such a result again, eagerly
+        return is_exact or any(
+            _are_near(of_inputs, old_inputs, _WIDEST_RATIO) and _are_near(of_outputs, old_outputs, headroom)
+            for old_inputs, old_outputs, headroom in self.calls
+        )
+
+
+def _magnitudes(inputs: Tensors, outputs: Tensors) -> tuple[list[float], list[float]]:
+    """For each input its root mean square, and its peak divided by that. For each output its root mean square."""
+
+    def rms(tensor: torch.Tensor) -> float:
+        return float(torch.linalg.vector_norm(tensor.detach(), dtype=torch.float64)) / math.sqrt(tensor.numel()) + 1e-30
+
+    measured = []
+    for tensor in inputs:
+        if tensor.is_floating_point() and tensor.numel() >= _FEWEST_VALUES:
+            measured += [size := rms(tensor), (float(tensor.abs().max()) + 1e-30) / size]
+    return measured, [rms(tensor) for tensor in outputs if tensor.is_floating_point() and tensor.numel()]
+
+
+def _are_near(values: list[float], checked: list[float], most_shrinkage: float) -> bool:
+    pairs = zip(values, checked, strict=True)
+    return all(not math.isfinite(new) or old / most_shrinkage <= new <= old * _WIDEST_RATIO for new, old in pairs)
+
+
+class Capture:
+    """A program, the specialization that it was built from, and the outcome of its check against eager."""
+
+    def __init__(self, specialization: Specialization, backend: str, program: Program) -> None:
+        self.specialization, self.backend, self.weights = specialization, backend, specialization.weights
+        self.program, self.is_closed, self.stats = program, False, CaptureStats()
+        self.may_miss_writes = specialization.device.placement.may_miss_writes or not program.follows_weights
+        self.result_spec: TreeSpec = ()
+        self.arithmetic, self.check = "", "unchecked"  # as the report gives them
+        self.error: float | None = None
+        self.checked_range: CheckedRange | None = None  # only with int16 products
+        self.last_checked: tuple[Tensors, Tensors] | None = None  # inputs and outputs, only if it may miss writes
+
+    def run(self, inputs: Tensors) -> Tensors:
+        with graph_mode():
+            return self.program(inputs)
+
+    def run_and_wait(self, inputs: Tensors) -> Tensors:
+        device = self.specialization.device
+        # A card's graphs share their working memory, so a capture thread must not run one beside a caller's.
+        with device.lock if background.is_background_thread() and not device.is_host else contextlib.nullcontext():
+            outputs = self.run(inputs)
+        device.synchronize()
+        return outputs
+
+    def needs_new_check(self, inputs: Tensors, outputs: Tensors) -> bool:
+        if self.checked_range is None:
+            return False
+        if self.checked_range.weight_versions != self.weights.seen_versions:
+            return True
+        # The sampler step has check inputs of its own. A sampler gives it only latents with the noise that it expects.
+        return self.weights.module.options.check_inputs is None and not self.checked_range.covers(inputs, outputs)
+
+    def finish_call(self, call: Call, outputs: Tensors) -> Any:
+        """Return the call's result, and repeat the module's writes to its arguments and to its float attributes."""
+        module = self.specialization.module
+        if module.device.placement.weights_on_host and all(tensor.is_cpu for tensor in call.inputs):
+            outputs = [tensor.cpu() for tensor in outputs]
+        result = restore_outcome(self.result_spec, iter(outputs), call)
+        for index, value in self.specialization.scalars.writes:
+            module.changes.snapshot.scalar_slots[index].set(value)
+        return result
+
+    def refresh(self) -> None:
+        versions = self.weights.versions()
+        with graph_mode():
+            self.program.refresh()
+        self.weights.seen_versions = versions
+
+    def close(self) -> None:
+        self.is_closed, self.last_checked = True, None
+        program, self.program = self.program, Program()
+        with contextlib.suppress(Exception):  # a broken device must not hide the error that broke it
+            program.close()
+
+
+class State(enum.Enum):
+    """Where a cache entry stands for a call that none of its programs can answer."""
+
+    CAPTURABLE = enum.auto()
+    BUILDING = enum.auto()  # a background thread is building its program, or has built one that isn't in use yet
+    EAGER_ONLY = enum.auto()  # every faster backend has failed
+
+
+@dataclass(eq=False)
+class GraphEntry:
+    """The cache record for one signature of one module."""
+
+    record: StageRecord  # its entry in the report
+    backends: list[str]  # the backend in use, then those that are left to fall back to
+    logged: set[str]  # the messages that were logged for this module; all of its entries share the set
+    captures: list[Capture] = field(default_factory=list)  # several only if a float's value changes the graph
+    thread: background.CaptureThread | None = None
+    backoff: Backoff = field(default_factory=Backoff)
+    # The backends from before a failed trace or check. They are restored when the module's structure changes.
+    backends_before_failure: list[str] | None = None
+    changed: str | None = None  # names what made another capture necessary
+    must_be_exact: bool = False  # int16 products have failed the check
+    trusts_cached_check: bool = True
+    has_run_eagerly: bool = False
+    eager_seconds: float = 0.0  # since the last capture
+
+    @property
+    def state(self) -> State:
+        if self.backends[0] in (EAGER, HOST):
+            return State.EAGER_ONLY
+        return State.BUILDING if self.thread and not self.thread.has_failed else State.CAPTURABLE
+
+    @property
+    def eager_backends(self) -> list[str]:
+        return [backend for backend in self.backends if backend in (EAGER, HOST)]
+
+    def capture_for(self, call: Call) -> Capture | None:
+        """Find the program that is valid for the call's floats, and give it their values."""
+        self.captures = [capture for capture in self.captures if not capture.is_closed]
+        return next((capture for capture in self.captures if capture.specialization.scalars.bind(call.scalars)), None)
+
+    def add(self, capture: Capture) -> None:
+        for old in self.captures:
+            if old.specialization.scalars.symbolic < capture.specialization.scalars.symbolic:
+                old.close()  # the new program takes more floats as inputs, and so replaces this one
+        self.captures.append(capture)
+        self.record.backend, self.record.eager_because = self.backends[0], None
+        self.trusts_cached_check, self.eager_seconds = True, 0.0
+
+    def note_capture(self, capture: Capture) -> None:
+        record = self.record
+        record.captures += 1
+        record.arithmetic, record.check, record.error_against_eager = capture.arithmetic, capture.check, capture.error
+        record.graph, record.facts = capture.specialization.graph_origin, dict(capture.program.facts)
+
+    def close(self) -> None:
+        if self.thread:
+            self.thread.is_abandoned, self.thread = True, None
+        for capture in self.captures:
+            capture.close()
+        self.captures = []
+
+    def is_first_mention(self, message: str) -> bool:
+        """Whether a message is worth logging. Messages that differ only in their digits count as one."""
+        message = "".join(letter for letter in message if not letter.isdigit())
+        is_new = message not in self.logged
+        self.logged.add(message)
+        return is_new
+
+
+class EntryTable:
+    """One module's cache entries. It closes their programs when the module's structure changes."""
+
+    def __init__(self, module: WrappedModule, records: deque[StageRecord], capture_mode: Callable[[], str]) -> None:
+        self._module, self._records, self._capture_mode = module, records, capture_mode
+        self.by_key: dict[Hashable, GraphEntry] = {}
+        self._last_specs: dict[Hashable, TreeSpec] = {}  # by the tensors' layouts, to name the argument that differs
+        self._logged: set[str] = set()
+        # The references are weak: without a cycle, a module's weights are freed as soon as their last user is.
+        module.changes.on_new_structure, module.changes.on_cast = _weakly(self._close_all), _weakly(self._on_cast)
+
+    def add_for(self, call: Call, backends: list[str]) -> GraphEntry:
+        entry = self.add(call.key, describe_shapes(call.inputs), backends)
+        if (before := self._last_specs.get(call.layouts)) is not None:
+            old, new = dict(leaves(before)), dict(leaves(call.spec))
+            differing = (name for name in (*new, *old) if old.get(name) != new.get(name))
+            entry.changed = next(differing, "autocast, TF32, or which arguments are the same object")
+        self._last_specs[call.layouts] = call.spec
+        return entry
+
+    def add(self, key: Hashable, shape: str, backends: list[str]) -> GraphEntry:
+        if len(self.by_key) >= _MOST_ENTRIES:
+            self.by_key.pop(min(self.by_key, key=lambda old: bool(self.by_key[old].captures))).close()
+            self._last_specs.clear()
+        self._records.append(record := StageRecord(self._module.name, shape, self._module.device.name, backends[0]))
+        entry = self.by_key[key] = GraphEntry(record, backends, self._logged)
+        return entry
+
+    def drop_everything(self, changed: str) -> None:
+        """Close the programs, and drop every reference to the module's tensors."""
+        self._close_all(changed)
+        self._module.forget()
+
+    def _close_all(self, changed: str) -> None:
+        for entry in self.by_key.values():
+            if entry.captures or entry.thread:
+                entry.changed = changed
+            # A module that fills a cache on some calls and reads it on others would be captured again and again.
+            if entry.backends_before_failure or (entry.captures and entry.backoff.attempts):
+                entry.backoff.note_failure(self._capture_mode())
+                entry.record.eager_because = f"{changed} keeps changing"
+            entry.backends, entry.backends_before_failure = entry.backends_before_failure or entry.backends, None
+            entry.close()
+
+    def _on_cast(self) -> None:
+        """`module.to(...)` is running. If the module is being called too, its next call will notice the cast."""
+        lock: Any = self._module.device.lock
+        if not lock._is_owned():
+            _if_free(lock, lambda: self.drop_everything("the weights' type or device"))
+
+
+class ProgramCache:
+    """Limits a runner's programs. It refers to them weakly, so a module that is deleted takes its programs along."""
+
+    def __init__(self, limit: int) -> None:
+        self.saves_memory = False  # set under a memory limit
+        self._limit, self._lock = limit, threading.RLock()
+        self._used: OrderedDict[weakref.ref[Capture], None] = OrderedDict()  # the least recently used comes first
+
+    def touch(self, capture: Capture) -> None:
+        with self._lock:
+            self._used[key := weakref.ref(capture)] = None
+            self._used.move_to_end(key)
+
+    def live(self) -> list[Capture]:
+        with self._lock:
+            captures = [capture for key in self._used if (capture := key()) and not capture.is_closed]
+            self._used = OrderedDict.fromkeys(map(weakref.ref, captures))
+            return captures
+
+    def make_room(self) -> None:
+        """Call this before a capture: freeing a device graph while another is being recorded breaks the recording."""
+        for oldest in (captures := self.live()):
+            kept = [capture for capture in captures if not capture.is_closed]
+            operators = sum(capture.program.facts.get("operators", 0) for capture in kept) * self.saves_memory
+            if len(kept) < self._limit and (len(kept) <= _PROGRAMS_OF_A_REQUEST or operators <= _MOST_OPERATORS):
+                return
+            _if_free(oldest.specialization.device.lock, oldest.close)
+
+    def close_all(self) -> None:
+        for capture in self.live():
+            _if_free(capture.specialization.device.lock, capture.close)
+
+
+def _if_free(lock: threading.RLock, work: Callable[[], None]) -> None:
+    """Do the work under a device's lock, unless another thread holds the lock and may be replaying a program."""
+    if lock.acquire(blocking=False):
+        try:
+            work()
+        finally:
+            lock.release()
+
+
+def _weakly(method: Callable[..., None]) -> Callable[..., None]:
+    reference = weakref.WeakMethod(method)
+    return lambda *arguments: (reference() or (lambda *_: None))(*arguments)

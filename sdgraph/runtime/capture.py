@@ -1,0 +1,228 @@
+"""Turns one call into a checked program: observe the real call, build on a clone, and compare the two."""
+
+import contextlib
+import time
+import traceback
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from sdgraph.host.disk_cache import DiskCache
+
+from .background import Abandoned, CaptureThread
+from .cache import Capture, GraphEntry
+from .check import Check, EagerRun, MismatchError, TooCoarseError, are_identical
+from .guards.outside_world import OutsideWorld
+from .module import WrappedModule
+from .program import PluginProgram, Program, graph_mode
+from .signature import Call, EditRecorder, OpaqueValueError, SideEffectError, Tensors, leaf_names
+from .specialization import Backend, NotCachedError, Specialization
+from .trace.tracing import TraceError
+from .validate import Validation
+from .weights.weight import poll_weights
+
+
+class ObservedCall(EagerRun):
+    """The caller's own call, on the caller's own objects. It raises SideEffectError if a replay would differ."""
+
+    def __init__(self, specialization: Specialization, call: Call) -> None:
+        super().__init__(specialization, call.inputs)
+        self.call = call
+        self.has_initialised_module = False  # library code added to its module, as transformers does with its hooks
+        self.has_moved_generator = (
+            False  # the random generator's state changed, though another thread may have done that
+        )
+        self._finding: Exception | None = None
+
+    def expected(self) -> list[Tensor] | None:
+        if self._finding:
+            raise self._finding
+        try:
+            return super().expected()
+        except (SideEffectError, OpaqueValueError) as error:
+            self._finding = error
+            raise
+
+    def _run(self) -> None:
+        call, module, device = self.call, self._specialization.module, self._specialization.device
+        snapshot, recorder = module.changes.snapshot, EditRecorder((call.args, call.kwargs))
+        hidden_states, random_state = [read() for _, read in snapshot.hidden], device.random_state()
+        on_host = device.placement.weights_on_host  # a copy on a lazy device would be compiled
+        before = [
+            (tensor.to("cpu" if on_host else None, copy=True), _shape_and_version(tensor)) for tensor in call.inputs
+        ]
+        is_user_code = self._specialization.cache_key is None
+        with OutsideWorld(snapshot.native_objects) if is_user_code else contextlib.nullcontext() as world:
+            result = module.run(call, on_host)
+        try:
+            device.synchronize()
+        except Exception:
+            call.results.clear()  # a lazy device reports its errors only now
+            raise
+        self.has_moved_generator = not torch.equal(random_state, device.random_state())
+        for effect in self._effects_on_module():
+            raise effect
+        for (row, read), state in zip(snapshot.hidden, hidden_states, strict=True):
+            if read() != state:
+                raise SideEffectError(f"uses {snapshot.name(row)}, which has a state of its own")
+        if world and world.finding:  # the first call may only be loading or announcing something
+            raise SideEffectError(world.finding, may_settle=True)
+        module.changes.environment |= world.environment if world else {}
+        for name, tensor, (copy, marks) in zip(leaf_names(call.spec, "tensor"), call.inputs, before, strict=True):
+            if _shape_and_version(tensor) != marks or not are_identical([copy], [tensor]):
+                raise SideEffectError(f"writes to {name} in place")
+        self.result_spec = recorder.flatten_outcome(result, outputs := list[Tensor]())
+        self.outputs = outputs
+
+    def _effects_on_module(self) -> Iterator[SideEffectError]:
+        detector = self._specialization.module.changes
+        change = detector.poll(thorough=True)
+        if change.structure and change.structure.fills_a_gap and self._specialization.cache_key:
+            self.has_initialised_module = True  # the trace will show whether the module goes on changing itself
+        elif change.structure:
+            yield SideEffectError(f"changes {change.structure.name}", may_settle=change.structure.fills_a_gap)
+        if change.written:
+            yield SideEffectError(f"writes to {change.written} in place")
+        for index in sorted(detector.varying - self._specialization.scalars.symbolic):
+            # The next trace takes this float as an input, and can then repeat the write.
+            yield SideEffectError(
+                f"changes {detector.snapshot.name(detector.snapshot.scalar_rows[index])}", may_settle=True
+            )
+
+
+class CaptureAttempt:
+    """One call's attempt at a program. Its trace and its eager outputs serve every backend that is tried."""
+
+    def __init__(self, module: WrappedModule, call: Call, disk: DiskCache, may_trace: bool) -> None:
+        module.changes.poll(thorough=True)
+        if reason := module.changes.snapshot.unwatchable:
+            raise SideEffectError(reason)
+        call.scalars = (*module.changes.state.scalars, *call.non_tensors.floats)
+        self.specialization = Specialization(module, call, disk, may_trace)
+        self.eager: EagerRun = ObservedCall(self.specialization, call)
+        self._check = Check(self.specialization, self.eager)
+
+    def observe_user_code(self) -> None:
+        """Run the real call first, unless it is library code. Side effects must show before a clone repeats them."""
+        if self.specialization.cache_key is None:
+            self._run_eagerly(self.eager)
+
+    def extends(self, other: Capture) -> bool:
+        with graph_mode():
+            return self.specialization.extend_guards_of(other.specialization, self.eager.inputs)
+
+    def build(self, backend: Backend, entry: GraphEntry) -> tuple[Capture, Tensors]:
+        """Build a program and check it. Return it, with its outputs for the call."""
+        started = time.perf_counter()
+        validation = self._validation(backend, entry)
+        if not validation.passed:
+            self.specialization.device.synchronize()
+            self._run_eagerly(self._check)  # before the build, so that the two don't need their memory at the same time
+            if isinstance(self.eager, ObservedCall) and self.eager.has_initialised_module:
+                self._detach_from_caller()
+                validation = self._validation(backend, entry)
+        specialization, inputs = self.specialization, self.eager.inputs
+        device, phases = specialization.device, specialization.module.phases
+        with phases.doing("check"), contextlib.ExitStack() as on_failure:
+            on_failure.callback(setattr, specialization, "bound", None)
+            device.synchronize()  # so that an earlier error of the device isn't blamed on this build
+            with phases.doing("pack"), graph_mode():
+                program = backend.build(specialization, self._check.perturbed(inputs))
+            capture = Capture(
+                specialization, backend.name, program if isinstance(program, Program) else PluginProgram(program)
+            )
+            on_failure.callback(capture.close)
+            device.synchronize()
+            built = time.perf_counter()
+            with phases.doing(""):  # this run answers the call, so it doesn't count as start-up time
+                outputs = capture.run_and_wait(inputs)
+            assert specialization.result_spec is not None
+            capture.stats.run_seconds, capture.result_spec = time.perf_counter() - built, specialization.result_spec
+            if specialization.bound is None:
+                specialization.guard_on_all_scalars()
+            coarse = specialization.arithmetic
+            capture.arithmetic = coarse.name if coarse else str(self._check.dtype).removeprefix("torch.")
+            try:
+                validation.run(capture, inputs, outputs)
+            except MismatchError as error:
+                if coarse:
+                    raise TooCoarseError(coarse.name, error) from error
+                raise
+            on_failure.pop_all()
+        specialization.release()
+        capture.stats.build_seconds = time.perf_counter() - started
+        return capture, outputs
+
+    def start_in_background(self, backend: Backend, entry: GraphEntry) -> bool:
+        """Answer the call eagerly, and build on another thread. Return False if there is no memory to run eagerly."""
+        if self.eager.expected() is None:
+            return False
+        self._refuse_random_numbers()
+        self._detach_from_caller()
+        self.specialization.freeze()
+        entry.thread = CaptureThread(lambda: self._build_in_background(backend, entry))
+        return True
+
+    def _build_in_background(self, backend: Backend, entry: GraphEntry) -> Capture:
+        device, weights = self.specialization.device, self.specialization.weights
+        try:
+            if device.placement.has_addresses:
+                capture, _ = self.build(backend, entry)
+            else:  # a lazy device joins the work of all threads into one graph, so this thread can only trace
+                with contextlib.suppress(TraceError), graph_mode():
+                    self.specialization.trace(self.eager.inputs)
+                capture, _ = device.run_exclusively(graph_mode()(lambda: self.build(backend, entry)))
+        except Exception as error:
+            poll_weights(weights.weights)
+            if weights.have_changed:  # then the check compared old weights with new ones
+                raise Abandoned from None
+            traceback.clear_frames(error.__traceback__)  # they hold the failed attempt's tensors
+            raise
+        entry.record.capture_seconds += capture.stats.build_seconds
+        entry.note_capture(capture)
+        return capture
+
+    def _validation(self, backend: Backend, entry: GraphEntry) -> Validation:
+        # A module that isn't prepacked, such as a text encoder, gains too little from int16 products.
+        self.specialization.must_be_exact = entry.must_be_exact or not self.specialization.module.options.prepacks
+        self.specialization.arithmetic = None
+        return Validation(self.specialization, backend.name, self._check, entry.trusts_cached_check)
+
+    def _run_eagerly(self, run: EagerRun | Check) -> None:
+        if not self.specialization.may_trace:
+            raise NotCachedError
+        with self.specialization.module.phases.doing("check"):
+            run.expected()
+            self._refuse_random_numbers()
+
+    def _detach_from_caller(self) -> None:
+        """Go on with copies of the call's tensors, and with the module as the call has left it."""
+        old, before = self.eager, self.specialization
+        if isinstance(old, ObservedCall) and old.has_initialised_module:
+            old.call.scalars = (*before.module.changes.state.scalars, *old.call.non_tensors.floats)
+            self.specialization = Specialization(before.module, old.call, before.cache, before.may_trace)
+        with graph_mode():
+            self.eager = EagerRun(self.specialization, [tensor.detach().clone() for tensor in old.inputs])
+            self.eager.outputs = [tensor.detach().clone() for tensor in old.outputs or ()]
+        self.eager.result_spec, self._check = old.result_spec, Check(self.specialization, self.eager)
+
+    def _refuse_random_numbers(self) -> None:
+        """Raise SideEffectError if the module draws random numbers.
+
+        If the generator's state changed during the real call, another thread could have done that. So trace the
+        module, and look for random operators.
+        """
+        if isinstance(self.eager, ObservedCall) and self.eager.has_moved_generator:
+            state = torch.get_rng_state()
+            try:
+                with graph_mode():
+                    self.specialization.trace(self.eager.inputs)
+            except (TraceError, SideEffectError) as error:
+                torch.set_rng_state(state)  # the traced code may have seeded the generator again
+                raise SideEffectError("draws random numbers") from error
+
+
+def _shape_and_version(tensor: Tensor) -> object:
+    """The version shows a write that happened to leave this call's values as they were."""
+    return tensor.shape, None if tensor.is_inference() else tensor._version

@@ -1,1 +1,0 @@
-"""What backends and targets build on: device, source, stage, lowering and program."""

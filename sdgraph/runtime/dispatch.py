@@ -1,0 +1,356 @@
+"""One call of a wrapped module, from top to bottom. Start reading the runtime here.
+
+`Dispatcher.__call__` finds the call's cache entry and looks for changes in the module. `decide` then chooses to replay
+a program, to build one, or to run eagerly. If that fails, the entry falls back to its next backend, and `decide` is
+asked again.
+"""
+
+import enum
+import functools
+import logging
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from sdgraph.diagnosis.matcher import is_out_of_memory
+from sdgraph.reporting.events import BuildingInBackground
+
+from . import background, validate
+from .cache import Capture, EntryTable, GraphEntry, State
+from .capture import CaptureAttempt
+from .device import Device
+from .engine import Engine
+from .module import WrapOptions, WrappedModule, nesting, running_module_code
+from .policy import EAGER, HOST, Backoff, CaptureConfig, RecaptureThrottle
+from .signature import Call, OpaqueValueError, SideEffectError, Tensors, leaf_names
+from .specialization import NotCachedError
+
+log = logging.getLogger("sdgraph")
+
+_MOST_BACKGROUND_CAPTURES = 4
+_CAPTURES_BEFORE_ADVICE = 16
+_BUILDING = "its program is being built"
+_THROTTLED = "its shapes or settings change too often for captures to pay"
+
+
+class Action(enum.Enum):
+    REPLAY = enum.auto()
+    RECHECK = enum.auto()  # the weights have changed under a program that may miss that
+    BUILD = enum.auto()
+    EAGER = enum.auto()
+
+
+def decide(
+    entry: GraphEntry,
+    capture: Capture | None,
+    config: CaptureConfig,
+    throttle: RecaptureThrottle,
+    has_tried_to_build: bool,
+    background_captures: int,
+    module_id: int | None,
+) -> tuple[Action, str | None]:
+    """Return what a call does next, and a new reason for the report if it runs eagerly. This changes nothing."""
+    if entry.state is State.EAGER_ONLY:
+        return Action.EAGER, None
+    if capture:
+        return Action.RECHECK if capture.may_miss_writes and capture.weights.have_changed else Action.REPLAY, None
+    if config.mode == "background" and (entry.state is State.BUILDING or has_tried_to_build and entry.thread):
+        return Action.EAGER, _BUILDING
+    if has_tried_to_build or entry.backoff.is_waiting(config.mode, module_id):
+        return Action.EAGER, None
+    if config.mode == "background" and background_captures >= _MOST_BACKGROUND_CAPTURES:
+        return Action.EAGER, _BUILDING
+    if config.throttles and throttle.refuses(id(entry), entry.eager_seconds):
+        return Action.EAGER, _THROTTLED
+    return Action.BUILD, None
+
+
+class Dispatcher:
+    """Answers the calls of one wrapped module. `name` is the module's stage in reports, such as `unet_step`."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        target: Callable[..., Any],
+        name: str,
+        options: WrapOptions | None = None,
+        device: Device | None = None,
+    ) -> None:
+        self._engine, self._device = engine, (device := device or engine.device)
+        self.module = WrappedModule(
+            target, name, options or WrapOptions(), device, engine.store_for(device), engine.phases
+        )
+        self._entries = EntryTable(self.module, engine.records, lambda: engine.config.mode)
+        self._device_type, self._throttle = device.weight_device.type, RecaptureThrottle()
+        self._is_always_eager = engine.fallback_chain(name, device)[0] == EAGER
+        self._building: list[GraphEntry] = []  # the entries that have started a background capture
+        self._polls_each_call, self._captures_in_a_row = True, 0
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        module, device = self.module, self._device
+        if nesting.depth:
+            return module.target(*args, **kwargs)
+        if device.process_id != os.getpid():
+            device.follow_fork()
+        with device.lock:
+            if not device.turns.empty():
+                background.serve_turns(device.turns)
+            if self._building and self._engine.may_switch_backend(module.name):
+                self._collect_background_captures()
+            try:
+                call = Call(args, kwargs, self._device_type)
+            except OpaqueValueError as error:
+                return self._run_without_entry("opaque arguments", args, kwargs, error)
+            if torch.is_grad_enabled() and self._needs_gradients(call):
+                return self._run_without_entry("with gradients", args, kwargs)
+            entry = self._entries.by_key.get(call.key) or self._entries.add_for(call, self._fallback_chain())
+            if entry.captures or entry.thread or entry.backends_before_failure or entry.eager_backends == [HOST]:
+                if self._polls_each_call:
+                    module.changes.poll()  # closes the programs if the module's structure has changed
+                call.scalars = (*module.changes.state.scalars, *call.non_tensors.floats)
+            return self._answer(entry, call)
+
+    def _answer(self, entry: GraphEntry, call: Call) -> Any:
+        engine, module, first_backends, has_tried_to_build = self._engine, self.module, entry.backends, False
+        attempt = functools.cache(lambda: CaptureAttempt(module, call, engine.disk, engine.config.mode != "never"))
+        while True:
+            capture = entry.capture_for(call)
+            module_id = module.changes.structure_id() if entry.backoff.calls_left and not capture else None
+            action, reason = decide(
+                entry, capture, engine.config, self._throttle, has_tried_to_build, len(self._building), module_id
+            )
+            try:
+                if action is Action.EAGER:
+                    return self._run_eagerly(entry, call, reason, module_id)
+                if capture is None:
+                    if built := self._build(entry, call, attempt):
+                        return self._finish(entry, call, *built)
+                    has_tried_to_build = True
+                elif action is Action.REPLAY:
+                    return self._replay(entry, call, capture)
+                else:
+                    self._recheck(entry, capture)
+            except Exception as error:
+                backends = entry.eager_backends if action is Action.EAGER else entry.backends
+                if len(backends) == 1:
+                    if not is_out_of_memory(error):  # eager failed too, so the call was at fault and not the backends
+                        entry.backends, entry.record.backend = first_backends, first_backends[0]
+                    raise
+                phase = "capture" if action is Action.BUILD else "replay"
+                engine.fallbacks.fall_back(entry, backends, self._device, error, phase, lambda: attempt().eager)
+
+    def _replay(self, entry: GraphEntry, call: Call, capture: Capture) -> Any:
+        if capture.weights.have_changed:
+            capture.refresh()
+        result = self._finish(entry, call, capture, capture.run(call.inputs))
+        self._engine.programs.touch(capture)
+        entry.record.replays += 1
+        capture.stats.replays += 1
+        self._captures_in_a_row = 0
+        if entry.backoff.attempts:  # the module's side effects have ended, so new ones are worth a message again
+            entry.backoff = Backoff()
+            entry.logged -= {SideEffectError.__name__, OpaqueValueError.__name__}
+        return result
+
+    def _finish(self, entry: GraphEntry, call: Call, capture: Capture, outputs: Tensors) -> Any:
+        if capture.needs_new_check(call.inputs, outputs):
+            with self._engine.fallbacks.capturing(entry), self.module.phases.doing("check"):
+                outputs = validate.check_rounding_again(capture, call.inputs, outputs)
+            entry.record.check, entry.record.error_against_eager = capture.check, capture.error
+        self._engine.arithmetics_used.add((self.module.name, capture.arithmetic))
+        return capture.finish_call(call, outputs)
+
+    def _build(
+        self, entry: GraphEntry, call: Call, attempt: Callable[[], CaptureAttempt]
+    ) -> tuple[Capture, Tensors] | None:
+        """Return a new program and its outputs. Return None if the call must be answered in another way."""
+        entry.backoff.calls_left = 0
+        if self._throttle.is_frequent(id(entry)):
+            self._throttle.refused.clear()
+        try:
+            if entry.thread and entry.thread.has_failed:
+                thread, entry.thread = entry.thread, None
+                if not thread.outcome.cancelled():
+                    thread.outcome.result()  # raises the error of a background capture, which causes the fallback
+            return self._build_on_backend(entry, call, attempt())
+        except NotCachedError:
+            entry.record.eager_because = 'capture is "never", and it is not in the cache'
+        except (SideEffectError, OpaqueValueError) as error:
+            if not (getattr(error, "may_settle", False) and entry.backoff.attempts < 2):
+                self._engine.fallbacks.note_uncapturable(entry, entry.backends[0], error)
+            entry.record.eager_because = str(error)
+        entry.backoff.note_failure(self._engine.config.mode)
+        return None
+
+    def _build_on_backend(
+        self, entry: GraphEntry, call: Call, attempt: CaptureAttempt
+    ) -> tuple[Capture, Tensors] | None:
+        backend = self._engine.backend(entry.backends[0], self._device)
+        changed = self._changed_float(entry, call) or entry.changed
+        if self._engine.config.mode == "background":
+            self._building.append(entry)
+            if attempt.start_in_background(backend, entry):
+                self._log_recapture(entry, changed)
+                return None
+        if entry.thread:  # it was started before the capture mode changed
+            entry.close()
+        with self._engine.fallbacks.capturing(entry):
+            started = time.perf_counter()
+            try:
+                attempt.observe_user_code()
+                if any(attempt.extends(old) and entry.capture_for(call) for old in entry.captures):
+                    return None  # an existing program now accepts this call's floats
+                self._engine.programs.make_room()
+                capture, outputs = attempt.build(backend, entry)
+            finally:
+                entry.record.capture_seconds += time.perf_counter() - started
+        self._log_recapture(entry, changed)
+        entry.note_capture(capture)
+        self._keep(entry, capture)
+        return capture, outputs
+
+    def _run_eagerly(self, entry: GraphEntry, call: Call, reason: str | None, module_id: int | None) -> Any:
+        entry.record.eager_because = reason or entry.record.eager_because
+        if reason == _BUILDING:
+            self._engine.events.send(BuildingInBackground())
+        elif reason == _THROTTLED:
+            self._throttle.refused.append(id(entry))
+            if entry.is_first_mention(reason):
+                log.warning("%s: %s, so new ones run eagerly until they recur", self.module.name, reason)
+        backend, started = entry.eager_backends[0], time.perf_counter()
+        try:
+            result = self.module.run(call, on_host=backend == HOST)
+            if backend != HOST:
+                # The first call waits, so that a lazy device's compile error is raised here and not in a later call.
+                (self._device.flush if entry.has_run_eagerly else self._device.synchronize)()
+                entry.has_run_eagerly = True
+        except Exception:
+            call.results.clear()
+            raise
+        entry.eager_seconds += time.perf_counter() - started
+        if module_id is not None:
+            entry.backoff.note_eager_call(module_id, self.module.changes.structure_id())
+        self._engine.arithmetics_used.add((self.module.name, EAGER))
+        entry.record.eager_calls += 1
+        entry.record.backend = entry.record.backend if entry.captures else backend
+        return result
+
+    def _recheck(self, entry: GraphEntry, capture: Capture) -> None:
+        """Keep the program if it has followed the new weights. Otherwise close it, so that it is built again."""
+        try:
+            with self._engine.fallbacks.capturing(entry):
+                if validate.refresh_and_check(capture):
+                    return
+            missed = None
+        except validate.MissedWriteError as error:
+            missed = error
+        capture.close()
+        self.module.store.forget_constants(capture.weights.weights)
+        entry.trusts_cached_check = False
+        entry.record.rebuilds += 1
+        if missed:
+            self._engine.fallbacks.note_missed_write(entry, missed)
+
+    def _collect_background_captures(self) -> None:
+        """A thread that failed stays with its entry, and the entry's next call raises its error."""
+        for entry in [entry for entry in self._building if not entry.thread or entry.thread.outcome.done()]:
+            if entry.thread and not entry.thread.has_failed:
+                capture, entry.thread = entry.thread.outcome.result(), None
+                self._engine.programs.make_room()
+                self._keep(entry, capture)
+            self._building.remove(entry)
+
+    def _keep(self, entry: GraphEntry, capture: Capture) -> None:
+        name, shape = self.module.name, entry.record.shape
+        entry.add(capture)
+        self._engine.programs.touch(capture)
+        self._throttle.captures.append(capture.stats)
+        log.debug("%s [%s] is ready after %.1f s", name, shape, capture.stats.build_seconds)
+        if capture.check == "unchecked":
+            log.warning("%s [%s] is unchecked: there is no memory to run it eagerly", name, shape)
+        self._captures_in_a_row += 1
+        if self._captures_in_a_row == _CAPTURES_BEFORE_ADVICE:
+            advice = "Pass numbers that change as tensors, and keep shapes fixed."
+            log.warning("%s was captured on %d calls in a row. %s", name, _CAPTURES_BEFORE_ADVICE, advice)
+
+    def _changed_float(self, entry: GraphEntry, call: Call) -> str | None:
+        """Name a float that the entry's latest program is not valid for."""
+        index = entry.captures[-1].specialization.scalars.invalid_scalar(call.scalars) if entry.captures else None
+        snapshot = self.module.changes.snapshot
+        if index is not None and index >= len(snapshot.scalar_rows):
+            return leaf_names(call.spec, "number")[index - len(snapshot.scalar_rows)]
+        return None if index is None else snapshot.name(snapshot.scalar_rows[index])
+
+    def _log_recapture(self, entry: GraphEntry, changed: str | None) -> None:
+        if changed:
+            entry.record.recaptured_because, entry.changed = f"{changed} changed", None
+            if entry.is_first_mention(changed):
+                log.warning("%s needs another capture, because %s changed", self.module.name, changed)
+
+    def _needs_gradients(self, call: Call) -> bool:
+        if self._is_always_eager:
+            return False
+        self.module.changes.poll()
+        return any(tensor.requires_grad for tensor in (*call.inputs, *self.module.tensors))
+
+    def _run_without_entry(self, why: str, args: Any, kwargs: dict[str, Any], error: Exception | None = None) -> Any:
+        """Run a call that has no signature, or that needs gradients. The report counts it under `why`."""
+        entry = self._entries.by_key.get(why) or self._entries.add(why, why, [EAGER])
+        if not entry.record.eager_calls and (best := self._fallback_chain()[0]) not in (EAGER, HOST):
+            if error:
+                self._engine.fallbacks.note_uncapturable(entry, best, error)
+            else:
+                log.warning("%s needs gradients and so runs eagerly; call it under torch.no_grad()", self.module.name)
+            entry.record.eager_because = str(error or "the call needs gradients")
+        entry.record.eager_calls += 1
+        with running_module_code(), self._device.eager_kernels():
+            return self.module.target(*args, **kwargs)
+
+    def _fallback_chain(self) -> list[str]:
+        return self._engine.fallback_chain(self.module.name, self._device)
+
+    def drop_programs(self) -> None:
+        with self._device.lock:
+            self._entries.drop_everything("the weights' device")
+
+    @contextmanager
+    def unchanging(self) -> Iterator[None]:
+        """For a sampling loop: look for changes in the module once, and not on every call."""
+        with self._device.lock:
+            self.module.changes.poll()
+            self._polls_each_call = False
+            try:
+                yield
+            finally:
+                self._polls_each_call = True
+
+
+class Wrapped:
+    """What `GraphRunner.wrap` returns. Reading, setting or deleting an attribute reaches the module itself."""
+
+    _dispatcher: Dispatcher
+
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        vars(self)["_dispatcher"] = dispatcher
+
+    @property
+    def sdgraph_target(self) -> Callable[..., Any]:
+        return self._dispatcher.module.target
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._dispatcher(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "_dispatcher" or name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self.sdgraph_target, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.sdgraph_target, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        delattr(self.sdgraph_target, name)

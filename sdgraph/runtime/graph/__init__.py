@@ -1,1 +1,0 @@
-"""Tracing, and the passes that suit any device."""

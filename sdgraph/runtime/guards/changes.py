@@ -1,0 +1,157 @@
+"""Notices on every call, without scanning the module again, that its weights, floats or structure have changed."""
+
+from __future__ import annotations
+
+import os
+import weakref
+from collections.abc import Callable
+from itertools import chain, repeat
+from operator import is_
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from sdgraph.runtime.weights.store import WeightStore
+from sdgraph.runtime.weights.weight import Weight, poll_weights
+
+from .slots import MISSING
+from .snapshot import Difference, Snapshot, buffer_hash, first_difference
+
+
+class Change(NamedTuple):
+    structure: Difference | None = None  # the programs must be built again
+    written: str | None = None  # the name of a weight whose values changed
+
+
+class ChangeDetector:
+    def __init__(self, root: Any, store: WeightStore, is_private: bool) -> None:
+        """A module `is_private` if only sdgraph can reach it. Its weights change only in ways that move a counter."""
+        self._root, self._store, self.is_private = root, store, is_private
+        self.on_cast: Callable[[], None] = lambda: None
+        self.on_new_structure: Callable[[str], None] = lambda name: None
+        self.varying: set[int] = set()  # indices of the floats that have changed before
+        self.environment: dict[str, str | None] = {}  # the environment variables that the module was seen to read
+        self._found_by_traces: weakref.WeakSet[Weight] = weakref.WeakSet()
+        self._state: _State | None = None
+
+    @property
+    def state(self) -> _State:
+        if self._state is None:
+            self._state = self._read()
+        return self._state
+
+    @property
+    def snapshot(self) -> Snapshot:
+        return self.state.snapshot
+
+    def include(self, tensor: Tensor) -> Weight:
+        """Also poll a tensor that a trace has read and the snapshot did not find, such as one in an `lru_cache`."""
+        (weight,) = self._store.weights_of([tensor], watches_contents=not self.is_private)
+        self._found_by_traces = weakref.WeakSet([*self._found_by_traces, weight])
+        return weight
+
+    def forget(self) -> None:
+        """Drop every reference to the module's contents. The caller must have closed the module's programs."""
+        self._state, self.varying = None, set()
+
+    def poll(self, thorough: bool = False) -> Change:
+        """Report what changed since the last poll. Only a thorough poll sees a new attribute of a class."""
+        if (old := self._state) is None:
+            return Change()
+        weights, scalars, new = [*old.weights, *self._found_by_traces], old.scalars, old
+        poll_weights(weights)
+        replaced = next((weight for weight in weights if weight.is_replaced), None)
+        variable = next((name for name, value in self.environment.items() if os.environ.get(name) != value), None)
+        if replaced or variable or thorough or not old.follow_scalars():
+            new = self._read()
+            difference = first_difference(old.snapshot, new.snapshot)
+            if replaced or variable:
+                name = old.snapshot.name_of(replaced.tensor) if replaced else f"os.environ[{variable!r}]"
+                difference = difference or Difference(name)
+            if difference:
+                self.on_new_structure(difference.name)  # first: after Ctrl-C the next poll must find it again
+                self.varying, self.environment, self._found_by_traces = set(), {}, weakref.WeakSet()
+                self._state = new
+                return Change(difference)
+        written = old.written()
+        self._state = new
+        if new.scalars is not scalars:
+            self.varying |= {index for index, value in enumerate(new.scalars) if repr(value) != repr(scalars[index])}
+        return Change(written=new.snapshot.name_of(written.tensor) if written else None)
+
+    def structure_id(self) -> int:
+        """A number that changes with the module's structure, and takes no new snapshot to compute."""
+        contents, lengths = self.state.read_contents()
+        return hash((*map(id, contents), *lengths))
+
+    def _read(self) -> _State:
+        snapshot, listener = Snapshot(self._root), weakref.WeakMethod(self._pass_on_cast)
+        weights = self._store.weights_of(snapshot.tensors, watches_contents=not self.is_private)
+        for weight in weights:
+            weight.cast_listeners = [*(old for old in weight.cast_listeners if old() and old != listener), listener]
+        return _State(snapshot, weights)
+
+    def _pass_on_cast(self) -> None:
+        self.on_cast()
+
+
+class _State:
+    """A snapshot, and the objects that its containers and variables held when it was made."""
+
+    def __init__(self, snapshot: Snapshot, weights: list[Weight]) -> None:
+        self.snapshot, self.weights = snapshot, weights
+        self._sized = [*snapshot.dicts, *snapshot.sequences]
+        self._dicts = list(filter(None, snapshot.dicts + snapshot.namespaces))
+        self._sequences = list(filter(None, snapshot.sequences + snapshot.keyed))
+        items = [slot for slot in snapshot.variables if isinstance(slot.holder, dict) and not slot.is_attribute]
+        attributes = [slot for slot in snapshot.variables if slot.is_attribute]
+        # Holders and keys are kept in separate lists, so that `map` can read every variable without running Python.
+        self._items, self._attributes = (([s.holder for s in of], [s.key for s in of]) for of in (items, attributes))
+        self._contents, self._lengths = self.read_contents()
+        self._buffer_hashes = list(map(buffer_hash, snapshot.buffers))
+        self._versions = [weight.version for weight in weights]
+        scalars = [slot.get() for slot in snapshot.scalar_slots]
+        self._scalar_tensors = [number for number in scalars if type(number) is Tensor]
+        self._tensor_values = self._read_scalar_tensors()
+        values = iter(self._tensor_values)
+        self.scalars = tuple(next(values) if type(number) is Tensor else number for number in scalars)
+
+    def read_contents(self) -> tuple[list[Any], list[int]]:
+        contents = [
+            *chain.from_iterable(items.values() for items in self._dicts),
+            *chain.from_iterable(self._sequences),
+            *map(dict.get, *self._items, repeat(MISSING)),
+        ]
+        try:
+            contents += list(map(getattr, *self._attributes, repeat(MISSING)))
+        except ValueError:  # a closure's cell is empty
+            contents += [slot.get() for slot in self.snapshot.variables if slot.is_attribute]
+        return contents, [*map(len, self._sized), len(contents)]
+
+    def follow_scalars(self) -> bool:
+        """Take over the floats' new values. Return False if anything other than a float may have changed."""
+        contents, lengths = self.read_contents()
+        if lengths != self._lengths or self._buffer_hashes != list(map(buffer_hash, self.snapshot.buffers)):
+            return False
+        if all(map(is_, contents, self._contents)):
+            return self._tensor_values == self._read_scalar_tensors()
+        scalars = tuple(slot.get() for slot in self.snapshot.scalar_slots)
+        renewed = [new for new, old in zip(scalars, self.scalars, strict=True) if new is not old]
+        changes = len(contents) - sum(map(is_, contents, self._contents))
+        if self._scalar_tensors or changes != len(renewed) or set(map(type, renewed)) != {float}:
+            return False
+        self.scalars, self._contents = scalars, contents
+        return True
+
+    def written(self) -> Weight | None:
+        """Return a weight whose version has gone up since this method last ran."""
+        before, self._versions = self._versions, [weight.version for weight in self.weights]
+        if before == self._versions:
+            return None
+        return next(weight for weight, old in zip(self.weights, before, strict=True) if weight.version != old)
+
+    def _read_scalar_tensors(self) -> list[float]:
+        """For hot swapping, PEFT keeps each LoRA scale in a tensor. One read fetches them all."""
+        tensors = self._scalar_tensors
+        return torch.stack([tensor.to(tensors[0].device) for tensor in tensors]).tolist() if tensors else []

@@ -1,0 +1,107 @@
+"""What sdgraph knows about the libraries. Their code is identified by its version; user code may do anything."""
+
+import functools
+import itertools
+import os
+import random
+import sys
+import types
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+LIBRARIES = frozenset({"torch", "diffusers", "transformers", "sdgraph"})
+_HELPERS = {"None", "huggingface_hub", "kernels", "typing_extensions"}  # the libraries use their decorators
+# A snapshot doesn't visit the global variables and class attributes of these packages.
+_known = {*LIBRARIES, *_HELPERS, "peft", "accelerate", "numpy", *sys.stdlib_module_names}
+
+trusted: set[str] = set()
+# These attributes differ between fine-tunes, and change no result.
+_overlooked_names = {"_name_or_path", "name_or_path", "_commit_hash", "_use_default_values"}
+
+
+def trust(package: str, attributes: tuple[str, ...]) -> None:
+    """Overlook a package's patches, hooks and parameter classes, and the attributes that it leaves on modules."""
+    trusted.add(package)
+    _known.add(package)
+    _overlooked_names.update(attributes)
+
+
+def is_overlooked(name: object, value: Any) -> bool:
+    if name == "_diffusers_hook":  # a pipeline leaves an empty registry on its transformer
+        return not getattr(value, "hooks", True)
+    if isinstance(name, str) and name.startswith("_dynamo"):  # torch.compile marks the tensors that it is given
+        return True
+    return name in _overlooked_names or (type(value) is types.FunctionType and package_of(value) in trusted)
+
+
+def package_of(thing: Any) -> str:
+    if isinstance(thing, types.ModuleType):
+        return thing.__name__.partition(".")[0]
+    module = thing.__globals__.get("__name__") if isinstance(thing, types.FunctionType) else thing.__module__
+    return str(module).partition(".")[0]
+
+
+def is_known_package(name: str) -> bool:
+    return name in _known
+
+
+def is_user_code(thing: Any) -> bool:
+    """`thing` is a function, a class or a Python module."""
+    if isinstance(thing, types.FunctionType) and "__name__" not in thing.__globals__:  # made by exec
+        return True
+    return package_of(thing) not in _known
+
+
+def is_user_function(value: Any) -> bool:
+    if isinstance(value, (types.FunctionType, types.BuiltinFunctionType)):
+        return package_of(value) not in _known
+    return isinstance(value, (functools.partial, functools.partialmethod))
+
+
+def library_sources(classes: Iterable[type]) -> list[Any] | None:
+    """Name the source files behind these classes, or return None if anything is not unpatched library code."""
+    if any(map(is_user_function, vars(nn.functional).values())) or not all(map(_is_unpatched, classes)):
+        return None
+    files = sorted({str(sys.modules[kind.__module__].__file__) for kind in classes})
+    # One library function may have been put in another's place, as in `F.gelu = F.silu`.
+    forwards = [getattr(getattr(kind, "forward", None), "__qualname__", None) for kind in classes]
+    functions = [getattr(value, "__name__", None) for value in vars(nn.functional).values() if callable(value)]
+    return [[(os.path.basename(file), os.path.getsize(file)) for file in files], forwards, functions]
+
+
+def _is_unpatched(kind: type) -> bool:
+    """Whether a class is a library's, with nothing patched into it or into the file that defines it."""
+    if package_of(kind) not in LIBRARIES:
+        return False
+    namespaces = [vars(sys.modules[kind.__module__]), *map(vars, kind.__mro__)]
+    return not any(is_user_function(value) for names in namespaces for value in list(names.values()))
+
+
+def hidden_state_reader(value: Any) -> Callable[[], object] | None:
+    """For a random generator or an iterator, return a function whose result changes when the object is used."""
+    if isinstance(value, torch.Generator):
+        return lambda: value.get_state().tolist()
+    if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
+        return value.getstate
+    if isinstance(value, np.random.Generator):
+        return lambda: repr(value.bit_generator.state)
+    if isinstance(value, np.random.RandomState):
+        return lambda: repr(value.get_state())
+    if isinstance(value, (itertools.count, bytearray)):
+        return value.__repr__
+    if isinstance(value, (Iterator, random.SystemRandom)):
+        return object  # its state can't be read, and no two results of `object()` are equal
+    return None
+
+
+def global_generator_reader(module: types.ModuleType, names: list[str]) -> Callable[[], object] | None:
+    """Like `hidden_state_reader`, for the generator of `random` or numpy. `names` are those that the code uses."""
+    if module is random:
+        return random.getstate
+    if module is np.random or (module is np and "random" in names):
+        return lambda: repr(np.random.get_state())
+    return None

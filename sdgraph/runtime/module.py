@@ -1,0 +1,117 @@
+"""A wrapped module or function, with the state that all of its input shapes share."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from sdgraph.reporting.phases import Phases
+
+from .device import Device
+from .guards.changes import ChangeDetector
+from .signature import Call, EditRecorder, restore_outcome, unflatten, with_aliases
+from .weights.store import WeightStore
+
+
+@dataclass(frozen=True)
+class WrapOptions:
+    """What a pipeline knows about a module that it wraps."""
+
+    # Loop-invariant arguments, such as a prompt, stay the same for many calls. What depends only on them runs once.
+    invariant_args: int = 0  # this many leading arguments, which count as unchanged while they are the same objects
+    invariant_keywords: Collection[str] = ()  # or these keyword arguments, whose values are compared on every call
+    prepacks: bool = True  # False for a module that runs too seldom to pay for a second copy of its weights
+    is_private: bool = False  # only sdgraph can reach its weights, and every write to them moves a version counter
+    # Makes the inputs on which programs are checked, from a call's arguments. It returns CPU arguments of the same
+    # shapes: first the ones to compare on, then variants of those that each differ in one tensor.
+    check_inputs: Callable[..., list[tuple[Any, ...]]] | None = None
+
+
+class _Nesting(threading.local):
+    depth = 0  # the wrapped modules whose own code this thread is running
+
+
+nesting = _Nesting()
+
+
+@contextlib.contextmanager
+def running_module_code() -> Iterator[None]:
+    """A wrapped module that is called inside this block runs unwrapped, as a part of the outer module."""
+    nesting.depth += 1
+    try:
+        yield
+    finally:
+        nesting.depth -= 1
+
+
+class WrappedModule:
+    def __init__(
+        self,
+        target: Callable[..., Any],
+        name: str,
+        options: WrapOptions,
+        device: Device,
+        store: WeightStore,
+        phases: Phases,
+    ) -> None:
+        self.target, self.name, self.options, self.device = target, name, options, device
+        self.store, self.phases = store, phases
+        self.changes = ChangeDetector(target, store, options.is_private)
+        self._host_copies: tuple[object, list[Tensor]] | None = None  # with the weights' versions when they were copied
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        """The module's parameters, buffers and other tensors, in the order of its snapshot."""
+        return self.changes.snapshot.tensors
+
+    def traced_tensors(self) -> list[Tensor]:
+        """The tensors that a trace's weight inputs stand for."""
+        return self._tensors_on_host() if self.device.placement.weights_on_host else self.tensors
+
+    def forget(self) -> None:
+        """Drop every reference to the module's tensors. The caller must have closed the module's programs."""
+        self._host_copies = None
+        self.changes.forget()
+
+    def run(self, call: Call, on_host: bool) -> Any:
+        """Run the user's code on the user's own objects. If it has already run for this call, return that result."""
+        if not call.results:
+            with running_module_code(), self._weights_moved_to_host() if on_host else self.device.eager_kernels():
+                must_copy = on_host and not all(tensor.is_cpu for tensor in call.inputs)
+                call.results.append(
+                    self._run_on_host_copies(call) if must_copy else self.target(*call.args, **call.kwargs)
+                )
+        return call.results[0]
+
+    def _run_on_host_copies(self, call: Call) -> Any:
+        copies = with_aliases([tensor.cpu() for tensor in call.inputs], call.aliases)
+        args, kwargs = arguments = unflatten(call.spec, iter(copies), iter(call.non_tensors.floats))
+        recorder, outputs = EditRecorder(arguments), list[Tensor]()
+        spec = recorder.flatten_outcome(self.target(*args, **kwargs), outputs)
+        result = restore_outcome(spec, map(self.device.upload, outputs), call)
+        for original, copy in zip(call.inputs, copies, strict=True):
+            if copy is not original and not copy.is_inference() and copy._version:  # the module wrote to its input
+                original.copy_(copy)
+        return result
+
+    def _weights_moved_to_host(self) -> contextlib.AbstractContextManager[None]:
+        pairs = zip(self.tensors, self._tensors_on_host(), strict=True)
+        stand_ins = {id(weight): copy for weight, copy in pairs if copy is not weight}
+        return self.changes.snapshot.replacing(stand_ins) if stand_ins else contextlib.nullcontext()
+
+    def _tensors_on_host(self) -> list[Tensor]:
+        versions = [(weight.key, weight.version) for weight in self.changes.state.weights]
+        if self._host_copies is None or self._host_copies[0] != versions:
+            self._host_copies = None  # so that the old copies are freed first
+            self._host_copies = versions, [t if t.is_cpu else stand_in_for(t, t.detach().cpu()) for t in self.tensors]
+        return self._host_copies[1]
+
+
+def stand_in_for(weight: Tensor, tensor: Tensor) -> Tensor:
+    """Give `tensor` the class and the attributes of `weight`."""
+    stand_in = nn.Parameter(tensor, requires_grad=False) if isinstance(weight, nn.Parameter) else tensor
+    vars(stand_in).update(vars(weight))
+    return stand_in

@@ -1,0 +1,1 @@
+"""Graph rewrites that suit any device."""

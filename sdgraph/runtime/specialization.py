@@ -1,0 +1,244 @@
+"""A wrapped module at one signature, as a pure function from flat tensors to flat tensors. Backends build from this.
+
+It only ever runs a clone of the module, so tracing and checking have no effect on the user's objects.
+"""
+
+from __future__ import annotations
+
+import functools
+import json
+import re
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from sdgraph.host.disk_cache import DiskCache, digest
+
+from . import signature
+from .guards.clone import Clone
+from .guards.scalars import ScalarUse, SymbolicFloat, expression_of, indices_in
+from .guards.snapshot import Snapshot, first_difference, is_plain_tensor
+from .lowering import LoopInvariants, lower
+from .module import WrappedModule, running_module_code, stand_in_for
+from .passes.plan import Arithmetic, ConstantKey, Pass, Plan, is_random
+from .program import BoundGraph, Program, WeightSet
+from .signature import Call, OpaqueValueError, ScalarBinding, SideEffectError, Tensors, TreeSpec
+from .trace import storage
+from .trace.tracer import Tracer
+from .trace.tracing import Trace, TraceError, trace
+
+
+class Backend(Protocol):
+    """A runner makes one for each device, as `factory(device)`. Keys, checks and fallbacks are not its job."""
+
+    name: str
+
+    def build(self, specialization: Specialization, example: Tensors) -> Program:
+        """Do all the compiling here, or raise."""
+
+
+class NotCachedError(Exception):
+    """The capture mode is "never", and the disk cache lacks this graph or the result of its check."""
+
+
+class Specialization:
+    def __init__(self, module: WrappedModule, call: Call, cache: DiskCache, may_trace: bool) -> None:
+        self.module, self.device, self.cache, self.autocast = module, module.device, cache, call.autocast
+        self._spec, self._aliases, self._key, self.may_trace = call.spec, call.aliases, call.key, may_trace
+        self.invariants = _invariants_of(call, module)
+        self._attribute_count = count = len(call.scalars) - len(call.non_tensors.floats)
+        symbolic = module.changes.snapshot.strengths | module.changes.varying | set(range(count, len(call.scalars)))
+        self.scalars = ScalarBinding(call.scalars, symbolic, self.device.upload)
+        self.weights = WeightSet(module)
+        self.result_spec: TreeSpec | None = None  # of the latest run's result, and its edits to the arguments
+        self.graph_origin = "not traced"  # or "traced", or "cache"
+        self.must_be_exact = False  # its products may not have fewer bits than its tensors
+        self.arithmetic: Arithmetic | None = None  # that of its products, if they do have fewer
+        self.bound: BoundGraph | None = None  # what `lower` returned, until the program has been checked
+        self._trace: Trace | None = None
+        self._clone: Clone | None = None
+        self._scalars_after_run: list[Any] = []
+
+    def __call__(self, inputs: Tensors) -> list[Tensor]:
+        return self.run_eagerly(inputs)
+
+    def run_eagerly(self, inputs: Tensors, on_host: bool = False, may_autocast: bool = True) -> list[Tensor]:
+        clone = self._clone = self._clone or Clone(self.module.changes.snapshot, self.weights.tensors())
+        kernels = nullcontext() if on_host else self.device.eager_kernels()
+        with kernels, self._autocasting(self.device.weight_device.type) if may_autocast else nullcontext():
+            outputs = self._run(clone, inputs, self.scalars.scalars)
+        self._scalars_after_run = [slot.get() for slot in clone.scalar_slots]
+        return outputs
+
+    def lower(self, example: Tensors, passes: Sequence[Pass] = (), copies_weights: bool = True) -> BoundGraph:
+        """Trace the module, run the passes, and bind the result to the module's weights.
+
+        `copies_weights` may be False only for a backend that reads the graph's constants afresh on every replay.
+        """
+        traced, weights, store, options = self.trace(example), self.weights, self.module.store, self.module.options
+        for weight in weights.weights if copies_weights and not options.is_private else ():
+            weight.watch_contents()
+
+        def is_stored(key: ConstantKey) -> bool:
+            return weights.store_key(key) in store
+
+        def is_unwatched(placeholder: torch.fx.Node) -> bool:
+            return (
+                not options.is_private and (weight := weights.behind(placeholder)) is not None and not weight.is_watched
+            )
+
+        room, stored = (store.budget.room(), store.bytes_derived_from(weights.weights)) if options.prepacks else (0, 0)
+        plan = Plan(room, stored, store.budget.is_capped, self.must_be_exact, is_stored, is_unwatched)
+        self.bound = BoundGraph(lower(traced, passes, plan, self.device, self.invariants), weights, self.scalars)
+        self.arithmetic = self.bound.graph.arithmetic
+        return self.bound
+
+    def trace(self, example: Tensors) -> Trace:
+        """Return the module's graph, from the disk cache if it is there."""
+        if self._trace is None:
+            with self.module.phases.doing("trace"):
+                self._trace = self._load_trace() or self._make_trace(example)
+            self.scalars.add(self._trace.scalars)
+            for index in self._trace.outside_literals():
+                self.weights.include(index, self._trace.literals[index])
+        self.result_spec = self._trace.result
+        return self._trace
+
+    @functools.cached_property
+    def cache_key(self) -> str | None:
+        """Stands for the graph in the disk cache, without a trace. Only unpatched library code has such a key."""
+        snapshot, symbolic = self.module.changes.snapshot, self.scalars.symbolic
+        if (sources := snapshot.library_sources()) is None or snapshot.is_training:
+            return None
+        fixed = [None if index in symbolic else value for index, value in enumerate(self.scalars.scalars)]
+        return digest(snapshot.description, fixed, sources, self._key, self.device.description)
+
+    def freeze(self) -> None:
+        """Clone the module now, for a background capture. Until `release`, the user may change the module freely."""
+        _ = self.cache_key
+        tensors = self.weights.tensors()
+        if self.device.placement.has_addresses:  # `module.to(...)` would give a parameter other storage
+            tensors = [stand_in_for(t, t.detach()) if type(t) is torch.nn.Parameter else t for t in tensors]
+        self._clone = Clone(self.module.changes.snapshot, tensors)
+        self.weights.pinned = (tensors, self.module.tensors)
+
+    def release(self) -> None:
+        """Drop what only building and checking need."""
+        self.bound = self._clone = self.weights.pinned = None
+
+    def guard_on_all_scalars(self) -> None:
+        """For a program that was recorded without a trace, and therefore has every float compiled in."""
+        values = self.scalars.scalars
+        guards = [(("number", index), repr(values[index])) for index in self.scalars.symbolic]
+        writes = [(i, ("constant", new)) for i, new in enumerate(self._scalars_after_run) if new is not values[i]]
+        self._trace = None
+        self.scalars.uses.clear()
+        self.scalars.add(ScalarUse(list(guards), [], list(writes)))
+
+    def extend_guards_of(self, other: Specialization, example: Tensors) -> bool:
+        """If this call's floats give the same graph as the other's, let the other's program accept them too."""
+        if other._trace is None or not other.scalars.has_same_fixed_scalars(self.scalars):
+            return False
+        if is_same := self.trace(example).has_graph_of(other._trace):
+            other.scalars.uses.append(self.trace(example).scalars)
+        return is_same
+
+    def check_inputs(self, inputs: Tensors) -> list[Tensors]:
+        """Flatten the result of `WrapOptions.check_inputs`, and put it on the devices that `inputs` are on."""
+        if (make := self.module.options.check_inputs) is None:
+            return []
+        args, _ = signature.unflatten(self._spec, iter(inputs), iter(self.scalars.scalars[self._attribute_count :]))
+        found: list[Tensors] = []
+        for arguments in make(*args):
+            signature.flatten(arguments, tensors := list[Tensor]())
+            found.append([t if like.is_cpu else self.device.upload(t) for t, like in zip(tensors, inputs, strict=True)])
+        return found
+
+    def _load_trace(self) -> Trace | None:
+        self.graph_origin = "cache"
+        loaded = self.cache.read_json("graph", self.cache_key, storage.from_json) if self.cache_key else None
+        return loaded if loaded and loaded.scalars.broken_guard(self.scalars.scalars) is None else None
+
+    def _make_trace(self, example: Tensors) -> Trace:
+        if not self.may_trace:
+            raise NotCachedError
+        self.graph_origin = "traced"
+        try:
+            traced = self._trace_with(self.scalars.symbolic, example)
+        except TraceError:
+            if not self.scalars.symbolic:
+                raise
+            traced = self._trace_with(set(), example)  # some code takes only a real float
+        if self.cache_key and (data := storage.to_json(traced)) is not None:
+            label = f"{self.module.name} {signature.describe_shapes(example)} on {self.device.name}"
+            with suppress(AttributeError, KeyError):  # the result's class can't be found by its name
+                # Use the graph that a later process will load, so that the check made here holds for that process too.
+                traced = storage.from_json(json.loads(json.dumps(data)))
+                self.cache.write_json("graph", self.cache_key, data, label)
+        return traced
+
+    def _trace_with(self, symbolic: set[int], example: Tensors) -> Trace:
+        tracer, use = Tracer(), ScalarUse()
+        device = torch.device("cpu") if self.device.placement.traces_on_host else None
+        original = self._clone or self.module.changes.snapshot
+        clone = Clone(original, [tracer.fake(t, device) if is_plain_tensor(t) else t for t in original.tensors])
+        for tensors in (clone.tensors, self.weights.originals()):  # a class's methods may reach the original weights
+            for index, tensor in enumerate(tensors):
+                tracer.add_weight(tensor, index)
+        if subclass := next((type(tensor) for tensor in example if not is_plain_tensor(tensor)), None):
+            raise OpaqueValueError(f"a {subclass.__name__} is neither a tensor nor a plain value")
+        inputs = signature.with_aliases([tracer.fake(tensor, device) for tensor in example], self._aliases)
+        scalars = [
+            SymbolicFloat(x, ("number", i), use) if i in symbolic else x for i, x in enumerate(self.scalars.scalars)
+        ]
+        before = Snapshot(clone.root)
+        where = device or next((t.device for t in (*clone.tensors, *inputs) if not t.is_cpu), torch.device("cpu"))
+        with self._autocasting((device or self.device.weight_device).type):
+            traced = trace(tracer, lambda: self._run(clone, inputs, scalars), inputs, use, where)
+        if any(map(is_random, traced.graph.nodes)):
+            raise SideEffectError("draws random numbers")
+        written = [slot.get() for slot in clone.scalar_slots]
+        if difference := first_difference(before, Snapshot(clone.root)):
+            raise SideEffectError(f"changes {difference.name}")
+        use.writes += [(index, expression_of(new)) for index, new in enumerate(written) if new is not scalars[index]]
+        self._guard_unused_scalars(use, symbolic)
+        assert self.result_spec is not None
+        traced.result = self.result_spec
+        return traced
+
+    def _guard_unused_scalars(self, use: ScalarUse, symbolic: set[int]) -> None:
+        """Guard on the exact value of each float attribute that the trace didn't use, and on the type of the others.
+
+        The code may have read such an attribute from the original module instead of the clone, which compiles it in.
+        """
+        expressions = [*use.inputs, *(guard for guard, _ in use.guards), *(new for _, new in use.writes)]
+        used = {index for expression in expressions for index in indices_in(expression)}
+        for index in sorted(self.scalars.symbolic):
+            value, itself = self.scalars.scalars[index], ("number", index)
+            is_free = index in symbolic and (index in used or index >= self._attribute_count)
+            use.guards.append((("kind", itself), repr(type(value).__name__)) if is_free else (itself, repr(value)))
+
+    def _run(self, clone: Clone, inputs: Tensors, scalars: Sequence[Any]) -> list[Tensor]:
+        clone.set_scalars(scalars)
+        tensors = iter(signature.with_aliases(list(inputs), self._aliases))
+        args, kwargs = arguments = signature.unflatten(self._spec, tensors, iter(scalars[self._attribute_count :]))
+        recorder, outputs = signature.EditRecorder(arguments), list[Tensor]()
+        with running_module_code():
+            result = clone.root(*args, **kwargs)
+        self.result_spec = recorder.flatten_outcome(result, outputs)
+        return outputs
+
+    def _autocasting(self, device_type: str) -> AbstractContextManager[Any]:
+        # With autocast's cache on, a device graph would go on reading the cached casts after they are freed.
+        return torch.autocast(device_type, self.autocast, cache_enabled=False) if self.autocast else nullcontext()
+
+
+def _invariants_of(call: Call, module: WrappedModule) -> LoopInvariants:
+    if keywords := module.options.invariant_keywords:
+        names = [re.split(r"[.\[]", path)[0] for path in signature.leaf_names(call.spec, "tensor")]
+        return LoopInvariants([index for index, name in enumerate(names) if name in keywords], are_compared=True)
+    signature.flatten(call.args[: module.options.invariant_args], tensors := list[Tensor]())
+    return LoopInvariants(range(len(tensors)))

@@ -1,0 +1,115 @@
+/* Operands as 16-bit integers, for the build with INT16 defined.
+ *
+ * The values of a sum are quantized in runs, each with its own scale. A 32-bit word holds two values, which one
+ * instruction multiplies and adds. So a run is stored as `terms` words, half as many as it has values, and then its
+ * scale as a float. Word t has the values t and t + terms, so no lanes need shuffling.
+ *
+ * The scales bound each run's Euclidean length: ROW_LENGTH * COLUMN_LENGTH, rounding included, is under 2^31. By the
+ * Cauchy-Schwarz inequality no sum can then overflow. A run with NaN or infinity gets the scale NaN. */
+#pragma once
+#include "simd.h"
+
+#define ROW_LENGTH 32700.0f
+#define COLUMN_LENGTH 65400.0f
+#define LARGEST_VALUE 32767.0f
+#define LONGEST_RUN 320 /* an outlier costs only its own run precision */
+
+#if LANES == 16 && defined(__AVX512VNNI__)
+#define MULTIPLY_ADD "vpdpwssd"
+#elif LANES == 8 && defined(__AVXVNNI__) && !defined(__AVX512F__)
+#define MULTIPLY_ADD "%{vex%} vpdpwssd"
+#elif LANES == 16 && defined(__AVX512BW__) || LANES == 8 && defined(__AVX2__)
+#define MULTIPLY "vpmaddwd"
+#endif
+
+typedef uint32_t uvec __attribute__((vector_size(4 * LANES)));
+
+INLINE vec add_pairs(vec sum, vec a, vec b) {
+#if defined(MULTIPLY_ADD)
+    __asm__(MULTIPLY_ADD " %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#elif defined(MULTIPLY)
+    vec pairs;
+    __asm__(MULTIPLY " %3, %2, %1\n\tvpaddd %1, %0, %0" : "+v"(sum), "=&v"(pairs) : "v"(a), "v"(b));
+#else
+    ivec low = ((ivec)((uvec)a << 16) >> 16) * ((ivec)((uvec)b << 16) >> 16);
+    sum = (vec)((ivec)sum + low + ((ivec)a >> 16) * ((ivec)b >> 16));
+#endif
+    return sum;
+}
+
+/* How a sum over `values` terms is cut into equal runs. */
+typedef struct {
+    idx values, terms, words;
+} Runs;
+
+INLINE Runs runs_of(idx values) {
+    idx run = even_piece(values, LONGEST_RUN, values > LONGEST_RUN ? 32 : 2);
+    return (Runs){values, run / 2, divide_up(values, run) * (run / 2 + 1)};
+}
+
+INLINE vec to_words(vec low, vec high, vec factor) {
+    const float rounder = 12582912.0f; /* adding 1.5 * 2^23 leaves the nearest integer in the low bits */
+    return (vec)(((uvec)(low * factor + rounder) & 0xffff) | (uvec)(high * factor + rounder) << 16);
+}
+
+/* For values so small that their squares underflow. It is never 0. */
+static float length_bound(const float *x, idx count, idx step) {
+    float largest = 1e-30f;
+    for (idx i = 0; i < count; i++) largest = __builtin_fmaxf(largest, __builtin_fabsf(x[i * step]));
+    return largest * __builtin_sqrtf(count);
+}
+
+INLINE float length_of(float squares, const float *x, idx count, idx step) {
+    if (__builtin_expect(squares < 1e-30f, 0)) return length_bound(x, count, step);
+    return __builtin_sqrtf(squares) + (squares - squares); /* infinity becomes NaN */
+}
+
+/* One run of each of at most 36 left-hand rows. `count` is at most 2 * terms. All rows are measured first, so that
+ * none waits for its square root. */
+INLINE void quantize_runs(const float *x, idx step, idx rows, idx count, idx terms, float *to, idx to_step) {
+    int is_full = count == 2 * terms && terms % LANES == 0;
+    idx lows = least(count, terms), highs = count - lows;
+    float factors[36];
+    for (idx r = 0; r < rows; r++) {
+        const float *row = x + r * step;
+        vec one = splat(0), two = splat(0);
+        for (idx t = 0; t < terms; t += LANES) {
+            vec low = is_full ? load(row + t) : load_some(row + t, lows - t);
+            vec high = is_full ? load(row + terms + t) : load_some(row + terms + t, highs - t);
+            one += low * low, two += high * high;
+        }
+        float scale = length_of(sum_in_halves(one + two), row, count, 1) * (1 / ROW_LENGTH);
+        to[r * to_step + terms] = scale, factors[r] = 1 / scale;
+    }
+    for (idx r = 0; r < rows; r++, x += step, to += to_step)
+        for (idx t = 0; t < terms; t += LANES) {
+            vec low = is_full ? load(x + t) : load_some(x + t, lows - t);
+            vec high = is_full ? load(x + terms + t) : load_some(x + terms + t, highs - t);
+            store_some(to + t, to_words(low, high, splat(factors[r])), terms - t);
+        }
+}
+
+static void quantize_row(const float *x, Runs runs, float *to) {
+    for (idx first = 0; first < runs.values; first += 2 * runs.terms, to += runs.terms + 1)
+        quantize_runs(x + first, 0, 1, least(2 * runs.terms, runs.values - first), runs.terms, to, 0);
+}
+
+/* One run of LANES columns, whose rows are `step` floats apart on both sides. It may work in place. */
+INLINE void encode_columns(const float *x, idx count, idx terms, idx step, vec scale, float *to) {
+    vec factor = 1 / scale;
+    for (idx t = 0; t < terms; t++) {
+        vec low = t < count ? load(x + t * step) : splat(0);
+        store(to + t * step, to_words(low, t + terms < count ? load(x + (t + terms) * step) : splat(0), factor));
+    }
+    store(to + terms * step, scale);
+}
+
+static void quantize_columns(const float *x, idx count, idx terms, idx step, float length, float *to) {
+    vec squares = splat(0), largest = splat(0), lengths;
+    for (idx i = 0; i < count; i++) {
+        vec value = load(x + i * step);
+        squares += value * value, largest = at_least((vec)((ivec)value & 0x7fffffff), largest);
+    }
+    for (int j = 0; j < LANES; j++) lengths[j] = length_of(squares[j], x + j, count, step);
+    encode_columns(x, count, terms, step, at_least(lengths / length, largest / LARGEST_VALUE), to);
+}

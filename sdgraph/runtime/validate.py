@@ -1,0 +1,120 @@
+"""When a program is checked against eager: once when it is built, unless the disk cache has the result, and again
+when the weights or the inputs change in a way that the first check says nothing about."""
+
+import logging
+from typing import Any
+
+from sdgraph.host.disk_cache import digest
+
+from . import background
+from .cache import Capture, CheckedRange
+from .check import Check, EagerRun, MismatchError, TooCoarseError, are_finite, are_identical
+from .program import graph_mode
+from .signature import Tensors, describe_shapes
+from .specialization import Specialization
+from .weights.weight import poll_weights
+
+log = logging.getLogger("sdgraph")
+
+_MOST_FAILED_CALLS = 3  # after this many calls that int16 products were too coarse for, exact ones are used
+
+
+class MissedWriteError(RuntimeError):
+    """A program went on reading a weight's old values."""
+
+
+class Validation:
+    """One check of one backend's program, and its entry in the disk cache."""
+
+    def __init__(self, specialization: Specialization, backend: str, check: Check, trusts_cache: bool = True) -> None:
+        self._specialization, self._check = specialization, check
+        device, key = specialization.device, specialization.cache_key
+        # The error of int16 products depends on the weights' values, so another checkpoint's check proves nothing.
+        may_round = key and not specialization.must_be_exact and backend == "fx" and device.coarse_products(check.dtype)
+        values = [weight.content_hash() for weight in specialization.weights.weights] if may_round else None
+        self._key = key and digest(key, backend, device.numerics, device.precision, values)
+        cached = self._key and trusts_cache and specialization.cache.read_json("verdict", self._key, dict)
+        self.passed: dict[str, Any] = cached or {}  # by a program's fingerprint: its error, and CheckedRange.calls
+
+    def run(self, capture: Capture, inputs: Tensors, outputs: Tensors) -> None:
+        """Check a program that gave these outputs for a call's inputs. Note the outcome in `capture`, or raise."""
+        check, cached = self._check, self.passed.get(capture.program.fingerprint)
+        expected = None if cached else check.expected()
+        if (expected is not None or capture.may_miss_writes) and check.inputs is not inputs:
+            outputs = capture.run_and_wait(check.inputs)
+        checked, is_coarse = CheckedRange(capture.weights.seen_versions), self._specialization.arithmetic is not None
+        if cached:
+            capture.check, (capture.error, checked.calls) = "cached", cached
+        elif expected is not None:
+            with graph_mode():
+                capture.check, capture.error = "passed", check.judge(capture.run_and_wait, outputs, capture.result_spec)
+            if is_coarse:
+                checked.add(check.inputs, outputs, check.headroom(capture.error))
+            if are_finite(expected):  # agreeing on NaN proves nothing
+                self.store(capture, checked, inputs)
+        capture.checked_range = checked if is_coarse and capture.check != "unchecked" else None
+        if capture.may_miss_writes:
+            _remember(capture, [tensor.clone() for tensor in check.inputs], outputs)
+
+    def store(self, capture: Capture, checked: CheckedRange, inputs: Tensors) -> None:
+        if background.is_background_thread():  # the caller may have changed the weights during the check
+            poll_weights(capture.weights.weights)
+        if self._key and (fingerprint := capture.program.fingerprint) and not capture.weights.have_changed:
+            label = f"{self._specialization.module.name} {describe_shapes(inputs)} on {capture.backend}"
+            passed = self.passed | {fingerprint: [capture.error, checked.calls]}
+            self._specialization.cache.write_json("verdict", self._key, passed, label)
+
+
+def check_rounding_again(capture: Capture, inputs: Tensors, outputs: Tensors) -> Tensors:
+    """For a call outside a program's CheckedRange. Return the program's outputs, or eager's if the two differ."""
+    specialization = capture.specialization
+    assert capture.checked_range and specialization.arithmetic
+    check, arithmetic = Check(specialization, EagerRun(specialization, inputs)), specialization.arithmetic.name
+    validation = Validation(specialization, capture.backend, check)
+    has_new_weights = capture.checked_range.weight_versions != capture.weights.seen_versions
+    try:
+        if has_new_weights:
+            validation.run(capture, inputs, outputs)
+            has_new_weights = False
+        with graph_mode():
+            if capture.needs_new_check(inputs, outputs) and check.expected() is not None:
+                capture.checked_range.add(inputs, outputs, check.headroom(check.compare(outputs)))
+                validation.store(capture, capture.checked_range, inputs)
+        return outputs
+    except MismatchError as error:
+        capture.checked_range.failures += 1
+        if has_new_weights or capture.checked_range.failures >= _MOST_FAILED_CALLS:
+            capture.close()
+            raise TooCoarseError(arithmetic, error) from error
+        log.info("%s answers one call eagerly: with %s products, %s", specialization.module.name, arithmetic, error)
+        return [tensor.clone() for tensor in check.expected() or ()]
+    finally:
+        specialization.release()
+
+
+def refresh_and_check(capture: Capture) -> bool:
+    """For a program that may miss writes. Return False if it may have missed new weights; raise if it surely did."""
+    assert capture.last_checked is not None
+    specialization, (inputs, before) = capture.specialization, capture.last_checked
+    specialization.release()
+    capture.refresh()
+    check = Check(specialization, EagerRun(specialization, inputs), uses_check_inputs=False)
+    after = capture.run_and_wait(inputs)
+    with graph_mode():
+        if (expected := check.expected()) is not None:
+            try:
+                check.compare(after)
+            except MismatchError as error:
+                raise MissedWriteError(f"after a change of weights, {error}") from error
+        # A small edit hides in the rounding, so passing the comparison is not enough to keep the program.
+        if (unrecorded := capture.program.run_unrecorded(inputs)) is not None:
+            is_current = are_identical(after, unrecorded)
+        else:
+            is_current = expected is not None and (not are_identical(after, before) or are_identical(after, expected))
+    specialization.release()
+    _remember(capture, inputs, after)
+    return is_current
+
+
+def _remember(capture: Capture, inputs: Tensors, outputs: Tensors) -> None:
+    capture.last_checked = inputs, [tensor.to("cpu", copy=True) for tensor in outputs]
