@@ -51,13 +51,13 @@ def from_lines(cli, bodies, *flags, command="txt2img"):
     return drawn(cli, "sampler", "schedule")
 
 
-def from_png(cli, body):
+def from_png(cli, body, *flags):
     picture, path = Image.new("RGB", (8, 8)), cli.out.with_name("theirs.png")
     picture.info["parameters"] = (
         f"x\nSteps: 3, Sampler: {body['sampler_name']}, Schedule type: {body['scheduler']}, Model: demo, RNG: CPU"
     )
     path.write_bytes(encode(picture))
-    cli("--from-png", path, "--strict", *SMALL)
+    cli("--from-png", path, "--strict", *SMALL, *flags)
     return drawn(cli, "sampler", "schedule")[0]
 
 
@@ -72,6 +72,16 @@ def test_each_pair_of_names_gives_the_same_settings_by_every_way(cli, server, sa
         cli("--compare", first, "--compare", second, *SMALL)
         assert drawn(cli, "sampler", "schedule") == wanted
     assert [from_png(cli, body) for body in bodies] == wanted
+
+
+@pytest.mark.parametrize("sampler", ["euler", "dpmpp_2m", "ddim", "unipc"])
+def test_uniform_is_followed_on_a_zero_snr_model(cli, sampler):
+    uniform = {"sampler_name": SAMPLERS[sampler].label, "scheduler": "Uniform"}
+    automatic = {"sampler_name": "Euler", "scheduler": "Automatic"}
+    with mock.patch.object(RequestLog, "write"), painted_server(options={"zero_snr": True}) as server:
+        assert [served(server, body).schedule for body in (uniform, automatic)] == ["uniform", "trailing"]
+    assert from_lines(cli, [uniform, automatic], "--zero_snr") == [(sampler, "uniform"), ("euler", "trailing")]
+    assert from_png(cli, uniform, "--zero_snr") == (sampler, "uniform")
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from sdgraph._errors import InputError
 from sdgraph.sampling.samplers import SAMPLERS
 from sdgraph.sampling.schedule import SCHEDULES
 
+from .number_lists import A1111_UNIFORM
 from .request import UPSCALERS
 
 AUTOMATIC = "automatic"
@@ -72,10 +73,10 @@ def schedule_named(label: str) -> str | None:
 
 
 def schedule_for(sampler: str, schedule: str) -> str | None:
-    """Our setting. A sampler with timesteps of its own keeps them, unless another spacing is asked for."""
+    """Return our `schedule` setting for this sampler. None leaves the choice to the model and the sampler."""
     if schedule == AUTOMATIC:
         return SAMPLERS[sampler].a1111_schedule
-    return None if schedule == "uniform" and sampler != "lcm" else schedule
+    return A1111_UNIFORM if schedule == "uniform" and sampler != "lcm" else schedule
 
 
 def upscaler_named(label: str) -> str | None:

@@ -9,6 +9,9 @@ from typing import Any
 from sdgraph._errors import InputError
 from sdgraph.sampling.schedule import SCHEDULES
 
+# The `schedule` setting for A1111's "Uniform". A1111's DDIM, PLMS and UniPC keep their own timesteps under that name, so
+# it differs from our "uniform". `Settings.resolved` replaces it once the model is known.
+A1111_UNIFORM = "a1111_uniform"
 _LEAST_SIGMA, _LARGEST_SIGMA = 1e-4, 1e5
 
 
@@ -21,7 +24,7 @@ def _numbers(value: Any) -> tuple[float, ...]:
 
 
 def parse_schedule(value: Any) -> str | tuple[float, ...]:
-    if isinstance(value, str) and value in SCHEDULES:
+    if isinstance(value, str) and value in (*SCHEDULES, A1111_UNIFORM):
         return value
     if not (sigmas := _numbers(value)):
         raise InputError(f"unknown schedule {value!r:.80}; choose from {', '.join(SCHEDULES)}, or list sigmas")

@@ -17,6 +17,7 @@ from sdgraph.runtime.rungs import check_capture_mode
 from sdgraph.runtime.targets.platforms import check_backend_name, parse_device
 
 from .fields import check_range
+from .number_lists import A1111_UNIFORM
 
 PRECISIONS = ("auto", "full", "mixed", "autocast", "fp32", "fp16", "bf16")
 _SAME_AS_FLAGS = ("vae", "clip_skip", "refiner", "embeddings_dir", "zero_snr", "max_memory")
@@ -154,7 +155,7 @@ class StockInfo:
         if name == "sampler":
             return value == self.sampler
         if name == "schedule" and not isinstance(value, tuple):
-            return False
+            return value == A1111_UNIFORM  # which keeps the scheduler's own timesteps
         if name == "tiled_vae":
             return self.can_tile_vae
         return name == "prompt_syntax" or name in self.keywords

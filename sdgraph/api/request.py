@@ -13,7 +13,7 @@ from sdgraph.sampling.samplers import SAMPLERS, TAKE_KARRAS
 
 from .fields import check_range, declarations, declare
 from .input_pictures import open_hint, open_mask, open_picture, working_size
-from .number_lists import parse_interval, parse_pair, parse_schedule
+from .number_lists import A1111_UNIFORM, parse_interval, parse_pair, parse_schedule
 from .options import ModelInfo
 from .prompt_editing import plain_words
 from .prompt_markup import as_markup
@@ -236,7 +236,7 @@ class Settings:
         if height == width == info.factor:
             raise InputError(f"{width}x{height} is a single latent, which can't be sampled; make it larger")
         filled: dict[str, Any] = {"height": height, "width": width, "sampler": self.sampler or info.defaults.sampler}
-        filled["schedule"] = "karras" if self.karras else self.schedule or info.defaults.schedule
+        filled["schedule"] = self._schedule_for(info)
         if isinstance(self.schedule, tuple):
             filled["steps"] = len(self.schedule)
         if self.init_image is not None and self.strength is None:
@@ -246,6 +246,14 @@ class Settings:
         settings = replace(self, **filled)
         check_range("the hires picture's side", max(settings.final_size(info.factor)), 1, LARGEST_SIDE)
         return settings
+
+    def _schedule_for(self, info: ModelInfo) -> str | tuple[float, ...] | None:
+        """Return the schedule to run on this model. None stands for the sampler's own timesteps."""
+        if self.schedule == A1111_UNIFORM:
+            # Only a zero-terminal-SNR model has a default schedule. Sampling must start at its noisiest timestep, which
+            # the uniform schedule does and DDIM's own timesteps don't.
+            return "uniform" if info.defaults.schedule else None
+        return "karras" if self.karras else self.schedule or info.defaults.schedule
 
     def _check_against(self, info: ModelInfo) -> None:
         if stock := info.stock:
