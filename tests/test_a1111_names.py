@@ -7,6 +7,10 @@ from unittest import mock
 import pytest
 from PIL import Image
 
+from sdgraph.api import a1111_names
+from sdgraph.api.options import DiffusersPipelineInfo, ModelInfo
+from sdgraph.api.request import Settings
+from sdgraph.formats.spec import Defaults
 from sdgraph.jobs.picture_files import encode
 from sdgraph.sampling.samplers import SAMPLERS
 from sdgraph.serve.request_log import RequestLog
@@ -82,6 +86,13 @@ def test_uniform_is_followed_on_a_zero_snr_model(cli, sampler):
         assert [served(server, body).schedule for body in (uniform, automatic)] == ["uniform", "trailing"]
     assert from_lines(cli, [uniform, automatic], "--zero_snr") == [(sampler, "uniform"), ("euler", "trailing")]
     assert from_png(cli, uniform, "--zero_snr") == (sampler, "uniform")
+
+
+def test_uniform_keeps_the_timesteps_of_a_diffusers_pipeline():
+    pipeline = DiffusersPipelineInfo("FluxPipeline", "FlowMatchEulerDiscreteScheduler", {})
+    info = ModelInfo("flux", "flux", Defaults(), 8, 16, diffusers=pipeline)
+    sampler, schedule = a1111_names.sampling("Euler", "Uniform")
+    assert Settings(sampler=sampler, schedule=schedule).resolved(info).schedule is None
 
 
 @pytest.mark.parametrize(

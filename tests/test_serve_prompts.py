@@ -29,7 +29,7 @@ def test_openais_route_follows_markup():
 
 def test_the_page_sends_prose_to_a_model_that_refuses_weights():
     with painted_server() as server:
-        server.service.store.first.is_native = False
+        server.service.store.initial.is_native = False
         assert server.http.post("/page/txt2img/a", json={"prompt": "<lora:demo>"}).status_code == 400
         assert server.http.post("/page/txt2img/b", json={"prompt": "a fox (red)"}).status_code == 200
         assert "prompt_syntax='auto'" in repr(until(lambda: server.studio.requests))

@@ -8,7 +8,7 @@ import httpx
 import pytest
 from PIL import Image
 
-from sdgraph.serve import a1111_canvas
+from sdgraph.serve import a1111_img2img
 from tests.doubles.painter import seed_of
 from tests.serving import as_text, decoded, painted_server, until
 
@@ -67,8 +67,10 @@ def test_a_quick_request_waits_for_one_batch_of_each_other(pool):
 
 
 def test_pictures_are_decoded_one_at_a_time_and_only_with_a_place_in_the_queue(pool, monkeypatch):
-    entered, go_on, decode = [], threading.Event(), a1111_canvas.decoded
-    monkeypatch.setattr(a1111_canvas, "decoded", lambda *given: entered.append(1) or go_on.wait() and decode(*given))
+    entered, go_on, decode = [], threading.Event(), a1111_img2img.decode_upload
+    monkeypatch.setattr(
+        a1111_img2img, "decode_upload", lambda *given: entered.append(1) or go_on.wait() and decode(*given)
+    )
     with painted_server(queue=3) as server:
         body = {"init_images": [as_text(Image.new("RGB", (8, 8)))]}
         replies = [pool.submit(server.http.post, "/sdapi/v1/img2img", json=body) for _ in range(4)]

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 import webuiapi
@@ -9,11 +10,10 @@ from PIL import Image
 
 from sdgraph.api import options as options_module
 from sdgraph.api.options import ModelOptions
-from sdgraph.api.request import Guide, Settings
+from sdgraph.api.request import ImageCondition, Settings, condition_settings
 from sdgraph.host.paths import bundled
-from sdgraph.serve import model_store
-from sdgraph.serve.guides import guide_settings
-from sdgraph.serve.model_files import ModelFiles
+from sdgraph.serve.model_store import Listing
+from sdgraph.serve.model_worker import ModelFiles
 from tests.serving import as_text, decoded, painted_server
 
 TXT2IMG = "/sdapi/v1/txt2img"
@@ -89,10 +89,10 @@ def test_a_hint_is_cropped_to_the_inpainted_part_unless_the_unit_says_not_to(ser
 def test_each_guide_reaches_its_own_network(server):
     settings_for(server, units(UNIT, UNIT | {"model": "depth"}))
     settings = settings_for(server, units(UNIT | {"model": "depth", "weight": 0.5}, UNIT | {"model": "face"}))
-    assert [guide and guide[1:] for guide in settings.guides("control")] == [None, (0.5, 0, 1)]
-    assert [guide[1:] for guide in settings.guides("ip")] == [(1, 0, 1)]
-    guides = [None, Guide(Image.new("RGB", (8, 8)), 0.5, 0.1, 0.9)]
-    assert Settings(**guide_settings("ip", guides)).guides("ip") == guides
+    assert [guide and guide[1:] for guide in settings.image_conditions("control")] == [None, (0.5, 0, 1)]
+    assert [guide[1:] for guide in settings.image_conditions("ip")] == [(1, 0, 1)]
+    guides = [None, ImageCondition(Image.new("RGB", (8, 8)), 0.5, 0.1, 0.9)]
+    assert Settings(**condition_settings("ip", guides)).image_conditions("ip") == guides
 
 
 @pytest.mark.parametrize(
@@ -116,7 +116,48 @@ def test_a_hires_pass_may_repeat_the_first_passs_settings(server):
 @pytest.mark.parametrize("name", ["ink [v2]", "ink [v2].safetensors", "ink [v2].safetensors [0123abcd]"])
 def test_a_name_with_brackets_is_not_taken_for_another_models(tmp_path, name):
     paths = [tmp_path / "ink.safetensors", tmp_path / "ink [v2].safetensors"]
-    assert model_store.named(name, paths, "model", "model") == paths[1]
+    assert Listing("model", paths).find(name, "model") == paths[1]
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        {"/m/a/ink.ckpt": "a/ink", "/m/b/ink.ckpt": "b/ink", "/m/b/oil.ckpt": "oil"},
+        {"/m/ink.ckpt": "ink.ckpt", "/m/ink.safetensors": "ink.safetensors"},
+        {"/data/m/ink.ckpt": "m/ink", "/data/m/old/ink.ckpt": "old/ink"},
+        {"/m/ink.ckpt": "m/ink.ckpt", "/data/m/ink.ckpt": "data/m/ink"},
+    ],
+)
+def test_each_file_is_listed_under_a_name_that_finds_it(names):
+    listing = Listing("model", map(Path, names))
+    assert listing.names() == list(names.values())
+    assert [listing.find(name, "model") for name in listing.names()] == list(map(Path, names))
+
+
+def test_a_file_that_is_also_reached_through_a_link_is_not_ambiguous(tmp_path):
+    (tmp_path / "link").symlink_to(tmp_path)
+    paths = [tmp_path / "link" / "ink.ckpt", tmp_path / "ink.ckpt"]
+    assert Listing("model", paths).find("ink", "model") == paths[0]
+
+
+def test_an_ambiguous_name_is_refused_and_each_candidate_can_be_named(tmp_path):
+    names = ["sd1/soft", "sdxl/soft"]
+    for name in names:
+        (tmp_path / name).parent.mkdir()
+        shutil.copy(bundled("ckpt", "demo.safetensors"), tmp_path / f"{name}.safetensors")
+    with painted_server(folders={"vae": tmp_path, "controlnet": tmp_path}) as server:
+        for body in ({"override_settings": {"sd_vae": "soft.safetensors"}}, units(UNIT | {"model": "soft"})):
+            reply = server.http.post(TXT2IMG, json=SMALL | body)
+            assert reply.status_code == 400 and reply.json()["detail"].endswith("choose from: sd1/soft, sdxl/soft")
+        assert [vae["model_name"] for vae in server.http.get("/sdapi/v1/sd-vae").json()] == names
+        assert server.http.get("/controlnet/model_list").json()["model_list"] == names
+        assert server.http.get("/page/choices").json()["vaes"] == names
+        for name in names:
+            server.http.post("/sdapi/v1/options", json={"sd_vae": name}).raise_for_status()
+            assert server.http.get("/sdapi/v1/options").json()["sd_vae"] == name
+            settings_for(server, units(UNIT | {"model": name}))
+            loaded, path = server.studio.painters[-1].options, str(tmp_path / f"{name}.safetensors")
+            assert (loaded.vae, loaded.controlnets) == (path, (path,))
 
 
 def test_overrides_stay_if_the_request_asks_for_that(server):

@@ -1,1 +1,1 @@
-"""What a caller asks for, and how pictures are labelled. No torch."""
+"""Requests, model options, prompt syntax and the parameters text of pictures. This package never imports torch."""

@@ -17,7 +17,7 @@ from .request import UPSCALERS
 
 AUTOMATIC = "automatic"
 
-# These give the same levels, to within one timestep.
+# A1111 schedulers whose noise levels equal those of one of our schedules, to within one timestep.
 _SAME_SCHEDULES = {
     "normal": "uniform",
     "simple": "trailing",
@@ -60,10 +60,10 @@ def denoising(strength: Any, is_img2img: bool) -> dict[str, Any]:
 
 
 def sampler_named(label: str) -> tuple[str, str | None] | None:
-    """The sampler, and the schedule that older names end in, as "DPM++ 2M Karras" does."""
+    """Return our sampler, and the schedule if the label ends in one, as "DPM++ 2M Karras" does."""
     label = label.strip().lower()
-    for ending, schedule in [("", None), *((f" {text}", name) for text, name in _SCHEDULES.items())]:
-        if label.endswith(ending) and (name := _SAMPLERS.get(label.removesuffix(ending))):
+    for suffix, schedule in [("", None), *((f" {text}", name) for text, name in _SCHEDULES.items())]:
+        if label.endswith(suffix) and (name := _SAMPLERS.get(label.removesuffix(suffix))):
             return name, schedule
     return None
 

@@ -1,4 +1,4 @@
-"""How a field of a request is declared. Its flag, keyword, limits, PNG text and run record follow from that."""
+"""Declares a field of `Settings` or `ModelOptions` once, for its flag, its checks, the PNG text and run records."""
 
 from __future__ import annotations
 
@@ -12,35 +12,37 @@ from sdgraph._errors import InputError
 
 @dataclasses.dataclass(frozen=True)
 class Declaration:
-    noun: str = ""  # in messages
-    flags: tuple[str, ...] = ()  # the first also names it in run records, and so never changes
+    noun: str = ""  # what error messages call the field
+    flags: tuple[str, ...] = ()  # the first flag is also the field's key in run records, so it must never change
     help: str = ""
+    metavar: str | None = None
     kind: type = str
     limits: tuple[float, float] | None = None
     choices: tuple[str, ...] = ()
-    open: Callable[[Any], Any] | None = None  # it is given as a file
-    parse: Callable[[Any], Any] | None = None  # from a flag's text, or a caller's list
-    each: bool = False  # a tuple: one for each ControlNet or IP-Adapter, from a flag that is repeated
-    needs_picture: bool = False
-    needs: str | None = None  # the field without which it would do nothing
-    png: str | None = None  # its key in the PNG text, where it stands unless it has its default
+    open: Callable[[Any], Any] | None = None  # loads the value, for a field that users give as a file
+    parse: Callable[[Any], Any] | None = None  # converts a flag's text, or a library caller's list, to the value
+    multiple: bool = False  # the flag can be repeated, and the value is a tuple
+    needs_picture: bool = False  # the field is only for img2img
+    needs: str | None = None  # another field, without which this one would have no effect
+    native_only: bool = False  # a model option that diffusers' own pipelines lack
+    png: str | None = None  # the field's key in the PNG text, which leaves out default values
 
     @property
     def flag_name(self) -> str:
         return self.flags[0].removeprefix("--").replace("-", "_")
 
     def read(self, value: Any) -> Any:
-        """From a value as a user gives it."""
+        """Convert a value as a user gives it, such as a file name or a flag's text, to the field's value."""
         convert = self.open or self.parse or (lambda same: same)
-        if not self.each:
+        if not self.multiple:
             return convert(value)
         values = value if isinstance(value, (list, tuple)) else [value]
         return tuple(None if one is None else convert(one) for one in values) or None
 
     def check(self, value: Any) -> None:
         if self.limits:
-            for one in value if self.each else [value]:
-                check_range(self.noun, one, *self.limits, whole=self.kind is int)
+            for one in value if self.multiple else [value]:
+                check_range(self.noun, one, *self.limits, integer=self.kind is int)
         if self.kind is bool and value not in (True, False, None):
             raise InputError(f"{self.noun} must be True or False, not {value!r:.80}")
         if self.choices and value not in self.choices:
@@ -55,8 +57,8 @@ def declarations(owner: Any) -> list[tuple[dataclasses.Field[Any], Declaration]]
     return [(field, field.metadata["declaration"]) for field in dataclasses.fields(owner)]
 
 
-def check_range(name: str, value: Any, low: float, high: float, whole: bool = True) -> None:
-    is_number = isinstance(value, numbers.Integral if whole else numbers.Real) and not isinstance(value, bool)
+def check_range(name: str, value: Any, low: float, high: float, integer: bool = True) -> None:
+    is_number = isinstance(value, numbers.Integral if integer else numbers.Real) and not isinstance(value, bool)
     if not (is_number and low <= value <= high):
         shown = "one so large" if isinstance(value, int) and value.bit_length() > 256 else f"{value!r:.80}"
-        raise InputError(f"{name} must be a {'whole ' * whole}number from {low:,} to {high:,}, not {shown}")
+        raise InputError(f"{name} must be a {'whole ' * integer}number from {low:,} to {high:,}, not {shown}")

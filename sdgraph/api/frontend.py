@@ -37,7 +37,7 @@ class Frontend(abc.ABC):
         """Return `n_samples` pictures for each prompt, made as one batch. Picture i has the seed `seed + i`.
 
         The other keywords are those of docs/library.md: `steps`, `sampler`, `height`, `width`, `init_image` and more.
-        What is None takes the model's default. `progress` is called with the steps done and their total.
+        None selects the model's default. `progress` is called with the steps done and their total.
         """
         check_range("n_samples", n_samples, 1, LARGEST_BATCH)
         check_range("the seed", seed, 0, 2**63 - 1)
@@ -72,7 +72,7 @@ class Frontend(abc.ABC):
     def set_loras(self, loras: Iterable[Any]) -> list[str]:
         """Replace the active LoRAs with these `(path, strength)` pairs.
 
-        Returns the keys that weren't applied. That list is empty, since a file that can't be applied whole is refused.
+        Returns the keys that weren't applied. That list is empty, since a file that can't be fully applied is refused.
         """
 
     @abc.abstractmethod

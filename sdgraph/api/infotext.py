@@ -25,7 +25,7 @@ FORMAT = 3
 
 
 def describe(pictures: Sequence[Image.Image], request: Request, info: ModelInfo) -> None:
-    """Give each picture of a resolved request its text."""
+    """Set `info["parameters"]` on each picture of a resolved request."""
     inputs = {"Input hashes": _input_hashes(request.settings) or None}
     for index, picture in enumerate(pictures):
         item, notes = request.items[index], notes_of(picture)
@@ -39,13 +39,13 @@ def describe(pictures: Sequence[Image.Image], request: Request, info: ModelInfo)
 def sampler_label(settings: Settings, info: ModelInfo | None) -> str | None:
     if settings.sampler:
         return SAMPLERS[settings.sampler].label
-    return info.stock.scheduler if info and info.stock else None
+    return info.diffusers.scheduler if info and info.diffusers else None
 
 
 def _fields(request: Request, index: int, info: ModelInfo, notes: Notes) -> dict[str, Any]:
     item = request.items[index]
     settings = replace(request.settings, tiled_vae=True) if notes.tiled_vae else request.settings
-    known = {
+    fields = {
         "Steps": settings.steps,
         "Sampler": sampler_label(settings, info),
         **_schedule(settings),
@@ -57,7 +57,7 @@ def _fields(request: Request, index: int, info: ModelInfo, notes: Notes) -> dict
         "Denoising strength": settings.hires_strength if settings.hires_scale else None,
         "Clip skip": settings.clip_skip or info.clip_skip,
         "RNG": "CPU",
-        "Eta DDIM": None,  # it is declared, and only holds its place here
+        "Eta DDIM": None,  # fixes this key's position in the text; the loop below sets its value
         "Seed stream": request.stream and f"batch {request.stream[1]} of size {request.batch_size} place {index}",
         "Loras": [f"{Path(path).stem}:{strength:.10g}" for path, strength in (*info.loras, *request.loras)] or None,
         "Precision": notes.precision or info.precision,
@@ -70,25 +70,25 @@ def _fields(request: Request, index: int, info: ModelInfo, notes: Notes) -> dict
     }
     for field, declared in declarations(settings):
         if declared.png and (value := getattr(settings, field.name)) != field.default:
-            known[declared.png] = value
+            fields[declared.png] = value
     if settings.refiner_start == 1:
-        del known["Refiner switch at"]
+        del fields["Refiner switch at"]
     for label, kind, names in (("ControlNet", "control", info.controlnets), ("IP-Adapter", "ip", info.ip_adapters)):
-        for number, guide in enumerate(settings.guides(kind)):
-            if guide:
-                span = {"Guidance Start": guide.start, "Guidance End": guide.end}
-                known[f"{label} {number}"] = _pairs({"Model": names[number], "Weight": guide.scale, **span})
-    return known
+        for number, condition in enumerate(settings.image_conditions(kind)):
+            if condition:
+                span = {"Guidance Start": condition.start, "Guidance End": condition.end}
+                fields[f"{label} {number}"] = _pairs({"Model": names[number], "Weight": condition.scale, **span})
+    return fields
 
 
 def _file_hashes(notes: Notes, info: ModelInfo) -> list[str]:
-    """Of the weights beside the model's own, by their names."""
-    beside = {path: value for path, value in notes.files.items() if not Path(path).is_relative_to(info.path or "?")}
-    return [f"{short_name(path)}: {value}" for path, value in beside.items() if Path(path).suffix in SUFFIXES]
+    """Return "name: hash" for each weight file that is not part of the model itself, such as a LoRA."""
+    extra = {path: value for path, value in notes.files.items() if not Path(path).is_relative_to(info.path or "?")}
+    return [f"{short_name(path)}: {value}" for path, value in extra.items() if Path(path).suffix in SUFFIXES]
 
 
 def _input_hashes(settings: Settings) -> list[str]:
-    """Of the input pictures' pixels, by their flags."""
+    """Return "flag: hash of the pixels" for each input picture."""
     hashes = []
     for field, declared in declarations(settings):
         value = getattr(settings, field.name) if declared.open else None
@@ -104,8 +104,8 @@ def pixel_hash(picture: Image.Image) -> str:
 def _schedule(settings: Settings) -> dict[str, Any]:
     if isinstance(settings.schedule, tuple):
         return {"Sigmas": settings.schedule}
-    assumes_other = settings.sampler and SAMPLERS[settings.sampler].a1111_schedule
-    return {"Schedule type": SCHEDULES.get(settings.schedule or ("uniform" if assumes_other else ""))}
+    a1111_default_differs = settings.sampler and SAMPLERS[settings.sampler].a1111_schedule
+    return {"Schedule type": SCHEDULES.get(settings.schedule or ("uniform" if a1111_default_differs else ""))}
 
 
 def _pairs(fields: dict[str, Any]) -> str:

@@ -20,7 +20,7 @@ class Parameters(NamedTuple):
 
 
 def text_of(picture: Image.Image) -> str:
-    """From a PNG's text, or a JPEG's or WebP's EXIF comment. Empty if there is none."""
+    """Return the parameters text from a PNG's text chunk or a JPEG's or WebP's EXIF comment, or "" if it has none."""
     if isinstance(text := picture.info.get("parameters"), str):
         return text
     comment = None
@@ -43,9 +43,10 @@ def parse(text: str) -> Parameters:
 
 
 def pairs(line: str) -> dict[str, str]:
-    found, place = {}, 0
-    while match := _PAIR.match(line, place):
-        found[match[1]], place = match[2], match.end()
+    """Parse `key: value, key: value`. A value may be a quoted JSON string."""
+    found, position = {}, 0
+    while match := _PAIR.match(line, position):
+        found[match[1]], position = match[2], match.end()
         if match[2].startswith('"'):
             with contextlib.suppress(ValueError):
                 found[match[1]] = json.loads(match[2])

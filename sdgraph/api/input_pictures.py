@@ -1,4 +1,4 @@
-"""Input pictures as people have them: rotated, transparent, 16-bit, CMYK, of any size."""
+"""Opens input pictures, which may be rotated, transparent, 16-bit, CMYK, or of any size."""
 
 from __future__ import annotations
 
@@ -21,7 +21,8 @@ from sdgraph.host.paths import user_path
 from .infotext_reading import text_of
 from .options import ModelInfo
 
-_FORMATS = ("PNG", "JPEG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF")  # not those that start other programs
+# Pillow decodes some other formats, such as EPS, by starting another program.
+_FORMATS = ("PNG", "JPEG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF")
 _ROUNDING = 64  # as in the original script
 
 
@@ -59,7 +60,7 @@ def _opened(source: Any) -> Iterator[Image.Image]:
 
 
 def open_hint(source: Any) -> Image.Image:
-    """To a ControlNet, nothing is black."""
+    """Open a ControlNet hint. Transparent pixels become black, which a ControlNet reads as "nothing here"."""
     return open_picture(source, background="black")
 
 
@@ -82,7 +83,11 @@ def _eight_bit(picture: Image.Image) -> Image.Image:
 
 
 def working_size(size: tuple[int, int], width: int | None, height: int | None, info: ModelInfo) -> tuple[int, int]:
-    """The size asked for; else the picture's own, at most twice the model's, rounded down to 64."""
+    """Return the width and height at which to sample from an input picture of `size`.
+
+    A side that wasn't requested keeps the picture's proportions, rounded down to a multiple of 64. If neither was, the
+    picture keeps its size, up to twice the model's default size.
+    """
     if width or height:
         factor = width / size[0] if width else (height or 0) / size[1]
     else:

@@ -1,4 +1,4 @@
-"""What a pipeline learnt while it made a picture. It travels in the picture's `info`."""
+"""Metadata that a pipeline records while it makes a picture. It is stored in the PIL image's `info`."""
 
 from __future__ import annotations
 
@@ -12,9 +12,9 @@ KEY = "notes"
 @dataclass
 class Notes:
     loaded: dict[str, str] = field(default_factory=dict)  # the hashes of the model's files, by path
-    named: dict[str, str] = field(default_factory=dict)  # the same for LoRAs and embeddings of this request
+    named: dict[str, str] = field(default_factory=dict)  # the hashes of this request's LoRAs and embeddings
     embeddings: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)  # of the whole batch
+    warnings: list[str] = field(default_factory=list)  # those of every picture in the batch
     tiled_vae: bool = False  # the VAE ran in tiles, whether or not the request asked for that
     precision: str | None = None  # the arithmetic that made this picture, if it isn't that of the model's `info`
     ran_eagerly: bool = False  # graphs were asked for, but this picture was made without them

@@ -1,4 +1,4 @@
-"""Settings that are several numbers: a list of sigmas, a range of steps, and sizes."""
+"""Parses the settings that hold several numbers: a list of sigmas, a range of steps, and sizes."""
 
 from __future__ import annotations
 
@@ -9,14 +9,14 @@ from typing import Any
 from sdgraph._errors import InputError
 from sdgraph.sampling.schedule import SCHEDULES
 
-# The `schedule` setting for A1111's "Uniform". A1111's DDIM, PLMS and UniPC keep their own timesteps under that name, so
-# it differs from our "uniform". `Settings.resolved` replaces it once the model is known.
+# The `schedule` setting for A1111's "Uniform". A1111's DDIM, PLMS and UniPC keep their own timesteps under that name,
+# so it differs from our "uniform". `Settings.resolved` replaces it once the model is known.
 A1111_UNIFORM = "a1111_uniform"
-_LEAST_SIGMA, _LARGEST_SIGMA = 1e-4, 1e5
+_SMALLEST_SIGMA, _LARGEST_SIGMA = 1e-4, 1e5
 
 
 def _numbers(value: Any) -> tuple[float, ...]:
-    """Empty if it is anything else."""
+    """Return the numbers in a text or a sequence, or () if the value is not a list of numbers."""
     try:
         return tuple(map(float, re.findall(r"[^\s,\[\]]+", value) if isinstance(value, str) else value))
     except (ValueError, TypeError, OverflowError):
@@ -29,9 +29,9 @@ def parse_schedule(value: Any) -> str | tuple[float, ...]:
     if not (sigmas := _numbers(value)):
         raise InputError(f"unknown schedule {value!r:.80}; choose from {', '.join(SCHEDULES)}, or list sigmas")
     sigmas = sigmas[:-1] if len(sigmas) > 1 and sigmas[-1] == 0 else sigmas
-    falls = all(earlier > later for earlier, later in itertools.pairwise(sigmas))
-    if not (falls and _LEAST_SIGMA <= sigmas[-1] <= sigmas[0] <= _LARGEST_SIGMA):
-        raise InputError(f"sigmas must fall, within {_LARGEST_SIGMA:g} to {_LEAST_SIGMA:g}, as in 14.6,3.9,1.4,0.4")
+    is_decreasing = all(earlier > later for earlier, later in itertools.pairwise(sigmas))
+    if not (is_decreasing and _SMALLEST_SIGMA <= sigmas[-1] <= sigmas[0] <= _LARGEST_SIGMA):
+        raise InputError(f"sigmas must fall, within {_LARGEST_SIGMA:g} to {_SMALLEST_SIGMA:g}, as in 14.6,3.9,1.4,0.4")
     return sigmas
 
 
@@ -45,5 +45,7 @@ def parse_interval(value: Any) -> tuple[float, ...]:
 def parse_pair(value: Any) -> tuple[int, ...]:
     pair = _numbers(value)
     if len(pair) != 2 or not all(0 <= number < 1e6 and number.is_integer() for number in pair):
-        raise InputError(f"a size or place must be two whole numbers, height first, as in 768,512, not {value!r:.80}")
+        raise InputError(
+            f"a size or position must be two whole numbers, height first, as in 768,512, not {value!r:.80}"
+        )
     return tuple(map(int, pair))

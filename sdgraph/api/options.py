@@ -16,59 +16,93 @@ from sdgraph.host.paths import user_path
 from sdgraph.runtime.rungs import check_capture_mode
 from sdgraph.runtime.targets.platforms import check_backend_name, parse_device
 
-from .fields import check_range
+from .fields import check_range, declarations, declare
 from .number_lists import A1111_UNIFORM
 
 PRECISIONS = ("auto", "full", "mixed", "autocast", "fp32", "fp16", "bf16")
-_SAME_AS_FLAGS = ("vae", "clip_skip", "refiner", "embeddings_dir", "zero_snr", "max_memory")
-_NATIVE_ONLY = (
-    *((name, f"--{name}") for name in (*_SAME_AS_FLAGS, "text_device", "vae_device", "solver_device")),
-    ("controlnets", "--controlnet"),
-    ("ip_adapters", "--ip_adapter"),
-)
+
+
+def _option(default: Any, flag: str, help: str, **details: Any) -> Any:
+    return declare(default, flag, flag, help=help, **details)
+
+
+def _native_option(default: Any, flag: str, help: str, **details: Any) -> Any:
+    return _option(default, flag, help, native_only=True, **details)
 
 
 @dataclass(frozen=True)
 class ModelOptions:
-    ckpt: str | None = None  # None is the demo model
-    config: str | None = None
-    vae: str | None = None
-    loras: tuple[tuple[str, float], ...] = ()
-    lora_dir: str | None = None  # where <lora:name> in a prompt is looked up
-    clip_skip: int | None = None
-    device: str = "auto"
-    text_device: str | None = None
-    vae_device: str | None = None
-    solver_device: str | None = None
-    backend: str = "auto"  # "eager" is no capture
-    precision: str = "auto"
-    softmax_flavor: str = "1"
-    strict: bool = False
-    capture: str = "blocking"
-    max_memory: float | None = None  # GB
-    controlnets: tuple[str, ...] = ()
-    ip_adapters: tuple[str, ...] = ()
-    image_encoders: tuple[str, ...] = ()  # one for all IP-Adapters, or one for each
-    refiner: str | None = None
-    embeddings_dir: str | None = None
-    zero_snr: bool = False
-    auto_is_mixed: bool = True  # not in a run that began before there was mixed precision
+    """The command line makes its model flags from these declarations."""
+
+    ckpt: str | None = _option(
+        None, "--ckpt", "A checkpoint, a diffusers folder, or hf:owner/repo[/file].  [default: the demo model]"
+    )
+    config: str | None = _option(
+        None, "--config", "The model's yaml.  [default: one beside the checkpoint, else read from its shapes]"
+    )
+    vae: str | None = _native_option(None, "--vae", "Use this VAE instead of the checkpoint's.", metavar="FILE")
+    loras: tuple[tuple[str, float], ...] = _option(
+        (), "--lora", "Apply a LoRA. Repeatable.", metavar="FILE[:STRENGTH]", multiple=True
+    )
+    lora_dir: str | None = _option(
+        None, "--lora_dir", "Where <lora:name:strength> in a prompt is looked up.", metavar="FOLDER"
+    )
+    embeddings_dir: str | None = _native_option(
+        None, "--embeddings_dir", "Textual inversions, which prompts use by file name.", metavar="FOLDER"
+    )
+    controlnets: tuple[str, ...] = _native_option(
+        (), "--controlnet", "A ControlNet's file or folder. Repeatable.", metavar="PATH", multiple=True
+    )
+    ip_adapters: tuple[str, ...] = _native_option(
+        (), "--ip_adapter", "An IP-Adapter. Repeatable.", metavar="FILE", multiple=True
+    )
+    image_encoders: tuple[str, ...] = _option(  # one for all IP-Adapters, or one for each
+        (), "--image_encoder", "The IP-Adapters' CLIP vision model.  [default: the folder image_encoder beside each]",
+        metavar="PATH", multiple=True,
+    )  # fmt: skip
+    refiner: str | None = _native_option(
+        None, "--refiner", "A second checkpoint, which does the last steps.", metavar="PATH"
+    )
+    zero_snr: bool = _native_option(
+        False, "--zero_snr", "The model was trained with zero terminal SNR, and its file doesn't say so.", kind=bool
+    )
+    clip_skip: int | None = _native_option(
+        None, "--clip_skip", "Take the text encoder's Nth layer from the end.", kind=int
+    )
+    backend: str = _option(  # "eager" captures no graphs
+        "auto", "--backend", "The first backend of the fallback chain; any but auto and eager implies --use_graph."
+    )
+    device: str = _option("auto", "--device", "auto, cpu, cuda[:N], hpu, xpu, mps, lazy, xla or tt.")
+    text_device: str | None = _native_option(None, "--text_device", "Run the text encoder elsewhere, such as cpu.")
+    vae_device: str | None = _native_option(None, "--vae_device", "Run the VAE elsewhere.")
+    solver_device: str | None = _native_option(None, "--solver_device", "cpu runs the sampler's update on the host.")
+    precision: str = _option(
+        "auto", "--precision", "mixed multiplies float32 tensors in 16 bits. auto is half, but on a CPU it is mixed "
+        "with graphs and full without. autocast is the device's half type.", choices=PRECISIONS,
+    )  # fmt: skip
+    max_memory: float | None = _native_option(
+        None, "--max_memory", "Plan each worker's memory to stay under this.", metavar="GB", kind=float
+    )
+    softmax_flavor: str = _option("1", "--softmax_flavor", "On Gaudi: 0 exact, 1 fast.", choices=("0", "1"))
+    strict: bool = _option(False, "--strict", "Make every fallback and rescue an error.", kind=bool)
+    capture: str = declare("blocking")
+    auto_is_mixed: bool = declare(True)  # False when resuming a run that was recorded before mixed precision existed
 
     @property
     def graph_precision(self) -> str:
-        """How a CPU's float32 graphs multiply."""
+        """Return "mixed" if a CPU's float32 graphs multiply in 16 bits, else "full"."""
         is_mixed = self.precision == "mixed" or (self.precision == "auto" and self.auto_is_mixed)
         return "mixed" if is_mixed else "full"
 
     def files(self) -> list[Path]:
-        """Those that a pipeline loads at its start, but for the LoRAs."""
+        """Return the files that a pipeline loads when it starts, except for the LoRAs."""
         found = locate(self.ckpt, self.config).files() + (locate(self.refiner, None).files() if self.refiner else [])
-        beside = [Path(adapter).with_name("image_encoder") for adapter in self.ip_adapters]
-        others = [self.vae, *self.controlnets, *self.ip_adapters, *(self.image_encoders or beside)]
+        default_encoders = [Path(adapter).with_name("image_encoder") for adapter in self.ip_adapters]
+        others = [self.vae, *self.controlnets, *self.ip_adapters, *(self.image_encoders or default_encoders)]
         return found + [file for name in others if name for file in files_of(Path(name))]
 
     def checked(self) -> ModelOptions:
-        """Refuse what can be refused at once. Downloads `hf:` names, and returns absolute paths for all."""
+        """Check all that needs no loaded model, download `hf:` names, and return a copy with absolute paths."""
         for device in (self.device, self.text_device, self.vae_device, self.solver_device):
             parse_device(device or "auto")
         if self.solver_device not in (None, "cpu", self.device):
@@ -86,8 +120,10 @@ class ModelOptions:
         if len(self.image_encoders) not in (0, min(len(self.ip_adapters), 1), len(self.ip_adapters)):
             raise InputError("give --image_encoder once, or once for each --ip_adapter")
         located = locate(self.ckpt, self.config)
-        if not located.is_native and (flag := next((f for name, f in _NATIVE_ONLY if getattr(self, name)), None)):
-            raise InputError(f"{self.ckpt} runs in diffusers' own pipeline, which has no {flag}; leave it out")
+        for field, declared in declarations(self):
+            if declared.native_only and getattr(self, field.name) and not located.is_native:
+                flag = declared.flags[0]
+                raise InputError(f"{self.ckpt} runs in diffusers' own pipeline, which has no {flag}; leave it out")
         refiner = locate(self.refiner, None) if self.refiner else None
         if refiner and not refiner.is_native:
             raise InputError(f"--refiner {self.refiner} is not an SD 1.x, SD 2.x or SDXL model")
@@ -126,7 +162,7 @@ def weights_file(name: str) -> Path:
 
 
 def checked_loras(loras: Iterable[Any]) -> list[tuple[Path, float]]:
-    """Each is a path, or a path and a strength."""
+    """Return (path, strength) pairs. Each of `loras` is such a pair, or a path alone for strength 1."""
     if isinstance(loras, (str, Path)) or not isinstance(loras, Iterable):
         raise InputError("loras must be a list of paths, or of (path, strength) pairs")
     checked = []
@@ -139,12 +175,12 @@ def checked_loras(loras: Iterable[Any]) -> list[tuple[Path, float]]:
 
 
 @dataclass(frozen=True)
-class StockInfo:
-    """What one of diffusers' own pipelines can be asked."""
+class DiffusersPipelineInfo:
+    """The settings that one of diffusers' own pipelines supports."""
 
     name: str
     scheduler: str
-    keywords: dict[str, str]  # its name for each of our settings that it has
+    keywords: dict[str, str]  # the pipeline's keyword for each of our settings that it supports
     can_tile_vae: bool = False
 
     @property
@@ -171,16 +207,16 @@ class ModelInfo:
     name: str
     family: str
     defaults: Defaults
-    factor: int
+    factor: int  # pixels per latent, along each side
     latent_channels: int
     clip_skip: int | None = None
     loras: tuple[tuple[str, float], ...] = ()
-    precision: str | None = None  # the UNet's, as loaded
-    controlnets: tuple[str, ...] = ()  # these three are names
+    precision: str | None = None  # the precision that the UNet was loaded in
+    controlnets: tuple[str, ...] = ()  # names, not paths; so are `ip_adapters`, `refiner` and `vae`
     ip_adapters: tuple[str, ...] = ()
     refiner: str | None = None
     zero_snr: bool = False
-    stock: StockInfo | None = None
+    diffusers: DiffusersPipelineInfo | None = None  # set if the model runs in one of diffusers' own pipelines
     vae: str | None = None
     path: str = ""
 
@@ -205,7 +241,10 @@ class ModelInfo:
 
 
 def short_name(file: str) -> str:
-    """A file that diffusers named goes by its folder, and a download by its repository."""
+    """Return the name to show for a model file, which is usually its stem.
+
+    diffusers gives all weight files one name, so their folder's name is used. A download has its repository's name.
+    """
     path = Path(file)
     if path.name.startswith("diffusion_pytorch_model"):
         path = path.parent

@@ -1,4 +1,4 @@
-"""A1111's prompts that are several: `a AND b:0.5`, `[from:to:when]` and `[this|that]`."""
+"""A1111's composable prompts (`a AND b:0.5`), prompt editing (`[from:to:when]`) and alternation (`[this|that]`)."""
 
 from __future__ import annotations
 
@@ -11,32 +11,32 @@ from .prompt_markup import as_markup, without_network_tags
 from .prompt_syntax import NUMBER, check_weight, weighted_text
 from .prompt_tags import without_tags
 
-MOST_PARTS, MOST_VERSIONS = 8, 100
+MAX_PARTS, MAX_VERSIONS = 8, 100
 _AND = re.compile(r"\bAND\b")
 _WHEN = re.compile(rf"{NUMBER}(?:[eE][+-]?\d+)?")
 _PIECE = re.compile(r"[][():|]|(?:\\.?|[^][():|\\])+", re.DOTALL)
 
 
 class Timeline(NamedTuple):
-    """What a prompt's step numbers and fractions refer to."""
+    """The steps of one denoising pass, which the `when` of `[from:to:when]` is measured against."""
 
     steps: int
     steps_before: int = 0  # in a hires pass, steps count on from the first pass's, and fractions from 1.0
 
 
-class _Choice(NamedTuple):
-    marks: list[int]  # the places of its brackets, and of the separators between them
-    when: str | None  # None alternates
+class _Edit(NamedTuple):
+    delimiters: list[int]  # the piece indices of the edit's brackets, and of the separators between them
+    when: str | None  # None for an alternation, `[this|that]`
 
     def pick(self, step: int, timeline: Timeline) -> int | None:
-        """The number of the alternative that holds at this step, if any does."""
+        """Return the index of the alternative to use at this step, or None if the edit gives no text there."""
         if self.when is None:
-            return (step - 1) % (len(self.marks) - 1)
+            return (step - 1) % (len(self.delimiters) - 1)
         if "." in self.when:
             last = (float(self.when) - bool(timeline.steps_before)) * timeline.steps
         else:
             last = float(self.when) - timeline.steps_before
-        has_before = len(self.marks) == 4
+        has_before = len(self.delimiters) == 4
         if step <= last:
             return 0 if has_before else None
         return int(has_before)
@@ -45,55 +45,58 @@ class _Choice(NamedTuple):
 class EditedPrompt:
     def __init__(self, prompt: str) -> None:
         self._pieces = _PIECE.findall(prompt)
-        self._choices: dict[int, _Choice] = {}
+        self._edits: dict[int, _Edit] = {}
         opened: list[list[int]] = []
-        for place, piece in enumerate(self._pieces):
+        for index, piece in enumerate(self._pieces):
             if piece in ("(", "["):
-                opened.append([place])
+                opened.append([index])
             elif opened and piece in (":", "|"):
-                opened[-1].append(place)
+                opened[-1].append(index)
             elif opened and self._pieces[opened[-1][0]] + piece in ("()", "[]"):
-                marks = [*opened.pop(), place]
-                if piece == "]" and (choice := self._choice(marks)):
-                    self._choices[marks[0]] = choice
+                delimiters = [*opened.pop(), index]
+                if piece == "]" and (edit := self._edit(delimiters)):
+                    self._edits[delimiters[0]] = edit
 
-    def _choice(self, marks: list[int]) -> _Choice | None:
-        separators = "".join(self._pieces[place] for place in marks[1:-1])
+    def _edit(self, delimiters: list[int]) -> _Edit | None:
+        separators = "".join(self._pieces[index] for index in delimiters[1:-1])
         if set(separators) == {"|"}:
-            return _Choice(marks, None)
-        when = self._pieces[marks[-1] - 1].strip()
-        is_edit = separators in (":", "::") and marks[-1] - marks[-2] == 2 and _WHEN.fullmatch(when)
-        return _Choice(marks, when) if is_edit else None
+            return _Edit(delimiters, None)
+        when = self._pieces[delimiters[-1] - 1].strip()
+        is_edit = separators in (":", "::") and delimiters[-1] - delimiters[-2] == 2 and _WHEN.fullmatch(when)
+        return _Edit(delimiters, when) if is_edit else None
 
     @property
     def has_edits(self) -> bool:
-        return bool(self._choices)
+        return bool(self._edits)
 
     def texts(self, calls: int, timeline: Timeline) -> list[str]:
-        """One for each UNet call. A1111 counts calls from 0 and steps from 1, so the first two agree."""
-        if not self._choices:
+        """Return the prompt's text for each UNet call.
+
+        A1111 counts calls from 0 and steps from 1, so the first two calls get the same text.
+        """
+        if not self._edits:
             return ["".join(self._pieces)] * calls
         texts, versions = [], dict[str, str]()
         for call in range(calls):
-            text = self._at(min(max(call, 1), timeline.steps), timeline)
+            text = self._text_at(min(max(call, 1), timeline.steps), timeline)
             texts.append(versions.setdefault(text, text))
-            if len(versions) > MOST_VERSIONS:
-                raise InputError(f"an edited prompt passes the limit of {MOST_VERSIONS} versions")
+            if len(versions) > MAX_VERSIONS:
+                raise InputError(f"an edited prompt passes the limit of {MAX_VERSIONS} versions")
         return texts
 
-    def _at(self, step: int, timeline: Timeline) -> str:
-        place, kept, exits = 0, [], dict[int, int]()
-        while place < len(self._pieces):
-            if place in exits:
-                place = exits[place]
-            elif (choice := self._choices.get(place)) is None:
-                kept.append(self._pieces[place])
-            elif (picked := choice.pick(step, timeline)) is None:
-                place = choice.marks[-1]
+    def _text_at(self, step: int, timeline: Timeline) -> str:
+        index, kept, jumps = 0, [], dict[int, int]()
+        while index < len(self._pieces):
+            if index in jumps:
+                index = jumps[index]
+            elif (edit := self._edits.get(index)) is None:
+                kept.append(self._pieces[index])
+            elif (picked := edit.pick(step, timeline)) is None:
+                index = edit.delimiters[-1]
             else:
-                place = choice.marks[picked]
-                exits[choice.marks[picked + 1]] = choice.marks[-1]
-            place += 1
+                index = edit.delimiters[picked]
+                jumps[edit.delimiters[picked + 1]] = edit.delimiters[-1]
+            index += 1
         return "".join(kept)
 
 
@@ -105,20 +108,20 @@ def weighted_parts(prompt: str) -> list[tuple[str, float]]:
         has_weight = colon and re.fullmatch(NUMBER, ending.strip())
         parts.append((text, float(ending)) if has_weight else (part, 1.0))
         check_weight(parts[-1][1])
-    if len(parts) > MOST_PARTS:
-        raise InputError(f"a prompt of {len(parts)} parts joined by AND passes the limit of {MOST_PARTS}")
+    if len(parts) > MAX_PARTS:
+        raise InputError(f"a prompt of {len(parts)} parts joined by AND passes the limit of {MAX_PARTS}")
     return parts
 
 
 def check_weights(prompt: str, negative_prompt: str) -> None:
-    """Raise for a weight that is out of range, or too many parts. Both texts are markup."""
+    """Raise for a weight that is out of range, or too many parts. Both texts come from `as_markup`."""
     for text, _ in [*weighted_parts(prompt), (without_tags(negative_prompt), 1)]:
         weighted_text(text)
 
 
-def plain_words(prompt: str, syntax: str, reader: str) -> str:
-    """The words for a pipeline that follows no markup but LoRA tags. Raises if other markup would be lost."""
-    if syntax == "auto":  # beside a tag alone, brackets are prose
+def plain_words(prompt: str, syntax: str, pipeline_name: str) -> str:
+    """Return the text for one of diffusers' own pipelines. Raise if the prompt has any markup but LoRA tags."""
+    if syntax == "auto":  # a tag must not be the reason that the prompt's brackets count as markup
         prompt = without_network_tags(prompt)
     if (marked := as_markup(prompt, syntax)) is None:
         return prompt
@@ -132,7 +135,7 @@ def plain_words(prompt: str, syntax: str, reader: str) -> str:
     ):
         if is_used:
             raise InputError(
-                f"diffusers' {reader} can't follow {name}, as in {prompt[:80]!r}. Take the markup out, write a "
+                f"diffusers' {pipeline_name} can't follow {name}, as in {prompt[:80]!r}. Take the markup out, write a "
                 "bracket as \\( or \\[, or pass --prompt_syntax plain to have it read as words"
             )
     return "".join(words or "" for words, _ in runs)

@@ -11,18 +11,19 @@ from typing import NamedTuple
 from sdgraph._errors import InputError
 
 CHUNK_TOKENS = 75
-MOST_CHUNKS = 16
+MAX_CHUNKS = 16
 NUMBER = r"[+-]?(?:\d+(?:\.\d*)?|\.\d+)"
 # Unicode noncharacters. They stand for a colon and a `#` that are not markup, until `weighted_text` puts those back.
 LITERAL_COLON, LITERAL_HASH = "\ufdd0", "\ufdd1"
 _LITERALS = str.maketrans({LITERAL_COLON: ":", LITERAL_HASH: "#"})
 _FACTORS = {"(": 1.1, "[": 1 / 1.1}
-_COMMA, _COMMA_REACH = 267, 20  # a full chunk ends at a comma if one is this near
+_COMMA_TOKEN = 267
+_COMMA_BACKTRACK = 20  # a full chunk is cut after a comma, if one is among this many of its last tokens
 _PIECE = re.compile(rf"\\[\\()\[\]]|[(\[\])]|:\s*({NUMBER})\s*\)|\bBREAK\b|.", re.DOTALL)
 
 
 class Vector(NamedTuple):
-    """One of an embedding's vectors, in a token's place."""
+    """One of the `total` vectors of a textual inversion embedding. It takes the position of one token."""
 
     name: str
     number: int
@@ -30,13 +31,13 @@ class Vector(NamedTuple):
 
 
 Token = int | Vector
-Chunk = list[tuple[Token, float]]  # with their weights
+Chunk = list[tuple[Token, float]]  # each token with its weight
 
 
 @dataclass
 class _Bracket:
     factor: float
-    outer: _Bracket | None = None  # of the same kind: round and square ones may overlap
+    outer: _Bracket | None = None  # the enclosing bracket of the same kind; round and square ones may overlap
 
 
 def weighted_text(prompt: str) -> list[tuple[str | None, float]]:
@@ -82,14 +83,14 @@ def chunks_of(runs: Sequence[tuple[str | None, float]], encode: Callable[[str], 
             chunks.append([])
         for token in encode(text or ""):
             if len(full := chunks[-1]) == CHUNK_TOKENS:
-                commas = [i for i in range(CHUNK_TOKENS - _COMMA_REACH, CHUNK_TOKENS) if full[i][0] == _COMMA]
-                cut = commas[-1] + 1 if commas and token != _COMMA else CHUNK_TOKENS
+                commas = [i for i in range(CHUNK_TOKENS - _COMMA_BACKTRACK, CHUNK_TOKENS) if full[i][0] == _COMMA_TOKEN]
+                cut = commas[-1] + 1 if commas and token != _COMMA_TOKEN else CHUNK_TOKENS
                 chunks[-1:] = [full[:cut], full[cut:]]
             if isinstance(token, Vector) and token.number == 0 and len(chunks[-1]) + token.total > CHUNK_TOKENS:
                 chunks.append([])  # an embedding is never split
             chunks[-1].append((token, weight))
     if len(chunks) > 1 and not chunks[-1]:
         chunks.pop()
-    if len(chunks) > MOST_CHUNKS:
-        raise InputError(f"a prompt of {len(chunks)} chunks passes the limit of {MOST_CHUNKS} chunks of 75 tokens")
+    if len(chunks) > MAX_CHUNKS:
+        raise InputError(f"a prompt of {len(chunks)} chunks passes the limit of {MAX_CHUNKS} chunks of 75 tokens")
     return chunks

@@ -23,7 +23,10 @@ def without_tags(prompt: str) -> str:
 
 
 def lora_tags(prompt: str, negative_prompt: str, folders: LoraFolders, lenient: bool = False) -> tuple[LoraUse, ...]:
-    """A tag that can't be followed is an error. With `lenient` it is left out with a warning, as in A1111."""
+    """Return the LoRAs that the prompt's tags name.
+
+    A tag that can't be followed is an error. With `lenient` it is left out with a warning, as in A1111.
+    """
 
     def unsupported(problem: str) -> None:
         if not lenient:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -23,7 +24,7 @@ MOST_STEPS = 1000
 LARGEST_BATCH = 64
 LONGEST_PROMPT = 10_000
 SEED_MODES = ("image", "stream")
-# By their names in flags, and in A1111.
+# Our name for each upscaler, and A1111's.
 UPSCALERS = {
     "latent": "Latent",
     "latent_nearest": "Latent (nearest-exact)",
@@ -50,10 +51,10 @@ class Item:
                 raise InputError(f"a prompt of {len(text):,} characters passes the limit of {LONGEST_PROMPT:,}")
         check_range("the seed", self.seed, 0, 2**63 - 1)
         if self.scale is not None:
-            check_range("the scale", self.scale, -100, 100, whole=False)
+            check_range("the scale", self.scale, -100, 100, integer=False)
 
     def markup(self, syntax: str) -> tuple[str, str]:
-        """The prompt and the negative prompt for the A1111 parsers. One that is read as plain words is empty here."""
+        """Return the prompt and the negative prompt for the A1111 parsers, with "" for one that is plain words."""
         return as_markup(self.prompt or "", syntax) or "", as_markup(self.negative_prompt, syntax) or ""
 
 
@@ -61,8 +62,8 @@ class UnknownSettingError(InputError, TypeError):
     pass
 
 
-class Guide(NamedTuple):
-    """A picture for a ControlNet or an IP-Adapter, its strength, and the fractions of the steps that it spans."""
+class ImageCondition(NamedTuple):
+    """A picture for a ControlNet or an IP-Adapter, its strength, and the fractions of the steps that use it."""
 
     picture: Image.Image
     scale: float
@@ -70,13 +71,24 @@ class Guide(NamedTuple):
     end: float
 
 
-def _guide_number(kind: str, part: str, limits: tuple[float, float], help: str) -> Any:
+def condition_settings(kind: str, conditions: Sequence[ImageCondition | None]) -> dict[str, Any]:
+    """Return the fields of `Settings` for these conditions. This is the inverse of `Settings.image_conditions`."""
+    if not any(conditions):
+        return {}
+    unused = (None, 1.0, 0.0, 1.0)  # no picture, with numbers that pass the settings' checks
+    columns = zip(*(condition or unused for condition in conditions), strict=True)
+    return {f"{kind}_{part}": column for part, column in zip(("image", "scale", "start", "end"), columns, strict=True)}
+
+
+def _condition_field(kind: str, part: str, limits: tuple[float, float], help: str) -> Any:
     flag = f"--{kind}_{part}"
-    return declare(None, flag, flag, kind=float, limits=limits, each=True, needs=f"{kind}_image", help=help)
+    return declare(None, flag, flag, kind=float, limits=limits, multiple=True, needs=f"{kind}_image", help=help)
 
 
-def _told_size(name: str, png: str) -> Any:
-    return declare(None, name, f"--{name}", parse=parse_pair, png=png, help="What SDXL is told, as HEIGHT,WIDTH.")
+def _sdxl_size_field(name: str, png: str) -> Any:
+    return declare(
+        None, name, f"--{name}", parse=parse_pair, png=png, help="SDXL's size or crop conditioning, as HEIGHT,WIDTH."
+    )
 
 
 @dataclass(frozen=True)
@@ -123,10 +135,10 @@ class Settings:
         "original", "way to count steps", "--img2img_steps", choices=("original", "a1111"), needs_picture=True,
         png="Img2img steps", help="a1111 takes one step more than the strength's share of --steps.",
     )  # fmt: skip
-    original_size: tuple[int, int] | None = _told_size("original_size", "Original size")
-    crop_top_left: tuple[int, int] | None = _told_size("crop_top_left", "Crop top left")
-    target_size: tuple[int, int] | None = _told_size("target_size", "Target size")
-    clip_skip: int | None = declare(None, "clip_skip", kind=int, limits=(1, 64))  # instead of the model's
+    original_size: tuple[int, int] | None = _sdxl_size_field("original_size", "Original size")
+    crop_top_left: tuple[int, int] | None = _sdxl_size_field("crop_top_left", "Crop top left")
+    target_size: tuple[int, int] | None = _sdxl_size_field("target_size", "Target size")
+    clip_skip: int | None = declare(None, "clip_skip", kind=int, limits=(1, 64))  # overrides the model's option
     schedule: str | tuple[float, ...] | None = declare(
         None, "schedule", "--schedule", parse=parse_schedule,
         help="uniform, karras, exponential, trailing, ays, or sigmas such as 14.6,3.9,1.4.  [default: the sampler's]",
@@ -140,17 +152,24 @@ class Settings:
         help="Guide only these fractions of the steps, such as 0.1,0.7. The others are half the work.",
     )  # fmt: skip
     control_image: tuple[Image.Image | None, ...] | None = declare(
-        None, "a hint", "--control_image", open=open_hint, each=True, help="The prepared hint for each --controlnet."
+        None,
+        "a hint",
+        "--control_image",
+        open=open_hint,
+        multiple=True,
+        help="The prepared hint for each --controlnet.",
     )
-    control_scale: tuple[float, ...] | None = _guide_number("control", "scale", (-10, 10), "[default: 1]")
-    control_start: tuple[float, ...] | None = _guide_number("control", "start", (0, 1), "As a fraction of the steps.")
-    control_end: tuple[float, ...] | None = _guide_number("control", "end", (0, 1), "[default: 1]")
+    control_scale: tuple[float, ...] | None = _condition_field("control", "scale", (-10, 10), "[default: 1]")
+    control_start: tuple[float, ...] | None = _condition_field(
+        "control", "start", (0, 1), "As a fraction of the steps."
+    )
+    control_end: tuple[float, ...] | None = _condition_field("control", "end", (0, 1), "[default: 1]")
     ip_image: tuple[Image.Image | None, ...] | None = declare(
-        None, "a picture", "--ip_image", open=open_picture, each=True, help="The picture for each --ip_adapter."
+        None, "a picture", "--ip_image", open=open_picture, multiple=True, help="The picture for each --ip_adapter."
     )
-    ip_scale: tuple[float, ...] | None = _guide_number("ip", "scale", (-10, 10), "[default: 1]")
-    ip_start: tuple[float, ...] | None = _guide_number("ip", "start", (0, 1), "As a fraction of the steps.")
-    ip_end: tuple[float, ...] | None = _guide_number("ip", "end", (0, 1), "[default: 1]")
+    ip_scale: tuple[float, ...] | None = _condition_field("ip", "scale", (-10, 10), "[default: 1]")
+    ip_start: tuple[float, ...] | None = _condition_field("ip", "start", (0, 1), "As a fraction of the steps.")
+    ip_end: tuple[float, ...] | None = _condition_field("ip", "end", (0, 1), "[default: 1]")
     hires_scale: float | None = declare(
         None, "the hires scale", "--hires_scale", kind=float, limits=(1, 8), png="Hires upscale",
         help="Hires fix: enlarge the picture by this factor, and sample it again.",
@@ -193,7 +212,7 @@ class Settings:
         if self.hires_scale and self.init_image is not None:
             raise InputError("--hires_scale is for txt2img; to enlarge a picture of your own, give img2img --H and --W")
         for kind in ("control", "ip"):
-            self.guides(kind)
+            self.image_conditions(kind)
         sampler = SAMPLERS.get(str(self.sampler))
         if sampler and self.karras and not sampler.takes_karras:
             raise InputError(f"--karras needs --sampler {', '.join(TAKE_KARRAS)}; {self.sampler} has its own grid")
@@ -202,7 +221,7 @@ class Settings:
 
     @classmethod
     def given(cls, **values: Any) -> Settings:
-        """From values as a user gives them: a picture may be a file's name."""
+        """Build settings from values as a user gives them. A picture may be a file name."""
         if unknown := values.keys() - {field.name for field, _ in declarations(cls)}:
             raise UnknownSettingError(f"there is no setting named {min(unknown)!r:.80}")
         for field, declared in declarations(cls):
@@ -210,25 +229,28 @@ class Settings:
                 values[field.name] = declared.read(values[field.name])
         return cls(**values)
 
-    def guides(self, kind: str) -> list[Guide | None]:
-        """`kind` is "control" or "ip". A number that is given once holds for all."""
+    def image_conditions(self, kind: str) -> list[ImageCondition | None]:
+        """Return the condition of each ControlNet (`kind` "control") or IP-Adapter ("ip"), or None for an unused one.
+
+        A scale, start or end that is given once applies to all of them.
+        """
         pictures, columns = getattr(self, f"{kind}_image") or (), []
         for part, default in (("scale", 1.0), ("start", 0.0), ("end", 1.0)):
             values = getattr(self, f"{kind}_{part}") or (default,)
             if len(values) not in (1, len(pictures)):
                 raise InputError(f"give --{kind}_{part} once, or once for each --{kind}_image")
             columns.append(values * len(pictures) if len(values) == 1 else values)
-        guides = [Guide(*row) for row in zip(pictures, *columns, strict=True)]
-        if any(guide.start >= guide.end for guide in guides):
+        conditions = [ImageCondition(*row) for row in zip(pictures, *columns, strict=True)]
+        if any(condition.start >= condition.end for condition in conditions):
             raise InputError(f"--{kind}_start must be less than --{kind}_end")
-        return [None if guide.picture is None else guide for guide in guides]
+        return [None if condition.picture is None else condition for condition in conditions]
 
     def resolved(self, info: ModelInfo) -> Settings:
         """Fill in the model's defaults, and refuse what it can't do."""
         self._check_against(info)
         height, width = self.height or info.defaults.size, self.width or info.defaults.size
-        if model := self.init_image or next(filter(None, self.control_image or ()), None):
-            width, height = working_size(model.size, self.width, self.height, info)
+        if picture := self.init_image or next(filter(None, self.control_image or ()), None):
+            width, height = working_size(picture.size, self.width, self.height, info)
         for name, side in (("height", height), ("width", width)):
             if side % info.factor:
                 nearest = math.ceil(side / info.factor) * info.factor
@@ -256,12 +278,12 @@ class Settings:
         return "karras" if self.karras else self.schedule or info.defaults.schedule
 
     def _check_against(self, info: ModelInfo) -> None:
-        if stock := info.stock:
+        if pipeline := info.diffusers:
             for field, declared in declarations(self):
                 value = getattr(self, field.name)
-                if value != field.default and not stock.takes(field.name, value):
+                if value != field.default and not pipeline.takes(field.name, value):
                     shown = f" {value}" if isinstance(value, str) else ""
-                    raise stock.lacks(f"{declared.flags[0] if declared.flags else field.name}{shown}")
+                    raise pipeline.lacks(f"{declared.flags[0] if declared.flags else field.name}{shown}")
         for pictures, files, picture_flag, file_flag in (
             (self.control_image, info.controlnets, "--control_image", "--controlnet"),
             (self.ip_image, info.ip_adapters, "--ip_image", "--ip_adapter"),
@@ -272,7 +294,7 @@ class Settings:
             raise InputError("--refiner_start needs --refiner")
 
     def final_size(self, factor: int) -> tuple[int, int]:
-        """Width and height after any hires fix, in whole latents."""
+        """Width and height after any hires fix, rounded down to multiples of the VAE's `factor`."""
         sides = self.hires_size[::-1] if self.hires_size else [side * (self.hires_scale or 1) for side in self.size]
         width, height = (max(int(side) // factor, 1) * factor for side in sides)
         return width, height
@@ -289,26 +311,26 @@ class Request:
     items: tuple[Item, ...]
     settings: Settings
     batch_size: int = 0  # fewer items are padded to this, so that they reuse its graph
-    # With (seed, n), the noise is the nth batch drawn from one generator; else each item has its own.
+    # With (seed, n), the noise is the nth batch drawn from one generator. With None, each item's seed gives its noise.
     stream: tuple[int, int] | None = None
     loras: tuple[tuple[str, float], ...] = ()  # for this request only
-    previews: bool = False  # now and then, wait for the device and show how far the pictures are
-    waits_for_graphs: bool = False  # whatever the capture mode
+    previews: bool = False  # send previews of the unfinished pictures, each of which waits for the device
+    waits_for_graphs: bool = False  # never run eagerly while a graph is captured in the background
 
     def __post_init__(self) -> None:
         check_range("the batch size", max(len(self.items), self.batch_size), 1, LARGEST_BATCH)
 
     def resolved(self, info: ModelInfo) -> Request:
-        if stock := info.stock:
+        if pipeline := info.diffusers:
             for flag, name, is_used in (
                 ("--negative_prompt", "negative_prompt", any(item.negative_prompt for item in self.items)),
                 ("--scale", "scale", any(item.scale is not None for item in self.items)),
                 ("--seed_mode stream", "stream", self.stream),
             ):
-                if is_used and name not in stock.keywords:
-                    raise stock.lacks(flag)
+                if is_used and name not in pipeline.keywords:
+                    raise pipeline.lacks(flag)
             for text in {text for item in self.items for text in (item.prompt or "", item.negative_prompt)}:
-                plain_words(text, self.settings.prompt_syntax, stock.name)  # raises for markup that it can't follow
+                plain_words(text, self.settings.prompt_syntax, pipeline.name)  # raises for markup that it can't follow
         items = tuple(
             replace(
                 item,

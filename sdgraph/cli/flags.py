@@ -5,15 +5,15 @@ from __future__ import annotations
 import logging
 import os
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from sdgraph._errors import InputError
+from sdgraph.api.fields import Declaration, declarations
+from sdgraph.api.options import ModelOptions
+from sdgraph.formats.locate import locate
 from sdgraph.workers.supervision import Supervision
-
-if TYPE_CHECKING:
-    from sdgraph.api.options import ModelOptions
 
 log = logging.getLogger("sdgraph")
 
@@ -34,45 +34,24 @@ def switch(*names: str, help: str = "", hidden: bool = False) -> Decorator:
     return click.option(*names, is_flag=True, help=help, hidden=hidden)
 
 
+def declared_flag(default: Any, declared: Declaration) -> Decorator:
+    """Make the flag for a field of `Settings` or `ModelOptions`."""
+    names = (*declared.flags, declared.flag_name)
+    if declared.kind is bool:
+        return switch(*names, help=declared.help)
+    kind = click.Choice(declared.choices) if declared.choices else declared.kind
+    metavar = "FILE" if declared.open else declared.metavar
+    return click.option(
+        *names, type=kind, default=default, multiple=declared.multiple, help=declared.help, metavar=metavar
+    )
+
+
+_MODEL_FIELDS = [(field, declared) for field, declared in declarations(ModelOptions) if declared.flags]
+
 model_flags = together(
-    click.option(
-        "--ckpt", help="A checkpoint, a diffusers folder, or hf:owner/repo[/file].  [default: the demo model]"
-    ),
-    click.option("--config", help="The model's yaml.  [default: one beside the checkpoint, else read from its shapes]"),
-    click.option("--vae", metavar="FILE", help="Use this VAE instead of the checkpoint's."),
-    click.option("--lora", metavar="FILE[:STRENGTH]", multiple=True, help="Apply a LoRA. Repeatable."),
-    click.option("--lora_dir", metavar="FOLDER", help="Where <lora:name:strength> in a prompt is looked up."),
-    click.option("--embeddings_dir", metavar="FOLDER", help="Textual inversions, which prompts use by file name."),
-    click.option("--controlnet", metavar="PATH", multiple=True, help="A ControlNet's file or folder. Repeatable."),
-    click.option("--ip_adapter", metavar="FILE", multiple=True, help="An IP-Adapter. Repeatable."),
-    click.option(
-        "--image_encoder",
-        metavar="PATH",
-        multiple=True,
-        help="The IP-Adapters' CLIP vision model.  [default: the folder image_encoder beside each]",
-    ),
-    click.option("--refiner", metavar="PATH", help="A second checkpoint, which does the last steps."),
-    switch("--zero_snr", help="The model was trained with zero terminal SNR, and its file doesn't say so."),
-    click.option("--clip_skip", type=int, help="Take the text encoder's Nth layer from the end."),
+    *(declared_flag(field.default or None, declared) for field, declared in _MODEL_FIELDS),
     switch("--use_graph", "--use_hpu_graph", "use_graph", help="Capture each stage once per shape, and replay it."),
-    click.option(
-        "--backend", default="auto", help="The ladder's top rung; any but auto and eager implies --use_graph."
-    ),
-    click.option("--device", default="auto", help="auto, cpu, cuda[:N], hpu, xpu, mps, lazy, xla or tt."),
-    click.option("--text_device", help="Run the text encoder elsewhere, such as cpu."),
-    click.option("--vae_device", help="Run the VAE elsewhere."),
-    click.option("--solver_device", help="cpu runs the sampler's update on the host."),
-    click.option(
-        "--precision",
-        type=click.Choice(["auto", "full", "mixed", "autocast", "fp32", "fp16", "bf16"]),
-        default="auto",
-        help="mixed multiplies float32 tensors in 16 bits. auto is half, but on a CPU it is mixed with graphs and full "
-        "without. autocast is the device's half type.",
-    ),
-    click.option("--max_memory", type=float, metavar="GB", help="Plan each worker's memory to stay under this."),
     switch("--bf16", help="The same as --precision bf16."),
-    click.option("--softmax_flavor", type=click.Choice(["0", "1"]), default="1", help="On Gaudi: 0 exact, 1 fast."),
-    switch("--strict", help="Make every fallback and rescue an error."),
     switch("--debug", help="Log more, and turn on the vendor's own debug switches."),
 )
 
@@ -103,21 +82,14 @@ def split_lora(text: str) -> tuple[str, float]:
 
 def model_options(flags: Flags) -> ModelOptions:
     """Check the model flags, and announce the demo model if that is what they mean."""
-    from sdgraph.api.options import ModelOptions
-    from sdgraph.formats.locate import locate
-
-    same = ("ckpt", "config", "vae", "lora_dir", "clip_skip", "device", "softmax_flavor", "strict", "max_memory")
-    also = ("text_device", "vae_device", "solver_device", "refiner", "embeddings_dir", "zero_snr")
-    options = ModelOptions(
-        loras=tuple(map(split_lora, flags["lora"])),
-        backend=flags["backend"] if flags["use_graph"] or flags["backend"] != "auto" else "eager",
-        precision="bf16" if flags["bf16"] else flags["precision"],
-        auto_is_mixed=flags.get("auto_is_mixed", True),
-        controlnets=tuple(flags["controlnet"]),
-        ip_adapters=tuple(flags["ip_adapter"]),
-        image_encoders=tuple(flags["image_encoder"]),
-        **{name: flags[name] for name in (*same, *also)},
-    ).checked()
+    values = {field.name: flags[declared.flag_name] for field, declared in _MODEL_FIELDS}
+    values |= {field.name: tuple(values[field.name]) for field, declared in _MODEL_FIELDS if declared.multiple}
+    values["loras"] = tuple(map(split_lora, values["loras"]))
+    if flags["backend"] == "auto" and not flags["use_graph"]:
+        values["backend"] = "eager"
+    if flags["bf16"]:
+        values["precision"] = "bf16"
+    options = ModelOptions(**values, auto_is_mixed=flags.get("auto_is_mixed", True)).checked()
     if options.ckpt is None and (spec := locate(None, options.config).spec):
         words = ", ".join(spec.defaults.vocabulary)
         log.info("using the demo model, which knows only: %s. For a real one, pass --ckpt FILE [--config YAML]", words)

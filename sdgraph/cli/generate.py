@@ -6,26 +6,17 @@ from typing import Any
 
 import click
 
-from sdgraph.api.fields import Declaration, declarations
+from sdgraph.api.fields import declarations
 from sdgraph.api.request import Settings
 
-from .flags import Decorator, model_flags, supervision_flags, switch, together
+from .flags import Decorator, declared_flag, model_flags, supervision_flags, switch, together
 
 _COUNT = click.IntRange(min=1)
 
 
-def _setting_flag(default: Any, declared: Declaration) -> Decorator:
-    names = (*declared.flags, declared.flag_name)
-    if declared.kind is bool:
-        return switch(*names, help=declared.help)
-    kind = click.Choice(declared.choices) if declared.choices else declared.kind
-    metavar = "FILE" if declared.open else None
-    return click.option(*names, type=kind, default=default, multiple=declared.each, help=declared.help, metavar=metavar)
-
-
 def _picture_flags(outdir: str, n_samples: int, n_iter: int, takes_picture: bool) -> Decorator:
     settings = [
-        _setting_flag(field.default, declared)
+        declared_flag(field.default, declared)
         for field, declared in declarations(Settings)
         if declared.flags and (takes_picture or not declared.needs_picture)
     ]

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sdgraph.api.request import Guide, Item
+from sdgraph.api.request import ImageCondition, Item
 from sdgraph.models.model import Model
 
 from .conditioning import Prompts
@@ -39,7 +39,7 @@ class Guidance:
             if not prompts.are_finite():
                 raise NotFiniteError
             self._prompts[is_refined] = prompts
-        self._controls, self._adapters = (course.settings.guides(kind) for kind in ("control", "ip"))
+        self._controls, self._adapters = (course.settings.image_conditions(kind) for kind in ("control", "ip"))
         self._hints = {n: self._hint(n, guide) for n, guide in enumerate(self._controls) if guide}
         self._tokens = {n: self._picture_tokens(n, guide) for n, guide in enumerate(self._adapters) if guide}
         self.inpainting: dict[str, Tensor] = {}  # fields of Conditioning
@@ -80,12 +80,12 @@ class Guidance:
         pictures = tuple(picture(n, scale) if n in self._tokens else None for n, scale in enumerate(adapters))
         return held._replace(hints=hints if any(hints) else (), pictures=pictures if any(pictures) else ())
 
-    def _hint(self, number: int, guide: Guide) -> Tensor:
+    def _hint(self, number: int, guide: ImageCondition) -> Tensor:
         controlnet = self._model.controlnets[number]
         picture = guide.picture.convert("L") if controlnet.hint_encoder.conv_in.in_channels == 1 else guide.picture
         pixels = to_tensor(picture, self._course.settings.size)
         return require_finite(self._stages.run("control_hint", pixels.flip(1) if controlnet.is_bgr else pixels, number))
 
-    def _picture_tokens(self, number: int, guide: Guide) -> Tensor:
+    def _picture_tokens(self, number: int, guide: ImageCondition) -> Tensor:
         pixels = self._model.image_adapters[number].tokens.encoder.pixels(guide.picture)
         return require_finite(self._stages.run("image_encoder", pixels, number))

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from sdgraph._errors import InputError, SdgraphError
 from sdgraph.api.notes import notes_of
-from sdgraph.api.options import ModelInfo, ModelOptions, StockInfo, short_name
+from sdgraph.api.options import DiffusersPipelineInfo, ModelInfo, ModelOptions, short_name
 from sdgraph.api.prompt_editing import plain_words
 from sdgraph.api.request import Item, Request, Settings
 from sdgraph.formats.locate import locate
@@ -146,9 +146,9 @@ class StockPipeline(LocalPipeline):
             raise _PromptCutError
 
     def _keywords(self, items: list[Item], settings: Settings) -> dict[str, Any]:
-        assert self._info.stock
-        names, first = self._info.stock.keywords, items[0]
-        read = functools.partial(plain_words, syntax=settings.prompt_syntax, reader=self._info.stock.name)
+        assert self._info.diffusers
+        names, first = self._info.diffusers.keywords, items[0]
+        read = functools.partial(plain_words, syntax=settings.prompt_syntax, pipeline_name=self._info.diffusers.name)
         values = {name: value for name, value in vars(settings).items() if value != getattr(Settings, name)}
         values["steps"] = settings.steps
         if isinstance(settings.schedule, tuple):
@@ -204,11 +204,11 @@ def _info_of(pipeline: Any, path: Path) -> ModelInfo:
     size = defaults["height"] or (latents * factor if isinstance(latents, int) else 1024)
     patch = 2 if hasattr(pipeline, "_pack_latents") else config.get("patch_size")
     can_tile = _can_tile(getattr(pipeline, "vae", None))
-    stock = StockInfo(type(pipeline).__name__, type(pipeline.scheduler).__name__, keywords, can_tile)
+    stock = DiffusersPipelineInfo(type(pipeline).__name__, type(pipeline.scheduler).__name__, keywords, can_tile)
     factor *= patch if isinstance(patch, int) else 1
     channels = getattr(getattr(pipeline, "vae", None), "config", {}).get("latent_channels", 0)
     usual = Defaults(size, scale, stock.sampler)
-    return ModelInfo(short_name(str(path)), stock.name, usual, factor, channels, stock=stock, path=str(path))
+    return ModelInfo(short_name(str(path)), stock.name, usual, factor, channels, diffusers=stock, path=str(path))
 
 
 class _Steps:

@@ -21,15 +21,14 @@ from sdgraph.host.logs import warn_once
 from sdgraph.jobs.picture_files import encode
 from sdgraph.jobs.record import PICTURE_NAME, numbered
 
-from .a1111_canvas import Canvas
 from .a1111_fields import Img2Img, Txt2Img
 from .a1111_options import Options
-from .a1111_order import has_pictures, order_of
-from .errors import Refusal
+from .a1111_request import has_pictures, parse_request
+from .errors import RequestError
 from .replies import as_base64, preview_of, wait_for
 from .service import Service
 from .task import ServerTask
-from .uploads import opened
+from .uploads import open_upload
 
 API = "a1111"
 
@@ -40,19 +39,19 @@ class _Upload(BaseModel):
 
 def routes(service: Service) -> APIRouter:
     router, store = APIRouter(prefix="/sdapi/v1"), service.store
-    options = Options(store.first, store.first.options.vae)
+    options = Options(store.initial, store.initial.options.vae)
 
     def tasks() -> list[ServerTask]:
         return [task for task in service.scheduler.tasks() if task.api == API]
 
     async def generate(body: Txt2Img, request: Request) -> Response:
         if body.save_images and not body.send_images and store.folders.out is None:
-            raise Refusal("save_images: this server has no --outdir, so send_images must be true", "save_images")
-        task, canvas = await service.admit(API, lambda: order_of(body, options, service), has_pictures(body))
+            raise RequestError("save_images: this server has no --outdir, so send_images must be true", "save_images")
+        task = await service.admit(API, lambda: parse_request(body, options, store, service.limits), has_pictures(body))
         if not body.override_settings_restore_afterwards:
             await asyncio.to_thread(set_options, body.override_settings)
         await wait_for(task, service, request)
-        reply = await asyncio.to_thread(_reply, task, body, canvas, store.folders.out)
+        reply = await asyncio.to_thread(_reply, task, body, store.folders.out)
         return Response(reply, media_type="application/json")
 
     @router.post("/txt2img")
@@ -65,7 +64,7 @@ def routes(service: Service) -> APIRouter:
 
     @router.get("/progress")
     def progress(skip_current_image: bool = False) -> dict[str, Any]:
-        return _progress(tasks(), shows=not skip_current_image)
+        return _progress(tasks(), with_preview=not skip_current_image)
 
     @router.post("/interrupt")
     def interrupt() -> dict[str, Any]:
@@ -75,13 +74,13 @@ def routes(service: Service) -> APIRouter:
 
     @router.post("/png-info")
     def png_info(body: _Upload) -> Response:
-        text = text_of(opened(body.image, "image"))
+        text = text_of(open_upload(body.image, "image"))
         reply = {"info": text, "items": {}, "parameters": parameters_of(text) if text else {}}
         return Response(json.dumps(reply), media_type="application/json")
 
     @router.get("/options")
     def get_options() -> dict[str, Any]:
-        return options.as_json()
+        return options.as_json(store)
 
     @router.post("/options")
     def set_options(given: dict[str, Any]) -> None:
@@ -93,23 +92,24 @@ def routes(service: Service) -> APIRouter:
 
 
 def parameters_of(text: str) -> dict[str, str]:
+    """Parse a picture's parameters text into the fields that A1111's /png-info returns."""
     read = parse(text)
     width, _, height = read.fields.get("Size", "").partition("x")
     sizes = {"Size-1": width, "Size-2": height} if height else {}
     return {"Prompt": read.prompt, "Negative prompt": read.negative_prompt, **read.fields, **sizes}
 
 
-def _reply(task: ServerTask, body: Txt2Img, canvas: Canvas | None, outdir: str | None) -> str:
-    made, settings, first = task.finished(), task.settings, task.items[0]
+def _reply(task: ServerTask, body: Txt2Img, outdir: str | None) -> str:
+    results, settings, first = task.finished(), task.settings, task.items[0]
     width, height = settings.size
     info = {
         "prompt": first.prompt,
         "negative_prompt": first.negative_prompt,
         "seed": first.seed,
-        "all_prompts": [item.prompt for item, _ in made],
-        "all_negative_prompts": [item.negative_prompt for item, _ in made],
-        "all_seeds": [item.seed for item, _ in made],
-        "infotexts": [picture.info["parameters"] for _, picture in made],
+        "all_prompts": [item.prompt for item, _ in results],
+        "all_negative_prompts": [item.negative_prompt for item, _ in results],
+        "all_seeds": [item.seed for item, _ in results],
+        "infotexts": [picture.info["parameters"] for _, picture in results],
         "width": width,
         "height": height,
         "steps": settings.steps,
@@ -127,7 +127,7 @@ def _reply(task: ServerTask, body: Txt2Img, canvas: Canvas | None, outdir: str |
     parameters = json.loads(json.dumps(dict(body)), parse_constant=lambda _: None)
     if isinstance(body, Img2Img) and not body.include_init_images:
         parameters |= {"init_images": None, "mask": None}
-    pictures = [canvas.finish(picture) if canvas else picture for _, picture in made]
+    pictures = [task.request.postprocess(picture) for _, picture in results]
     if body.save_images:
         _save(pictures, outdir)
     images = [as_base64(picture) for picture in pictures if body.send_images]
@@ -145,12 +145,12 @@ def _save(pictures: list[Image.Image], outdir: str | None) -> None:
         raise SdgraphError(f"can't save a picture: {error.strerror or error}") from error
 
 
-def _progress(tasks: list[ServerTask], shows: bool) -> dict[str, Any]:
-    """That of the oldest request."""
+def _progress(tasks: list[ServerTask], with_preview: bool) -> dict[str, Any]:
+    """Return the reply of /progress, which describes the oldest request."""
     fraction, seconds, step, preview = 0.0, 0.0, (0, 0), None
     if tasks and (started := tasks[0].started):
         fraction, seconds, step = tasks[0].progress, time.monotonic() - started, tasks[0].step
-        preview = preview_of(tasks[0]) if shows else None
+        preview = preview_of(tasks[0]) if with_preview else None
     state = {"skipped": False, "interrupted": False, "stopping_generation": False, "job": "", "job_no": 0}
     return {
         "progress": fraction,

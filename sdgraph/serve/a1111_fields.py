@@ -8,18 +8,18 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from .errors import ignore, unsupported
+from .errors import log_unknown_field, unsupported
 
-Whole = Annotated[int, Field(ge=-(2**63), le=2**63)]
+Int64 = Annotated[int, Field(ge=-(2**63), le=2**63)]
 Blur = Annotated[int, Field(ge=0, le=256)]
 
-# Each of these acts only together with a field that is refused, or not on the picture at all.
-_INERT = frozenset(
+# These fields don't affect the picture, or affect it only together with a field that is refused.
+_IGNORED = frozenset(
     {"subseed", "s_tmin", "s_tmax", "script_args", "image_cfg_scale", "force_task_id", "comments"}
     | {"do_not_save_samples", "do_not_save_grid", "hr_distilled_cfg"}
 )
-# These would change the picture at any other value. The first is the one to name; False is also 0.
-_ONLY: dict[str, tuple[Any, ...]] = {
+# Fields that we support at these values only. Errors suggest the first value. False and 0 compare equal.
+_FIXED_VALUES: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("tiling", "restore_faces", "disable_extra_networks"), (False,)),
     **dict.fromkeys(("subseed_strength", "s_churn", "s_min_uncond"), (0,)),
     **dict.fromkeys(("seed_resize_from_h", "seed_resize_from_w"), (-1, 0)),
@@ -27,14 +27,16 @@ _ONLY: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("script_name", "infotext", "firstpass_image", "latent_mask"), ("",)),
     "styles": ([], [""], ["None"]),
 }
-_ONLY_WITH_HIRES: dict[str, tuple[Any, ...]] = {
+_FIXED_HIRES_VALUES: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("firstphase_width", "firstphase_height"), (0,)),
     "hr_checkpoint_name": ("", "Use same checkpoint"),
     "hr_additional_modules": (["Use same choices"], []),
 }
 
 
-class Fields(BaseModel):
+class RequestBody(BaseModel):
+    """A request body that keeps unknown fields, and reads null as the default."""
+
     model_config = ConfigDict(extra="allow", allow_inf_nan=False)
 
     @model_validator(mode="before")
@@ -43,29 +45,29 @@ class Fields(BaseModel):
         return {key: value for key, value in given.items() if value is not None} if isinstance(given, dict) else given
 
 
-class Txt2Img(Fields):
+class Txt2Img(RequestBody):
     prompt: str = ""
     negative_prompt: str = ""
-    seed: Whole = -1
-    steps: Whole | None = None
+    seed: Int64 = -1
+    steps: Int64 | None = None
     cfg_scale: float = 7.0
     distilled_cfg_scale: float | None = None  # Forge's name for FLUX's guidance scale
-    width: Whole | None = None
-    height: Whole | None = None
+    width: Int64 | None = None
+    height: Int64 | None = None
     batch_size: int = Field(1, ge=1, le=2**31)
     n_iter: int = Field(1, ge=1, le=2**31)
     sampler_name: str = ""
     sampler_index: str = ""
     scheduler: str = ""
     eta: float | None = None
-    clip_skip: Whole = 1
+    clip_skip: Int64 = 1
     denoising_strength: float = 0.75
     enable_hr: bool = False
     hr_scale: float = 2.0
-    hr_resize_x: Whole = 0
-    hr_resize_y: Whole = 0
+    hr_resize_x: Int64 = 0
+    hr_resize_y: Int64 = 0
     hr_upscaler: str = ""
-    hr_second_pass_steps: Whole = 0
+    hr_second_pass_steps: Int64 = 0
     refiner_checkpoint: str = ""
     refiner_switch_at: float | None = None
     override_settings: dict[str, Any] = {}
@@ -77,13 +79,13 @@ class Txt2Img(Fields):
 
 class Img2Img(Txt2Img):
     init_images: list[str] = Field(min_length=1, max_length=1)
-    resize_mode: Whole = 0
+    resize_mode: Int64 = 0
     mask: str | None = None
     mask_blur: Blur | None = None
     mask_blur_x: Blur = 4
     mask_blur_y: Blur = 4
     mask_round: bool = True
-    inpainting_fill: Whole = 0
+    inpainting_fill: Int64 = 0
     inpainting_mask_invert: bool = False
     inpaint_full_res: bool = True
     inpaint_full_res_padding: int = Field(0, ge=0, le=2**31)
@@ -91,22 +93,24 @@ class Img2Img(Txt2Img):
 
 
 def check_other_fields(body: Txt2Img) -> None:
-    only = dict(_ONLY)
+    """Check the fields that `Txt2Img` and `Img2Img` don't declare."""
+    fixed = dict(_FIXED_VALUES)
     if body.enable_hr:
         same = {"hr_prompt": body.prompt, "hr_negative_prompt": body.negative_prompt}
-        only |= _ONLY_WITH_HIRES | {field: ("", text) for field, text in same.items()}
-        only["hr_sampler_name"] = ("", "Use same sampler", body.sampler_name or body.sampler_index)
-        only["hr_scheduler"] = ("", "Use same scheduler", body.scheduler)
-        only["hr_cfg"] = (body.cfg_scale,)
-    others = {field: value for field, value in (body.model_extra or {}).items() if field not in _INERT}
+        fixed |= _FIXED_HIRES_VALUES | {field: ("", text) for field, text in same.items()}
+        fixed["hr_sampler_name"] = ("", "Use same sampler", body.sampler_name or body.sampler_index)
+        fixed["hr_scheduler"] = ("", "Use same scheduler", body.scheduler)
+        fixed["hr_cfg"] = (body.cfg_scale,)
+    others = {field: value for field, value in (body.model_extra or {}).items() if field not in _IGNORED}
     if not body.enable_hr:
         others = {field: value for field, value in others.items() if not field.startswith(("hr_", "firstphase_"))}
-    check_fixed(others, only)
+    check_fixed(others, fixed)
 
 
-def check_fixed(given: Mapping[str, Any], only: Mapping[str, tuple[Any, ...]]) -> None:
+def check_fixed(given: Mapping[str, Any], fixed: Mapping[str, tuple[Any, ...]]) -> None:
+    """Refuse a field whose value is not among its `fixed` values, and log the fields that `fixed` doesn't list."""
     for field, value in given.items():
-        if field not in only:
-            ignore(field)
-        elif value is not None and value not in only[field]:
-            raise unsupported(field, value, json.dumps(only[field][0]))
+        if field not in fixed:
+            log_unknown_field(field)
+        elif value is not None and value not in fixed[field]:
+            raise unsupported(field, value, json.dumps(fixed[field][0]))

@@ -8,28 +8,27 @@ from typing import Any
 import psutil
 from fastapi import APIRouter
 
-from sdgraph.api.options import short_name
 from sdgraph.api.request import UPSCALERS
 from sdgraph.sampling.samplers import SAMPLERS
 from sdgraph.sampling.schedule import SCHEDULES
 
-from .a1111_controlnet import MODULES, MOST_UNITS
+from .a1111_controlnet import MAX_UNITS, MODULES
 from .model_store import ModelStore
 
-_EMPTY = ("hypernetworks", "prompt-styles", "face-restorers", "realesrgan-models", "extensions")
-_REFRESHED = ("checkpoints", "vae", "loras", "embeddings")  # the folders are listed anew for each request
+_EMPTY_LISTS = ("hypernetworks", "prompt-styles", "face-restorers", "realesrgan-models", "extensions")
+_REFRESH_ROUTES = ("checkpoints", "vae", "loras", "embeddings")  # no-ops, since every request lists the folders anew
 
 
 def routes(store: ModelStore) -> APIRouter:
     router, lists = APIRouter(), _Lists(store)
     answers: dict[str, Callable[[], Any]] = {
-        **{f"/sdapi/v1/{name}": lambda: [] for name in _EMPTY},
+        **{f"/sdapi/v1/{name}": lambda: [] for name in _EMPTY_LISTS},
         "/sdapi/v1/samplers": lists.samplers,
         "/sdapi/v1/schedulers": _schedulers,
         "/sdapi/v1/upscalers": _upscalers,
         "/sdapi/v1/latent-upscale-modes": lambda: [{"name": name} for name in UPSCALERS.values() if "Latent" in name],
         "/sdapi/v1/sd-models": lists.models,
-        "/sdapi/v1/sd-vae": lambda: [{"model_name": path.name, "filename": path.name} for path in store.vaes()],
+        "/sdapi/v1/sd-vae": lists.vaes,
         "/sdapi/v1/loras": lists.loras,
         "/sdapi/v1/embeddings": lists.embeddings,
         "/sdapi/v1/scripts": lambda: {"txt2img": ["controlnet"], "img2img": ["controlnet"]},
@@ -39,14 +38,14 @@ def routes(store: ModelStore) -> APIRouter:
         "/internal/ping": lambda: {},
         "/queue/status": lambda: {},  # Krita's test of the connection
         "/controlnet/version": lambda: {"version": 3},
-        "/controlnet/settings": lambda: {"control_net_unit_count": MOST_UNITS},
-        "/controlnet/model_list": lambda: {"model_list": lists.controlnets()},
+        "/controlnet/settings": lambda: {"control_net_unit_count": MAX_UNITS},
+        "/controlnet/model_list": lambda: {"model_list": store.controlnets().names()},
         "/controlnet/module_list": _modules,
         "/controlnet/control_types": lists.control_types,
     }
     for path, answer in answers.items():
         router.add_api_route(path, answer, name=path.rpartition("/")[2], response_model=None)
-    for name in _REFRESHED:
+    for name in _REFRESH_ROUTES:
         router.add_api_route(f"/sdapi/v1/refresh-{name}", lambda: None, methods=["POST"], name=f"refresh {name}")
     return router
 
@@ -61,7 +60,13 @@ class _Lists:
 
     def models(self) -> list[dict[str, Any]]:
         unknown = {"hash": None, "sha256": None, "config": None}
-        return [{"title": p.name, "model_name": p.stem, "filename": p.name, **unknown} for p in self._store.paths()]
+        models = self._store.models()
+        names = [(models.name_of(path, path.name), models.name_of(path, path.stem)) for path in models]
+        return [{"title": title, "model_name": name, "filename": title, **unknown} for title, name in names]
+
+    def vaes(self) -> list[dict[str, Any]]:
+        vaes = self._store.vaes()
+        return [dict.fromkeys(("model_name", "filename"), vaes.name_of(path, path.name)) for path in vaes]
 
     def loras(self) -> list[dict[str, Any]]:
         return [{"name": p.stem, "alias": p.stem, "path": p.name, "metadata": {}} for p in self._store.loras()]
@@ -70,11 +75,8 @@ class _Lists:
         unread = {"step": None, "sd_checkpoint": None, "sd_checkpoint_name": None, "shape": 0, "vectors": 0}
         return {"loaded": {path.stem: unread for path in self._store.embeddings()}, "skipped": {}}
 
-    def controlnets(self) -> list[str]:
-        return [short_name(str(path)) for path in (*self._store.controlnets(), *self._store.ip_adapters())]
-
     def control_types(self) -> dict[str, Any]:
-        lists = {"module_list": MODULES, "model_list": ["None", *self.controlnets()]}
+        lists = {"module_list": MODULES, "model_list": ["None", *self._store.controlnets().names()]}
         return {"control_types": {"All": {**lists, "default_option": "none", "default_model": "None"}}}
 
 

@@ -11,10 +11,10 @@ from sdgraph.formats.weight_files import sniff
 
 from .a1111_fields import check_fixed
 from .errors import unsupported
-from .model_store import Model, ModelStore, named
+from .model_store import ListedModel, ModelStore
 
-# These would change the picture at any other value.
-_ONLY: dict[str, tuple[Any, ...]] = {
+# Options that we support at these values only. Any other value would change the picture, and is refused.
+_FIXED_VALUES: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("eta_noise_seed_delta", "eta_ddim", "s_churn", "s_min_uncond", "token_merging_ratio"), (0,)),
     **dict.fromkeys(("sigma_min", "sigma_max", "rho"), (0,)),
     **dict.fromkeys(("eta_ancestral", "s_noise", "inpainting_mask_weight", "initial_noise_multiplier"), (1,)),
@@ -41,9 +41,9 @@ _ONLY: dict[str, tuple[Any, ...]] = {
 
 @dataclass(frozen=True)
 class Options:
-    model: Model
+    model: ListedModel
     vae: str | None
-    clip_skip: int | None = None  # None is the one that the server was started with
+    clip_skip: int | None = None  # None selects the server's --clip_skip
     corrects_colours: bool = False
 
     def changed(self, given: dict[str, Any], store: ModelStore) -> Options:
@@ -59,21 +59,22 @@ class Options:
             check_range("CLIP_stop_at_last_layers", skip, 1, 64)
         if "img2img_color_correction" in given:
             changes["corrects_colours"] = bool(given.pop("img2img_color_correction"))
-        check_fixed(given, _ONLY)
+        check_fixed(given, _FIXED_VALUES)
         return replace(self, **changes)
 
-    def as_json(self) -> dict[str, Any]:
+    def as_json(self, store: ModelStore) -> dict[str, Any]:
+        model, vae = self.model.path, Path(self.vae) if self.vae else None
         return {
-            "sd_model_checkpoint": self.model.path.name,
-            "sd_vae": Path(self.vae).name if self.vae else "Automatic",
+            "sd_model_checkpoint": store.models().name_of(model, model.name),
+            "sd_vae": store.vaes().name_of(vae, vae.name) if vae else "Automatic",
             "CLIP_stop_at_last_layers": self.clip_skip or self.model.options.clip_skip or 1,
             "img2img_color_correction": self.corrects_colours,
-            **{name: values[0] for name, values in _ONLY.items()},
+            **{name: values[0] for name, values in _FIXED_VALUES.items()},
         }
 
 
 def _vae(name: object, store: ModelStore) -> str | None:
     if name in ("Automatic", "auto", "None"):
-        return None if name == "None" else store.first.options.vae
-    sniff(path := named(name, store.vaes(), "sd_vae", "VAE"))
+        return None if name == "None" else store.initial.options.vae
+    sniff(path := store.vaes().find(name, "sd_vae"))
     return str(path)

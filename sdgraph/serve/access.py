@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 
 from sdgraph._errors import InputError
 
-from .errors import Refusal
+from .errors import RequestError
 
 
 def is_loopback(host: str) -> bool:
@@ -42,12 +42,14 @@ class Access:
             return
         if self.key:
             if not hmac.compare_digest(_presented_key(headers.get("authorization", "")), self.key.encode()):
-                raise Refusal("the API key is missing or wrong", status=401)
-        elif not self.open_to_all and not is_loopback(_part(f"//{headers.get('host', '')}", "hostname")):
+                raise RequestError("the API key is missing or wrong", status=401)
+        elif not self.open_to_all and not is_loopback(_url_part(f"//{headers.get('host', '')}", "hostname")):
             # A web site can point its own name at 127.0.0.1, and so reach this server from the user's browser.
-            raise Refusal("this server answers only as localhost; start it with --api_key or --no_auth", status=403)
+            raise RequestError(
+                "this server answers only as localhost; start it with --api_key or --no_auth", status=403
+            )
         if method not in ("GET", "HEAD") and _is_from_another_site(headers):
-            raise Refusal("requests from other web sites are refused", status=403)
+            raise RequestError("requests from other web sites are refused", status=403)
 
 
 def _presented_key(authorization: str) -> bytes:
@@ -63,10 +65,10 @@ def _presented_key(authorization: str) -> bytes:
 def _is_from_another_site(headers: Mapping[str, str]) -> bool:
     if "sec-fetch-site" in headers:
         return headers["sec-fetch-site"] not in ("same-origin", "none")
-    return "origin" in headers and _part(headers["origin"], "netloc") != headers.get("host")
+    return "origin" in headers and _url_part(headers["origin"], "netloc") != headers.get("host")
 
 
-def _part(url: str, name: str) -> str:
+def _url_part(url: str, name: str) -> str:
     try:
         return getattr(urlsplit(url), name) or ""
     except ValueError:

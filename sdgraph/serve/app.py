@@ -1,4 +1,4 @@
-"""The HTTP application: its guard, its routes and its error replies."""
+"""The HTTP application: its access check, its routes and its error replies."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
-from starlette.datastructures import Headers
+from starlette.datastructures import Headers, MutableHeaders
 from starlette.middleware.body_limit import RequestBodyLimitMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -18,51 +18,51 @@ from sdgraph._version import __version__
 
 from . import a1111_api, a1111_lists, openai_api, page
 from .access import Access
-from .errors import Refusal
+from .errors import RequestError
 from .replies import error_reply
-from .request_log import Logging, RequestLog
+from .request_log import LoggingMiddleware, RequestLog
 from .service import Service
 
-# The browser then runs only the page's own scripts, and loads nothing from other hosts.
-_POLICY = b"default-src 'self'; img-src 'self' data: blob:; frame-ancestors 'self'"
+# With this Content-Security-Policy, the browser runs only the page's scripts, and loads nothing from other hosts.
+_POLICY = "default-src 'self'; img-src 'self' data: blob:; frame-ancestors 'self'"
 
 
-class _Guard:
+class _AccessMiddleware:
     def __init__(self, app: ASGIApp, access: Access) -> None:
         self._app, self._access = app, access
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_with_policy(message: Message) -> None:
             if message["type"] == "http.response.start":
-                message["headers"] = [*message.get("headers", []), (b"content-security-policy", _POLICY)]
+                MutableHeaders(scope=message)["Content-Security-Policy"] = _POLICY
             await send(message)
 
         if scope["type"] == "http":
             try:
                 self._access.check(scope["method"], scope["path"], Headers(scope=scope))
-            except Refusal as refusal:
-                return await error_reply(refusal)(scope, receive, send)
+            except RequestError as error:
+                return await error_reply(error)(scope, receive, send)
         await self._app(scope, receive, send_with_policy)
 
 
-def make_app(service: Service, access: Access, folder: Path, lines: RequestLog) -> FastAPI:
+def make_app(service: Service, access: Access, folder: Path, request_log: RequestLog) -> FastAPI:
     """`folder` holds the page's pictures."""
     # FastAPI's own documentation pages load their scripts from other hosts.
     app = FastAPI(title="sdgraph", version=__version__, docs_url=None, redoc_url=None)
     app.add_middleware(RequestBodyLimitMiddleware, max_body_size=service.limits.body_mb << 20)
-    app.add_middleware(_Guard, access=access)
-    app.add_middleware(Logging, lines=lines)
+    app.add_middleware(_AccessMiddleware, access=access)
+    app.add_middleware(LoggingMiddleware, request_log=request_log)
     app.include_router(openai_api.routes(service))
     app.include_router(a1111_api.routes(service))
     app.include_router(a1111_lists.routes(service.store))
-    page.mount(app, service, folder, lines)
+    page.mount(app, service, folder, request_log)
 
     @app.exception_handler(SdgraphError)
     async def failed(_: Request, error: SdgraphError) -> Response:
         return error_reply(error, service.store.without_paths(str(error)))
 
     @app.exception_handler(Exception)
-    async def broke(request: Request, error: Exception) -> Response:
+    async def unexpected_error(request: Request, error: Exception) -> Response:
         return error_reply(
             error, f"the server failed; its log has the cause, at {getattr(request.state, 'id', 'its end')}"
         )
@@ -71,7 +71,7 @@ def make_app(service: Service, access: Access, folder: Path, lines: RequestLog) 
     async def malformed(_: Request, error: RequestValidationError) -> Response:
         problem = error.errors()[0]
         field = next((part for part in problem["loc"][1:] if isinstance(part, str)), None)
-        return error_reply(Refusal(f"{field or 'the JSON body'}: {problem['msg']}", field))
+        return error_reply(RequestError(f"{field or 'the JSON body'}: {problem['msg']}", field))
 
     @app.get("/health")
     async def health() -> Response:

@@ -1,8 +1,12 @@
-"""What one request may ask of the server."""
+"""The limits that the `--max_*` flags put on requests."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
+
+from sdgraph.api.request import Settings
+
+from .errors import RequestError
 
 
 @dataclass(frozen=True)
@@ -12,3 +16,20 @@ class Limits:
     steps: int = 150
     images: int = 32
     body_mb: int = 32
+
+    def check(self, limit: str, field: str, value: int | None) -> None:
+        """Refuse a request whose `field` is beyond `limit`, which is the name of one of this class's fields."""
+        largest = getattr(self, limit)
+        if value is not None and not 1 <= value <= largest:
+            raise RequestError(
+                f"{field} must be from 1 to {largest} on this server (--max_{limit}), not {value}", field
+            )
+
+    def check_size(self, width: int | None, height: int | None) -> None:
+        self.check("side", "width", width)
+        self.check("side", "height", height)
+
+    def checked_steps(self, steps: int | None, field: str = "steps") -> int:
+        """Return the step count to run. None selects the default, lowered to the limit."""
+        self.check("steps", field, steps)
+        return min(Settings.steps, self.steps) if steps is None else steps

@@ -12,7 +12,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
 from .task import ServerTask
 
-_SECONDS = (0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 900)
+_DURATION_BUCKETS = (0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 900)
 
 
 class Metrics:
@@ -22,15 +22,18 @@ class Metrics:
         self.requests = Counter("sdgraph_requests", "Valid picture requests.", ["api", "outcome"], registry=registry)
         self.batches = Counter("sdgraph_batches", "Batches made, by their size.", ["size"], registry=registry)
         self._seconds = Histogram(
-            "sdgraph_request_seconds", "From acceptance to the last picture.", buckets=_SECONDS, registry=registry
+            "sdgraph_request_seconds",
+            "From acceptance to the last picture.",
+            buckets=_DURATION_BUCKETS,
+            registry=registry,
         )
         ProcessCollector(registry=registry)
         registry.register(self)
 
-    def ended(self, task: ServerTask, failed: bool) -> None:
-        outcome = "failed" if failed else "cancelled" if task.cancelled else "done"
-        self.requests.labels(task.api, outcome).inc()
-        if outcome == "done":
+    def record(self, task: ServerTask) -> None:
+        """Count a task that has ended."""
+        self.requests.labels(task.api, task.outcome).inc()
+        if task.outcome == "done":
             self._seconds.observe(time.monotonic() - task.accepted)
 
     def collect(self) -> Iterator[Metric]:
@@ -40,7 +43,7 @@ class Metrics:
         for key, name, text in (
             ("images", "images", "Pictures made."),
             ("restarts", "worker_restarts", "Restarts after a crash or a hang."),
-            ("fallbacks", "fallbacks", "Moves to a lower rung or a smaller memory plan."),
+            ("fallbacks", "fallbacks", "Moves to a later backend of the fallback chain, or a smaller memory plan."),
         ):
             family = CounterMetricFamily(f"sdgraph_{name}", text, labels=["worker", "device"])
             for number, worker in enumerate(status["workers"]):

@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from PIL import Image
@@ -15,30 +16,29 @@ from sdgraph._errors import SdgraphError
 from sdgraph.api.infotext import describe
 from sdgraph.api.notes import notes_of
 from sdgraph.api.options import ModelInfo, ModelOptions
-from sdgraph.api.request import Request, Settings
+from sdgraph.api.request import Request, Settings, condition_settings
+from sdgraph.host.files import file_identity
 from sdgraph.jobs.task import Batch
 from sdgraph.workers.placement import Card, on_device
 from sdgraph.workers.pool import CardWorker
 from sdgraph.workers.supervision import Supervision
 from sdgraph.workers.supervisor import CancelledError
 
-from .guides import guide_settings
-from .model_files import ModelFiles
-from .model_store import Model
-from .task import Order, ServerTask
+from .model_store import ListedModel
+from .task import GenerationRequest, ServerTask
 
 
 class ModelWorker:
-    def __init__(self, card: Card, model: Model, supervision: Supervision, warm_up: Sequence[Request]) -> None:
-        """`warm_up` captures the shapes that are kept warm for `model`, which is the server's first."""
+    def __init__(self, card: Card, model: ListedModel, supervision: Supervision, warm_up: Sequence[Request]) -> None:
+        """`model` is the one that the server starts with. The `warm_up` requests capture its graphs."""
         self._card, self._model, self._supervision = card, model, supervision
-        self._first_model, self._warm_up, self._is_warm = model, warm_up, False
+        self._initial_model, self._warm_up, self._is_warm = model, warm_up, False
         self._files = ModelFiles()
         self._options, self._identities = model.options, self._files.identities(model.options)
         self._worker = CardWorker(card, model.options, supervision, None)
         self._replacing, self._closed = threading.Lock(), False
         self.state, self.images = "starting", 0
-        self.tasks: list[ServerTask] = []  # those of the running batch
+        self.tasks: list[ServerTask] = []  # the tasks in the running batch
 
     @property
     def activity(self) -> str:
@@ -52,22 +52,24 @@ class ModelWorker:
     def render(self, batch: Batch[ServerTask]) -> list[Image.Image]:
         def progress(done: int, total: int) -> None:
             batch.show_progress(done, total)
-            for place, preview in self._worker.previews.items():
-                batch.places[place][0].preview = preview
+            for slot, preview in self._worker.previews.items():
+                batch.places[slot][0].preview = preview
             if all(task.done.done() for task in self.tasks):
                 self._worker.cancel()
 
         self.tasks = [task for task, _ in batch.places]
         try:
-            order = self.tasks[0].order
-            info = self._load(order)
+            wanted = self.tasks[0].request
+            info = self._load(wanted)
             items = tuple(task.items[index] for task, index in batch.places)
-            request = Request(items, _fitted(order, self._options), batch.size, previews=True).resolved(info)
+            request = Request(items, _settings_for_loaded(wanted, self._options), batch.size, previews=True).resolved(
+                info
+            )
             pictures = self._worker.render(request, progress)
         finally:
             self.tasks = []
         describe(pictures, request, info)
-        order.model.hash = notes_of(pictures[0]).loaded.get(info.path)
+        wanted.model.hash = notes_of(pictures[0]).loaded.get(info.path)
         self.images += len(pictures)
         return pictures
 
@@ -79,33 +81,36 @@ class ModelWorker:
             self._closed = True
             self._worker.close()
 
-    def _load(self, order: Order) -> ModelInfo:
-        options = self._options_for(order)
+    def _load(self, wanted: GenerationRequest) -> ModelInfo:
+        options = self._options_for(wanted)
         identities = self._files.identities(options)
         if options != self._options or not identities.items() <= self._identities.items():
-            # The live worker reads the files first, so a bad one costs no warm graph.
+            # Ask the running worker to swap its weights first. If a file is bad, that raises and the graphs survive.
             if not (self._worker.pid and self._worker.change_weights("become", on_device(options, self._card.device))):
                 self._replace_worker(options)
-            self._model, self._options, self._identities = order.model, options, identities
-        order.model.info = info = self._worker.start()
-        if order.model is self._first_model and not self._is_warm:  # its worker had made way for another model's
+            self._model, self._options, self._identities = wanted.model, options, identities
+        wanted.model.info = info = self._worker.start()
+        if wanted.model is self._initial_model and not self._is_warm:  # another model had replaced the warmed worker
             self._warm(info)
         return info
 
     def _warm(self, info: ModelInfo) -> None:
-        self._is_warm = True  # if warming fails, later requests don't fail with it
+        self._is_warm = True  # set first, so that a failing warm-up isn't repeated for every later request
         for request in self._warm_up:
             self._worker.render(request.resolved(info))
         self._worker.warm_up = self._warm_up
 
-    def _options_for(self, order: Order) -> ModelOptions:
-        """ControlNets and a refiner stay loaded until others are needed, since changing them costs a capture."""
-        own = order.model.options
-        loaded = self._options if order.model is self._model else own
+    def _options_for(self, wanted: GenerationRequest) -> ModelOptions:
+        """Return the options to load for a request.
+
+        ControlNets and a refiner stay loaded until others are needed, since changing them costs a capture.
+        """
+        base = wanted.model.options
+        loaded = self._options if wanted.model is self._model else base
         controlnets = loaded.controlnets
-        if not Counter(order.controlnets) <= Counter(controlnets):
-            controlnets = (*own.controlnets, *(Counter(order.controlnets) - Counter(own.controlnets)).elements())
-        return replace(own, vae=order.vae, controlnets=controlnets, refiner=order.refiner or loaded.refiner)
+        if not Counter(wanted.controlnets) <= Counter(controlnets):
+            controlnets = (*base.controlnets, *(Counter(wanted.controlnets) - Counter(base.controlnets)).elements())
+        return replace(base, vae=wanted.vae, controlnets=controlnets, refiner=wanted.refiner or loaded.refiner)
 
     def _replace_worker(self, options: ModelOptions) -> None:
         self.state = "starting"
@@ -127,15 +132,45 @@ class ModelWorker:
         self._worker.start()
 
 
-def _fitted(order: Order, loaded: ModelOptions) -> Settings:
-    """The order's settings, with no part for the loaded ControlNets and refiner that it doesn't use."""
-    settings, changes = order.settings, dict[str, Any]()
-    if loaded.refiner and not order.refiner:
+def _settings_for_loaded(wanted: GenerationRequest, loaded: ModelOptions) -> Settings:
+    """Return the request's settings, with the loaded ControlNets and refiner turned off where it doesn't use them."""
+    settings, changes = wanted.settings, dict[str, Any]()
+    if loaded.refiner and not wanted.refiner:
         changes["refiner_start"] = 1.0
-    if order.controlnets:
-        unplaced, guides = list(zip(order.controlnets, settings.guides("control"), strict=True)), []
+    if wanted.controlnets:
+        unmatched, conditions = list(zip(wanted.controlnets, settings.image_conditions("control"), strict=True)), []
         for path in loaded.controlnets:
-            place = next((place for place, (wanted, _) in enumerate(unplaced) if wanted == path), None)
-            guides.append(None if place is None else unplaced.pop(place)[1])
-        changes |= guide_settings("control", guides)
+            index = next((index for index, (name, _) in enumerate(unmatched) if name == path), None)
+            conditions.append(None if index is None else unmatched.pop(index)[1])
+        changes |= condition_settings("control", conditions)
     return replace(settings, **changes)
+
+
+class ModelFiles:
+    """Detects, before each batch, that one of a model's files has changed on disk.
+
+    Listing a model's files parses its yaml, so the list is cached until a file or one of their folders changes.
+    """
+
+    def __init__(self) -> None:
+        self._options: ModelOptions | None = None
+        self._files: dict[Path, Any] = {}
+        self._folders: dict[Path, Any] = {}  # a folder's identity changes when a file is added, such as a yaml
+
+    def identities(self, options: ModelOptions) -> dict[Path, Any]:
+        """Return the identity of each file, or nothing if a file can't be read now.
+
+        In that case a model that is already loaded goes on working, and loading any other reports the error.
+        """
+        with contextlib.suppress(OSError, SdgraphError):
+            if options != self._options or any(_identities(known) != known for known in (self._files, self._folders)):
+                files = options.files()
+                self._files, self._folders = _identities(files), _identities({path.parent for path in files})
+                self._options = options
+            return self._files
+        self._options = None
+        return {}
+
+
+def _identities(paths: Iterable[Path]) -> dict[Path, Any]:
+    return {path: file_identity(path) for path in paths}

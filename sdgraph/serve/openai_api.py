@@ -17,32 +17,33 @@ from starlette.datastructures import UploadFile
 from sdgraph.api.input_pictures import open_mask, open_picture, working_size
 from sdgraph.api.request import Item, Settings
 
-from .a1111_fields import Fields, Whole, check_fixed
-from .errors import Refusal, unsupported
+from .a1111_fields import Int64, RequestBody, check_fixed
+from .errors import RequestError, unsupported
 from .replies import as_base64, wait_for
-from .service import Service, chosen_seed
-from .task import Order, ServerTask
-from .uploads import alpha_of, decoded
+from .service import Service
+from .task import GenerationRequest, ServerTask, chosen_seed
+from .uploads import alpha_of, decode_upload
 
-# These clients insist on one of OpenAI's names, which then means the server's current model.
+# Some clients can send only OpenAI's model names. Such a name means the server's current model.
 _OPENAI_MODEL = re.compile(r"dall-e-\d|(chat)?gpt-image-[\w.-]+")
-_ONLY: dict[str, tuple[Any, ...]] = {
+# Fields that we support at these values only.
+_FIXED_VALUES: dict[str, tuple[Any, ...]] = {
     "background": ("auto", "opaque"),
     "stream": (False, "false"),
     "partial_images": (0, "0"),
 }
 
 
-class Generation(Fields):
+class Generation(RequestBody):
     prompt: str
     model: str = ""
-    n: Whole = 1
+    n: Int64 = 1
     size: str = "auto"
     response_format: Literal["b64_json", "url"] = "b64_json"
     output_format: Literal["png", "jpeg", "webp"] = "png"
     output_compression: int = Field(100, ge=0, le=100)
-    seed: Whole = -1
-    num_inference_steps: Whole | None = None
+    seed: Int64 = -1
+    num_inference_steps: Int64 | None = None
     guidance_scale: float | None = None
     negative_prompt: str = ""
     sampler: str | None = None
@@ -63,7 +64,7 @@ def routes(service: Service) -> APIRouter:
 
     @router.post("/images/generations")
     async def generations(body: Generation, request: Request) -> dict[str, Any]:
-        task, _ = await service.admit("openai", lambda: (_order(service, body), None), has_pictures=False)
+        task = await service.admit("openai", lambda: _parse_generation(service, body), has_pictures=False)
         await wait_for(task, service, request)
         return await asyncio.to_thread(_reply, task, body)
 
@@ -75,56 +76,54 @@ def routes(service: Service) -> APIRouter:
             fields = {key: value for key, value in form.items() if isinstance(value, str)}
         images, mask = [data for key, data in files if key in ("image", "image[]")], dict(files).get("mask")
         if len(images) != 1:
-            raise Refusal(f"image: send one picture as a file in a multipart form, not {len(images)}", "image")
+            raise RequestError(f"image: send one picture as a file in a multipart form, not {len(images)}", "image")
         try:
             body = Edit.model_validate(fields)
         except ValidationError as error:
             raise RequestValidationError([{**one, "loc": ("body", *one["loc"])} for one in error.errors()]) from None
-        task, _ = await service.admit(
-            "openai", lambda: (_edit(service, body, images[0], mask), None), has_pictures=True
-        )
+        task = await service.admit("openai", lambda: _parse_edit(service, body, images[0], mask), has_pictures=True)
         await wait_for(task, service, request)
         return await asyncio.to_thread(_reply, task, body)
 
     @router.get("/models")
     def models() -> dict[str, Any]:
         common = {"object": "model", "created": 0, "owned_by": "sdgraph"}
-        return {"object": "list", "data": [{"id": path.stem, **common} for path in service.store.paths()]}
+        listing = service.store.models()
+        return {"object": "list", "data": [{"id": listing.name_of(path, path.stem), **common} for path in listing]}
 
     return router
 
 
-def _order(service: Service, body: Generation) -> Order:
-    check_fixed(body.model_extra or {}, _ONLY)
+def _parse_generation(service: Service, body: Generation) -> GenerationRequest:
+    check_fixed(body.model_extra or {}, _FIXED_VALUES)
     width = height = None
     if body.size != "auto":
         if not (match := re.fullmatch(r"([0-9]{1,6})x([0-9]{1,6})", body.size)):
             raise unsupported("size", body.size, "auto or WIDTHxHEIGHT, such as 512x512")
         width, height = int(match[1]), int(match[2])
-    service.check_size(width, height)
-    order = Order.plain(
-        service.store.find(None if _OPENAI_MODEL.fullmatch(body.model) else body.model, "model"),
-        Settings(service.checked_steps(body.num_inference_steps), body.sampler, width=width, height=height),
-        Item(body.prompt, chosen_seed(body.seed), body.negative_prompt, body.guidance_scale),
-        body.n,
+    service.limits.check_size(width, height)
+    model = service.store.find(None if _OPENAI_MODEL.fullmatch(body.model) else body.model, "model")
+    settings = Settings(
+        service.limits.checked_steps(body.num_inference_steps), body.sampler, width=width, height=height
     )
-    return order
+    first = Item(body.prompt, chosen_seed(body.seed), body.negative_prompt, body.guidance_scale)
+    return GenerationRequest(model, settings, first, body.n, model.options.vae, model.options.refiner)
 
 
-def _edit(service: Service, body: Edit, image: bytes, mask: bytes | None) -> Order:
-    """What is transparent is repainted: in the mask, or else in the picture itself."""
-    order, given = _order(service, body), decoded(image, "image")
-    marked = given if mask is None else decoded(mask, "mask")
-    alpha, picture = alpha_of(marked), open_picture(given)
-    repainted = ImageOps.invert(alpha) if alpha else None if mask is None else open_mask(marked)
-    settings, info = order.settings, order.model.info or service.store.first.info
+def _parse_edit(service: Service, body: Edit, image: bytes, mask: bytes | None) -> GenerationRequest:
+    """The area to repaint is where the mask is transparent, or without a mask, where the picture is."""
+    request, given = _parse_generation(service, body), decode_upload(image, "image")
+    mask_source = given if mask is None else decode_upload(mask, "mask")
+    alpha, picture = alpha_of(mask_source), open_picture(given)
+    repainted = ImageOps.invert(alpha) if alpha else None if mask is None else open_mask(mask_source)
+    settings, info = request.settings, request.model.info or service.store.initial.info
     if info is None:
-        raise Refusal("the model is still loading; try again shortly", status=503)
+        raise RequestError("the model is still loading; try again shortly", status=503)
     size = working_size(picture.size, settings.width, settings.height, info)
-    service.check_size(*size)
+    service.limits.check_size(*size)
     picture, repainted = ImageOps.fit(picture, size), ImageOps.fit(repainted, size) if repainted else None
     sized = replace(settings, width=size[0], height=size[1])
-    return replace(order, settings=replace(sized, init_image=picture, mask=repainted, strength=body.strength))
+    return replace(request, settings=replace(sized, init_image=picture, mask=repainted, strength=body.strength))
 
 
 def _reply(task: ServerTask, body: Generation) -> dict[str, Any]:

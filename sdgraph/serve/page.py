@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
-from fastapi import Path as Part
+from fastapi import Path as PathParameter
 from fastapi.responses import FileResponse
 from fastapi.staticfiles import StaticFiles
 
@@ -20,17 +20,16 @@ from sdgraph.formats.spec import Defaults
 from sdgraph.sampling.samplers import SAMPLERS
 from sdgraph.sampling.schedule import SCHEDULES
 
-from .a1111_canvas import Canvas
 from .a1111_fields import Img2Img, Txt2Img
 from .a1111_options import Options
-from .a1111_order import has_pictures, order_of
-from .errors import Refusal
+from .a1111_request import has_pictures, parse_request
+from .errors import RequestError
 from .replies import preview_of
 from .request_log import RequestLog
 from .service import Service
-from .task import Order
-from .uploads import MOST_PIXELS
-from .visitors import Job, Visitors
+from .task import GenerationRequest
+from .uploads import MAX_PIXELS
+from .visitors import PageJob, Visitors
 
 _STATIC = Path(__file__).with_name("static")
 _COOKIE, _COOKIE_SECONDS = "sdgraph_visitor", 30 * 86_400
@@ -47,21 +46,22 @@ def _cookie(request: Request, response: Response) -> str:
 
 
 Cookie = Annotated[str, Depends(_cookie)]
-JobName = Annotated[str, Part(pattern=r"^\w{1,64}$")]
+JobName = Annotated[str, PathParameter(pattern=r"^\w{1,64}$")]
 
 
-def mount(app: FastAPI, service: Service, folder: Path, lines: RequestLog) -> None:
+def mount(app: FastAPI, service: Service, folder: Path, request_log: RequestLog) -> None:
     router, visitors = APIRouter(include_in_schema=False), Visitors(folder)
 
     async def start(body: Txt2Img, name: str, cookie: str, request: Request) -> None:
-        options = Options(service.store.current, service.store.first.options.vae)
-        task, canvas = await service.admit("page", lambda: _order(body, options, service), has_pictures(body))
-        if not visitors.add(cookie, name, task, canvas):
+        options = Options(service.store.current, service.store.initial.options.vae)
+        task = await service.admit("page", lambda: _parse(body, options, service), has_pictures(body))
+        if not visitors.add(cookie, name, task):
             return service.scheduler.cancel(task)
 
-        def log_end(done: Any) -> None:
-            outcome = "failed" if done.exception() else "cancelled" if task.cancelled else "done"
-            lines.write(request.state.id, "JOB", request.url.path, 200, outcome, time.monotonic() - task.accepted)
+        def log_end(_: object) -> None:
+            request_log.write(
+                request.state.id, "JOB", request.url.path, 200, task.outcome, time.monotonic() - task.accepted
+            )
 
         task.done.add_done_callback(log_end)
 
@@ -88,21 +88,21 @@ def mount(app: FastAPI, service: Service, folder: Path, lines: RequestLog) -> No
 
     @router.get("/page/state")
     def state(cookie: Cookie, seen: str = "") -> dict[str, Any]:
-        """The pictures are listed only if they aren't those that the page has `seen`."""
+        """`edition` is a version of the visitor's picture list. The list is sent only if it differs from `seen`."""
         visitor = visitors.find(cookie)
-        edition = f"{len(visitor.pictures)}-{next(reversed(visitor.pictures), '')}"
+        version = f"{len(visitor.pictures)}-{next(reversed(visitor.pictures), '')}"
         return {
-            "jobs": [_job(service, name, job) for name, job in visitor.jobs.items()],
-            "edition": edition,
-            "pictures": None if seen == edition else list(visitor.pictures.values()),
+            "jobs": [_job_status(service, name, job) for name, job in visitor.jobs.items()],
+            "edition": version,
+            "pictures": None if seen == version else list(visitor.pictures.values()),
             "activity": service.activity(),
-            **_tables(service),
+            **_report_tables(service),
         }
 
     @router.get("/page/pictures/{name}")
     def picture(name: str, cookie: Cookie) -> Response:
         if (path := visitors.file(cookie, name)) is None:
-            raise Refusal("there is no such picture", status=404)
+            raise RequestError("there is no such picture", status=404)
         return FileResponse(path, headers={"Cache-Control": "private, max-age=86400"})
 
     @router.delete("/page/pictures/{name}")
@@ -113,45 +113,50 @@ def mount(app: FastAPI, service: Service, folder: Path, lines: RequestLog) -> No
     app.mount("/static", StaticFiles(directory=_STATIC))
 
 
-def _order(body: Txt2Img, options: Options, service: Service) -> tuple[Order, Canvas | None]:
-    """diffusers' own pipelines refuse weights, and in A1111's syntax every bracket of a sentence would be one."""
-    order, canvas = order_of(body, options, service)
-    if not order.model.is_native:
-        order = replace(order, settings=replace(order.settings, prompt_syntax="auto"))
-    return order, canvas
+def _parse(body: Txt2Img, options: Options, service: Service) -> GenerationRequest:
+    request = parse_request(body, options, service.store, service.limits)
+    if request.model.is_native:
+        return request
+    # diffusers' own pipelines refuse prompt weights, and A1111's syntax would read every bracket of a sentence as one.
+    return replace(request, settings=replace(request.settings, prompt_syntax="auto"))
 
 
 def _choices(service: Service, name: str) -> dict[str, Any]:
+    """Return the menus, defaults and limits that the page shows for a model."""
     store = service.store
     model = store.find(name, "model")
     defaults = model.info.defaults if model.info else Defaults()
-    files = {"refiners": store.refiners, "vaes": store.vaes, "loras": store.loras, "embeddings": store.embeddings}
-    files |= {"models": store.paths, "controlnets": lambda: store.controlnets() + store.ip_adapters()}
+    models = store.models()
     return {
-        "model": short_name(str(model.path)),
+        "model": models.name_of(model.path),
         "is_native": model.is_native,
         "is_loaded": model.info is not None,
         "factor": model.info.factor if model.info else 8,
         "defaults": asdict(defaults) | {"sampler": SAMPLERS[defaults.sampler or "euler"].label},
-        "limits": asdict(service.limits) | {"prompt": LONGEST_PROMPT, "pixels": MOST_PIXELS},
+        "limits": asdict(service.limits) | {"prompt": LONGEST_PROMPT, "pixels": MAX_PIXELS},
         "samplers": [sampler.label for sampler in SAMPLERS.values()],
         "schedules": list(SCHEDULES.values()),
         "upscalers": list(UPSCALERS.values()),
-        **{kind: list(dict.fromkeys(short_name(str(path)) for path in paths())) for kind, paths in files.items()},
+        "models": models.names(),
+        "refiners": store.refiners().names(),
+        "vaes": store.vaes().names(),
+        "controlnets": store.controlnets().names(),
+        "loras": list(dict.fromkeys(short_name(str(path)) for path in store.loras())),
+        "embeddings": list(dict.fromkeys(short_name(str(path)) for path in store.embeddings())),
     }
 
 
-def _job(service: Service, name: str, job: Job) -> dict[str, Any]:
+def _job_status(service: Service, name: str, job: PageJob) -> dict[str, Any]:
     clean = service.store.without_paths
-    facts = {"name": name, "count": job.count, "made": len(job.saved), "outcome": job.outcome}
-    facts |= {"warnings": list(map(clean, job.warnings)), "error": job.error and clean(str(job.error))}
+    status = {"name": name, "count": job.count, "made": len(job.saved), "outcome": job.outcome}
+    status |= {"warnings": list(map(clean, job.warnings)), "error": job.error and clean(str(job.error))}
     if task := job.task:
-        facts |= {"is_running": bool(task.running), "progress": task.progress, "step": task.step}
-        facts |= {"activity": service.activity(task), "preview": preview_of(task) if task.running else None}
-    return facts
+        status |= {"is_running": bool(task.running), "progress": task.progress, "step": task.step}
+        status |= {"activity": service.activity(task), "preview": preview_of(task) if task.running else None}
+    return status
 
 
-def _tables(service: Service) -> dict[str, Any]:
+def _report_tables(service: Service) -> dict[str, Any]:
     workers, clean = service.status()["workers"], service.store.without_paths
 
     def rows(kind: str, keys: tuple[str, ...]) -> list[list[str]]:

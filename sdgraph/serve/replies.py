@@ -1,4 +1,4 @@
-"""What both APIs share: waiting for a task, pictures as text, and errors."""
+"""What the APIs' replies share: waiting for a task, base64 pictures, and the format of errors."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from PIL import Image
 from sdgraph._errors import InputError
 from sdgraph.jobs.picture_files import encode
 
-from .errors import Refusal
+from .errors import RequestError
 from .service import Service
 from .task import ServerTask
 
@@ -21,18 +21,18 @@ _HEADERS = {401: {"WWW-Authenticate": 'Basic realm="sdgraph", charset="UTF-8"'},
 
 
 async def wait_for(task: ServerTask, service: Service, request: Request) -> None:
-    """A client that hangs up frees its place."""
-    done, hung_up = asyncio.wrap_future(task.done), asyncio.ensure_future(_hang_up(request))
+    """Wait until the task ends, and raise its error. If the client disconnects first, cancel the task."""
+    done, disconnected = asyncio.wrap_future(task.done), asyncio.ensure_future(_wait_for_disconnect(request))
     try:
-        await asyncio.wait([done, hung_up], return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait([done, disconnected], return_when=asyncio.FIRST_COMPLETED)
     finally:
-        hung_up.cancel()
+        disconnected.cancel()
         service.scheduler.cancel(task)
     request.state.is_cancelled = task.cancelled
     await done
 
 
-async def _hang_up(request: Request) -> None:
+async def _wait_for_disconnect(request: Request) -> None:
     while (await request.receive())["type"] != "http.disconnect":
         pass
 
@@ -42,7 +42,7 @@ def as_base64(picture: Image.Image, file_format: str = "png", quality: int = 100
 
 
 def preview_of(task: ServerTask) -> str | None:
-    """A PNG in base64, with a pixel for each latent."""
+    """Return the task's latest preview as a base64 PNG, which has one pixel for each latent."""
     if (preview := task.preview) is None:
         return None
     preview.save(data := io.BytesIO(), "PNG")
@@ -51,7 +51,7 @@ def preview_of(task: ServerTask) -> str | None:
 
 def error_reply(error: Exception, message: str | None = None) -> JSONResponse:
     """OpenAI's clients read `error`, and A1111's read `detail`."""
-    status = error.status if isinstance(error, Refusal) else 400 if isinstance(error, InputError) else 500
+    status = error.status if isinstance(error, RequestError) else 400 if isinstance(error, InputError) else 500
     message = (message or str(error)).encode(errors="replace").decode()
     field = getattr(error, "field", None)
     body = {

@@ -1,4 +1,4 @@
-"""One line for each request: when, which, how it ended and how long it took."""
+"""Logs one line for each request, with its time, id, outcome and duration."""
 
 from __future__ import annotations
 
@@ -8,11 +8,12 @@ import secrets
 import time
 from datetime import datetime
 
+from starlette.datastructures import MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 log = logging.getLogger("sdgraph")
 
-_UNLOGGED = ("/page/state",)  # an open page asks several times a second
+_UNLOGGED = ("/page/state",)  # an open page polls this several times a second
 
 
 class RequestLog:
@@ -23,15 +24,15 @@ class RequestLog:
         now = datetime.now().astimezone().isoformat(timespec="milliseconds")
         log.info("%s %s %s %s %d %s %.3f s", now, identifier, method, json.dumps(path[:200]), status, outcome, seconds)
         if self._as_json:
-            facts = {"time": now, "id": identifier, "method": method, "path": path[:200], "status": status}
-            print(json.dumps(facts | {"outcome": outcome, "seconds": round(seconds, 3)}) + "\n", end="", flush=True)
+            record = {"time": now, "id": identifier, "method": method, "path": path[:200], "status": status}
+            print(json.dumps(record | {"outcome": outcome, "seconds": round(seconds, 3)}) + "\n", end="", flush=True)
 
 
-class Logging:
-    """It also gives each reply the line's id, as X-Request-Id."""
+class LoggingMiddleware:
+    """Logs each request, and puts the log line's id in the reply's X-Request-Id header."""
 
-    def __init__(self, app: ASGIApp, lines: RequestLog) -> None:
-        self._app, self._lines = app, lines
+    def __init__(self, app: ASGIApp, request_log: RequestLog) -> None:
+        self._app, self._lines = app, request_log
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or scope["path"] in _UNLOGGED:
@@ -43,7 +44,7 @@ class Logging:
             nonlocal status
             if message["type"] == "http.response.start":
                 status = message["status"]
-                message["headers"] = [*message.get("headers", []), (b"x-request-id", identifier.encode())]
+                MutableHeaders(scope=message)["X-Request-Id"] = identifier
             await send(message)
 
         try:

@@ -20,7 +20,7 @@ from .service import Service
 
 log = logging.getLogger("sdgraph")
 
-_LAST_REPLIES_SECONDS = 30
+_SHUTDOWN_TIMEOUT_SECONDS = 30
 
 
 class _Server(uvicorn.Server):
@@ -38,16 +38,18 @@ class _Server(uvicorn.Server):
         await super().shutdown(sockets)
 
 
-def run(service: Service, access: Access, port: int, lines: RequestLog) -> None:
+def run(service: Service, access: Access, port: int, request_log: RequestLog) -> None:
     with (
         _listen(access.host, port) as listener,
         tempfile.TemporaryDirectory(prefix="sdgraph-page-") as folder,
         contextlib.closing(service),
         contextlib.suppress(KeyboardInterrupt),  # uvicorn raises its signal again once it has stopped
     ):
-        app = make_app(service, access, Path(folder), lines)
-        settings = uvicorn.Config(app, log_level="warning", ws="none", timeout_graceful_shutdown=_LAST_REPLIES_SECONDS)
-        server = _Server(settings)
+        app = make_app(service, access, Path(folder), request_log)
+        config = uvicorn.Config(
+            app, log_level="warning", ws="none", timeout_graceful_shutdown=_SHUTDOWN_TIMEOUT_SECONDS
+        )
+        server = _Server(config)
         server.service = service
         service.start(on_failure=lambda: setattr(server, "should_exit", True))
         host, port = listener.getsockname()[:2]

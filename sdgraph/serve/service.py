@@ -1,15 +1,14 @@
-"""The server without its HTTP: admits requests, and keeps a thread feeding each worker."""
+"""The server apart from HTTP: it admits requests to the queue, and runs a thread that feeds each worker."""
 
 from __future__ import annotations
 
 import asyncio
 import logging
-import secrets
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 from sdgraph._errors import InputError, SdgraphError
 from sdgraph.api.prompt_editing import check_weights
@@ -20,19 +19,14 @@ from sdgraph.workers.supervision import Supervision
 from sdgraph.workers.supervisor import CancelledError
 from sdgraph.workers.warm_up import Shape, warm_up_request
 
-from .errors import Refusal
+from .errors import RequestError
 from .limits import Limits
 from .metrics import Metrics
 from .model_store import ModelStore
 from .model_worker import ModelWorker
-from .task import Order, ServerTask
+from .task import GenerationRequest, ServerTask
 
 log = logging.getLogger("sdgraph")
-T = TypeVar("T")
-
-
-def chosen_seed(seed: int | None) -> int:
-    return secrets.randbelow(2**32) if seed is None or seed == -1 else seed
 
 
 class Service:
@@ -46,15 +40,15 @@ class Service:
     ) -> None:
         self.store, self.limits, self._shapes = store, limits, shapes
         for width, height, _ in shapes:
-            self.check_size(width, height)
+            self.limits.check_size(width, height)
         warm_up = [warm_up_request(shape, previews=True) for shape in shapes or [Shape(None, None, 1)]]
-        if info := store.first.info:
+        if info := store.initial.info:
             for request in warm_up:
                 request.resolved(info)
-        self._workers = [ModelWorker(card, store.first, supervision, warm_up) for card in cards]
+        self._workers = [ModelWorker(card, store.initial, supervision, warm_up) for card in cards]
         self.metrics = Metrics(self.status)
-        self.scheduler = Scheduler[ServerTask](len(cards), self.metrics.ended)
-        self.decoder, self._being_read = ThreadPoolExecutor(1, "decoder"), 0
+        self.scheduler = Scheduler[ServerTask](len(cards), self._task_ended)
+        self._decoder, self._being_parsed = ThreadPoolExecutor(1, "decoder"), 0
         self.failure: Exception | None = None
         self._closed = False
 
@@ -80,65 +74,65 @@ class Service:
         }
 
     def activity(self, task: ServerTask | None = None) -> str:
-        """What holds a task up, in its own worker or else in any; see SupervisedWorker."""
+        """Return what delays a task, such as "capturing". For a waiting task, any worker's activity counts."""
         workers = [worker for worker in self._workers if task in worker.tasks] or self._workers
         return next((worker.activity for worker in workers if worker.activity and worker.state != "out"), "")
 
-    def check_size(self, width: int | None, height: int | None) -> None:
-        for field, side in (("width", width), ("height", height)):
-            check_limit(field, side, self.limits.side, "--max_side")
+    async def admit(self, api: str, parse: Callable[[], GenerationRequest], has_pictures: bool) -> ServerTask:
+        """Parse a request on another thread, and add it to the queue.
 
-    def checked_steps(self, steps: int | None, field: str = "steps") -> int:
-        check_limit(field, steps, self.limits.steps, "--max_steps")
-        return min(Settings.steps, self.limits.steps) if steps is None else steps
-
-    async def admit(self, api: str, build: Callable[[], tuple[Order, T]], has_pictures: bool) -> tuple[ServerTask, T]:
-        """A request has its place in the queue before its pictures are decoded, and one is decoded at a time."""
-        if self.scheduler.closed or self.scheduler.waiting() + self._being_read >= self.limits.queue:
+        Decoding uploaded pictures takes much memory. So a request counts against the queue's limit before it is parsed,
+        and requests with pictures are parsed one at a time.
+        """
+        if self.scheduler.closed or self.scheduler.waiting() + self._being_parsed >= self.limits.queue:
             self.metrics.requests.labels(api, "rejected").inc()
             if self.scheduler.closed:
-                raise Refusal(str(self.scheduler.closed), status=503)
-            raise Refusal(f"{self.limits.queue} requests are waiting already; try again shortly", status=429)
-
-        def read() -> tuple[ServerTask, T]:
-            order, other = build()
-            return self._task(api, order), other
-
-        self._being_read += 1
+                raise RequestError(str(self.scheduler.closed), status=503)
+            raise RequestError(f"{self.limits.queue} requests are waiting already; try again shortly", status=429)
+        executor = self._decoder if has_pictures else None
+        self._being_parsed += 1
         try:
-            task, other = await asyncio.get_running_loop().run_in_executor(self.decoder if has_pictures else None, read)
+            task = await asyncio.get_running_loop().run_in_executor(executor, lambda: self._task(api, parse()))
         finally:
-            self._being_read -= 1
+            self._being_parsed -= 1
         self.scheduler.add(task)
-        return task, other
+        return task
 
-    def _task(self, api: str, order: Order) -> ServerTask:
-        check_limit("the number of pictures", order.count, self.limits.images, "--max_images")
-        first, settings = order.first, order.settings
-        if info := order.model.info:  # a batch is shared, so it must not fail for one request's sake
-            info = replace(info, controlnets=order.controlnets, refiner=order.refiner)
+    def _task_ended(self, task: ServerTask, failed: bool) -> None:
+        task.outcome = "failed" if failed else "cancelled" if task.cancelled else "done"
+        self.metrics.record(task)
+
+    def _task(self, api: str, request: GenerationRequest) -> ServerTask:
+        """Check the request here, so that its errors can't fail a batch that it shares with other requests."""
+        self.limits.check("images", "the number of pictures", request.count)
+        first, settings = request.first, request.settings
+        if info := request.model.info:
+            info = replace(info, controlnets=request.controlnets, refiner=request.refiner)
             settings = Request((first,), settings).resolved(info).settings
-        self.check_size(settings.width, settings.height)
+        self.limits.check_size(settings.width, settings.height)
         if settings.hires_scale and settings.width and settings.height:
-            check_limit("the enlarged side", max(settings.final_size(1)), self.limits.side, "--max_side")
+            self.limits.check("side", "the enlarged side", max(settings.final_size(1)))
         try:
             f"{first.prompt}{first.negative_prompt}".encode()
         except UnicodeEncodeError:
-            raise Refusal("a prompt holds half of a surrogate pair, which is not text", "prompt") from None
+            raise RequestError("a prompt holds half of a surrogate pair, which is not text", "prompt") from None
         markup = first.markup(settings.prompt_syntax)
         loras = self.store.loras_in(*markup)  # a tag may name only a file in --lora_dir
         check_weights(*markup)
-        # A batch's warnings quote its prompts, and the page shows them.
-        is_alone = api == "page" or settings.init_image or settings.control_image or settings.ip_image
-        key = None if is_alone else (order.model, order.vae, order.refiner, settings, loras)
-        return ServerTask(api, replace(order, settings=settings), self._batch_sizes(settings), key)
+        # The page shows a batch's warnings, which quote its prompts. So a page's request never shares a batch.
+        runs_alone = api == "page" or settings.init_image or settings.control_image or settings.ip_image
+        batch_key = None if runs_alone else (request.model, request.vae, request.refiner, settings, loras)
+        return ServerTask(api, replace(request, settings=settings), self._batch_sizes(settings), batch_key)
 
     def _batch_sizes(self, settings: Settings) -> list[int]:
-        info, size = self.store.first.info, (settings.width, settings.height)
-        own = info.defaults.size if info else None
-        warmed = [batch for width, height, batch in self._shapes if (width or own, height or own) == size]
-        has_own_graphs = settings.mask or settings.control_image or settings.ip_image or settings.hires_scale
-        return warmed if warmed and not has_own_graphs else [1]
+        """Return the batch sizes that were captured at start for these settings, or [1] if there are none."""
+        info, size = self.store.initial.info, (settings.width, settings.height)
+        default_side = info.defaults.size if info else None
+        warmed = [
+            batch for width, height, batch in self._shapes if (width or default_side, height or default_side) == size
+        ]
+        needs_other_graphs = settings.mask or settings.control_image or settings.ip_image or settings.hires_scale
+        return warmed if warmed and not needs_other_graphs else [1]
 
     def _work(self, number: int, on_failure: Callable[[], None]) -> None:
         worker = self._workers[number]
@@ -168,8 +162,3 @@ class Service:
             self.metrics.batches.labels(batch.size).inc()
             self.scheduler.deliver(batch, pictures)
         return True
-
-
-def check_limit(field: str, value: int | None, limit: int, flag: str) -> None:
-    if value is not None and not 1 <= value <= limit:
-        raise Refusal(f"{field} must be from 1 to {limit} on this server ({flag}), not {value}", field)

@@ -1,8 +1,9 @@
-"""What a request asks for, and a request that the server has accepted."""
+"""A parsed HTTP request, and the task that stands for it in the queue."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+import secrets
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 
 from PIL import Image
@@ -10,27 +11,32 @@ from PIL import Image
 from sdgraph.api.request import Item, Settings
 from sdgraph.jobs.task import Task
 
-from .model_store import Model
+from .model_store import ListedModel
+
+
+def chosen_seed(seed: int) -> int:
+    """Return the request's seed, or a random one for -1."""
+    return secrets.randbelow(2**32) if seed == -1 else seed
 
 
 @dataclass(frozen=True)
-class Order:
-    model: Model
+class GenerationRequest:
+    """What an HTTP request asks for, whichever API it came through."""
+
+    model: ListedModel
     settings: Settings
-    first: Item  # the others' seeds count up from its seed
+    first: Item  # the first picture; the other pictures' seeds count up from its seed
     count: int
     vae: str | None
     refiner: str | None
-    controlnets: tuple[str, ...] = ()  # one for each of the settings' hints
-
-    @classmethod
-    def plain(cls, model: Model, settings: Settings, first: Item, count: int) -> Order:
-        return cls(model, settings, first, count, model.options.vae, model.options.refiner)
+    controlnets: tuple[str, ...] = ()  # the path of a ControlNet for each of `settings.control_image`
+    postprocess: Callable[[Image.Image], Image.Image] = lambda picture: picture  # applied to each generated picture
 
 
 class ServerTask(Task):
-    def __init__(self, api: str, order: Order, batch_sizes: Sequence[int], key: Hashable) -> None:
-        items = tuple(replace(order.first, seed=order.first.seed + number) for number in range(order.count))
-        super().__init__(order.settings, items, batch_sizes, key)
-        self.api, self.order, self.model = api, order, order.model
+    def __init__(self, api: str, request: GenerationRequest, batch_sizes: Sequence[int], key: Hashable) -> None:
+        items = tuple(replace(request.first, seed=request.first.seed + number) for number in range(request.count))
+        super().__init__(request.settings, items, batch_sizes, key)
+        self.api, self.request, self.model = api, request, request.model
         self.preview: Image.Image | None = None
+        self.outcome = ""  # "done", "cancelled" or "failed"; set just before the future `done` completes

@@ -1,4 +1,4 @@
-"""Pictures that clients send, within one limit."""
+"""Opens the pictures that clients upload, and limits their size."""
 
 from __future__ import annotations
 
@@ -10,28 +10,31 @@ from PIL import Image
 
 from sdgraph.api.request import LARGEST_SIDE
 
-from .errors import Refusal
+from .errors import RequestError
 
-MOST_PIXELS = 2 * LARGEST_SIDE**2
+MAX_PIXELS = 2 * LARGEST_SIDE**2
 _FORMATS = ("PNG", "JPEG", "WEBP", "TIFF", "BMP", "GIF")
 
 
-def opened(data: str | bytes, field: str) -> Image.Image:
-    """Its header alone. Text is base64: A1111 also fetches URLs, which would let a client send this server anywhere."""
+def open_upload(data: str | bytes, field: str) -> Image.Image:
+    """Open a picture from bytes or base64 text, without decoding its pixels.
+
+    Unlike A1111 we don't fetch URLs, since a client could then make this server call any address.
+    """
     if isinstance(data, str):
         try:
             data = base64.b64decode("".join(data.rpartition(";base64,")[2].split()), validate=True)
         except ValueError:
-            raise Refusal(f"{field} must be a picture in base64", field) from None
+            raise RequestError(f"{field} must be a picture in base64", field) from None
     with contextlib.suppress(OSError, ValueError, SyntaxError, Image.DecompressionBombError):
         picture = Image.open(io.BytesIO(data), formats=_FORMATS)
-        if picture.width * picture.height <= MOST_PIXELS:
+        if picture.width * picture.height <= MAX_PIXELS:
             return picture
     raise _unreadable(field)
 
 
-def decoded(data: str | bytes, field: str) -> Image.Image:
-    picture = opened(data, field)
+def decode_upload(data: str | bytes, field: str) -> Image.Image:
+    picture = open_upload(data, field)
     try:
         picture.load()
     except (OSError, ValueError, SyntaxError):
@@ -40,10 +43,10 @@ def decoded(data: str | bytes, field: str) -> Image.Image:
 
 
 def alpha_of(picture: Image.Image) -> Image.Image | None:
-    """None if it is opaque all over."""
+    """Return the alpha channel, or None if the picture is fully opaque."""
     alpha = picture.convert("RGBA").getchannel("A") if picture.has_transparency_data else None
     return alpha if alpha and alpha.getextrema() != (255, 255) else None
 
 
-def _unreadable(field: str) -> Refusal:
-    return Refusal(f"{field} must be a whole PNG, JPEG or WebP picture of at most {MOST_PIXELS:,} pixels", field)
+def _unreadable(field: str) -> RequestError:
+    return RequestError(f"{field} must be a complete PNG, JPEG or WebP picture of at most {MAX_PIXELS:,} pixels", field)

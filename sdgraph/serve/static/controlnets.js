@@ -1,50 +1,50 @@
 // The ControlNet units: a model, its hint and its numbers, for each.
 
-import { byId, offer, onFile } from "./dom.js";
-import { Refused } from "./server.js";
-import { keep, recall } from "./storage.js";
+import { byId, setOptions, onFile } from "./dom.js";
+import { RequestError } from "./server.js";
+import { store, retrieve } from "./storage.js";
 import { readPicture } from "./uploads.js";
 
-const MOST_UNITS = 4;
+const MAX_UNITS = 4;
 let units = [];
 let choices;
 
 export async function restore(given) {
   choices = given;
-  units = ((await recall("units")) ?? []).filter((unit) => choices.controlnets.includes(unit.model));
+  units = ((await retrieve("units")) ?? []).filter((unit) => choices.controlnets.includes(unit.model));
   byId("control").hidden = choices.controlnets.length === 0;
   show();
 }
 
 export function fields() {
-  const lacking = units.findIndex((unit) => !unit.image);
-  if (lacking >= 0) {
-    const input = byId("units").querySelectorAll("[type=file]")[lacking];
-    throw new Refused("Choose a hint for the ControlNet, or remove it.", input);
+  const withoutHint = units.findIndex((unit) => !unit.image);
+  if (withoutHint >= 0) {
+    const input = byId("units").querySelectorAll("[type=file]")[withoutHint];
+    throw new RequestError("Choose a hint for the ControlNet, or remove it.", input);
   }
   return units.length ? { alwayson_scripts: { controlnet: { args: units } } } : {};
 }
 
 function change(action) {
   action();
-  keep("units", units);
+  store("units", units);
   show();
 }
 
 function show() {
   byId("units").replaceChildren(...units.map(fieldset));
   byId("control-on").hidden = units.length === 0;
-  byId("add-unit").hidden = units.length === MOST_UNITS;
+  byId("add-unit").hidden = units.length === MAX_UNITS;
 }
 
 function fieldset(unit) {
   const made = byId("unit").content.firstElementChild.cloneNode(true);
-  offer(made.querySelector("select"), choices.controlnets);
+  setOptions(made.querySelector("select"), choices.controlnets);
   for (const field of made.querySelectorAll("[name]")) {
     field.value = unit[field.name] ?? "";
     field.oninput = () => {
       unit[field.name] = field.value || null;
-      keep("units", units);
+      store("units", units);
     };
   }
   if (unit.image) {

@@ -7,8 +7,8 @@ export function element(tag, properties = {}, ...children) {
   return made;
 }
 
-// `first` labels an option whose value is empty.
-export function offer(select, names, first) {
+// Replaces a menu's options, and keeps its selection if possible. `first` labels an option whose value is empty.
+export function setOptions(select, names, first) {
   const chosen = select.value;
   const options = names.map((name) => new Option(name, name));
   select.replaceChildren(...(first ? [new Option(first, "")] : []), ...options);
@@ -37,7 +37,7 @@ export const showingErrors = (action) => async (event) => {
   }
 };
 
-// Choosing the same file again counts too.
+// Calls `action` with each chosen file. The input is cleared, so that choosing the same file again also calls it.
 export function onFile(input, action) {
   input.onchange = showingErrors(async () => {
     const [file] = input.files;

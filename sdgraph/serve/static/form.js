@@ -1,16 +1,16 @@
-// The settings: what the server offers, what is kept, and the request that they make.
+// The settings form: fills its menus from the server, saves it across reloads, and builds the request from it.
 
 import * as controlnets from "./controlnets.js";
-import { byId, offer, showingErrors } from "./dom.js";
-import * as easel from "./easel.js";
-import { Refused, call } from "./server.js";
+import { byId, setOptions, showingErrors } from "./dom.js";
+import * as maskEditor from "./mask_editor.js";
+import { RequestError, call } from "./server.js";
 
 const LARGEST_SEED = 2n ** 63n - 2n ** 32n;
 const FIELDS = [...document.querySelectorAll("form :is(input:not([type=file]), select, textarea)")].filter(
   (field) => !field.id.startsWith("add-"),
 );
-// The fields by their names in a picture's text, with their values where it doesn't have them.
-const IN_TEXT = {
+// For each key of a picture's parameters text: the id of its form field, and the value to use if the key is absent.
+const PARAMETER_FIELDS = {
   Prompt: ["prompt", ""],
   "Negative prompt": ["negative", ""],
   Steps: ["steps"],
@@ -32,7 +32,7 @@ const IN_TEXT = {
 export let choices;
 const value = (id) => byId(id).value || null;
 
-// localStorage writes at once, so even the last key before a reload is kept.
+// localStorage writes at once, so even the last keystroke before a reload is kept.
 function save() {
   const open = [...document.querySelectorAll("form details[open]")].map((section) => section.id);
   const values = Object.fromEntries(FIELDS.map((field) => [field.id, field.value]));
@@ -50,16 +50,16 @@ function set(id, text) {
 async function chooseModel(name) {
   choices = await call(`page/choices?model=${encodeURIComponent(name)}`);
   const { defaults, limits } = choices;
-  document.body.classList.toggle("stock", !choices.is_native);
-  offer(byId("model"), choices.models);
+  document.body.classList.toggle("diffusers", !choices.is_native);
+  setOptions(byId("model"), choices.models);
   set("model", choices.model);
-  offer(byId("sampler"), choices.samplers);
-  offer(byId("schedule"), choices.schedules, "Automatic");
-  offer(byId("upscaler"), choices.upscalers);
-  offer(byId("vae"), choices.vaes, "Default");
-  offer(byId("refiner"), choices.refiners.filter((other) => other !== choices.model), "Default");
-  offer(byId("add-lora"), choices.loras, "Add a LoRA…");
-  offer(byId("add-embedding"), choices.embeddings, "Add an embedding…");
+  setOptions(byId("sampler"), choices.samplers);
+  setOptions(byId("schedule"), choices.schedules, "Automatic");
+  setOptions(byId("upscaler"), choices.upscalers);
+  setOptions(byId("vae"), choices.vaes, "Default");
+  setOptions(byId("refiner"), choices.refiners.filter((other) => other !== choices.model), "Default");
+  setOptions(byId("add-lora"), choices.loras, "Add a LoRA…");
+  setOptions(byId("add-embedding"), choices.embeddings, "Add an embedding…");
   for (const id of ["add-lora", "add-embedding"]) byId(id).hidden = byId(id).length === 1;
   byId("vae").parentElement.hidden = byId("vae").length === 1;
   byId("refiner").closest(".row").hidden = byId("refiner").length === 1;
@@ -90,32 +90,32 @@ export async function restore() {
   set("steps", Math.min(20, choices.limits.steps));
   for (const [id, text] of Object.entries(values)) if (byId(id)) set(id, text);
   for (const id of kept.open) byId(id)?.setAttribute("open", "");
-  await Promise.all([easel.restore(), controlnets.restore(choices)]);
+  await Promise.all([maskEditor.restore(), controlnets.restore(choices)]);
   save();
   for (const type of ["input", "toggle"]) byId("form").addEventListener(type, save, true);
 }
 
-// Returns what the picture was made with and can't be set here.
+// Fills the form from a picture's parameters. Returns the settings that the form can't take.
 export async function reuse(parameters) {
-  const lacking = [];
+  const missing = [];
   if (parameters.Model && parameters.Model !== choices.model) {
     if (choices.models.includes(parameters.Model)) await chooseModel(parameters.Model);
-    else lacking.push(`the model ${parameters.Model}`);
+    else missing.push(`the model ${parameters.Model}`);
   }
-  for (const [name, [id, otherwise]] of Object.entries(IN_TEXT)) {
+  for (const [name, [id, otherwise]] of Object.entries(PARAMETER_FIELDS)) {
     const text = parameters[name] === "Automatic" ? "" : (parameters[name] ?? otherwise);
-    if (text !== undefined && !set(id, text) && choices.is_native) lacking.push(`${name} ${text}`);
+    if (text !== undefined && !set(id, text) && choices.is_native) missing.push(`${name} ${text}`);
   }
   const strength = parameters["Denoising strength"];
   if (strength) set(parameters["Hires upscale"] ? "hires-strength" : "strength", strength);
-  if (strength && !parameters["Hires upscale"] && !easel.hasPicture()) lacking.push("a picture to start from");
-  if (parameters["ControlNet 0"] && byId("control-on").hidden) lacking.push("a ControlNet");
+  if (strength && !parameters["Hires upscale"] && !maskEditor.hasPicture()) missing.push("a picture to start from");
+  if (parameters["ControlNet 0"] && byId("control-on").hidden) missing.push("a ControlNet");
   byId("sampling").open = true; // the seed is fixed now, and that should be seen
   save();
-  return lacking;
+  return missing;
 }
 
-// Keeps about the model's own area.
+// Sets a width and a height of this ratio, with about as many pixels as the model's default size.
 export function setShape(ratio) {
   const unit = Math.max(choices.factor, choices.defaults.size >= 512 ? 64 : 16);
   const units = (zoom) => Math.max(Math.round((choices.defaults.size * zoom) / unit), 2);
@@ -130,14 +130,14 @@ function check() {
     if (field.validity.valid) continue;
     const name = field.parentElement.firstChild.textContent.trim();
     const kind = field.step === "any" ? "a number" : field.step ? `a multiple of ${field.step}` : "a whole number";
-    throw new Refused(`${name} must be ${kind} from ${field.min} to ${field.max}.`, field);
+    throw new RequestError(`${name} must be ${kind} from ${field.min} to ${field.max}.`, field);
   }
   const seed = byId("seed").value.trim();
   if (!["", "-1"].includes(seed) && !(/^\d+$/.test(seed) && BigInt(seed) <= LARGEST_SEED)) {
-    throw new Refused(`Seed must be a whole number from 0 to ${LARGEST_SEED}, or empty for a random one.`, "seed");
+    throw new RequestError(`Seed must be a whole number from 0 to ${LARGEST_SEED}, or empty for a random one.`, "seed");
   }
-  if (easel.hasPicture() && value("hires-scale") && choices.is_native) {
-    throw new Refused("With a picture to start from, raise Width and Height instead of this.", "hires-scale");
+  if (maskEditor.hasPicture() && value("hires-scale") && choices.is_native) {
+    throw new RequestError("With a picture to start from, raise Width and Height instead of this.", "hires-scale");
   }
 }
 
@@ -168,8 +168,8 @@ export function request() {
     hr_scale: value("hires-scale"),
     hr_upscaler: value("upscaler"),
     hr_second_pass_steps: value("hires-steps"),
-    denoising_strength: value(easel.hasPicture() ? "strength" : "hires-strength"),
-    ...(easel.hasPicture() ? easel.fields() : {}),
+    denoising_strength: value(maskEditor.hasPicture() ? "strength" : "hires-strength"),
+    ...(maskEditor.hasPicture() ? maskEditor.fields() : {}),
     ...controlnets.fields(),
   };
 }

@@ -2,9 +2,9 @@
 
 import { byId, element } from "./dom.js";
 
-const NOT_FACTS = ["Prompt", "Size-1", "Size-2", "RNG", "Version", "sdgraph format", "Prompt syntax", "Img2img steps"];
+const NOT_SHOWN = ["Prompt", "Size-1", "Size-2", "RNG", "Version", "sdgraph format", "Prompt syntax", "Img2img steps"];
 let pictures = []; // newest first
-let chosen = null; // a picture's name; without one, the view follows the work
+let chosen = null; // a picture's name; with null, the view shows the preview or the newest picture
 let preview = null;
 
 export const urlOf = (picture) => `page/pictures/${picture.name}`;
@@ -29,8 +29,8 @@ export function choose(name) {
   show();
 }
 
-export function move(places) {
-  const next = pictures[pictures.indexOf(shown()) + places];
+export function move(offset) {
+  const next = pictures[pictures.indexOf(shown()) + offset];
   if (next) choose(next.name);
   byId("gallery").querySelector("[aria-current=true]")?.scrollIntoView({ block: "nearest", inline: "nearest" });
 }
@@ -53,7 +53,7 @@ function show() {
   Object.assign(byId("picture"), { src: source, alt: picture?.parameters.Prompt ?? "A rough preview" });
   byId("picture").classList.toggle("preview", isPreview);
   if (!picture) return;
-  const facts = Object.entries(picture.parameters).filter(([name, text]) => text && !NOT_FACTS.includes(name));
+  const facts = Object.entries(picture.parameters).filter(([name, text]) => text && !NOT_SHOWN.includes(name));
   byId("caption").textContent = picture.parameters.Prompt;
   byId("facts").replaceChildren(...facts.map(([name, text]) => element("span", {}, `${name}: ${text}`)));
   Object.assign(byId("download"), { href: source, download: `seed-${picture.parameters.Seed}.png` });

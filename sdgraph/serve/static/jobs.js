@@ -1,16 +1,16 @@
-// Jobs: sending them until the server answers, and showing how they go. They run on without the page.
+// Sends jobs, retrying until the server answers, and polls their progress. Jobs keep running if the page is closed.
 
 import { byId, element, showError } from "./dom.js";
 import * as gallery from "./gallery.js";
-import { Offline, call, inPageWords } from "./server.js";
-import { keep, recall } from "./storage.js";
+import { Offline, call, withPageLabels } from "./server.js";
+import { store, retrieve } from "./storage.js";
 
 const ACTIVITIES = {
   loading: "Loading the model…",
   restarting: "A worker stopped, and is restarting…",
   capturing: "Capturing a graph for this size; that happens only once…",
 };
-const [BUSY_PAUSE, IDLE_PAUSE] = [300, 3000]; // milliseconds
+const [BUSY_INTERVAL, IDLE_INTERVAL] = [300, 3000]; // milliseconds
 let unsent = []; // calls in order, each as [path, body]; sending one twice does no harm
 let state = { jobs: [], edition: "", activity: "", stages: [], fallbacks: [] };
 let isOffline = false;
@@ -33,17 +33,17 @@ export function cancel() {
 
 function send(...calls) {
   unsent.push(...calls);
-  keep("unsent", unsent);
+  store("unsent", unsent);
   showStatus();
   wake();
 }
 
 export async function follow() {
-  unsent = [...((await recall("unsent")) ?? []), ...unsent];
+  unsent = [...((await retrieve("unsent")) ?? []), ...unsent];
   for (;;) {
     const woken = new Promise((resolve) => (wake = resolve));
     try {
-      await exchange();
+      await sendAndPoll();
       isOffline = false;
     } catch (error) {
       isOffline = error instanceof Offline;
@@ -51,11 +51,11 @@ export async function follow() {
     }
     showStatus();
     const isBusy = isOffline || unsent.length || openJobs().length || state.activity;
-    await Promise.race([woken, new Promise((resolve) => setTimeout(resolve, isBusy ? BUSY_PAUSE : IDLE_PAUSE))]);
+    await Promise.race([woken, new Promise((resolve) => setTimeout(resolve, isBusy ? BUSY_INTERVAL : IDLE_INTERVAL))]);
   }
 }
 
-async function exchange() {
+async function sendAndPoll() {
   const sent = [...unsent];
   for (const one of sent) {
     await call(...one).catch((error) => (error instanceof Offline ? Promise.reject(error) : showError(error)));
@@ -64,10 +64,10 @@ async function exchange() {
   const isFirst = state.edition === "";
   const before = state;
   state = await call(`page/state?seen=${state.edition}`);
-  if (sent.length) keep("unsent", (unsent = unsent.filter((one) => !sent.includes(one))));
-  const isNews = (job) => (isFirst ? job === state.jobs.at(-1) : !ended.has(job.name));
-  const failed = state.jobs.findLast((job) => job.error && isNews(job));
-  if (failed) showError({ message: inPageWords(failed.error) });
+  if (sent.length) store("unsent", (unsent = unsent.filter((one) => !sent.includes(one))));
+  const isUnreported = (job) => (isFirst ? job === state.jobs.at(-1) : !ended.has(job.name));
+  const failed = state.jobs.findLast((job) => job.error && isUnreported(job));
+  if (failed) showError({ message: withPageLabels(failed.error) });
   if (state.pictures) gallery.setPictures(state.pictures);
   gallery.setPreview(openJobs().find((job) => job.preview)?.preview);
   showNotices(before);
@@ -87,8 +87,8 @@ function statusText(job, count) {
   if (!unsent.every(isStart)) return "Cancelling…";
   if (count) return (job ? describe(job) : "Starting…") + (count > 1 ? ` ${count - 1} more in your queue.` : "");
   const last = { done: "Done", cancelled: "Cancelled" }[state.jobs.at(-1)?.outcome] ?? "";
-  const isStillAtIt = last === "Cancelled" && state.activity === "capturing";
-  return isStillAtIt ? "Cancelled. The graph capture runs to its end first…" : (ACTIVITIES[state.activity] ?? last);
+  const isCapturing = last === "Cancelled" && state.activity === "capturing";
+  return isCapturing ? "Cancelled. The graph capture runs to its end first…" : (ACTIVITIES[state.activity] ?? last);
 }
 
 function showStatus() {
@@ -106,13 +106,13 @@ function showStatus() {
 function showNotices(before) {
   const warnings = state.jobs.at(-1)?.warnings ?? [];
   byId("warnings").hidden = warnings.length === 0;
-  byId("warnings").replaceChildren(...warnings.map((text) => element("li", {}, inPageWords(text))));
+  byId("warnings").replaceChildren(...warnings.map((text) => element("li", {}, withPageLabels(text))));
   if (JSON.stringify([before.stages, before.fallbacks]) === JSON.stringify([state.stages, state.fallbacks])) return;
   const moves = state.fallbacks.map(([device, stage, from, to, error, fix]) => {
     return element("li", {}, `${stage} on ${device} moved from ${from} to ${to}: ${error} Fix: ${fix}`);
   });
   byId("fallbacks").hidden = moves.length === 0;
-  byId("fallbacks").firstElementChild.textContent = `The server has fallen back to a slower way (${moves.length})`;
+  byId("fallbacks").firstElementChild.textContent = `The server has fallen back to something slower (${moves.length})`;
   byId("fallbacks").lastElementChild.replaceChildren(...moves);
   const rows = state.stages.map((cells) => element("tr", {}, ...cells.map((cell) => element("td", {}, cell))));
   byId("stages").tBodies[0].replaceChildren(...rows);

@@ -1,29 +1,33 @@
 // Connects the buttons, the keys and dropped files to the page's parts.
 
 import { byId, onFile, showError, showingErrors } from "./dom.js";
-import * as easel from "./easel.js";
+import * as maskEditor from "./mask_editor.js";
 import * as form from "./form.js";
 import * as gallery from "./gallery.js";
 import * as jobs from "./jobs.js";
-import { Offline, Refused, call } from "./server.js";
+import { Offline, RequestError, call } from "./server.js";
 import { readPicture } from "./uploads.js";
 
 async function startFrom(file) {
-  await easel.setPicture(await readPicture(file, form.choices.limits));
-  form.setShape(easel.ratio());
+  await maskEditor.setPicture(await readPicture(file, form.choices.limits));
+  form.setShape(maskEditor.ratio());
   byId("start").open = true;
-  byId("easel").scrollIntoView({ block: "center" });
+  byId("mask-editor").scrollIntoView({ block: "center" });
 }
 
 async function reuse(parameters) {
-  const lacking = await form.reuse(parameters);
+  const missing = await form.reuse(parameters);
   byId("prompt").scrollIntoView({ block: "center", behavior: "smooth" });
-  if (lacking.length) throw new Refused(`The settings are filled in, but the picture also had: ${lacking.join(", ")}.`);
+  if (missing.length) {
+    throw new RequestError(`The settings are filled in, but the picture also had: ${missing.join(", ")}.`);
+  }
 }
 
 async function readSettings(file) {
   const { parameters } = await call("sdapi/v1/png-info", { image: await readPicture(file, form.choices.limits) });
-  if (!parameters.Steps) throw new Refused("That picture holds no settings. To redraw it, use Start from a picture.");
+  if (!parameters.Steps) {
+    throw new RequestError("That picture holds no settings. To redraw it, use Start from a picture.");
+  }
   await reuse(parameters);
 }
 
@@ -47,9 +51,9 @@ onFile(byId("start-file"), startFrom);
 onFile(byId("read-file"), readSettings);
 
 document.onkeydown = (event) => {
-  const places = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
+  const offset = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
   if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) byId("generate").click();
-  else if (places && !event.altKey && !event.target.matches("input, textarea, select")) gallery.move(places);
+  else if (offset && !event.altKey && !event.target.matches("input, textarea, select")) gallery.move(offset);
 };
 
 // A file field takes its own drops.

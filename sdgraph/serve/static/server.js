@@ -1,15 +1,15 @@
-// Calls to the server, and its refusals in the page's words.
+// Calls the server, and rewords its error messages with the page's labels.
 
 export class Offline extends Error {}
 
-export class Refused extends Error {
+export class RequestError extends Error {
   constructor(message, field = null) {
     super(message);
     this.field = field;
   }
 }
 
-// The API's names for what the page calls otherwise, with the id of each field.
+// For each API field or flag that error messages name: the page's label for it, and the id of its form field.
 const NAMES = {
   init_images: ["The picture to start from", "start-file"],
   denoising_strength: ["Strength", "strength"],
@@ -26,11 +26,12 @@ const NAMES = {
   "--control_start": ["From", null],
   "--control_end": ["Until", null],
 };
-const FOR_OPERATORS = / \(--max_\w+\)|[;.] [^;.]*--\w.*$/gm;
+// Advice about the server's flags, which a visitor can't change.
+const FLAG_ADVICE = / \(--max_\w+\)|[;.] [^;.]*--\w.*$/gm;
 
-export function inPageWords(message) {
+export function withPageLabels(message) {
   for (const [name, [label]] of Object.entries(NAMES)) message = message.replaceAll(name, label);
-  message = message.replace(FOR_OPERATORS, "");
+  message = message.replace(FLAG_ADVICE, "");
   return message.charAt(0).toUpperCase() + message.slice(1);
 }
 
@@ -47,8 +48,8 @@ export async function call(path, body, method = body === undefined ? "GET" : "PO
   } catch {
     throw new Offline("There is no connection to the server.");
   }
-  if (reply.status === 413) throw new Refused("The pictures are too large for this server. Choose smaller ones.");
+  if (reply.status === 413) throw new RequestError("The pictures are too large for this server. Choose smaller ones.");
   if (reply.ok) return answer;
   const field = answer.error?.param;
-  throw new Refused(inPageWords(String(answer.detail)), NAMES[field]?.[1] ?? field);
+  throw new RequestError(withPageLabels(String(answer.detail)), NAMES[field]?.[1] ?? field);
 }

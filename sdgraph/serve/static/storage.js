@@ -1,4 +1,4 @@
-// What outlasts a reload. It is IndexedDB, since pictures don't fit into localStorage.
+// Stores values across reloads. It uses IndexedDB, since pictures don't fit into localStorage.
 
 function result(request) {
   return new Promise((resolve, reject) => {
@@ -19,5 +19,5 @@ async function use(mode, action) {
   }
 }
 
-export const recall = (key) => use("readonly", (store) => store.get(key));
-export const keep = (key, value) => use("readwrite", (store) => store.put(value, key));
+export const retrieve = (key) => use("readonly", (table) => table.get(key));
+export const store = (key, value) => use("readwrite", (table) => table.put(value, key));

@@ -1,7 +1,7 @@
 // The picture to start from, and the mask that is painted over it.
 
 import { byId } from "./dom.js";
-import { keep, recall } from "./storage.js";
+import { store, retrieve } from "./storage.js";
 import { load } from "./uploads.js";
 
 const LONGEST_MASK_SIDE = 1024;
@@ -24,16 +24,16 @@ export async function setPicture(url, mask = null) {
   source = url;
   byId("start-tools").hidden = byId("start-on").hidden = !url;
   byId("start-pick").hidden = Boolean(url);
-  await Promise.all([keep("start", url), keep("mask", mask)]);
+  await Promise.all([store("start", url), store("mask", mask)]);
 }
 
 export async function restore() {
-  await setPicture((await recall("start")) ?? null, await recall("mask"));
+  await setPicture((await retrieve("start")) ?? null, await retrieve("mask"));
 }
 
 export function fields() {
   const { data } = context.getImageData(0, 0, canvas.width, canvas.height);
-  const isPainted = data.some((level, place) => place % 4 === 3 && level > 128);
+  const isPainted = data.some((level, index) => index % 4 === 3 && level > 128);
   const mask = { mask: canvas.toDataURL(), inpainting_fill: 1, inpaint_full_res: false };
   return { init_images: [source], resize_mode: 1, ...(isPainted ? mask : {}) };
 }
@@ -61,7 +61,7 @@ canvas.onpointerdown = (event) => {
 canvas.onpointermove = (event) => last && paint(event);
 canvas.onlostpointercapture = () => {
   last = null;
-  keep("mask", canvas.toDataURL());
+  store("mask", canvas.toDataURL());
 };
 byId("erase").onclick = ({ target }) => (target.ariaPressed = target.ariaPressed !== "true");
 byId("clear-mask").onclick = () => setPicture(source);

@@ -1,4 +1,4 @@
-"""From an A1111 request to an order."""
+"""Translates the body of an A1111 request into a `GenerationRequest`."""
 
 from __future__ import annotations
 
@@ -11,16 +11,16 @@ from sdgraph.api.request import UPSCALERS, Item, Settings
 from sdgraph.formats.spec import Defaults
 from sdgraph.sampling.samplers import SAMPLERS
 
-from .a1111_canvas import Canvas, prepare
-from .a1111_controlnet import steering
+from .a1111_controlnet import parse_units
 from .a1111_fields import Img2Img, Txt2Img, check_other_fields
+from .a1111_img2img import prepare_input
 from .a1111_options import Options
 from .errors import unsupported
-from .model_store import Model, named
-from .service import Service, check_limit, chosen_seed
-from .task import Order
+from .limits import Limits
+from .model_store import ListedModel, ModelStore
+from .task import GenerationRequest, chosen_seed
 
-_USUAL_FACTOR = 8
+_USUAL_FACTOR = 8  # the VAE's downscaling, assumed until a model without a yaml is loaded
 _DISTILLED_SCALE = 3.5  # the default of both Forge and diffusers' FLUX pipeline
 
 
@@ -28,36 +28,36 @@ def has_pictures(body: Txt2Img) -> bool:
     return isinstance(body, Img2Img) or bool(body.alwayson_scripts)
 
 
-def order_of(body: Txt2Img, options: Options, service: Service) -> tuple[Order, Canvas | None]:
+def parse_request(body: Txt2Img, options: Options, store: ModelStore, limits: Limits) -> GenerationRequest:
     check_other_fields(body)
     if body.clip_skip > 1:
-        options = options.changed({"CLIP_stop_at_last_layers": body.clip_skip}, service.store)
-    options = options.changed(body.override_settings, service.store)
+        options = options.changed({"CLIP_stop_at_last_layers": body.clip_skip}, store)
+    options = options.changed(body.override_settings, store)
     model = options.model
-    service.check_size(body.width, body.height)
+    limits.check_size(body.width, body.height)
     side, factor = (model.info.defaults.size, model.info.factor) if model.info else (Defaults.size, _USUAL_FACTOR)
     width, height = (max((given or side) // factor, 1) * factor for given in (body.width, body.height))
-    values: dict[str, Any] = {"width": width, "height": height, "steps": service.checked_steps(body.steps)}
+    values: dict[str, Any] = {"width": width, "height": height, "steps": limits.checked_steps(body.steps)}
     values |= _sampling(body, model)
-    canvas, largest = None, (width, height)
+    img2img, final_size = None, (width, height)
     if isinstance(body, Img2Img):
-        check_range("denoising_strength", body.denoising_strength, 0, 1, whole=False)
-        canvas = replace(prepare(body, largest, service.limits.side), corrects_colours=options.corrects_colours)
-        values |= {"init_image": canvas.picture, "mask": canvas.mask}
+        check_range("denoising_strength", body.denoising_strength, 0, 1, integer=False)
+        img2img = replace(prepare_input(body, final_size, limits.side), corrects_colours=options.corrects_colours)
+        values |= {"init_image": img2img.picture, "mask": img2img.mask}
         values |= a1111_names.denoising(body.denoising_strength, is_img2img=True)
     elif body.enable_hr:
-        values |= _hires(body, width, height, service)
-        largest = Settings(**values).final_size(factor)
-    # Clients send 1 to every model. That is SD 1.x's default, and A1111 ignores it for the others.
+        values |= _hires(body, width, height, limits)
+        final_size = Settings(**values).final_size(factor)
+    # Clients send a clip skip of 1 to every model. That is SD 1.x's default, and A1111 ignores it for the others.
     is_sd1 = model.info is not None and model.info.family == "sd1"
     if options.clip_skip and (options.clip_skip > 1 or (is_sd1 and model.options.clip_skip)):
         values["clip_skip"] = options.clip_skip
-    controlnets, guides = steering(body, largest, canvas, service.store)
+    controlnets, conditions = parse_units(body, final_size, img2img, store)
     refiner = model.options.refiner
     if body.refiner_checkpoint.lower() == "none":
         refiner = None
     elif body.refiner_checkpoint:
-        refiner = str(named(body.refiner_checkpoint, service.store.refiners(), "refiner_checkpoint", "model"))
+        refiner = str(store.refiners().find(body.refiner_checkpoint, "refiner_checkpoint"))
         values["refiner_start"] = body.refiner_switch_at
     elif refiner and body.refiner_switch_at:  # clients that name no refiner may send 0
         values["refiner_start"] = body.refiner_switch_at
@@ -65,11 +65,14 @@ def order_of(body: Txt2Img, options: Options, service: Service) -> tuple[Order, 
     if not model.is_native and body.distilled_cfg_scale not in (None, _DISTILLED_SCALE if scale is None else scale):
         raise unsupported("distilled_cfg_scale", body.distilled_cfg_scale, "left out; cfg_scale sets the guidance")
     first = Item(body.prompt, chosen_seed(body.seed), body.negative_prompt, scale)
-    settings = Settings(prompt_syntax="a1111", **values, **guides)
-    return Order(model, settings, first, body.batch_size * body.n_iter, options.vae, refiner, controlnets), canvas
+    settings = Settings(prompt_syntax="a1111", **values, **conditions)
+    request = GenerationRequest(
+        model, settings, first, body.batch_size * body.n_iter, options.vae, refiner, controlnets
+    )
+    return replace(request, postprocess=img2img.postprocess) if img2img else request
 
 
-def _sampling(body: Txt2Img, model: Model) -> dict[str, Any]:
+def _sampling(body: Txt2Img, model: ListedModel) -> dict[str, Any]:
     given = body.sampler_name or body.sampler_index
     name, schedule = a1111_names.sampling(given or "Euler", body.scheduler)
     sampler = SAMPLERS[name]
@@ -82,19 +85,19 @@ def _sampling(body: Txt2Img, model: Model) -> dict[str, Any]:
     }
 
 
-def _hires(body: Txt2Img, width: int, height: int, service: Service) -> dict[str, Any]:
+def _hires(body: Txt2Img, width: int, height: int, limits: Limits) -> dict[str, Any]:
     if (upscaler := a1111_names.upscaler_named(body.hr_upscaler or "Latent")) is None:
         raise unsupported("hr_upscaler", body.hr_upscaler, "one of " + ", ".join(UPSCALERS.values()))
-    check_range("denoising_strength", body.denoising_strength, 0, 1, whole=False)
+    check_range("denoising_strength", body.denoising_strength, 0, 1, integer=False)
     values = {"hires_upscaler": upscaler, "hires_scale": 1.0}
     values |= a1111_names.denoising(body.denoising_strength, is_img2img=False)
     if body.hr_second_pass_steps:
-        values["hires_steps"] = service.checked_steps(body.hr_second_pass_steps, "hr_second_pass_steps")
+        values["hires_steps"] = limits.checked_steps(body.hr_second_pass_steps, "hr_second_pass_steps")
     if body.hr_resize_x or body.hr_resize_y:
-        wide = body.hr_resize_x or body.hr_resize_y * width // height
-        tall = body.hr_resize_y or body.hr_resize_x * height // width
-        for field, side in (("hr_resize_x", wide), ("hr_resize_y", tall)):
-            check_limit(field, side, service.limits.side, "--max_side")
-        return values | {"hires_size": (tall, wide)}
-    check_range("hr_scale", body.hr_scale, 1, min(round(service.limits.side / max(width, height), 2), 8), whole=False)
+        final_width = body.hr_resize_x or body.hr_resize_y * width // height
+        final_height = body.hr_resize_y or body.hr_resize_x * height // width
+        for field, side in (("hr_resize_x", final_width), ("hr_resize_y", final_height)):
+            limits.check("side", field, side)
+        return values | {"hires_size": (final_height, final_width)}
+    check_range("hr_scale", body.hr_scale, 1, min(round(limits.side / max(width, height), 2), 8), integer=False)
     return values | {"hires_scale": body.hr_scale}
