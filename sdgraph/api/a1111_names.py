@@ -12,11 +12,12 @@ from sdgraph._errors import InputError
 from sdgraph.sampling.samplers import SAMPLERS
 from sdgraph.sampling.schedule import SCHEDULES
 
+from .number_lists import A1111_UNIFORM
 from .request import UPSCALERS
 
 AUTOMATIC = "automatic"
 
-# These give the same levels, to within one timestep.
+# A1111 schedulers whose noise levels equal those of one of our schedules, to within one timestep.
 _SAME_SCHEDULES = {
     "normal": "uniform",
     "simple": "trailing",
@@ -59,10 +60,10 @@ def denoising(strength: Any, is_img2img: bool) -> dict[str, Any]:
 
 
 def sampler_named(label: str) -> tuple[str, str | None] | None:
-    """The sampler, and the schedule that older names end in, as "DPM++ 2M Karras" does."""
+    """Return our sampler, and the schedule if the label ends in one, as "DPM++ 2M Karras" does."""
     label = label.strip().lower()
-    for ending, schedule in [("", None), *((f" {text}", name) for text, name in _SCHEDULES.items())]:
-        if label.endswith(ending) and (name := _SAMPLERS.get(label.removesuffix(ending))):
+    for suffix, schedule in [("", None), *((f" {text}", name) for text, name in _SCHEDULES.items())]:
+        if label.endswith(suffix) and (name := _SAMPLERS.get(label.removesuffix(suffix))):
             return name, schedule
     return None
 
@@ -72,10 +73,10 @@ def schedule_named(label: str) -> str | None:
 
 
 def schedule_for(sampler: str, schedule: str) -> str | None:
-    """Our setting. A sampler with timesteps of its own keeps them, unless another spacing is asked for."""
+    """Return our `schedule` setting for this sampler. None leaves the choice to the model and the sampler."""
     if schedule == AUTOMATIC:
         return SAMPLERS[sampler].a1111_schedule
-    return None if schedule == "uniform" and sampler != "lcm" else schedule
+    return A1111_UNIFORM if schedule == "uniform" and sampler != "lcm" else schedule
 
 
 def upscaler_named(label: str) -> str | None:
