@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 __all__ = ["CaptureError", "GraphRunner", "InputError", "SdgraphError", "accelerate", "decelerate", "load"]
 
 # Imported on first use: torch takes seconds, and Gaudi's variables must be set before it.
-_HOMES = {
+_LAZY_IMPORTS = {
     "load": ".workers.library",
     "accelerate": ".pipeline.accelerate",
     "decelerate": ".pipeline.accelerate",
@@ -28,6 +28,6 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _LAZY_IMPORTS:
         raise AttributeError(f"module 'sdgraph' has no attribute {name!r}")
-    return getattr(importlib.import_module(_HOMES[name], __name__), name)
+    return getattr(importlib.import_module(_LAZY_IMPORTS[name], __name__), name)

@@ -12,7 +12,7 @@ HALF_TYPES = (torch.float16, torch.bfloat16)
 
 
 def mark_as_only_stored(weight: Tensor) -> None:
-    """Its layer widens it before each use, so its type says nothing of the arithmetic."""
+    """Mark a weight that its layer casts to float32 at each use. Its dtype is then only a storage format."""
     vars(weight)["is_only_stored"] = True
 
 
@@ -21,7 +21,7 @@ def is_only_stored(weight: Tensor) -> bool:
 
 
 def widen(value: Any) -> Any:
-    """Half tensors and types as float32, in lists too; anything else as it is."""
+    """Convert half-precision tensors and dtypes to float32, also inside lists and tuples. Leave other values alone."""
     if type(value) in (list, tuple):
         return type(value)(map(widen, value))
     if isinstance(value, Tensor):
@@ -30,7 +30,7 @@ def widen(value: Any) -> Any:
 
 
 class InFloat32(TorchFunctionMode):
-    """Widens the operands of one operator at a time, and skips casts to a half type."""
+    """Upcasts the operands of each operator to float32 as it runs, and ignores casts to a half type."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
@@ -38,5 +38,6 @@ class InFloat32(TorchFunctionMode):
             return args[0].float()
         if name == "__get__":  # reading a weight's shape must not copy it
             return func(*args)
-        func = getattr(func, "plain", func)  # a kernel of ours would be built again for float32
+        # Use the PyTorch equivalent of a custom kernel, to avoid compiling the kernel for float32.
+        func = getattr(func, "plain", func)
         return func(*map(widen, args), **{key: widen(value) for key, value in (kwargs or {}).items()})

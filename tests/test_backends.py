@@ -69,7 +69,9 @@ def test_selftest_fails_a_device_that_cannot_capture(monkeypatch):
         monkeypatch.setattr(f"sdgraph.checks.selftest.{slow}", lambda *arguments: "")
     result = CliRunner().invoke(selftest, ["--device", "hpu"], catch_exceptions=False)
     assert result.exit_code == 1
-    assert re.search(r"\| cache key \| FAILED \|.*synStatus 26.*GC_KERNEL_PATH", result.output)
+    assert re.search(
+        r"\| new shape or dtype gets a new graph \| FAILED \|.*synStatus 26.*GC_KERNEL_PATH", result.output
+    )
 
 
 def test_selftest_does_not_pass_the_cpu_off_as_the_card(monkeypatch):

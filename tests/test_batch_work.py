@@ -72,7 +72,7 @@ def test_a_resumed_run_takes_mended_lines_that_have_no_picture_yet(cli, tmp_path
     cli("--from-file", tmp_path / "p.txt", "--n_iter", 1, "--n_samples", 1, status=1)
     fill_disk_after(monkeypatch, 99)
     (tmp_path / "p.txt").write_text(mended)
-    assert ("other lines" in cli("--resume")) == (rest == ["c"])
+    assert ("changed too much" in cli("--resume")) == (rest == ["c"])
     assert [item.prompt for item in cli.items] == rest
 
 

@@ -65,6 +65,6 @@ def test_a_clear_cures_a_folder_that_others_can_write_to(empty_cache):
     cache = DiskCache()
     cache.write("blob", "a", b"", "")
     (empty_cache / "graph-cache").chmod(0o777)
-    assert "writable by other users" in cache.fault()
+    assert "writable by other users" in cache.why_unusable()
     cache.clear()
-    assert cache.fault() is None and not cache.entries()
+    assert cache.why_unusable() is None and not cache.entries()

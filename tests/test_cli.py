@@ -171,6 +171,18 @@ def test_writers_never_share_a_name(tmp_path):
     assert sorted(path.read_bytes()[0] for path in tmp_path.iterdir()) == list(range(8))
 
 
+def test_an_interrupted_run_says_how_to_resume(cli, monkeypatch):
+    def interrupt(data, names):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(outputs, "write_new", interrupt)
+        last_line = cli(status=1).splitlines()[-1]
+    assert "error: interrupted" in last_line and "--resume" in last_line
+    cli("--resume")
+    assert len(cli.seeds()) == 9
+
+
 def fill_disk_after(monkeypatch, files):
     written = []
 

@@ -62,7 +62,7 @@ def test_trap(setup, check, monkeypatch):
     assert top in (None, checked.top)
     if hasattr(card, "assert_clean"):
         card.assert_clean()
-        if top not in ("eager", "compile:hpu_backend") and check is conformance.unet_layers:
+        if top not in ("eager", "compile:hpu_backend") and check is conformance.unet_layers_match_eager:
             assert (card.count("capture"), card.count("replay")) == (1, 3)
 
 
@@ -109,12 +109,12 @@ def key_on_type_alone(monkeypatch):
 @pytest.mark.parametrize(
     "sabotage, double, check",
     [
-        (keep_the_graphs_outputs, "cuda", conformance.output_aliasing),
-        (keep_the_graphs_outputs, "cuda", conformance.memory_pools),
-        (never_refresh, "cuda", conformance.weights_moved_or_swapped),
-        (never_compare, "cuda", conformance.silent_wrong_answers),
-        (key_on_type_alone, "cuda", conformance.cache_key),
-        (allow_host_reads, "hpu", conformance.failed_capture),
+        (keep_the_graphs_outputs, "cuda", conformance.outputs_survive_later_calls),
+        (keep_the_graphs_outputs, "cuda", conformance.graphs_keep_separate_outputs),
+        (never_refresh, "cuda", conformance.weight_changes_are_followed),
+        (never_compare, "cuda", conformance.wrong_programs_are_rejected),
+        (key_on_type_alone, "cuda", conformance.new_shape_or_dtype_gets_a_new_graph),
+        (allow_host_reads, "hpu", conformance.failed_capture_falls_back),
     ],
 )
 def test_the_checks_and_doubles_catch_a_broken_runner(sabotage, double, check, monkeypatch):

@@ -257,7 +257,7 @@ def test_failure_is_found_in_the_middle_of_a_long_log(line):
 
 def test_long_logs_lose_no_known_message(monkeypatch):
     filler = "step 1 of 50\n" * 2_000
-    monkeypatch.setattr(matcher, "_WHOLE_TEXT_LIMIT", len(filler))
+    monkeypatch.setattr(matcher, "_CONDENSE_ABOVE", len(filler))
     lost = []
     for row in REPORTS + LABELLED:
         if kinds(row["message"])[:1] == [row["kind"]]:

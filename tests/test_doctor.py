@@ -16,6 +16,7 @@ from sdgraph.checks import probe
 from sdgraph.checks.toolchain import check_compiler
 from sdgraph.cli.doctor import doctor
 from sdgraph.diagnosis import hardware, versions
+from sdgraph.diagnosis.finding import problem
 from sdgraph.diagnosis.matcher import diagnose_error
 from sdgraph.runtime.targets.gpu.examine import covers
 from sdgraph.workers.preflight import cheap_checks
@@ -235,6 +236,12 @@ def test_doctor_carries_on_after_a_failed_import_and_a_crash(machine, monkeypatc
 @pytest.mark.parametrize("arguments", [["--device", "abacus"], ["--timeout", "0"], ["--timeout", "nan"]])
 def test_bad_arguments(arguments):
     assert isinstance(CliRunner().invoke(doctor, arguments).exception, InputError)
+
+
+def test_a_fix_of_no_known_kind_has_no_label(monkeypatch):
+    finding = problem("kernels cpu", "warn", "the C kernels are off", "unknown", "Install a compiler.")
+    monkeypatch.setattr(examination, "examine", lambda *args, **kwargs: [finding])
+    assert CliRunner().invoke(doctor).stdout.splitlines()[-1].strip() == "Fix: Install a compiler."
 
 
 def test_inductor_is_tried_only_on_request():

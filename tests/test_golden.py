@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 import sdgraph
-from sdgraph.bench import golden
+from sdgraph.bench import comparison, golden
 
 STAGE = {"backend": "fx", "seconds": 2.0, "operators": 100, "artifact_bytes": 5000}
 RESULT = {"device": "cpu X", "model": "m", "shape": "64x64x1", "dtype": "float32", "backend": "fx"}
@@ -31,6 +31,17 @@ def test_only_time_gets_slack(changes, found):
 def test_an_entry_that_names_only_the_tensors_type_still_counts():
     mixed = [result(seconds=3)[0] | {"dtype": "mixed int16"}]
     assert len(golden.regressions(golden.read(STORED), mixed, 1.1)) == 1
+
+
+def test_the_table_gives_each_backends_own_precision():
+    stage = STAGE | {"capture_seconds": 3.0, "error_against_eager": None}
+    figures = {"steps": 4, "image_seconds": 8.0, "capture_seconds": 3.0, "peak_memory_bytes": 1e9, "speed_up": 2.0}
+    eager = RESULT | figures | {"backend": "eager", "stages": {}, "pays_off_after_images": None}
+    fx = eager | {"backend": "fx", "dtype": "mixed int16", "stages": {"unet_step": stage}, "pays_off_after_images": 14}
+    title, header, eager_row, _, fx_row = comparison.table([eager, fx]).splitlines()
+    assert "float32" not in title and eager_row[header.index("precision") :].startswith("float32")
+    assert fx_row[header.index("precision") :].startswith("mixed int16")
+    assert fx_row[header.index("pays off after (images)") :].startswith("14 ")
 
 
 def test_saving_keeps_other_devices_and_an_unknown_one_is_no_pass(tmp_path):

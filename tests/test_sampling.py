@@ -50,7 +50,7 @@ def test_every_step_count_works_with_every_sampler(pipe, steps, whole):
         for name in (None, *(SCHEDULES if steps < 200 or sampler == "euler" else ["karras"])):
             grid = SAMPLERS[sampler].grid(schedule, steps, name)
             assert (np.diff(grid.sigmas) < 0).all() and len(grid.timesteps) >= min(steps, 999)
-            rows = with_forecasts(list(SAMPLERS[sampler].rows(grid, SAMPLERS[sampler].fixed_eta or 0.0)))
+            rows = with_forecasts(list(SAMPLERS[sampler].solver(grid, SAMPLERS[sampler].fixed_eta or 0.0)))
             assert np.isfinite([row.coefficients("v") for row in rows]).all()
             assert rows[-1].forecast is None
 

@@ -15,7 +15,7 @@ from sdgraph.workers.supervisor import SupervisedWorker
 from tests.census import transformers as builders
 
 DEMO, YAML = bundled("ckpt", "demo.safetensors"), bundled("configs", "demo.yaml")
-CHANGING = ("lora_merging.py", "local_pipeline.py", "/pipeline/pipeline.py", "stock_loras.py", "module_snapshot.py")
+CHANGING = ("lora_merging.py", "local_pipeline.py", "/pipeline/pipeline.py", "diffusers_loras.py")
 LIBRARIES = ("/peft/tuners/", "/diffusers/loaders/peft.py", "/diffusers/utils/peft_utils.py")
 
 

@@ -22,6 +22,7 @@ def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def build_seeded(name: str, path: Path) -> str:
+    """Write a full-size checkpoint with random weights to `path`, and return the path of its yaml."""
     from . import seeded
 
     seeded.write_seeded(name, path)
@@ -29,7 +30,7 @@ def build_seeded(name: str, path: Path) -> str:
 
 
 def backends_of(device: str) -> list[str]:
-    """Eager, and the device's own best."""
+    """Return the backends to compare by default: eager, and the device's preferred one."""
     from sdgraph.runtime.dispatch.runner import GraphRunner, dispatcher_of
 
     return ["eager", dispatcher_of(GraphRunner(device)).device.rungs[0]]
@@ -54,24 +55,26 @@ def table(results: Results) -> str:
         [
             "backend",
             "stage",
-            "seconds",
-            "capture s",
+            "precision",
+            "time (s)",
+            "capture (s)",
             "operators",
-            "artifact kB",
-            "error",
+            "artifact (kB)",
+            "error vs eager",
             "speed-up",
-            "pays off at",
-            "peak GB",
+            "pays off after (images)",
+            "peak (GB)",
         ]
     ]
     for result in results:
         for name, stage in result["stages"].items():
             figures = [cell(stage["seconds"], ".4g"), cell(stage["capture_seconds"], ".1f")]
             figures += [cell(stage["operators"], ".0f"), cell(stage["artifact_bytes"], ".0f", 1e3)]
-            rows.append([stage["backend"], name, *figures, cell(stage["error_against_eager"], ".1e"), "", "", ""])
-        whole = [cell(result["image_seconds"], ".4g"), cell(result["capture_seconds"], ".1f"), "", "", ""]
+            rows.append([stage["backend"], name, "", *figures, cell(stage["error_against_eager"], ".1e"), "", "", ""])
+        totals = [cell(result["image_seconds"], ".4g"), cell(result["capture_seconds"], ".1f"), "", "", ""]
         gains = [cell(result["speed_up"], ".2f"), cell(result["pays_off_after_images"], ".0f")]
-        rows.append([result["backend"], "whole image", *whole, *gains, cell(result["peak_memory_bytes"], ".2f", 1e9)])
+        peak = cell(result["peak_memory_bytes"], ".2f", 1e9)
+        rows.append([result["backend"], "whole image", result["dtype"], *totals, *gains, peak])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    title = "{model}, {shape}, {steps} steps, {dtype}, on {device}".format(**results[0])
+    title = "{model}, {shape}, {steps} steps, on {device}".format(**results[0])
     return "\n".join([title, *("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)])

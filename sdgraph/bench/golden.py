@@ -1,4 +1,7 @@
-"""Golden files: times with slack, and hard caps on operator count and artifact size."""
+"""Golden files: saved benchmark results that later runs are compared with.
+
+Times may exceed the saved ones by a tolerance. Operator counts and artifact sizes may not grow at all.
+"""
 
 from __future__ import annotations
 
@@ -35,7 +38,7 @@ def read(path: Path) -> dict[str, Any]:
 
 
 def save(path: Path, results: Results) -> None:
-    """Entries for other devices and shapes stay."""
+    """Add the results to the file. Its entries for other devices and shapes are kept."""
     entries = read(path) if path.exists() else {}
     for result in results:
         kept = ("backend", "seconds", *_CAPS)
@@ -47,7 +50,7 @@ def regressions(entries: dict[str, Any], results: Results, tolerance: float) -> 
     found = []
     for result in results:
         key = _key(result)
-        if key not in entries:  # older files name only the tensors' type
+        if key not in entries:  # older golden files record only the tensors' dtype, such as float32 for "mixed int16"
             key = _key(result | {"dtype": result["dtype"].split()[0].replace("mixed", "float32")})
         if key not in entries:
             raise InputError(f"the golden file has no entry for {_key(result)}; add one with --save-golden")

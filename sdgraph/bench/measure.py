@@ -1,4 +1,4 @@
-"""Times one backend. Each runs in a process of its own, so that peak memory is its own too."""
+"""Times one backend. Each backend is measured in a new process, so that the peak memory figures are independent."""
 
 from __future__ import annotations
 
@@ -32,12 +32,12 @@ class Workload:
 
 
 class _Stopwatch:
-    """Splits a run's time by stage. Each stage ends by reading its result, so a device has caught up."""
+    """Splits a run's time by stage. No device sync is needed, because each stage ends by reading its result."""
 
     def __init__(self) -> None:
         self.seconds, self._stage, self._since = Counter[str](), "", time.perf_counter()
 
-    def hear(self, event: Event) -> None:
+    def on_event(self, event: Event) -> None:
         if isinstance(event, StageEntered):
             self.enter(event.stage)
 
@@ -48,7 +48,7 @@ class _Stopwatch:
 
 
 def measure(options: ModelOptions, work: Workload) -> dict[str, Any]:
-    """The cache starts empty, so the capture time is a first run's."""
+    """Time the workload with an empty disk cache, so that the capture time is that of a first run."""
     log_to_stderr()
     with tempfile.TemporaryDirectory(prefix="sdgraph-bench-") as cache:
         os.environ["SDGRAPH_CACHE_DIR"] = cache
@@ -65,7 +65,7 @@ def measure(options: ModelOptions, work: Workload) -> dict[str, Any]:
         for repeat in range(work.repeats):
             log.info("%s: timing, run %d of %d", options.backend, repeat + 1, work.repeats)
             watch = _Stopwatch()
-            with dispatcher.events.listening(watch.hear):
+            with dispatcher.events.listening(watch.on_event):
                 pictures = pipe(steps=work.steps, **shape)
             watch.enter("")
             runs.append(watch.seconds)

@@ -1,4 +1,4 @@
-"""Full-size checkpoints with random weights: they cost what trained ones do, and draw noise."""
+"""Full-size checkpoints with random weights, for timing. They are as slow as trained ones, and draw only noise."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def config_of(name: str) -> Path:
 
 
 def shapes(spec: ModelSpec, text_sizes: list[tuple[int, int]]) -> dict[str, tuple[int, ...]]:
-    """Every weight's name in the original layout, and its shape."""
+    """Return the shape of every weight, by its key in the original (CompVis) checkpoint layout."""
     with torch.device("meta"):
         unet, vae = build_unet(spec.unet).state_dict(), build_vae(spec.vae).state_dict()
         clips = [build_clip(width, depth, 4 * width, END + 1, False).state_dict() for width, depth in text_sizes]
@@ -53,17 +53,20 @@ def shapes(spec: ModelSpec, text_sizes: list[tuple[int, int]]) -> dict[str, tupl
 
 
 def drawn(wanted: dict[str, tuple[int, ...]], dtype: torch.dtype) -> dict[str, torch.Tensor]:
+    """Return reproducible random tensors of these shapes, scaled so that the activations stay in range."""
     generator, weights = torch.Generator().manual_seed(0), {}
     for key, shape in wanted.items():
-        reach = math.sqrt(3 / math.prod(shape[1:])) if len(shape) > 1 else 0.1
-        reach *= 0.05 if key.endswith("post_quant_conv.weight") else 1  # undenoised latents are large
+        bound = math.sqrt(3 / math.prod(shape[1:])) if len(shape) > 1 else 0.1
+        # A random UNet removes no noise, so the VAE gets very large latents.
+        bound *= 0.05 if key.endswith("post_quant_conv.weight") else 1
         mean = float(len(shape) == 1 and key.endswith(".weight"))
-        weights[key] = torch.empty(shape).uniform_(mean - reach, mean + reach, generator=generator).to(dtype)
+        weights[key] = torch.empty(shape).uniform_(mean - bound, mean + bound, generator=generator).to(dtype)
     return weights
 
 
 def write_seeded(name: str, path: Path) -> None:
-    dtype = torch.float16 if name == "sdxl" else torch.float32  # as they are published
+    dtype = torch.float16 if name == "sdxl" else torch.float32  # the dtypes of the published checkpoints
     spec = read_config(config_of(name))
-    header = {"modelspec.prediction_type": "v" if spec.prediction == "v" else "epsilon"}  # random weights can't tell
+    # The loader can't detect v or eps prediction from random weights.
+    header = {"modelspec.prediction_type": "v" if spec.prediction == "v" else "epsilon"}
     save_file(drawn(shapes(spec, MODELS[name][1]), dtype), path, header)

@@ -1,4 +1,4 @@
-"""Runs every check. Whatever imports torch runs in child processes, each step with a deadline."""
+"""`sdgraph doctor`. Checks that import torch run in child processes, with a timeout for each step."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from sdgraph.workers.preflight import cheap_checks
 from .toolchain import check_cache, check_compiler
 
 _LIBRARY_STEPS = ["import transformers", "import diffusers", "import open_clip"]
-# The child sees the parent's libraries, and not whatever lies in the current folder.
+# The child gets the parent's sys.path, so that files in the current folder can't shadow a library.
 _START = (
     "import sys; sys.path[:] = sys.argv[2:]; import json; from sdgraph.checks.probe import main;"
     "main(*json.loads(sys.argv[1]))"
@@ -79,7 +79,7 @@ def _plan(device: str, full: bool) -> list[tuple[str, list[str]]]:
 
 
 class _Child:
-    """Takes a list of steps through a child process, and through a new one after a crash or a hang."""
+    """Runs a list of steps in a child process. After a crash or a hang, a new process runs the remaining steps."""
 
     def __init__(self, stem: Path, device: str, required: bool, timeout: float, steps: list[str]) -> None:
         self.findings: list[Finding] = []
@@ -115,7 +115,7 @@ class _Child:
             self._lines_read, self._deadline = self._lines_read + 1, time.monotonic() + self._timeout
         if self._steps and (status is not None or time.monotonic() > self._deadline):
             self.stop()
-            self._give_up_step(status)
+            self._record_failed_step(status)
         return bool(self._steps)
 
     def stop(self) -> None:
@@ -128,7 +128,7 @@ class _Child:
         with contextlib.suppress(subprocess.TimeoutExpired):  # A process stuck in a driver cannot be killed.
             self._process.wait(5)
 
-    def _give_up_step(self, status: int | None) -> None:
+    def _record_failed_step(self, status: int | None) -> None:
         step, *rest = self._steps
         action, subject, *_ = step.split()
         if status is None:
@@ -142,8 +142,8 @@ class _Child:
             cause = diagnose_error(
                 f"{log}\n{ending}", phase="import" if importing else "capture", device="auto" if importing else subject
             )
-            said = log.partition("Fatal Python error")[0].strip().rpartition("\n")[2][:300]
-            detail = f"the process died ({ending})" + (f": {said}" if said else "")
+            last_line = log.partition("Fatal Python error")[0].strip().rpartition("\n")[2][:300]
+            detail = f"the process died ({ending})" + (f": {last_line}" if last_line else "")
             self.findings.append(Finding(step, "fail", detail, cause.kind, cause.fix))
         if subject == "torch":
             rest = []

@@ -13,36 +13,36 @@ from sdgraph.workers.library import load
 from .conformance import ConformanceError
 
 _REQUESTS = ({"seed": 1, "steps": 4}, {"seed": 2, "steps": 4})
-_MOST_SHARE = 0.25  # of the difference that another seed makes
-_LEAST_SPREAD = 1.0  # in levels of 255
+_MAX_DIFFERENCE = 0.25  # from eager, as a fraction of the difference between two seeds' pictures
+_MIN_PIXEL_STD = 1.0  # on a scale of 0 to 255
 
 
 class OwnModel:
-    """One pipeline is loaded at a time."""
+    """The three checks, to be run in order. To save memory, only one pipeline is loaded at a time."""
 
     def __init__(self, ckpt: str, config: str | None, device: str, backend: str) -> None:
         self._load, self._backend = functools.partial(load, ckpt, config, device=device, strict=True), backend
         self._pipe: Any = self._load(use_graph=False)
-        self._wanted: list[np.ndarray] = []
+        self._eager_pictures: list[np.ndarray] = []
 
     def draw_eagerly(self) -> str:
-        self._wanted = [self._draw(number) for number in range(len(_REQUESTS))]
-        if (spread := self._wanted[0].std((0, 1)).max()) < _LEAST_SPREAD:
+        self._eager_pictures = [self._draw(number) for number in range(len(_REQUESTS))]
+        if (spread := self._eager_pictures[0].std((0, 1)).max()) < _MIN_PIXEL_STD:
             raise ConformanceError("the picture is one flat colour; likely the VAE or the yaml doesn't fit the model")
-        height, width, _ = self._wanted[0].shape
-        return f"{width}x{height} in {self._pipe._info.precision}, with a spread of {spread:.0f} levels"
+        height, width, _ = self._eager_pictures[0].shape
+        return f"{width}x{height} in {self._pipe._info.precision}, pixel standard deviation {spread:.0f}/255"
 
     def draw_on_graphs(self) -> str:
         self._pipe = None
         gc.collect()
         self._pipe = self._load(backend=self._backend)
-        return self._compared(0)
+        return self._compare_with_eager(0)
 
     def replay(self) -> str:
         if self._pipe is None:
             raise ConformanceError("the model didn't load")
         before = [stage["captures"] for stage in self._pipe.runner.report()["stages"]]
-        detail, stages = self._compared(1), self._pipe.runner.report()["stages"]
+        detail, stages = self._compare_with_eager(1), self._pipe.runner.report()["stages"]
         if [stage["captures"] for stage in stages] != before:
             raise ConformanceError("the second picture was captured again")
         return f"{detail}; " + ", ".join(f"{s['stage']} on {s['backend']} ({s['replays']} replays)" for s in stages)
@@ -50,14 +50,15 @@ class OwnModel:
     def _draw(self, number: int) -> np.ndarray:
         return np.asarray(self._pipe(**_REQUESTS[number])[0], dtype=float)
 
-    def _compared(self, number: int) -> str:
-        if not self._wanted:
+    def _compare_with_eager(self, number: int) -> str:
+        if not self._eager_pictures:
             raise ConformanceError("there is no eager picture to compare with")
-        apart = np.abs(self._wanted[number] - self._draw(number)).mean()
-        seeds_apart = np.abs(self._wanted[0] - self._wanted[1]).mean()
+        difference = np.abs(self._eager_pictures[number] - self._draw(number)).mean()
+        between_seeds = np.abs(self._eager_pictures[0] - self._eager_pictures[1]).mean()
         detail = (
-            f"{apart:.2f} levels from eager in {self._pipe._info.precision}, where another seed is {seeds_apart:.0f}"
+            f"mean pixel difference from eager {difference:.2f}/255 in {self._pipe._info.precision} "
+            f"(two seeds differ by {between_seeds:.0f}/255)"
         )
-        if not apart <= _MOST_SHARE * seeds_apart:
+        if not difference <= _MAX_DIFFERENCE * between_seeds:
             raise ConformanceError(detail)
         return detail

@@ -29,7 +29,7 @@ def main(results: str, device: str, required: bool, timeout: float, steps: Seque
     unusable: set[str] = set()
     with open(results, "a", encoding="utf-8") as file:
         for step in steps:
-            # The parent keeps the deadline. This one ends a hung child whose parent was killed.
+            # The parent enforces the timeout. This one ends a hung child whose parent has been killed.
             faulthandler.dump_traceback_later(timeout + 5, exit=True)
             finding = _run(step, required, unusable)
             print(json.dumps(finding and dataclasses.asdict(finding)), file=file, flush=True)
@@ -81,7 +81,11 @@ def _kernels(step: str) -> Finding:
 
     if (kernels := library.load()) is None:
         return problem(
-            step, "warn", f"the C kernels are off: {library.why_off}", "unknown", "A CPU is slower without them."
+            step,
+            "warn",
+            f"the C kernels are off: {library.why_off}",
+            "unknown",
+            "Remove that cause: a CPU is much slower without them.",
         )
     operators.use(kernels)
     query, key, value = torch.randn(3, 1, 2, 32, 16).unbind()

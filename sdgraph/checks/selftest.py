@@ -21,8 +21,8 @@ from sdgraph.workers.library import load
 from .conformance import CHECKS, ConformanceError, run_check
 from .own_model import OwnModel
 
-# The mean difference from the CPU's float32 picture, in levels of 255. Another seed's picture differs by tens.
-_MOST_LEVELS = {torch.float32: 1.0, torch.float16: 2.0, torch.bfloat16: 6.0}
+# Limits on the mean difference from the CPU's float32 picture, out of 255. Two seeds' pictures differ by tens.
+_MAX_PIXEL_DIFFERENCE = {torch.float32: 1.0, torch.float16: 2.0, torch.bfloat16: 6.0}
 _REQUESTS = ({"seed": 1, "steps": 8}, {"seed": 2, "steps": 6, "scale": 3.0, "sampler": "euler"})
 
 
@@ -43,11 +43,15 @@ def run_selftest(
     steps: dict[str, Callable[[], object]] = {
         check.__name__.replace("_", " "): functools.partial(run_check, check, device, backend) for check in CHECKS
     }
-    steps["demo model"] = functools.partial(_demo_model, device, backend)
+    steps["demo model matches the CPU"] = functools.partial(_demo_model, device, backend)
     steps["eps model"] = functools.partial(_eps_model, device, backend, dispatcher.device.half_dtype)
     if ckpt:
         own = OwnModel(ckpt, config, device, backend)
-        steps = {"eager picture": own.draw_eagerly, "captured picture": own.draw_on_graphs, "replay": own.replay}
+        steps = {
+            "eager draws a picture": own.draw_eagerly,
+            "graphs match eager": own.draw_on_graphs,
+            "second picture replays the graphs": own.replay,
+        }
     write("\n| Check | Result | Seconds | Detail |\n|---|---|---|---|")
     passed = sum(_report(name, step, dispatcher.device.kind, write) for name, step in steps.items())
     write(f"\n{passed} of {len(steps)} checks passed.")
@@ -68,15 +72,15 @@ def _report(name: str, step: Callable[[], object], kind: str, write: Callable[[s
 
 
 def _demo_model(device: str, backend: str) -> str:
-    tested, truth = load(device=device, backend=backend, strict=True), load(device="cpu", use_graph=False)
+    tested, reference = load(device=device, backend=backend, strict=True), load(device="cpu", use_graph=False)
     differences = []
     for request in _REQUESTS:
-        actual, wanted = (np.asarray(pipe("a red circle", **request)[0], dtype=float) for pipe in (tested, truth))
+        actual, wanted = (np.asarray(pipe("a red circle", **request)[0], dtype=float) for pipe in (tested, reference))
         differences.append(np.abs(actual - wanted).mean())
     stages, dtype = tested.runner.report()["stages"], dispatcher_of(tested.runner).device.default_dtype
-    detail = f"{max(differences):.2f} levels from the CPU's picture in {str(dtype).removeprefix('torch.')}; "
+    detail = f"mean pixel difference {max(differences):.2f}/255 in {str(dtype).removeprefix('torch.')}; "
     detail += ", ".join(f"{s['stage']} on {s['backend']} ({s['replays']} replays)" for s in stages)
-    if max(differences) > _MOST_LEVELS[dtype]:
+    if max(differences) > _MAX_PIXEL_DIFFERENCE[dtype]:
         raise ConformanceError(detail)
     if len({stage["stage"] for stage in stages}) < len(stages) or any(stage["captures"] > 1 for stage in stages):
         raise ConformanceError(f"the second picture was captured again: {detail}")
@@ -84,7 +88,10 @@ def _demo_model(device: str, backend: str) -> str:
 
 
 def _eps_model(device: str, backend: str, dtype: torch.dtype) -> str:
-    """The hardest case for the check: a trained eps model's first steps in half precision, strongly guided."""
+    """Check that a correct program passes the check against eager in the case with the most rounding error.
+
+    That case is the first steps of a trained eps-prediction model, in half precision and with a high guidance scale.
+    """
     precision = "fp16" if dtype == torch.float16 or backend.startswith("iree") else "bf16"  # IREE has no bfloat16
     pipe = load(
         bundled("ckpt", "demo-eps.safetensors"), device=device, backend=backend, precision=precision, strict=True

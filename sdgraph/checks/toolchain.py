@@ -19,8 +19,8 @@ _TIMEOUT_SECONDS = 30
 
 def check_cache() -> Finding:
     cache = DiskCache()
-    if fault := cache.fault():
-        return problem("disk cache", "warn", f"{cache.root}: {fault}", "cache_dir_unusable")
+    if reason := cache.why_unusable():
+        return problem("disk cache", "warn", f"{cache.root}: {reason}", "cache_dir_unusable")
     return Finding("disk cache", "ok", "an entry was written and read back")
 
 

@@ -16,18 +16,23 @@ from .flags import model_flags, model_options, switch
 
 @click.command()
 @click.option(
-    "--seeded", type=click.Choice(["sd15", "sd21", "sdxl"]), help="Build a full-size model with random weights."
+    "--seeded", type=click.Choice(["sd15", "sd21", "sdxl"]), help="Time a full-size model with random weights."
 )
 @click.option("--backends", help="Such as eager,fx,compile.  [default: eager, and --backend or the device's best]")
 @click.option("--H", "height", type=int, help="Height.  [default: the model's]")
 @click.option("--W", "width", type=int, help="Width.")
 @click.option("--n_samples", default=1, help="The batch size.")
-@click.option("--steps", default=20)
+@click.option("--steps", default=20, help="Sampling steps for each image.")
 @click.option("--repeats", type=click.IntRange(min=1), default=3, help="Times are the median of this many runs.")
 @switch("--json", "as_json", help="Print JSON instead of a table.")
-@click.option("--save-golden", metavar="FILE", type=Path, help="Keep these results as the golden ones.")
+@click.option("--save-golden", metavar="FILE", type=Path, help="Save the results as a baseline for --golden.")
 @click.option("--golden", metavar="FILE", type=Path, help="Exit with status 1 on a regression against this file.")
-@click.option("--tolerance", type=click.FloatRange(min=0, min_open=True), default=1.1, help="Slack on golden times.")
+@click.option(
+    "--tolerance",
+    type=click.FloatRange(min=0, min_open=True),
+    default=1.1,
+    help="A time may be this many times the one in --golden.",
+)
 @model_flags
 def bench(**flags: Any) -> None:
     """Time each stage and the whole image, for each backend."""
@@ -44,7 +49,7 @@ def bench(**flags: Any) -> None:
         raise InputError("pass --ckpt or --seeded, not both")
     wanted = golden.read(flags["golden"]) if flags["golden"] else None
     if (target := flags["save_golden"]) and (target.exists() or not target.parent.is_dir()):
-        golden.read(target)  # don't find out after the run that it can't be added to
+        golden.read(target)  # fail now, and not after the run, if the results can't be added to this file
     chosen = flags["backends"] or ("" if flags["backend"] == "auto" else f"eager,{flags['backend']}")
     backends = [name.strip() for name in chosen.split(",") if name.strip()]
     for name in backends:

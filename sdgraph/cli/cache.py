@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from sdgraph._errors import InputError
-from sdgraph.host.disk_cache import DiskCache, Entry
+from sdgraph.host.disk_cache import CacheFile, DiskCache
 from sdgraph.host.paths import user_path
 
 from .flags import model_flags, model_options, supervision, supervision_flags
@@ -25,9 +25,7 @@ def warmup(shapes: tuple[str, ...], listed: str | None, n_samples: int, **flags:
     """Fill the disk cache for SHAPES, such as 512x512,768x768x3 (width, height, batch size)."""
     from sdgraph.host.logs import log_to_stderr
     from sdgraph.workers.supervisor import SupervisedWorker
-    from sdgraph.workers.warm_up import warm_up_request
-
-    from .shapes import parse_shapes
+    from sdgraph.workers.warm_up import parse_shapes, warm_up_request
 
     log_to_stderr(flags["debug"])
     wanted = parse_shapes(",".join(filter(None, (*shapes, listed))), [n_samples])
@@ -67,7 +65,7 @@ def cache(action: str, folder: Path | None, clear: bool) -> None:
     click.echo(_summary(entries, disk))
 
 
-def _summary(entries: list[Entry], disk: DiskCache) -> str:
+def _summary(entries: list[CacheFile], disk: DiskCache) -> str:
     return f"{len(entries)} entries, {sum(entry.size for entry in entries) / 1e6:.1f} MB, in {disk.root}"
 
 
@@ -79,5 +77,5 @@ def _copy(disk: DiskCache, action: str, folder: Path) -> None:
     if not count:
         where = f"{disk.root}; run `sdgraph warmup` first" if action == "export" else folder
         raise InputError(f"there are no cache entries in {where}")
-    advice = f"; to read them where they are, set SDGRAPH_SHIPPED_CACHE={folder.absolute()}" * (action == "export")
+    advice = f"; to use them without importing, set SDGRAPH_SHIPPED_CACHE={folder.absolute()}" * (action == "export")
     click.echo(f"{action}ed {count} entries{advice}")

@@ -14,9 +14,9 @@ _LONGEST_TIMEOUT = 86_400
 
 
 @click.command()
-@click.option("--device", default="auto", help="Check only this device, and fail if it is missing.  [default: all]")
+@click.option("--device", default="auto", help="Check only this device, and fail if it is missing. auto checks all.")
 @click.option("--full", is_flag=True, help="Also compile with Inductor, which can take a minute or more.")
-@click.option("--timeout", type=float, default=120.0, show_default=True, help="Seconds that one check may take.")
+@click.option("--timeout", type=float, default=120.0, help="Seconds that one check may take.")
 @click.option("--json", "as_json", is_flag=True, help="Print the checks as JSON.")
 def doctor(device: str, full: bool, timeout: float, as_json: bool) -> None:
     """Check torch, the devices and the compiler, with a tiny capture on each backend."""
@@ -38,6 +38,7 @@ def doctor(device: str, full: bool, timeout: float, as_json: bool) -> None:
         for finding in findings:
             click.echo(f"{finding.status:<4}  {finding.name:<{width}}  {finding.detail}")
             if finding.fix:
-                click.echo(f"{'':<{width + 8}}Fix ({finding.kind}): {finding.fix}")
+                label = "Fix" if finding.kind == "unknown" else f"Fix ({finding.kind})"
+                click.echo(f"{'':<{width + 8}}{label}: {finding.fix}")
     if not healthy:
         raise click.exceptions.Exit(1)

@@ -1,4 +1,4 @@
-"""Flags that several commands share, and the options that they stand for."""
+"""Flags that several commands share, and their conversion to option objects."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ Flags = dict[str, Any]
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
-def together(*decorators: Decorator) -> Decorator:
+def combine_decorators(*decorators: Decorator) -> Decorator:
     def apply(command: Callable[..., Any]) -> Callable[..., Any]:
         for decorator in reversed(decorators):
             command = decorator(command)
@@ -34,7 +34,7 @@ def switch(*names: str, help: str = "", hidden: bool = False) -> Decorator:
     return click.option(*names, is_flag=True, help=help, hidden=hidden)
 
 
-model_flags = together(
+model_flags = combine_decorators(
     click.option(
         "--ckpt", help="A checkpoint, a diffusers folder, or hf:owner/repo[/file].  [default: the demo model]"
     ),
@@ -54,35 +54,46 @@ model_flags = together(
     click.option("--refiner", metavar="PATH", help="A second checkpoint, which does the last steps."),
     switch("--zero_snr", help="The model was trained with zero terminal SNR, and its file doesn't say so."),
     click.option("--clip_skip", type=int, help="Take the text encoder's Nth layer from the end."),
-    switch("--use_graph", "--use_hpu_graph", "use_graph", help="Capture each stage once per shape, and replay it."),
+    switch(
+        "--use_graph",
+        "--use_hpu_graph",
+        "use_graph",
+        help="Capture each network as a graph, once for each input shape, and replay it.",
+    ),
     click.option(
-        "--backend", default="auto", help="The ladder's top rung; any but auto and eager implies --use_graph."
+        "--backend",
+        default="auto",
+        help="The backend to try first, such as fx, cuda or compile. Any but auto and eager implies --use_graph.",
     ),
     click.option("--device", default="auto", help="auto, cpu, cuda[:N], hpu, xpu, mps, lazy, xla or tt."),
-    click.option("--text_device", help="Run the text encoder elsewhere, such as cpu."),
-    click.option("--vae_device", help="Run the VAE elsewhere."),
+    click.option("--text_device", help="Run the text encoder on this device, such as cpu."),
+    click.option("--vae_device", help="Run the VAE on this device."),
     click.option("--solver_device", help="cpu runs the sampler's update on the host."),
     click.option(
         "--precision",
         type=click.Choice(["auto", "full", "mixed", "autocast", "fp32", "fp16", "bf16"]),
         default="auto",
-        help="mixed multiplies float32 tensors in 16 bits. auto is half, but on a CPU it is mixed with graphs and full "
-        "without. autocast is the device's half type.",
+        help="full is float32. mixed keeps float32 tensors, and multiplies in 16 bits. autocast is the device's usual "
+        "16-bit type. auto is 16-bit on an accelerator; on a CPU it is mixed with graphs, and full without.",
     ),
     click.option("--max_memory", type=float, metavar="GB", help="Plan each worker's memory to stay under this."),
     switch("--bf16", help="The same as --precision bf16."),
     click.option("--softmax_flavor", type=click.Choice(["0", "1"]), default="1", help="On Gaudi: 0 exact, 1 fast."),
-    switch("--strict", help="Make every fallback and rescue an error."),
+    switch("--strict", help="Stop with an error instead of falling back to a slower way of running."),
     switch("--debug", help="Log more, and turn on the vendor's own debug switches."),
 )
 
-supervision_flags = together(
+supervision_flags = combine_decorators(
     click.option(
         "--capture_timeout",
         default=Supervision.capture_timeout,
-        help="Seconds of silence allowed in start-up, loading and capture.",
+        help="Restart a worker that makes no progress for this many seconds in start-up, loading or capture.",
     ),
-    click.option("--step_timeout", default=Supervision.step_timeout, help="Seconds of silence allowed otherwise."),
+    click.option(
+        "--step_timeout",
+        default=Supervision.step_timeout,
+        help="Restart a worker that makes no progress for this many seconds at any other time.",
+    ),
 )
 
 
@@ -102,7 +113,7 @@ def split_lora(text: str) -> tuple[str, float]:
 
 
 def model_options(flags: Flags) -> ModelOptions:
-    """Check the model flags, and announce the demo model if that is what they mean."""
+    """Validate the model flags. If they name no checkpoint, log that the demo model is used."""
     from sdgraph.api.options import ModelOptions
     from sdgraph.formats.locate import locate
 

@@ -1,4 +1,4 @@
-"""`--from-png`: the flags that a picture's text stands for."""
+"""`--from-png`: turns the parameters text stored in a picture into flags."""
 
 from __future__ import annotations
 
@@ -30,14 +30,17 @@ _NUMBERS: dict[str, tuple[str, type]] = {
 }
 _DECLARED = {declared.png: declared for _, declared in declarations(Settings) if declared.png}
 _NAMED_FILES = {"VAE": "vae", "Refiner": "refiner", "Embeddings": "embeddings_dir", "TI hashes": "embeddings_dir"}
-_GUIDES = {"ControlNet": ("controlnet", "control"), "IP-Adapter": ("ip_adapter", "ip")}
+_IMAGE_ADD_ONS = {"ControlNet": ("controlnet", "control"), "IP-Adapter": ("ip_adapter", "ip")}
 _PRECISIONS = {"float32": "full", "mixed": "mixed", "float16": "fp16", "bfloat16": "bf16"}
-_KNOWN_AFTERWARDS = ("Model hash", "File hashes", "Input hashes", "Precision")
-_WITHOUT_EFFECT = ("Model", "Version", "sdgraph format", "Lora hashes", "VAE hash", "Hashes", "User", "Batch size")
+_COMPARED_AFTER_RUN = ("Model hash", "File hashes", "Input hashes", "Precision")
+_IGNORED = ("Model", "Version", "sdgraph format", "Lora hashes", "VAE hash", "Hashes", "User", "Batch size")
 
 
 def fill_flags(command: str, flags: Flags) -> Parameters:
-    """Set those that weren't typed, and name what can't be followed."""
+    """Set the flags that the user didn't type from the picture's text, and return the parsed text.
+
+    A setting that can't be followed is an error in sdgraph's own text, and a warning in A1111's.
+    """
     path = user_path(flags["from_png"])
     text = parse(parameters_in(path))
     if not text.fields:
@@ -49,13 +52,14 @@ def fill_flags(command: str, flags: Flags) -> Parameters:
         raise InputError(f"{path} was made with {model:.200}; pass that model with --ckpt")
     if command == "txt2img" and _is_img2img(text.fields):
         raise InputError(f"{path} was made from another picture; use img2img, and pass that one with --init-img")
-    reading = _Reading(text, flags)
-    for name, value in reading.found.items():
+    parsed = _TextToFlags(text, flags)
+    for name, value in parsed.found.items():
         if not was_typed(name) and not (name == "schedule" and flags["karras"]):
             flags[name] = value
-    if reading.lacking:
-        message = f"can't honour, in the text of {path}: {'; '.join(reading.lacking)}"
-        if flags["strict"] or version:  # A1111's text can seldom be followed whole, but sdgraph's own always can
+    if parsed.unsupported:
+        message = f"can't follow these settings of {path}: {'; '.join(parsed.unsupported)}"
+        # Only sdgraph's text has a version; A1111's nearly always has some unsupported setting.
+        if flags["strict"] or version:
             raise InputError(message)
         log.warning("%s", message)
     may_have_markup = re.search(r"[(\[<]|BREAK", text.prompt + text.negative_prompt)
@@ -68,8 +72,9 @@ def fill_flags(command: str, flags: Flags) -> Parameters:
 
 
 def compare(wanted: Parameters, made: str) -> None:
+    """Warn if the new picture's text, `made`, shows other files or another precision than the original's."""
     fields = parse(made).fields
-    for key in _KNOWN_AFTERWARDS:
+    for key in _COMPARED_AFTER_RUN:
         if (before := wanted.fields.get(key)) and before != fields.get(key):
             log.warning(
                 "the picture may differ: it had %s: %.200s, and now has %s", key, before, fields.get(key, "none")
@@ -82,26 +87,32 @@ def _is_img2img(fields: dict[str, str]) -> bool:
     return "Denoising strength" in fields and not any(key.startswith("Hires") for key in fields)
 
 
-class _Reading:
+class _TextToFlags:
+    """Collects the flags in `found`, and a description of each setting that can't be followed in `unsupported`."""
+
     def __init__(self, text: Parameters, flags: Flags) -> None:
         self._flags, self._fields, self._is_ours = flags, text.fields, "sdgraph format" in text.fields
-        self.lacking: list[str] = []
+        self.unsupported: list[str] = []
         self.found: Flags = {"prompt": text.prompt, "negative_prompt": text.negative_prompt}
         self.found |= {"n_samples": 1, "n_iter": 1, "skip_grid": not flags["compare"]}
         if not self._is_ours:
             self.found["prompt_syntax"] = "a1111"
             self.found |= {"img2img_steps": "a1111"} if _is_img2img(text.fields) else {}
-            self.lacking += [] if "RNG" in text.fields else ["its noise came from a GPU, and ours is the CPU's"]
+            self.unsupported += (
+                [] if "RNG" in text.fields else ["its noise came from a GPU, and sdgraph draws noise on the CPU"]
+            )
         if text.fields.get("sdgraph format") in ("1", "2"):  # these versions name the syntax only if it isn't plain
             self.found["prompt_syntax"] = "plain"
         for key, value in text.fields.items():
             try:
                 self.found |= self._read(key, value)
             except (ValueError, LookupError) as error:
-                self.lacking.append(f"{key}: {value:.80}" + (f" ({error})" if isinstance(error, InputError) else ""))
+                self.unsupported.append(
+                    f"{key}: {value:.80}" + (f" ({error})" if isinstance(error, InputError) else "")
+                )
 
     def _read(self, key: str, value: str) -> Flags:
-        """Raises ValueError or LookupError for what we can't follow."""
+        """Return the flags for one field of the text. Raise ValueError or LookupError if it can't be followed."""
         readers: dict[str, Callable[[str], Flags]] = {
             "Sampler": self._sampler,
             "Schedule type": self._schedule,
@@ -124,20 +135,21 @@ class _Reading:
         if key in _DECLARED and (key != "Refiner switch at" or self._flags["refiner"]):
             return {_DECLARED[key].flag_name: _DECLARED[key].kind(value)}
         if key in _NAMED_FILES:
-            return self._needing(_NAMED_FILES[key])
-        if (kind := key.rpartition(" ")[0]) in _GUIDES:
-            return self._guide(*_GUIDES[kind], pairs(value))
-        if key not in (*_KNOWN_AFTERWARDS, *_WITHOUT_EFFECT):
+            return self._require_flag(_NAMED_FILES[key])
+        if (kind := key.rpartition(" ")[0]) in _IMAGE_ADD_ONS:
+            return self._image_add_on(*_IMAGE_ADD_ONS[kind], pairs(value))
+        if key not in (*_COMPARED_AFTER_RUN, *_IGNORED):
             raise LookupError
         return {}
 
-    def _needing(self, flag: str) -> Flags:
+    def _require_flag(self, flag: str) -> Flags:
         if not self._flags[flag]:
             raise InputError(f"pass it with --{flag}")
         return {}
 
     def _sampler(self, label: str) -> Flags:
-        if self._is_ours and label.endswith("Scheduler"):  # that of one of diffusers' own pipelines
+        # A diffusers scheduler's class name, which the model's folder decides.
+        if self._is_ours and label.endswith("Scheduler"):
             return {}
         name, schedule = _known(a1111_names.sampler_named(label))
         if schedule and not self._is_ours:
@@ -151,7 +163,7 @@ class _Reading:
         return {"schedule": a1111_names.sampling(sampler, label)[1]}
 
     def _precision(self, text: str) -> Flags:
-        """Products in 16 bits happen only in graphs."""
+        """A text such as "mixed int16" also turns on graphs, since only they multiply in 16 bits."""
         return {"precision": _PRECISIONS[text.split()[0]]} | ({"use_graph": True} if " " in text else {})
 
     def _backend(self, name: str) -> Flags:
@@ -160,8 +172,8 @@ class _Reading:
         return {} if was_typed("use_graph") else {"backend": name}
 
     def _stream(self, text: str) -> Flags:
-        batch, size, place = map(int, re.findall(r"\d+", text))
-        log.info("that picture was number %d of a seed stream, so those before it are made too", batch * size + place)
+        batch, size, index = map(int, re.findall(r"\d+", text))
+        log.info("that picture was number %d of a seed stream, so those before it are made too", batch * size + index)
         return {"seed_mode": "stream", "n_samples": size, "n_iter": batch + 1}
 
     def _loras(self, text: str) -> Flags:
@@ -171,8 +183,8 @@ class _Reading:
         named = re.findall(r"(.+?):([-+.\de]+)(?:, |$)", text)
         return {"lora": [f"{folders.find(name)}:{strength}" for name, strength in named]}
 
-    def _guide(self, flag: str, kind: str, fields: dict[str, str]) -> Flags:
-        self._needing(flag)
+    def _image_add_on(self, flag: str, kind: str, fields: dict[str, str]) -> Flags:
+        self._require_flag(flag)
         numbers = {"scale": "Weight", "start": "Guidance Start", "end": "Guidance End"}
         earlier = {part: self.found.get(f"{kind}_{part}", []) for part in numbers}
         return {f"{kind}_{part}": [*earlier[part], float(fields[key])] for part, key in numbers.items()}

@@ -9,7 +9,7 @@ import click
 from sdgraph.api.fields import Declaration, declarations
 from sdgraph.api.request import Settings
 
-from .flags import Decorator, model_flags, supervision_flags, switch, together
+from .flags import Decorator, combine_decorators, model_flags, supervision_flags, switch
 
 _COUNT = click.IntRange(min=1)
 
@@ -29,16 +29,16 @@ def _picture_flags(outdir: str, n_samples: int, n_iter: int, takes_picture: bool
         for field, declared in declarations(Settings)
         if declared.flags and (takes_picture or not declared.needs_picture)
     ]
-    return together(
+    return combine_decorators(
         click.option("--prompt", help="What to draw.  [default: the model's]"),
         click.option("--negative_prompt", default="", help="What to steer away from."),
         click.option("--from-file", "--from_file", "from_file", help="One prompt on each line, perhaps with settings."),
         click.option("--from-png", "--from_png", "from_png", metavar="FILE", help="Make a picture again from its text, "
-                     "ours or A1111's. Other flags override it."),
+                     "sdgraph's or A1111's. Other flags override it."),
         click.option("--compare", metavar="NAME=A,B", multiple=True, help="A labelled grid over a setting, such as "
                      "scale=3,7 or lora=0,0.5,1. Give it twice for rows too."),
         click.option("--format", type=click.Choice(["png", "jpeg", "jpg", "webp"]), default="png",
-                     help="That of the single pictures."),
+                     help="The file format of single pictures. Grids are always PNG."),
         click.option("--quality", type=click.IntRange(1, 100), default=95, help="For JPEG and WebP."),
         click.option("--repeat", type=_COUNT, default=1, help="Pictures for each line of --from-file."),
         click.option("--outdir", default=outdir, help="Where samples/ and the grids go."),
@@ -51,8 +51,8 @@ def _picture_flags(outdir: str, n_samples: int, n_iter: int, takes_picture: bool
         switch("--dpm", "--dpm_solver", "dpm", help="The same as --sampler dpm."),
         click.option("--k_sampler", type=click.Choice(["dpmpp_2m"]), help="The same as --sampler."),
         click.option("--seed", default=42, help="Picture i of the run gets this plus i."),
-        click.option("--seed_mode", type=click.Choice(["image", "stream"]), default="image", help="stream draws "
-                     "whole batches from one generator."),
+        click.option("--seed_mode", type=click.Choice(["image", "stream"]), default="image", help="image gives "
+                     "each picture its own generator; stream draws all batches from one, as the original scripts do."),
         switch("--fixed_code", help="Start every batch from the same noise."),
         click.option("--C", "C", type=int, help="Latent channels; checked against the model."),
         click.option("--f", "f", type=int, help="Downsampling factor; checked against the model."),

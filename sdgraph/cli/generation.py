@@ -10,26 +10,27 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from sdgraph._errors import InputError
+from sdgraph._errors import InputError, SdgraphError
 from sdgraph.api.options import ModelInfo, ModelOptions
 from sdgraph.formats.locate import locate
 from sdgraph.host.files import write_over
 from sdgraph.host.input_files import content_hash
 from sdgraph.host.logs import log_to_stderr
 from sdgraph.host.paths import user_path
-from sdgraph.jobs.dispatch import Dispatch
 from sdgraph.jobs.job import Job
 from sdgraph.jobs.outputs import Outputs
 from sdgraph.jobs.record import Record, RunFolder
+from sdgraph.jobs.runner import JobRunner
 from sdgraph.workers.pool import make_workers
 
 from . import from_png
 from .flags import Flags, model_options, supervision
-from .job_flags import follow_mended_prompts, job_of, picture_hashes, with_prompt_file
+from .job_flags import adopt_edited_prompts, job_of, picture_hashes, with_prompt_file
 from .resume import flags_to_record, run_to_resume
 
 log = logging.getLogger("sdgraph")
 
+_HOW_TO_RESUME = "to complete the run, repeat the command with --resume"
 _IGNORED = {
     "laion400m": "pass the model with --ckpt and --config",
     "torchscript": "--use_graph does that job",
@@ -55,14 +56,16 @@ def generate(command: str, flags: Flags) -> None:
         workers = make_workers(options, limits, folder.outdir, flags["devices"], flags["ray"])
         folder.open()
         _check_report_path(flags["report"])
-        job, record, outputs = _resumed(job, flags, folder, record) if record else _begun(command, job, flags, folder)
-        dispatch = Dispatch(job, workers, outputs, has_embeddings=bool(options.embeddings_dir))
-        _run(dispatch, outputs, folder, record, flags["report"])
+        job, record, outputs = (
+            _resume_run(job, flags, folder, record) if record else _begin_run(command, job, flags, folder)
+        )
+        runner = JobRunner(job, workers, outputs, has_embeddings=bool(options.embeddings_dir))
+        _run(runner, outputs, folder, record, flags["report"])
         if wanted:
             from_png.compare(wanted, outputs.last_text)
 
 
-def _begun(command: str, job: Job, flags: Flags, folder: RunFolder) -> tuple[Job, Record, Outputs]:
+def _begin_run(command: str, job: Job, flags: Flags, folder: RunFolder) -> tuple[Job, Record, Outputs]:
     if flags["from_file"]:
         job = with_prompt_file(job, user_path(flags["from_file"]), folder)
     hashes = picture_hashes(job, flags)
@@ -72,8 +75,8 @@ def _begun(command: str, job: Job, flags: Flags, folder: RunFolder) -> tuple[Job
     return job, record, Outputs(folder, record, job)
 
 
-def _resumed(job: Job, flags: Flags, folder: RunFolder, record: Record) -> tuple[Job, Record, Outputs]:
-    folder.hold(record)
+def _resume_run(job: Job, flags: Flags, folder: RunFolder, record: Record) -> tuple[Job, Record, Outputs]:
+    folder.lock(record)
     folder.confirm_files(record, {path: content_hash(Path(path)) for path in record.files})
     if flags["from_file"]:
         job = replace(job, prompt_file=folder.prompts_of(record), prompt_count=record.prompt_count)
@@ -81,23 +84,25 @@ def _resumed(job: Job, flags: Flags, folder: RunFolder, record: Record) -> tuple
         raise InputError(f"{added[0]} wasn't there when the run began; move it away, or start afresh")
     outputs = Outputs(folder, record, job)
     if flags["from_file"]:
-        follow_mended_prompts(job, folder, record, outputs)
+        adopt_edited_prompts(job, folder, record, outputs)
     return job, record, outputs
 
 
-def _run(dispatch: Dispatch, outputs: Outputs, folder: RunFolder, record: Record, report_file: str | None) -> None:
+def _run(runner: JobRunner, outputs: Outputs, folder: RunFolder, record: Record, report_file: str | None) -> None:
     try:
-        dispatch.run()
+        runner.run()
         folder.finish(record)
     except BaseException as error:
         if isinstance(error, InputError) and not outputs.saved:
             folder.abandon(record)
-        else:
-            log.info("the run is unfinished; the same command with --resume completes it")
+        elif not isinstance(error, KeyboardInterrupt):
+            log.info("some pictures are missing; %s", _HOW_TO_RESUME)
         with contextlib.suppress(OSError):
-            _write_report(report_file, dispatch.report())
+            _write_report(report_file, runner.report())
+        if isinstance(error, KeyboardInterrupt):
+            raise SdgraphError(f"interrupted; {_HOW_TO_RESUME}") from None
         raise
-    report = dispatch.report()
+    report = runner.report()
     _write_report(report_file, report)
     log.info(
         "%d pictures in %s: %.1f s in all (%s), %.3g images/s, capture time %.1f s, peak memory %.2f GB, %d fallbacks",
@@ -113,7 +118,7 @@ def _run(dispatch: Dispatch, outputs: Outputs, folder: RunFolder, record: Record
 
 
 def _check_against_yaml(job: Job, options: ModelOptions) -> None:
-    """With a yaml, a bad size shows now; without one, once the model is loaded."""
+    """If the model has a yaml, refuse a bad size now. Otherwise that has to wait until the model is loaded."""
     located = locate(options.ckpt, options.config)
     if located.spec:
         job.check(ModelInfo.of(located.spec, located.path, options))

@@ -80,7 +80,7 @@ def picture_hashes(job: Job, flags: Flags) -> dict[str, str]:
 
 
 def with_prompt_file(job: Job, source: Path, folder: RunFolder) -> Job:
-    """Stage a copy, and check all that can be checked without the model."""
+    """Copy the prompt file into the output folder, and check its lines as far as is possible without the model."""
     job = replace(job, prompt_file=folder.copy_prompts(clean_lines(source)))
     count = 0
     for line in job.lines():
@@ -94,8 +94,8 @@ def with_prompt_file(job: Job, source: Path, folder: RunFolder) -> Job:
     return replace(job, prompt_count=count)
 
 
-def follow_mended_prompts(job: Job, folder: RunFolder, record: Record, outputs: Outputs) -> None:
-    """A resumed run takes the file as it is now, if only lines without a finished picture have changed."""
+def adopt_edited_prompts(job: Job, folder: RunFolder, record: Record, outputs: Outputs) -> None:
+    """Let a resumed run use the edited prompt file, if only lines without a finished picture have changed."""
     if not Path(job.prompt_source).is_file():
         return
     old, new = list(job.lines()), list(with_prompt_file(job, Path(job.prompt_source), folder).lines())
@@ -104,7 +104,9 @@ def follow_mended_prompts(job: Job, folder: RunFolder, record: Record, outputs: 
     changed = {before.number for before, now in zip(old, new, strict=False) if before[1:] != now[1:]}
     is_drawn = any(number in changed and outputs.is_done(index) for index, number in enumerate(job.line_numbers()))
     if is_drawn or [line.pictures for line in old] != [line.pictures for line in new]:
-        log.warning("%s has other lines than the run began with; it goes on with those it had", job.prompt_source)
+        log.warning(
+            "%s has changed too much to resume with; using the lines that the run began with", job.prompt_source
+        )
     else:
-        log.info("going on with %d mended line(s) of %s", len(changed), job.prompt_source)
+        log.info("continuing with %d edited line(s) of %s", len(changed), job.prompt_source)
         folder.adopt_prompts(record)

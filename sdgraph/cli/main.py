@@ -56,11 +56,11 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     except SdgraphError as error:
         _fail(str(error), 2 if isinstance(error, InputError) else 1)
     except Exception as error:
-        _fail(_diagnosed(error), 1)
+        _fail(_describe_unexpected(error), 1)
     sys.exit(status if isinstance(status, int) else 0)
 
 
-def _diagnosed(error: Exception) -> str:
+def _describe_unexpected(error: Exception) -> str:
     from sdgraph.diagnosis.failure_report import write_failure_report
     from sdgraph.diagnosis.matcher import diagnose_error
     from sdgraph.reporting.report import summarise

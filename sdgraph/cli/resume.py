@@ -15,8 +15,8 @@ from .flags import Flags, split_lora, was_typed
 
 log = logging.getLogger("sdgraph")
 
-_PER_COMMAND = ("outdir", "resume", "report", "debug")
-# These say how the pictures are made, not which, so a resumed run may change them.
+_NOT_RECORDED = ("outdir", "resume", "report", "debug")
+# These flags choose how the run executes and not what it draws, so a resumed run may change them.
 _CHANGEABLE = (
     *("device", "devices", "ray", "text_device", "vae_device", "solver_device", "backend", "use_graph", "strict"),
     *("precision", "bf16", "softmax_flavor", "capture_timeout", "step_timeout", "laion400m", "torchscript", "ipex"),
@@ -28,7 +28,7 @@ _PATHS = ("ckpt", "config", "vae", "lora_dir", "from_file", "from_png", *_ADD_ON
 
 
 def flags_to_record(flags: Flags) -> Flags:
-    """Paths become absolute, so that a run can be resumed from any folder."""
+    """Return the flags to store in the run's record. Paths become absolute, so that it resumes from any folder."""
 
     def absolute(name: str | None) -> str | None:
         return os.path.abspath(path) if name and os.path.exists(path := os.path.expanduser(name)) else name
@@ -40,7 +40,7 @@ def flags_to_record(flags: Flags) -> Flags:
 
     kept = {name: stored(name, value) for name, value in flags.items()}
     kept["lora"] = [f"{absolute(name)}:{strength}" for name, strength in map(split_lora, flags["lora"])]
-    return {name: value for name, value in kept.items() if name not in _PER_COMMAND}
+    return {name: value for name, value in kept.items() if name not in _NOT_RECORDED}
 
 
 def run_to_resume(command: str, flags: Flags, folder: RunFolder) -> Record | None:

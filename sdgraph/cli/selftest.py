@@ -9,10 +9,10 @@ from sdgraph.runtime.targets.platforms import check_backend_name
 
 
 @click.command()
-@click.option("--device", default="auto", show_default=True, help="The device to test.")
-@click.option("--backend", default="auto", show_default=True, help="The backend to test.")
-@click.option("--ckpt", help="Check this model end to end instead, at its own size.")
-@click.option("--config", help="Its yaml.")
+@click.option("--device", default="auto", help="The device to test.")
+@click.option("--backend", default="auto", help="The backend to test.")
+@click.option("--ckpt", help="Instead of the usual checks, compare this model's pictures with and without graphs.")
+@click.option("--config", help="The yaml of --ckpt.")
 def selftest(device: str, backend: str, ckpt: str | None, config: str | None) -> None:
     """Check a device and backend against the CPU, and print a report to paste into an issue."""
     check_backend_name(backend)

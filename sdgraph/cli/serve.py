@@ -20,7 +20,7 @@ _RETRY_SECONDS = 1800
 
 @click.command()
 @click.option("--host", default="127.0.0.1", help="Any address but loopback needs --api_key or --no_auth.")
-@click.option("--port", type=click.IntRange(0, 65535), default=7860, help="0 takes a free one.")
+@click.option("--port", type=click.IntRange(0, 65535), default=7860, help="0 picks a free port.")
 @click.option("--api_key", envvar="SDGRAPH_API_KEY", show_envvar=True, help="Clients send it as a bearer token, "
               "or as the password of basic authentication.")  # fmt: skip
 @switch("--no_auth", help="Answer anyone who can reach --host, under any host name.")
@@ -53,8 +53,7 @@ def serve(**flags: Any) -> None:
     from sdgraph.serve.server import run
     from sdgraph.serve.service import Service
     from sdgraph.workers.pool import local_cards
-
-    from .shapes import parse_shapes
+    from sdgraph.workers.warm_up import parse_shapes
 
     log_to_stderr(flags["debug"])
     access = Access(flags["host"], flags["api_key"], flags["no_auth"])

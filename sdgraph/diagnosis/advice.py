@@ -1,10 +1,10 @@
-"""The catalogue's advice names flags. A library user has keyword arguments instead."""
+"""Rewrites the command-line flags in the catalogue's advice as the library's keyword arguments."""
 
 from __future__ import annotations
 
 import re
 
-_WITH_VALUE = re.compile(r"--(backend|precision|(?:solver_)?device) (eager|fx|cpu|cuda:1|full|bf16|fp16)\b")
+_WITH_VALUE = re.compile(r"--(backend|precision|(?:solver_)?device) (eager|fx|cpu|cuda:1|full|mixed|bf16|fp16)\b")
 _FLAG = re.compile(r"(?<![\w-])--(\w+)")
 _KEYWORDS = {
     "H": "height",

@@ -86,7 +86,7 @@
     - cuda:[1-9]|second gpu|another gpu
 
 - kind: capture_wrong_device
-  title: Another stream or thread got in the capture's way
+  title: Another stream or thread interfered with the capture
   cause: Work on another stream, likely the default one or another thread's, was tied to the stream being captured.
   fix: >-
     Keep other threads off the device during a capture, and capture on a non-blocking stream that all the work uses.
@@ -104,7 +104,7 @@
     kept or freed outside the graph's control.
   fix: >-
     Use torch's own allocator: unset PYTORCH_CUDA_ALLOC_CONF and PYTORCH_ALLOC_CONF (ComfyUI has a flag that disables
-    CUDA malloc). If it stays, compile without "reduce-overhead", or use --backend fx.
+    CUDA malloc). If the error persists, compile without "reduce-overhead", or use --backend fx.
   phases: [capture, replay]
   signs:
     - cudamallocasync does not (yet )?support|uncaptured allocation during graph capture|use_count > 0 internal assert
@@ -185,16 +185,27 @@
     - sideeffecterror|the call (draws random numbers|writes to ~ in place|changes \S{1,200}$)
 
 - kind: result_mismatch
-  title: A program's result differs from the untouched module's
+  title: A captured graph's result differs from eager
   cause: >-
-    The captured program gave another answer than the untouched module, by more than rounding explains, so it was not
-    used. A compiler or a rewrite is at fault, or the module depends on something that sdgraph can't see, such as a clock.
-  fix: The next rung's results are checked too. With a stock model, report it, with the output of `sdgraph doctor`.
+    The captured graph's result differed from the eager module's by more than rounding explains, so the graph was not
+    used. A compiler or a graph rewrite is at fault, or the module depends on something that sdgraph can't see.
+  fix: >-
+    sdgraph falls back to the next backend, and checks its results too. If the model's code is unmodified, report this
+    as a bug, with the output of `sdgraph doctor`.
   phases: [capture]
   signs:
     - mismatcherror|output( \d{1,4})? differs from eager
   unless:
     - after a change of weights
+    - &too_coarse toocoarseerror|with int16 products, ~ differs from eager
+- kind: too_coarse
+  title: Mixed precision is not accurate enough for a stage
+  cause: >-
+    The int16 products of --precision mixed were too far from float32 for these weights or inputs, so the stage now
+    uses float32 products.
+  fix: The results are right, and nothing needs doing. --precision full skips the attempt.
+  phases: [capture, replay]
+  signs: [*too_coarse]
 
 - kind: missed_write
   title: A graph went on reading old weights

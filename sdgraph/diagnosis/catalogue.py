@@ -2,14 +2,14 @@
 
 An entry has a `kind`, a `title`, a `cause` and a `fix`. The rest says when it applies:
 
-    signs        patterns that settle the matter
+    signs        patterns that prove this cause
     strong_hints patterns that usually mean this cause; they rank as signs do, and sdgraph acts on them
     hints        patterns that fit other causes too, and descriptions of failures that print nothing
     weak_hints   the general form of a component's errors; they rank below everything else
     context      patterns that make a matching entry likelier
     unless       patterns that rule the entry out
-    phases       where it usually happens; elsewhere it is less likely
-    devices      where alone it can happen
+    phases       the phases in which it usually happens (import, load, capture, replay, output)
+    devices      the only devices on which it can happen
     environment  variable or hardware fact -> pattern for the value that makes it likelier; unset reads as ""
     restart      true if only a new process cures it
 
@@ -43,7 +43,7 @@ TOPICS = {
 
 
 @dataclass(frozen=True)
-class Entry:
+class KnownFailure:
     topic: str
     kind: str
     title: str
@@ -62,8 +62,8 @@ class Entry:
 
 
 @functools.cache
-def entries() -> tuple[Entry, ...]:
-    """Return every entry. The first of each kind is its general one, and the earlier wins a tie."""
+def entries() -> tuple[KnownFailure, ...]:
+    """Return every entry in file order. Of several with one kind, the first is the general one. Order breaks ties."""
     loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
     return tuple(
         _entry(topic, fields)
@@ -72,9 +72,9 @@ def entries() -> tuple[Entry, ...]:
     )
 
 
-def _entry(topic: str, fields: dict[str, Any]) -> Entry:
+def _entry(topic: str, fields: dict[str, Any]) -> KnownFailure:
     fields.update({key: tuple(value) for key, value in fields.items() if isinstance(value, list)})
-    return Entry(topic, **fields)
+    return KnownFailure(topic, **fields)
 
 
 @functools.cache

@@ -1,7 +1,7 @@
 # The fields and the pattern syntax are described in catalogue.py.
 - kind: ckpt_bad_download
   title: The checkpoint is cut short, a web page or a git-LFS pointer
-  cause: The file is not the whole checkpoint. The download stopped early, or saved a web page or a git-LFS pointer.
+  cause: The file is not a complete checkpoint. The download stopped early, or saved a web page or a git-LFS pointer.
   fix: Download the raw file again (or run `git lfs pull`), and compare its size or SHA-256 with the publisher's.
   phases: [load]
   signs:

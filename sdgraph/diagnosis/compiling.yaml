@@ -4,7 +4,8 @@
   cause: Compiling needs a C++ compiler, Python's headers and, on a GPU, Triton. One of them is missing or broken.
   fix: >-
     Install g++ and python3-dev (or point CXX and CC at a compiler), and on a GPU the Triton made for your torch.
-    --backend fx and --backend eager need none of them.
+    --backend eager needs none of them. --backend fx also runs without them, but on a CPU it loses nearly all its
+    speed-up without a C compiler.
   phases: [capture]
   signs:
     - invalidcxxcompiler|no working c(\+\+)? compiler|(failed to|cannot|could not|unable to) find (a )?c(\+\+)? compiler
@@ -31,8 +32,8 @@
 
 - kind: compile_toolchain_missing
   title: Inductor cannot read MSVC's output
-  cause: Inductor likely read the output of a compiler that speaks another language than English as UTF-8.
-  fix: Install Visual Studio's English language pack and set VSLANG=1033. --backend fx needs no compiler.
+  cause: Inductor likely failed to decode the compiler's messages, which are not in English, as UTF-8.
+  fix: Install Visual Studio's English language pack and set VSLANG=1033. --backend fx doesn't use Inductor.
   phases: [capture]
   signs:
     - (inductorerror|backendcompilerfailed)\W[\s\S]{0,80}unicodedecodeerror|cpp_builder\.py[\s\S]{0,400}unicodedecodeerror

@@ -54,9 +54,9 @@ def write_failure_report(
             "Command": shlex.join(redact(word, secrets) for word in words),
             "Traceback": traceback,
             "Log tail": log_tail,
-            "System": _gathered(_system),
-            "Versions": _gathered(_versions),
-            "Variables": _gathered(_variables),
+            "System": _read_or_explain(_system),
+            "Versions": _read_or_explain(_versions),
+            "Variables": _read_or_explain(_variables),
         }
         text = f"# sdgraph failure report (format {_FORMAT_VERSION})\n" + "".join(
             _section(title, redact(body, secrets)) for title, body in sections.items() if body.strip()
@@ -64,18 +64,18 @@ def write_failure_report(
     except Exception:
         _log.debug("could not compose a failure report", exc_info=True)
         return None
-    places: list[Callable[[], Path]] = [lambda: cache_dir() / "reports", lambda: Path(tempfile.gettempdir())]
+    folders: list[Callable[[], Path]] = [lambda: cache_dir() / "reports", lambda: Path(tempfile.gettempdir())]
     if folder is not None:
-        places.insert(0, lambda: Path(folder))
-    for place in places:
+        folders.insert(0, lambda: Path(folder))
+    for get_folder in folders:
         try:
-            return _save_in(place(), text.encode(errors="backslashreplace"))
+            return _save_in(get_folder(), text.encode(errors="backslashreplace"))
         except (OSError, RuntimeError, ValueError):
             _log.debug("could not write a failure report", exc_info=True)
     return None
 
 
-def _gathered(gather: Callable[[], str]) -> str:
+def _read_or_explain(gather: Callable[[], str]) -> str:
     try:
         return gather()
     except Exception as error:

@@ -1,4 +1,4 @@
-"""The result of one check."""
+"""The result of one check of the machine, as `sdgraph doctor` prints it."""
 
 from __future__ import annotations
 

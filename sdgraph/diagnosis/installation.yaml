@@ -249,8 +249,8 @@
   cause: Gaudi's bridge is in the wrong mode or was not loaded. HPU graphs need lazy mode; torch.compile needs eager mode.
   fix: >-
     Set PT_HPU_LAZY_MODE=1 before torch is imported, use Intel's build of torch, and import habana_frameworks.torch
-    before touching torch.hpu. For torch.compile or a stock torch set PT_HPU_LAZY_MODE=0. Collectives in a graph also need
-    PT_HPU_ENABLE_LAZY_COLLECTIVES=1.
+    before touching torch.hpu. For torch.compile or upstream torch set PT_HPU_LAZY_MODE=0. Collectives in a graph also
+    need PT_HPU_ENABLE_LAZY_COLLECTIVES=1.
   signs:
     - (available|supported|works?) ~ in lazy mode only|only (available |supported )?in lazy mode|not supported in lazy mode
     - hpu.?graph ~ (not supported|unsupported|not available) ~ eager|hpu.?graphs? ~ requires? ~ lazy

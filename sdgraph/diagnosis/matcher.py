@@ -9,19 +9,19 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from . import hardware
-from .catalogue import Entry, count_found, entries
+from .catalogue import KnownFailure, count_found, entries
 
 _MOST_CAUSES = 3
 _MEMORY_KINDS = ("out_of_memory", "xpu_alloc_limit")
-# A hint with every circumstance in its favour can overtake a sign that has them against it.
+# Points for each kind of evidence. A hint whose context, phase and environment all fit can outrank a sign whose don't.
 _SIGN, _HINT, _CONTEXT, _PHASE, _ENVIRONMENT = 12, 6, 2, 2, 4
 _WEAK_HINT = 1
-_WHOLE_TEXT_LIMIT = 60_000
+_CONDENSE_ABOVE = 60_000
 _LINE_LIMIT = 2_000
 _ESCAPES = re.compile(r"\x1b\[[0-9;?]{0,20}[a-z]")
 _PROMPT_LINES = re.compile(r"^ {0,8}(negative.)?prompt[:=].*", re.MULTILINE)  # A prompt may say anything.
 _DIGITS = str.maketrans("", "", "0123456789")
-_ALARMS = re.compile(
+_TROUBLE_WORDS = re.compile(
     r"err|fail|fatal|warn|exception|abort|kill|memory|alloc|not |n't|no |unable|unsupported|invalid|captur|hang|hung"
     r"|timeout|timed out|nan|mismatch|missing|unexpected|denied|recompil|break|overwr|black|lost|corrupt|dynamo"
     r"|fault|expected|must |should |only |too |exceed|exhaust|beyond|clash|busy|in use|already|limit|empty|hugepage"
@@ -29,7 +29,8 @@ _ALARMS = re.compile(
     r"|load_method|cuda build|mixed|tested to|positional|\.(weight|bias)'|wrong|changed|deleted|fallback|reset"
     r"|lora_state_dict|skipping"
 )
-_STICKY = re.compile(
+# After a "sticky" CUDA or HIP error, every later call in the process fails too.
+_STICKY_ERRORS = re.compile(
     r"illegal (memory access|instruction was|address)|device-side assert triggered|misaligned address"
     r"|unspecified launch failure|uncorrectable (ecc|nvlink)|hardware stack error|invalid program counter"
     r"|operation not supported on global/shared|context is destroyed|memory access fault by gpu|devicelosterror"
@@ -63,7 +64,7 @@ def diagnose(
     causes: dict[str, Cause] = {}
     for score, entry in sorted(scored, key=lambda pair: -pair[0]):
         if score > 0 and entry.kind not in causes:
-            causes[entry.kind] = Cause(entry.kind, _worded(entry, text), entry.fix)
+            causes[entry.kind] = Cause(entry.kind, _cause_text(entry, text), entry.fix)
     return list(causes.values())[:_MOST_CAUSES]
 
 
@@ -75,7 +76,7 @@ def diagnose_error(error: BaseException | str, *, phase: str, device: str) -> Ca
 
 
 def cause_of(kind: str, device: str | None = None) -> Cause:
-    """Return a kind's cause and fix, for a failure that was recognised without a message: the device's own, if any."""
+    """Return the cause and fix of a known kind of failure. An entry written for `device` is preferred."""
     fitting = sorted((entry for entry in entries() if entry.kind == kind), key=lambda one: one.devices != (device,))
     return Cause(kind, fitting[0].cause, fitting[0].fix) if fitting else UNKNOWN
 
@@ -84,7 +85,7 @@ def is_out_of_memory(error: BaseException) -> bool:
     if any(isinstance(link, MemoryError) for link in _chain(error)):
         return True
     text = _condense(_messages(error))
-    return any(entry.kind in _MEMORY_KINDS and _shows(entry, text) for entry in entries())
+    return any(entry.kind in _MEMORY_KINDS and _clearly_matches(entry, text) for entry in entries())
 
 
 def needs_new_process(error: BaseException) -> bool:
@@ -94,15 +95,17 @@ def needs_new_process(error: BaseException) -> bool:
         if type(link).__name__ == "AcceleratorError" and code in _STICKY_CUDA_CODES:
             return True
     text = _condense(_messages(error))
-    return bool(_STICKY.search(text)) or any(entry.restart and _shows(entry, text) for entry in entries())
+    return bool(_STICKY_ERRORS.search(text)) or any(
+        entry.restart and _clearly_matches(entry, text) for entry in entries()
+    )
 
 
-def _shows(entry: Entry, text: str) -> bool:
+def _clearly_matches(entry: KnownFailure, text: str) -> bool:
     return bool(count_found(entry.signs + entry.strong_hints, text)) and not count_found(entry.unless, text)
 
 
-def _worded(entry: Entry, text: str) -> str:
-    """Return the entry's cause, marked as a guess unless a sign or sdgraph's own log settles it."""
+def _cause_text(entry: KnownFailure, text: str) -> str:
+    """Return the entry's cause, prefixed with "Likely" unless a sign or sdgraph's own log proves it."""
     cause = entry.cause.lower()
     logged_as_certain = cause in text and f"likely: {cause}" not in text
     if "likely" in cause or logged_as_certain or count_found(entry.signs, text):
@@ -111,11 +114,11 @@ def _worded(entry: Entry, text: str) -> str:
 
 
 def _score(
-    entry: Entry, text: str, phase: str | None, device: str | None, environment: Mapping[str, str] | None
+    entry: KnownFailure, text: str, phase: str | None, device: str | None, environment: Mapping[str, str] | None
 ) -> float:
     if device and entry.devices and device not in entry.devices:
         return 0
-    if entry.cause.lower() in text:  # sdgraph's own log or report, written with more knowledge than the text holds
+    if entry.cause.lower() in text:  # the text quotes sdgraph's own diagnosis, which was made with more information
         return 3 * _SIGN
     signs, hints = count_found(entry.signs + entry.strong_hints, text), count_found(entry.hints, text)
     if not (signs or hints or count_found(entry.weak_hints, text)) or count_found(entry.unless, text):
@@ -136,7 +139,7 @@ def _condense(text: str) -> str:
     """Return the text in lower case; of a long log, only both ends and the lines that may report trouble."""
     text = _ESCAPES.sub("", text.lower()).replace("\r", "\n").replace("\u2019", "'")
     text = _PROMPT_LINES.sub("", text)
-    if len(text) <= _WHOLE_TEXT_LIMIT:
+    if len(text) <= _CONDENSE_ABOVE:
         return text
     pieces = (
         line[start : start + _LINE_LIMIT + 200]
@@ -145,9 +148,9 @@ def _condense(text: str) -> str:
     )
     # Lines that differ only in their numbers, such as progress and repeated warnings, count once.
     distinct = {piece.translate(_DIGITS): piece for piece in pieces}
-    alarming = "\n".join(filter(_ALARMS.search, distinct.values()))
-    if len(alarming) > 4 * _WHOLE_TEXT_LIMIT:
-        alarming = f"{alarming[: 2 * _WHOLE_TEXT_LIMIT]}\n{alarming[-2 * _WHOLE_TEXT_LIMIT :]}"
+    alarming = "\n".join(filter(_TROUBLE_WORDS.search, distinct.values()))
+    if len(alarming) > 4 * _CONDENSE_ABOVE:
+        alarming = f"{alarming[: 2 * _CONDENSE_ABOVE]}\n{alarming[-2 * _CONDENSE_ABOVE :]}"
     return "\n".join((text[:5_000], alarming, text[-20_000:]))
 
 
@@ -165,7 +168,7 @@ def _messages(error: BaseException) -> str:
 
 
 def _frames(error: BaseException) -> str:
-    """Name the frames but leave out their source, whose words are no evidence."""
+    """List the traceback's files and functions. Source lines are left out, since their words could match a pattern."""
     return "\n".join(
         f'File "{frame.f_code.co_filename}", in {frame.f_code.co_name}'
         for link in _chain(error)

@@ -10,7 +10,7 @@ MASK = "[redacted]"
 
 _SECRET_WORD = r"(?:token|secret|passw(?:or)?d|passphrase|credentials?|(?:api|access|secret|private|auth)[_-]?key)"
 _SECRET_NAME = re.compile(rf"{_SECRET_WORD}(?![a-z])|(?:^|[_-])(?:key|auth|pass|pat|cookie)$", re.IGNORECASE)
-# A shorter value would mask ordinary words and numbers all over the text. It is still masked beside its name.
+# Masking a shorter secret everywhere would hide ordinary words and numbers. It is still masked next to its name.
 _SHORTEST_SECRET = 6
 _VALUE = r"""(?:"[^"\n]{1,4000}"|'[^'\n]{1,4000}'|[^\s&"']+)"""
 # Group 1 stays; the rest of the match is the secret.

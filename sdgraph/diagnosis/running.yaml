@@ -4,7 +4,7 @@
   cause: The model and its intermediate results do not fit in the device's or the host's memory.
   fix: >-
     Lower --n_samples or --H and --W, use --precision bf16 or fp16, and stop other programs that use the device.
-    --backend eager keeps no graphs or packed weights in memory.
+    --backend eager keeps no graphs or prepacked weights in memory.
   signs:
     - out.of.(device.|host.|gpu.)?memory(?!-safe)|outof(device|host)?memory|\b_?(array)?memoryerror
     - (can't|cannot|can not|could not|couldn't|unable to|failed to) allocate ~ (memory(?! in static tls)|bytes|[kmg]i?b\b|buffer|workspace)
@@ -115,14 +115,14 @@
 - kind: worker_frozen
   title: A worker on the CPU goes silent
   cause: The worker did nothing for too long. Likely it was suspended, the machine is swapping or overloaded, or the step is just slow.
-  fix: The failure report shows where it stood. If it was only slow, raise --step_timeout or --capture_timeout.
+  fix: The failure report shows where it stopped. If it was only slow, raise --step_timeout or --capture_timeout.
 
 - kind: killed_from_outside
   title: A worker is killed from outside
   cause: >-
     Another program killed the worker; the kernel counted no kill for lack of memory. Likely it was a person, a job
     scheduler, or a memory watchdog such as earlyoom or systemd-oomd.
-  fix: If nobody meant it, look in the system's log for who sent the signal.
+  fix: If that was not intended, look in the system's log for who sent the signal.
 
 - kind: nan_in_float32
   title: NaN in float32 or bfloat16

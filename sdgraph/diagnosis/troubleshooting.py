@@ -11,6 +11,8 @@ _HEAD = """\
 <!-- Generated from sdgraph/diagnosis/*.yaml: python -m sdgraph.diagnosis.troubleshooting > docs/troubleshooting.md -->
 # Troubleshooting
 
+If a run fails or its pictures look wrong, start with one of these commands, or search this page for the error's words.
+
 | To | Run |
 |---|---|
 | check this machine | `sdgraph doctor [--device NAME] [--full] [--timeout SECONDS] [--json]` |
@@ -25,8 +27,9 @@ finding like any other. Inductor's first compile is slow, so only its compiler a
 `{"ok": true, "checks": [{"name", "status", "detail", "kind", "fix"}]}`, where `status` is `ok`, `warn` or `fail`.
 
 **`sdgraph explain`** reads a file or standard input: a log from any Stable Diffusion program, or a sentence such as
-"the pictures come out black". It judges by the text alone and prints at most three causes, best first. `--json` prints
-`{"causes": [{"kind", "cause", "fix"}]}`; the list is empty, and the exit status still 0, if it knows none.
+"the pictures come out black". It goes by the text alone and prints at most three causes, best first. The word
+"likely" marks a guess, and [about half of the first answers are right](#how-often-explain-is-right).
+`--json` prints `{"causes": [{"kind", "cause", "fix"}]}`. If it knows no cause, the list is empty and the status is 0.
 
 **`--debug`** sets the vendor's own switches, unless you have set them: `LOG_LEVEL_ALL_PT`, `LOG_LEVEL_ALL` and
 `ENABLE_CONSOLE` on Gaudi, `TT_METAL_WATCHER` on Tenstorrent, `CUDA_LAUNCH_BLOCKING` and `HIP_LAUNCH_BLOCKING` on CUDA
@@ -36,10 +39,17 @@ and ROCm, `PT_XLA_DEBUG_LEVEL` on XLA. They slow the run down, and Gaudi's logs 
 temporary folder. It holds the error, diagnosis, device, stage, shapes, command, traceback, log tail, versions and
 relevant variables. Tokens and passwords are masked. Prompts and paths are not, so read it before you post it.
 
-**How often `explain` is right.** The aim is 80% right and under 5% wrong without the word "likely", which marks a
-guess. **It is not met.** On 56 public messages gathered after the patterns were fixed, the first cause was right for
-28 (50%), and wrong without "likely" for 2 (4%). The sample is small: the 95% intervals are 37% to 63%, and 1% to 12%.
-Most answers are guesses: 12 of the 38 were given without "likely".
+The entries below come from public bug reports and the vendors' sources. Each starts with the `kind` that `explain`,
+`doctor` and `--report` print. A *stage* is one network of the pipeline, such as `unet_step`. A [backend](backends.md)
+*captures* a stage as a graph and *replays* it; *eager* means running the PyTorch module without a graph.
+"""
+
+_ACCURACY = """\
+## How often `explain` is right
+
+On 56 public error messages that no pattern was written from, the first cause was right for 28 (50%; 95% interval 37%
+to 63%). It was wrong without the word "likely" for 2 (4%; 1% to 12%). Of the 38 answers, 26 were marked as guesses.
+That falls short of the aim, which is 80% right and under 5% wrong without "likely".
 
 | Messages | Number | Right | No cause | Wrong guess | Wrong, not marked |
 |---|---|---|---|---|---|
@@ -54,19 +64,14 @@ Most answers are guesses: 12 of the 38 were given without "likely".
 | Known wording | 36 | 22 | 6 | 7 | 1 |
 | New wording | 20 | 6 | 12 | 1 | 1 |
 
-A wording is known if it shares four words in a row with a test message that the patterns were written from. Of those
-36 messages 61% were right, and of the other 20 only 30%.
+A wording is known if it shares four consecutive words with a message that the patterns were written from.
 
-The messages come from GitHub threads that were not yet in the test data, found by searching for a vendor or component
-and not for an error's text. Not all are about Stable Diffusion, least of all on Gaudi. Each family was searched until
-it had seven. Every thread was taken whose search excerpt showed a message and allowed a cause to be told, repeated
-errors included. The messages are verbatim but short, some only a title or a cut line; a whole log may fare otherwise.
-They are model-labelled from those excerpts, by the model that wrote the patterns, before `explain` saw them: 14 with
-the cause that the thread gave, and 42 with an inferred one. Seven have a cause that the catalogue lacks, and never
-count as right. They are the part `fresh` of `tests/data/failures_labelled.jsonl`, with their sources;
-`pytest tests/test_diagnosis.py -k shares` checks the figures.
-
-The entries below come from public bug reports and the vendors' sources.
+The messages are from GitHub threads, found by searching for a vendor or component and not for an error's text, until
+each family had at least seven. Every thread whose search excerpt showed a message and its cause is included.
+The messages are short and not all about Stable Diffusion, so a full log may fare differently. They are model-labelled,
+by the model that wrote the patterns and before `explain` saw them: 14 with the thread's own cause, and 42 with an
+inferred one. Seven have a cause that this page lacks, and count as not right. The data is the part `fresh` of
+`tests/data/failures_labelled.jsonl`, and `pytest tests/test_diagnosis.py -k shares` checks the figures.
 """
 
 
@@ -79,7 +84,7 @@ def render() -> str:
                 parts.append(f"### {entry.title}\n")
                 for paragraph in (f"`{entry.kind}`: {entry.cause}", f"**Fix:** {entry.fix}"):
                     parts.append(textwrap.fill(paragraph, 120, break_on_hyphens=False, break_long_words=False) + "\n")
-    return "\n".join(parts)
+    return "\n".join([*parts, _ACCURACY])
 
 
 if __name__ == "__main__":

@@ -53,7 +53,7 @@ def _ldm(params: Section) -> ModelSpec:
         "v" if prediction == "v" else "eps",
         params.number("scale_factor", 1.0),
         (params.number("linear_start", 1e-4, below=1), params.number("linear_end", 2e-2, below=1)),
-        params.whole("timesteps", 1000, low=2),
+        params.integer("timesteps", 1000, low=2),
         use_ema=params.flag("use_ema", True),
     )
 
@@ -81,8 +81,8 @@ def _sgm(params: Section) -> ModelSpec:
         _SCALINGS[scaling.target()],
         params.number("scale_factor", 1.0),
         (betas.number("linear_start", 0.00085, below=1), betas.number("linear_end", 0.012, below=1)),
-        denoiser.whole("num_idx", 1000, low=2),
-        sizes[0].section("params").whole("outdim") if sizes else 256,
+        denoiser.integer("num_idx", 1000, low=2),
+        sizes[0].section("params").integer("outdim") if sizes else 256,
     )
 
 
@@ -92,7 +92,7 @@ def _text(section: Section, sgm: bool) -> TextSpec:
     if target == "FrozenCLIPEmbedder" and layer == "last":
         return TextSpec("clip")
     if target == "FrozenCLIPEmbedder" and layer == "hidden":
-        index = params.whole("layer_idx", low=-_MOST_BLOCKS, high=_MOST_BLOCKS)
+        index = params.integer("layer_idx", low=-_MOST_BLOCKS, high=_MOST_BLOCKS)
         return TextSpec("clip", max(-index - 1, 0), index if index >= 0 else None, final_norm=False)
     if target in ("FrozenOpenCLIPEmbedder", "FrozenOpenCLIPEmbedder2") and layer in ("last", "penultimate"):
         modern = sgm and target.endswith("2") and not params.flag("legacy", True)
@@ -102,12 +102,12 @@ def _text(section: Section, sgm: bool) -> TextSpec:
 
 
 def _widths(params: Section, base: str, multipliers: str) -> tuple[int, ...]:
-    widths = tuple(params.whole(base) * factor for factor in params.wholes(multipliers, high=64))
+    widths = tuple(params.integer(base) * factor for factor in params.integers(multipliers, high=64))
     if not 0 < len(widths) <= _MOST_LEVELS:
-        raise params.wrong(multipliers, f"a list of 1 to {_MOST_LEVELS} numbers")
+        raise params.invalid(multipliers, f"a list of 1 to {_MOST_LEVELS} numbers")
     if any(width % 32 for width in widths):
-        raise params.wrong(base, "a multiple of 32")
-    if widths[0] != params.whole(base):
+        raise params.invalid(base, "a multiple of 32")
+    if widths[0] != params.integer(base):
         raise _unsupported(params, f"a {multipliers} that doesn't start with 1")
     return widths
 
@@ -122,32 +122,32 @@ def _unet(section: Section) -> UNetSpec:
     if params.value("num_classes", "sequential") != "sequential" or "disable_self_attentions" in params:
         raise _unsupported(params, "a UNet with class labels or without self-attention")
     widths = _widths(params, "model_channels", "channel_mult")
-    levels, attended = len(widths), params.wholes("attention_resolutions")
-    blocks = params.wholes("num_res_blocks", high=_MOST_BLOCKS, each=levels)
-    depths = params.wholes("transformer_depth", 1, low=0, high=_MOST_BLOCKS, each=levels)
+    levels, attended = len(widths), params.integers("attention_resolutions")
+    blocks = params.integers("num_res_blocks", high=_MOST_BLOCKS, each=levels)
+    depths = params.integers("transformer_depth", 1, low=0, high=_MOST_BLOCKS, each=levels)
     for key, values in (("num_res_blocks", blocks), ("transformer_depth", depths)):
         if len(values) != levels:
-            raise params.wrong(key, f"one number, or {levels}")
-    middle = params.whole("transformer_depth_middle", depths[-1] or 1, high=_MOST_BLOCKS)
+            raise params.invalid(key, f"one number, or {levels}")
+    middle = params.integer("transformer_depth_middle", depths[-1] or 1, high=_MOST_BLOCKS)
     depths = [depth if 1 << level in attended else 0 for level, depth in enumerate(depths)]
     if depths[-1] not in (0, middle):
         raise _unsupported(params, "a middle block whose depth differs from the last level's")
-    head_width = params.whole("num_head_channels", -1, low=-1)
-    heads = tuple(width // head_width if head_width > 0 else params.whole("num_heads") for width in widths)
+    head_width = params.integer("num_head_channels", -1, low=-1)
+    heads = tuple(width // head_width if head_width > 0 else params.integer("num_heads") for width in widths)
     used = zip(widths, heads, [*depths[:-1], middle], strict=True)
     if any(depth and (not count or width % count) for width, count, depth in used):
-        raise params.wrong("num_head_channels" if head_width > 0 else "num_heads", "a divisor of each level's width")
+        raise params.invalid("num_head_channels" if head_width > 0 else "num_heads", "a divisor of each level's width")
     return UNetSpec(
         widths,
         tuple(blocks),
         tuple(depths),
         tuple(max(count, 1) for count in heads),
         middle,
-        (params.wholes("context_dim") or [0])[0],
+        (params.integers("context_dim") or [0])[0],
         params.flag("use_linear_in_transformer", False),
-        params.whole("in_channels"),
-        params.whole("out_channels"),
-        params.whole("adm_in_channels") if "num_classes" in params else None,
+        params.integer("in_channels"),
+        params.integer("out_channels"),
+        params.integer("adm_in_channels") if "num_classes" in params else None,
     )
 
 
@@ -156,21 +156,21 @@ def _vae(section: Section) -> VaeSpec:
         raise _unsupported(section, f"the autoencoder {section.target()}")
     params = section.section("params")
     shape = params.section("ddconfig")
-    if params.whole("embed_dim") != shape.whole("z_channels"):
+    if params.integer("embed_dim") != shape.integer("z_channels"):
         raise _unsupported(params, "an embed_dim that differs from z_channels")
-    widths, resolution = _widths(shape, "ch", "ch_mult"), shape.whole("resolution", 256)
-    attended = shape.wholes("attn_resolutions", [])
+    widths, resolution = _widths(shape, "ch", "ch_mult"), shape.integer("resolution", 256)
+    attended = shape.integers("attn_resolutions", [])
     return VaeSpec(
         widths,
-        shape.whole("num_res_blocks", low=0, high=_MOST_BLOCKS),
-        shape.whole("z_channels"),
+        shape.integer("num_res_blocks", low=0, high=_MOST_BLOCKS),
+        shape.integer("z_channels"),
         tuple(level for level in range(len(widths)) if resolution >> level in attended),
     )
 
 
 def _defaults(section: Section, usual: Defaults) -> Defaults:
     return Defaults(
-        section.whole("size", usual.size),
+        section.integer("size", usual.size),
         section.number("scale", usual.scale),
         str(section.value("sampler", usual.sampler)),
         str(section.value("prompt", usual.prompt)),

@@ -25,7 +25,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def components(index: dict[str, Any]) -> dict[str, tuple[str, str]]:
-    """The library and class of each part that is there."""
+    """Return the library and class of each component in model_index.json, leaving out the null ones."""
     pairs = {name: value for name, value in index.items() if isinstance(value, list) and len(value) == 2}
     return {name: (library, kind) for name, (library, kind) in pairs.items() if isinstance(library, str)}
 
@@ -36,7 +36,7 @@ def needed_parts(folder: Path) -> list[str]:
 
 
 def runs_natively(folder: Path) -> bool:
-    """Whether it is SD 1.x, SD 2.x or SDXL, which sdgraph's own pipeline runs. Any other runs in diffusers' own."""
+    """Whether the folder holds SD 1.x, SD 2.x or SDXL, which run in sdgraph's pipeline. Others run in diffusers'."""
     kinds = {name: str(kind) for name, (_, kind) in components(read_json(folder / INDEX)).items()}
     encoders = [kind for name, kind in kinds.items() if name.startswith("text_encoder")]
     if (kinds.get("unet"), kinds.get("vae")) != ("UNet2DConditionModel", "AutoencoderKL") or "prior" in kinds:
@@ -50,7 +50,7 @@ def refuse_custom_code(folder: Path) -> None:
         raise _custom(folder, "its pipeline")
     for name, (library, _) in components(index).items():
         # diffusers imports the library that the index names, or a file of that name among the part's own.
-        if not name.isidentifier() or not _is_stock(library) or (folder / name / f"{library}.py").exists():
+        if not name.isidentifier() or not _is_builtin_library(library) or (folder / name / f"{library}.py").exists():
             raise _custom(folder, f"its {name}")
         for file in (folder / name).glob("*config.json"):
             config = read_json(file)
@@ -59,7 +59,7 @@ def refuse_custom_code(folder: Path) -> None:
                 raise _custom(folder, f"its {name}")
 
 
-def _is_stock(library: str) -> bool:
+def _is_builtin_library(library: str) -> bool:
     package = importlib.util.find_spec("diffusers")
     pipelines = Path(str(package and package.origin)).with_name("pipelines")
     return library in ("diffusers", "transformers") or (library.isidentifier() and (pipelines / library).is_dir())
@@ -70,7 +70,7 @@ def _custom(folder: Path, part: str) -> InputError:
 
 
 def weights_variant(*folders: Path) -> str | None:
-    """ "fp16" if any of these parts has its weights only under that name."""
+    """Return the variant "fp16" if any of these components has only `.fp16` weight files, and otherwise None."""
     for folder in filter(Path.is_dir, folders):
         names = [file.name for file in folder.iterdir() if ".safetensors" in file.name or ".bin" in file.name]
         if names and all(".fp16" in name for name in names):

@@ -24,11 +24,11 @@ _SMALL_FILES = (".json", ".txt", ".model", ".jinja")
 class Located:
     path: Path
     spec: ModelSpec | None  # None for a diffusers folder, or a checkpoint without a yaml
-    is_native: bool = True  # or it runs in diffusers' own pipeline
+    is_native: bool = True  # False if the model runs in a diffusers pipeline, and not in sdgraph's
     yaml: Path | None = None
 
     def files(self) -> list[Path]:
-        """All that shape its pictures."""
+        """Return every file whose content affects the pictures."""
         if not self.path.is_dir():
             return [self.path, *filter(None, [self.yaml])]
         parts = [self.path / part for part in needed_parts(self.path)]
@@ -36,7 +36,7 @@ class Located:
 
 
 def files_of(path: Path) -> list[Path]:
-    """A file, or those of one network's folder."""
+    """Return the file itself, or the files in the folder."""
     return sorted(filter(Path.is_file, path.glob("*"))) if not path.is_file() else [path]
 
 
@@ -124,7 +124,7 @@ def _fetch_repository(repository: str) -> Path:
 
 
 def _one_copy_of_weights(files: list[str]) -> list[str]:
-    """Repositories hold each network several times over."""
+    """Choose one format of a network's weights; a repository often has safetensors, .bin, fp16 and EMA copies."""
     for suffix, variant in ((".safetensors", False), (".safetensors", True), (".bin", False), (".bin", True)):
         chosen = [f for f in files if suffix in f and "ema" not in f and (".fp16" in f) == variant]
         if chosen:

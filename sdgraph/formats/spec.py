@@ -24,8 +24,8 @@ class UNetSpec:
     linear_projection: bool
     in_channels: int = 4
     out_channels: int = 4
-    vector_dim: int | None = None  # SDXL's pooled text and sizes
-    guidance_dim: int | None = None  # an LCM is told the scale, and needs no negative prompt
+    vector_dim: int | None = None  # width of SDXL's added conditioning: the pooled text and the size embeddings
+    guidance_dim: int | None = None  # width of an LCM's guidance-scale embedding; such a model needs no negative prompt
 
 
 @dataclass(frozen=True)
@@ -45,8 +45,8 @@ class TextSpec:
     """How a text encoder is used. Its sizes come from the weights."""
 
     kind: Literal["clip", "open_clip"]
-    skip: int = 0  # last layers left out
-    layer: int | None = None  # or: the number of layers to run
+    skip: int = 0  # how many of the last layers are left out
+    layer: int | None = None  # if set, the number of layers to run, instead of `skip`
     final_norm: bool = True
     pooled: bool = False
 
@@ -59,7 +59,7 @@ class Defaults:
     scale: float | None = 9.0
     sampler: str | None = "ddim"
     prompt: str = "a professional photograph of an astronaut riding a triceratops"
-    vocabulary: tuple[str, ...] = ()  # the only words that the model knows, if it is that small
+    vocabulary: tuple[str, ...] = ()  # all the words that a tiny model such as the demo knows
     schedule: str | None = None
 
 
@@ -75,7 +75,7 @@ class ModelSpec:
     timesteps: int = 1000
     size_embedding_dim: int = 256
     use_ema: bool = False
-    zero_snr: bool = False  # its noisiest step is pure noise
+    zero_snr: bool = False  # zero terminal SNR: the noisiest timestep is pure noise
     defaults: Defaults = field(default_factory=Defaults)
 
     @property
@@ -91,7 +91,7 @@ class ModelSpec:
         return "SDXL refiner" if self.is_refiner else FAMILY_NAMES[self.family]
 
     def with_zero_snr(self) -> ModelSpec:
-        """DDIM's own grid never visits the noisiest step, where such a model must start."""
+        """Also defaults to the trailing schedule: such a model must start at the last timestep, which DDIM's skips."""
         return replace(self, zero_snr=True, defaults=replace(self.defaults, schedule="trailing"))
 
     def with_guidance_input(self, width: int) -> ModelSpec:

@@ -57,7 +57,7 @@ def files_under(folder: Path) -> list[Path]:
 
 
 def metadata(path: Path) -> dict[str, str]:
-    """The notes in a safetensors file's header. Other formats have none."""
+    """Return the `__metadata__` of a safetensors file's header, or {} for any other format."""
     notes = json.loads(_header(path)).get("__metadata__") if sniff(path) == "safetensors" else None
     return notes if isinstance(notes, dict) else {}
 

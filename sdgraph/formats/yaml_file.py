@@ -41,7 +41,7 @@ def _check_size(text: str, path: Path) -> None:
     for event in yaml.parse(text, yaml.SafeLoader):
         if isinstance(event, yaml.CollectionStartEvent):
             open_nodes.append((event.anchor, count))
-            sizes[event.anchor] = MOST_VALUES  # an alias to a node that is still open never ends
+            sizes[event.anchor] = MOST_VALUES  # an alias inside its own anchor would expand forever
         elif isinstance(event, yaml.CollectionEndEvent):
             anchor, start = open_nodes.pop()
             sizes[anchor] = count - start
@@ -51,6 +51,8 @@ def _check_size(text: str, path: Path) -> None:
 
 
 class Section:
+    """One mapping in a yaml file. `where` is its dotted path, for error messages."""
+
     def __init__(self, data: Any, file: str, where: str, root: Any) -> None:
         self.file, self._where, self._root = file, where, root
         if not isinstance(data, dict):
@@ -60,7 +62,7 @@ class Section:
     def __contains__(self, key: str) -> bool:
         return self._data.get(key) is not None
 
-    def wrong(self, key: str, wanted: str) -> InputError:
+    def invalid(self, key: str, wanted: str) -> InputError:
         return InputError(f"{self.file}: {self._where}{key} must be {wanted}, not {str(self._data.get(key))[:60]!r}")
 
     def value(self, key: str, default: Any = _REQUIRED) -> Any:
@@ -81,37 +83,42 @@ class Section:
 
     def sections(self, key: str) -> list[Section]:
         if not isinstance(items := self.value(key), list):
-            raise self.wrong(key, "a list")
+            raise self.invalid(key, "a list")
         return [Section(item, self.file, f"{self._where}{key}.{i}.", self._root) for i, item in enumerate(items)]
 
     def target(self) -> str:
-        """The class that the section names. It is only ever looked up in a table."""
+        """Return the class name in `target:`, without its module.
+
+        It is only compared with known names, never imported.
+        """
         return str(self.value("target")).strip().rpartition(".")[2]
 
     def flag(self, key: str, default: bool) -> bool:
         word = str(self.value(key, default)).strip().lower()
         if word not in ("true", "false", "yes", "no", "on", "off", "1", "0"):
-            raise self.wrong(key, "true or false")
+            raise self.invalid(key, "true or false")
         return word in ("true", "yes", "on", "1")
 
     def number(self, key: str, default: Any = _REQUIRED, below: float = math.inf) -> float:
         number = _as_float(self.value(key, default))
         if not 0 < number < below:
-            raise self.wrong(key, "a number above 0" + (f" and below {below:g}" if below < math.inf else ""))
+            raise self.invalid(key, "a number above 0" + (f" and below {below:g}" if below < math.inf else ""))
         return number
 
-    def whole(self, key: str, default: Any = _REQUIRED, low: int = 1, high: int = 1 << 16) -> int:
-        return self._whole(key, self.value(key, default), low, high)
+    def integer(self, key: str, default: Any = _REQUIRED, low: int = 1, high: int = 1 << 16) -> int:
+        return self._integer(key, self.value(key, default), low, high)
 
-    def wholes(self, key: str, default: Any = _REQUIRED, low: int = 1, high: int = 1 << 16, each: int = 1) -> list[int]:
-        """A list of whole numbers; a single number stands for `each` of them."""
+    def integers(
+        self, key: str, default: Any = _REQUIRED, low: int = 1, high: int = 1 << 16, each: int = 1
+    ) -> list[int]:
+        """Read a list of integers. A single number is repeated `each` times."""
         value = self.value(key, default)
-        return [self._whole(key, item, low, high) for item in (value if isinstance(value, list) else [value] * each)]
+        return [self._integer(key, item, low, high) for item in (value if isinstance(value, list) else [value] * each)]
 
-    def _whole(self, key: str, value: Any, low: int, high: int) -> int:
+    def _integer(self, key: str, value: Any, low: int, high: int) -> int:
         number = _as_float(value)
         if not (low <= number <= high and number.is_integer()):
-            raise self.wrong(key, f"whole, from {low} to {high}")
+            raise self.invalid(key, f"an integer from {low} to {high}")
         return int(number)
 
 

@@ -1,4 +1,4 @@
-"""Graphs, verdicts and compiled kernels on disk. It imports no torch.
+"""Graphs, check results and compiled kernels on disk. It imports no torch.
 
 An entry is one file: a line of JSON with a label and the payload's checksum, then the payload.
 Files appear by rename, so readers need no lock. Trouble with the cache costs time and one warning.
@@ -38,10 +38,10 @@ _ENTRIES, _VENDORS = "graph-cache", "vendor-caches"
 _ENTRY_NAME = re.compile(r"[a-z]+-[0-9a-f]{32}")
 _IN_USE, _ABANDONED_SECONDS = "in-use", 600
 _warned: set[Path] = set()
-_marks: dict[Path, filelock.BaseFileLock] = {}  # this process's lock for each vendor's folder that it uses
+_folder_locks: dict[Path, filelock.BaseFileLock] = {}  # this process's lock for each vendor's folder that it uses
 
 
-class Entry(NamedTuple):
+class CacheFile(NamedTuple):
     path: Path
     kind: str
     label: str
@@ -70,7 +70,8 @@ class DiskCache:
     def __init__(self) -> None:
         self.root = cache_dir()
         named = os.environ.get("SDGRAPH_SHIPPED_CACHE")
-        self.shipped = Path(named).expanduser() if named else None  # it is only read, and trusted because it is named
+        # A read-only cache; its files are trusted because the user named it.
+        self.shipped = Path(named).expanduser() if named else None
         if self.shipped and not self.shipped.is_dir():
             self._warn_once(self.shipped, FileNotFoundError("SDGRAPH_SHIPPED_CACHE names no folder"))
 
@@ -82,7 +83,7 @@ class DiskCache:
         except (OSError, ValueError) as error:
             self._warn_once(self.shipped, error)
         try:
-            payload = _payload(path := self._private(_ENTRIES) / name)
+            payload = _payload(path := self._private_folder(_ENTRIES) / name)
         except FileNotFoundError:
             return None
         except (OSError, ValueError) as error:
@@ -96,9 +97,9 @@ class DiskCache:
         name = f"{kind}-{key}"
         header = json.dumps({"format": FORMAT, "label": label, "sha256": _checksum(name, payload)})
         try:
-            folder = self._private(_ENTRIES)
+            folder = self._private_folder(_ENTRIES)
             write_over(folder / name, header.encode() + b"\n" + payload, 0o600)
-            self._trim(folder)
+            self._evict(folder)
         except OSError as error:
             self._warn(error)
 
@@ -106,7 +107,7 @@ class DiskCache:
         payload = self.read(kind, key)
         try:
             return None if payload is None else parse(json.loads(payload))
-        except Exception as error:  # whatever it is, building afresh cures it
+        except Exception as error:  # whatever went wrong, the caller can rebuild the entry
             self._warn(error)
             return None
 
@@ -114,16 +115,17 @@ class DiskCache:
         self.write(kind, key, json.dumps(data, separators=(",", ":")).encode(), label)
 
     def lend_folder(self, variable: str, name: str, suffix: str = "") -> None:
-        """Point a vendor's variable at a folder in this cache, unless the user has set it."""
+        """Point a vendor's cache variable at a folder in this cache, unless the user has set the variable."""
         present = os.environ.get(variable, "").removesuffix(suffix)
-        if present and Path(present).parent.name != _VENDORS:  # else it is ours, or our parent process's
+        # A folder under _VENDORS was set by this process or its parent, and not by the user.
+        if present and Path(present).parent.name != _VENDORS:
             return
         try:
-            _sweep(parent := self._private(_VENDORS))
+            _remove_abandoned(parent := self._private_folder(_VENDORS))
             folder = parent / name
-            if not _is_lent(folder) and _usage(folder)[1] > _limit():
-                _remove(folder)  # its files depend on each other, so it goes whole
-            _mark_as_lent(folder)
+            if not _is_in_use(folder) and _usage(folder)[1] > _limit():
+                _remove(folder)  # its files depend on each other, so they can't be evicted one by one
+            _mark_in_use(folder)
             folder.mkdir(exist_ok=True)
         except OSError as error:
             self._warn(error)
@@ -135,7 +137,7 @@ class DiskCache:
     def scratch_folder(self) -> Iterator[str]:
         """A private temporary folder, under the cache if possible: /tmp often forbids loading code."""
         try:
-            _sweep(parent := self._private(_ENTRIES))
+            _remove_abandoned(parent := self._private_folder(_ENTRIES))
             scratch = tempfile.TemporaryDirectory(dir=parent, prefix=".partial-")
         except OSError as error:
             self._warn(error)
@@ -143,17 +145,17 @@ class DiskCache:
         with scratch as folder, filelock.FileLock(Path(folder, _IN_USE)):
             yield folder
 
-    def fault(self) -> str | None:
-        """Why an entry can't be written and read back, if it can't."""
+    def why_unusable(self) -> str | None:
+        """Try to write a file and read it back. Return the reason if that fails, and otherwise None."""
         try:
-            with tempfile.TemporaryFile(dir=self._private(_ENTRIES)) as file:
+            with tempfile.TemporaryFile(dir=self._private_folder(_ENTRIES)) as file:
                 file.write(payload := os.urandom(1 << 20))
                 file.seek(0)
                 return None if file.read() == payload else "what was written doesn't read back"
         except OSError as error:
             return str(error.strerror or error)
 
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[CacheFile]:
         found = []
         for path in sorted(self.root.glob(f"{_ENTRIES}/[!.]*")):
             try:
@@ -163,9 +165,9 @@ class DiskCache:
                 continue
             except (OSError, ValueError, KeyError, TypeError):
                 label = "(damaged)"
-            found.append(Entry(path, path.name.partition("-")[0], label, _usage(path)[1]))
+            found.append(CacheFile(path, path.name.partition("-")[0], label, _usage(path)[1]))
         vendors = sorted(self.root.glob(f"{_VENDORS}/[!.]*"))
-        return found + [Entry(path, "vendor", path.name, _usage(path)[1]) for path in vendors]
+        return found + [CacheFile(path, "vendor", path.name, _usage(path)[1]) for path in vendors]
 
     def export_to(self, folder: Path) -> int:
         """Copy the entries to where every user can read them. Return how many."""
@@ -190,7 +192,7 @@ class DiskCache:
         for path in paths:
             _payload(path)
         for path in paths:
-            write_over(self._private(_ENTRIES) / path.name, path.read_bytes(), 0o600)
+            write_over(self._private_folder(_ENTRIES) / path.name, path.read_bytes(), 0o600)
         return len(paths)
 
     def clear(self) -> list[Path]:
@@ -207,15 +209,15 @@ class DiskCache:
             if not _is_private(folder):  # no process uses such a folder, and the next makes a private one
                 _remove(folder)
                 continue
-            _sweep(folder)
+            _remove_abandoned(folder)
             for path in folder.glob("[!.]*"):
-                if _is_lent(path):
+                if _is_in_use(path):
                     in_use.append(path)
                 else:
                     _remove(path)
         return in_use
 
-    def _private(self, name: str) -> Path:
+    def _private_folder(self, name: str) -> Path:
         folder = self.root / name
         self.root.mkdir(0o700, parents=True, exist_ok=True)
         folder.mkdir(0o700, exist_ok=True)
@@ -223,8 +225,8 @@ class DiskCache:
             raise PermissionError(f"{folder} is writable by other users")
         return folder
 
-    def _trim(self, folder: Path) -> None:
-        _sweep(folder)
+    def _evict(self, folder: Path) -> None:
+        _remove_abandoned(folder)
         total = 0
         for (_, size), path in sorted(((_usage(path), path) for path in folder.glob("[!.]*")), reverse=True):
             total += size
@@ -232,7 +234,8 @@ class DiskCache:
                 path.unlink(missing_ok=True)
 
     def _warn(self, error: Exception) -> None:
-        if not (self.shipped and isinstance(error, OSError)):  # an image may have nowhere to write
+        # A container with a shipped cache may have no writable folder.
+        if not (self.shipped and isinstance(error, OSError)):
             self._warn_once(self.root, error)
 
     def _warn_once(self, folder: Any, error: Exception) -> None:
@@ -262,23 +265,29 @@ def _remove(path: Path) -> None:
             path.unlink()
 
 
-def _mark_as_lent(folder: Path) -> None:
+def _mark_in_use(folder: Path) -> None:
     """Tell other processes that this one uses a vendor's folder, by a lock that it holds until it ends."""
-    if folder not in _marks or not os.path.exists(_marks[folder].lock_file):
+    if folder not in _folder_locks or not os.path.exists(_folder_locks[folder].lock_file):
         mark = tempfile.mkdtemp(dir=folder.parent, prefix=f".partial-{folder.name}-")
-        _marks[folder] = filelock.FileLock(Path(mark, _IN_USE), thread_local=False)
-        _marks[folder].acquire()
+        _folder_locks[folder] = filelock.FileLock(Path(mark, _IN_USE), thread_local=False)
+        _folder_locks[folder].acquire()
 
 
-def _is_lent(folder: Path) -> bool:
-    """Whether a process has marked this vendor's folder. Call `_sweep` first, which removes dead processes' marks."""
+def _is_in_use(folder: Path) -> bool:
+    """Whether a process has locked this vendor's folder.
+
+    Call `_remove_abandoned` first, to drop dead processes' locks.
+    """
     return any(folder.parent.glob(f".partial-{glob.escape(folder.name)}-*/{_IN_USE}"))
 
 
-def _sweep(folder: Path) -> None:
-    """Remove what killed processes left half made. A live one holds its folder's lock, or has only just made it."""
+def _remove_abandoned(folder: Path) -> None:
+    """Remove the temporary files of killed processes.
+
+    A live process either holds the lock in its temporary folder, or made that folder a moment ago.
+    """
     for path in folder.glob(".*partial*"):
-        with contextlib.suppress(OSError):  # filelock's Timeout is one
+        with contextlib.suppress(OSError):  # includes filelock.Timeout
             is_locked = (path / _IN_USE).exists()
             if time.time() - path.stat().st_mtime < (1 if is_locked else _ABANDONED_SECONDS):
                 continue

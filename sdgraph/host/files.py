@@ -1,4 +1,4 @@
-"""Files that appear whole or not at all."""
+"""Atomic file writes: a reader, or a crash, never sees a partly written file."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from pathlib import Path
 
 
 def write_new(data: bytes, names: Iterable[Path]) -> Path:
-    """Write under the first of these names that is free. They share one folder."""
+    """Write under the first of `names` that doesn't exist, and return it. All the names must be in one folder."""
     names = iter(names)
     name = next(names)
     partial = name.with_name(f".{uuid.uuid4().hex}.partial")
@@ -32,6 +32,7 @@ def write_new(data: bytes, names: Iterable[Path]) -> Path:
 
 
 def _claim(source: Path, name: Path, descriptor: int | None) -> bool:
+    """Give the temporary file this name. Return False if the name is taken."""
     try:
         os.link(source, name, src_dir_fd=descriptor)  # with a descriptor, Python follows the /proc link
     except FileExistsError:
@@ -46,6 +47,7 @@ def _claim(source: Path, name: Path, descriptor: int | None) -> bool:
 
 
 def write_over(path: Path, content: str | bytes, mode: int = 0o666) -> None:
+    """Create or replace the file atomically."""
     data = content.encode() if isinstance(content, str) else content
     if path.is_symlink() or (path.exists() and not path.is_file()):  # such as /dev/stdout
         path.write_bytes(data)
@@ -60,6 +62,6 @@ def write_over(path: Path, content: str | bytes, mode: int = 0o666) -> None:
 
 
 def file_identity(path: Path) -> tuple[str, int, int, int]:
-    """It changes when the file does."""
+    """Return a cheap fingerprint that changes when the file is written to or replaced."""
     status = path.stat()
     return str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns

@@ -1,4 +1,4 @@
-"""Input files, known by their content."""
+"""Content hashes of input files, which detect a file that changes during a run."""
 
 from __future__ import annotations
 
@@ -28,14 +28,14 @@ def content_hash(path: Path) -> str:
 
 
 def confirm(known: dict[str, str], seen: Mapping[str, str]) -> None:
-    """Add these hashes to the known ones, or name a file that has another one now."""
+    """Add the hashes in `seen` to `known`. Raise InputError if a known file now has a different hash."""
     for path, value in seen.items():
         if known.setdefault(path, value) != value:
             raise changed(path)
 
 
 class OpenFile:
-    """It stays the file that was opened, even if its name is given to another or removed."""
+    """An open file descriptor with its hash. It refers to the same content if the path is replaced or deleted."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -63,14 +63,14 @@ class OpenFile:
             return self._hash
 
     def check(self) -> None:
-        """Weights are mapped, so a write to the file would change them."""
+        """Raise InputError if the file was written to in place, which changes the weights that are mapped from it."""
         if (written := self._last_write()) != self._written:
             if self.hash() != self._read():
                 raise changed(self.path)
             self._written = written
 
     def is_current(self) -> bool:
-        """Whether its name still leads to this content, or to nothing."""
+        """Whether the path still has this content. A deleted file counts as current."""
         if not self.path.exists() or file_identity(self.path) == self._identity:
             return True
         with contextlib.suppress(InputError):
@@ -110,5 +110,5 @@ class LoadedFiles:
 
     def _hash_ahead(self) -> None:
         for file in self._files:
-            with contextlib.suppress(InputError, OSError):  # whoever needs the hash meets it again
+            with contextlib.suppress(InputError, OSError):  # the error is raised again when the hash is needed
                 file.hash()

@@ -26,7 +26,7 @@ def log_to_stderr(debug: bool = False) -> None:
 
 
 def warn_once(message: str) -> None:
-    """For what every batch of a run would say again. A collector gets it each time."""
+    """Log a warning only the first time, since every batch would repeat it. `collecting_warnings` always gets it."""
     if (collected := _collected.get()) is not None and message not in collected:
         collected.append(message)
     _log_once(message)

@@ -1,4 +1,4 @@
-"""The ways to need less memory, in the order that they are tried."""
+"""The settings that trade speed for memory, in the order in which they are tried after running out of memory."""
 
 from __future__ import annotations
 
@@ -15,10 +15,13 @@ class MemoryPlan:
     slices_attention: bool = False
     offloads: bool = False
     tiles_vae: bool = False
-    packed_limit: int | None = None  # bytes
+    packed_limit: int | None = None  # the most bytes of prepacked weights
 
     def next(self, stage: str, batch: int, on_host: bool) -> tuple[MemoryPlan, str] | None:
-        """Return the next remedy that can help this stage, and what it does; None when there is no more."""
+        """Return the next plan that can help this stage, and a description of the change.
+
+        Return None if none is left.
+        """
         batch, is_vae = min(batch, self.batch_limit), stage.startswith("vae")
         is_denoiser = stage in DENOISERS
         if stage == "loading":

@@ -21,7 +21,7 @@ def bundled(folder: str, name: str) -> Path:
 
 
 def user_path(name: Any) -> Path:
-    """A path as a user typed it. The file need not exist, but it must be possible to ask."""
+    """Expand `~` in a path that a user gave. It need not exist, but an invalid or inaccessible one is an InputError."""
     try:
         path = Path(name).expanduser()
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):

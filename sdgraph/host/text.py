@@ -1,4 +1,4 @@
-"""Reads text as people save it."""
+"""Reads text files in any common encoding."""
 
 from __future__ import annotations
 
@@ -13,7 +13,8 @@ _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "latin_1"]
 
 
 def decode(data: bytes) -> str:
-    # A prompt is too short for statistics, which misread even UTF-8: with these settings, the first that fits wins.
+    # A prompt is too short for statistical detection, which misreads even UTF-8. With these settings, the first
+    # encoding in _ENCODINGS that can decode the data wins.
     matches = charset_normalizer.from_bytes(
         data, steps=1, chunk_size=1, threshold=10, cp_isolation=_ENCODINGS, preemptive_behaviour=False
     )

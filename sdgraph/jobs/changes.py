@@ -13,42 +13,44 @@ from sdgraph.api.request import Item, Settings
 from sdgraph.sampling.samplers import SAMPLERS
 from sdgraph.sampling.schedule import SCHEDULES
 
-_OF_ITEM: dict[str, type] = {"prompt": str, "negative_prompt": str, "seed": int, "scale": float}
-_OF_SETTINGS = {field.name: declared for field, declared in declarations(Settings) if not declared.open}
+_ITEM_FIELDS: dict[str, type] = {"prompt": str, "negative_prompt": str, "seed": int, "scale": float}
+_SETTING_FIELDS = {field.name: declared for field, declared in declarations(Settings) if not declared.open}
 _A1111_ONLY = ("sampler_name", "scheduler", "denoising_strength")  # their meaning depends on other settings
-_OTHER_NAMES = {
-    **{flag[2:]: name for name, declared in _OF_SETTINGS.items() for flag in declared.flags},
+_ALIASES = {
+    **{flag[2:]: name for name, declared in _SETTING_FIELDS.items() for flag in declared.flags},
     **{"cfg_scale": "scale", "sampler_index": "sampler_name"},
 }
-NAMES = frozenset({*_OF_ITEM, *_OF_SETTINGS, *_A1111_ONLY, *_OTHER_NAMES})
+NAMES = frozenset({*_ITEM_FIELDS, *_SETTING_FIELDS, *_A1111_ONLY, *_ALIASES})
 
 
 @dataclasses.dataclass(frozen=True)
 class Changes:
+    """Overrides of the run's settings: per-picture fields in `item`, and per-batch fields in `settings`."""
+
     item: dict[str, Any] = dataclasses.field(default_factory=dict)
     settings: dict[str, Any] = dataclasses.field(default_factory=dict)  # `applied` translates A1111's names
     lora_strength: float | None = None
 
     @classmethod
     def read(cls, given: dict[str, Any]) -> Changes:
-        """By our names or A1111's. A number may be text."""
+        """Parse settings that have sdgraph's names or A1111's. Numbers may be given as strings."""
         item, settings = {}, dict[str, Any]()
         for key, value in given.items():
             name = _name_of(key, value)
-            if name in _OF_ITEM:
-                item[name] = _typed(value, _OF_ITEM[name])
-            elif name in _OF_SETTINGS:
-                declared = _OF_SETTINGS[name]
-                settings[name] = None if value is None else declared.read(_typed(value, declared.kind))
+            if name in _ITEM_FIELDS:
+                item[name] = _convert(value, _ITEM_FIELDS[name])
+            elif name in _SETTING_FIELDS:
+                declared = _SETTING_FIELDS[name]
+                settings[name] = None if value is None else declared.read(_convert(value, declared.kind))
             elif name == "denoising_strength":
-                settings[name] = _typed(value, float)
+                settings[name] = _convert(value, float)
             elif name in _A1111_ONLY:
                 # A1111 reads sampler_index only if there is no sampler_name.
                 if value != "" and not (key == "sampler_index" and given.get("sampler_name")):
                     settings[name] = str(value)
             else:
                 raise InputError(f"there is no setting named {key!r:.60}; see the manual's page on batch work")
-        if item.get("seed") == -1:  # A1111's "any"
+        if item.get("seed") == -1:  # A1111's value for a random seed; the run's seed is used
             del item["seed"]
         return cls(item, settings)
 
@@ -87,7 +89,7 @@ class Changes:
 
 def _name_of(key: str, value: Any) -> str:
     """A value that only A1111 uses, such as "DPM++ 2M" or "Uniform", has A1111's meaning under our key too."""
-    name, text = _OTHER_NAMES.get(key, key), str(value)
+    name, text = _ALIASES.get(key, key), str(value)
     if name == "sampler" and text not in SAMPLERS and a1111_names.sampler_named(text):
         return "sampler_name"
     if name == "schedule" and text not in SCHEDULES and a1111_names.schedule_named(text):
@@ -95,8 +97,8 @@ def _name_of(key: str, value: Any) -> str:
     return name
 
 
-def _typed(value: Any, kind: type) -> Any:
-    """What won't convert stays as it is, for the setting's own check to refuse."""
+def _convert(value: Any, kind: type) -> Any:
+    """Convert a string to `kind`. If that fails, return it unchanged: the setting's own validation will refuse it."""
     if isinstance(value, str) and kind is bool:
         return {"true": True, "false": False}.get(value.lower(), value)
     if isinstance(value, str):

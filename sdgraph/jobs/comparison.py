@@ -20,7 +20,7 @@ class Axis(NamedTuple):
 
 
 def parse_axes(texts: Sequence[str], has_loras: bool) -> tuple[Axis, ...]:
-    """The first goes across, and the second down."""
+    """Parse the --compare flags. The first gives the grid's columns, and the second its rows."""
     if len(texts) > 2:
         raise InputError("a grid has two sides, so give --compare once or twice")
     axes = tuple(_axis(text, has_loras) for text in texts)

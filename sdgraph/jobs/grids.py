@@ -1,4 +1,4 @@
-"""Several pictures as one."""
+"""Lays out several pictures in a grid."""
 
 from __future__ import annotations
 
@@ -34,10 +34,10 @@ def labelled_grid(pictures: list[Image.Image], across: Sequence[str], down: Sequ
     top = int(size * (0.8 + 1.3 * max(len(label.splitlines()) for label in across)))
     page = Image.new("RGB", (left + grid.width, top + grid.height), "white")
     page.paste(grid, (left, top))
-    places = [(left + (column + 0.5) * width, top / 2) for column in range(len(across))]
-    places += [(left / 2, top + (row + 0.5) * height) for row in range(len(down))]
-    for place, label in zip(places, [*across, *down], strict=True):
-        ImageDraw.Draw(page).multiline_text(place, label, "black", font, anchor="mm", align="center")
+    centres = [(left + (column + 0.5) * width, top / 2) for column in range(len(across))]
+    centres += [(left / 2, top + (row + 0.5) * height) for row in range(len(down))]
+    for centre, label in zip(centres, [*across, *down], strict=True):
+        ImageDraw.Draw(page).multiline_text(centre, label, "black", font, anchor="mm", align="center")
     return page
 
 

@@ -15,7 +15,7 @@ _UNREADABLE_SUFFIXES = (".heic", ".heif", ".jxl", ".jp2", ".tga", ".exr")
 
 class Input(NamedTuple):
     picture: Path
-    mask: Path | None  # its own
+    mask: Path | None  # None if there is no folder of masks
     size: tuple[int, int]
 
     @property

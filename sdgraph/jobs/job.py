@@ -1,4 +1,4 @@
-"""A whole run: which pictures it makes, in which batches."""
+"""A command-line run: which pictures it makes, and in which batches."""
 
 from __future__ import annotations
 
@@ -33,14 +33,14 @@ class Job:
     n_samples: int
     n_iter: int
     prompt_file: Path | None = None  # the run's own clean copy
-    prompt_count: int = 0  # the pictures that its lines ask for
-    prompt_source: str = ""  # for messages
-    lines_have_settings: bool = True  # not in a run that began before they could
+    prompt_count: int = 0  # how many pictures the prompt file's lines ask for
+    prompt_source: str = ""  # the prompt file's name as the user gave it, for messages
+    lines_have_settings: bool = True  # False when resuming an old run, in which every line is a plain prompt
     repeat: int = 1
-    inputs: tuple[Input, ...] = ()  # of a folder; the settings have the first
+    inputs: tuple[Input, ...] = ()  # the pictures in an img2img folder; `settings` holds the first
     axes: tuple[Axis, ...] = ()
     compared_loras: tuple[str, ...] = ()
-    stream: bool = False
+    stream: bool = False  # --seed_mode stream
     fixed_code: bool = False
     n_rows: int = 0
     saves_pictures: bool = True
@@ -70,6 +70,7 @@ class Job:
 
     @property
     def page_size(self) -> int:
+        """How many pictures go in one grid file, which is called a page here."""
         return self.total if self.axes else _GRID_PAGE
 
     @property
@@ -91,7 +92,7 @@ class Job:
                 raise InputError(f"{flag} is {given}, but this model's is {own}; leave the flag out")
 
     def request_for(self, changes: Changes) -> Request:
-        """One picture like those of a line or a cell."""
+        """Return a request for one picture, with the changes of a prompt file's line or a comparison's cell."""
         item, settings = changes.applied(self.first, self.settings)
         return Request((item,), settings, stream=(0, 0) if self.stream else None)
 
@@ -101,7 +102,7 @@ class Job:
                 yield from parse_lines(lines, self.prompt_source, self.lines_have_settings)
 
     def line_numbers(self) -> Iterator[int]:
-        """Of each picture."""
+        """Yield the prompt file's line number for each picture of the run."""
         for _ in range(self.n_iter * max(len(self.inputs), 1)):
             for line in self.lines():
                 yield from itertools.repeat(line.number, line.pictures * self.repeat)
@@ -129,13 +130,14 @@ class Job:
         groups = itertools.groupby(
             self._pictures(), lambda changes: (changes.settings, changes.lora_strength, self._has_own_stream(changes))
         )
-        for (_, _, has_own_stream), alike in groups:
-            while batch := list(itertools.islice(alike, size)):
-                # The run's last batch is padded to reuse the graph. Between changes of settings, that would cost more.
+        for (_, _, has_own_stream), group in groups:
+            while batch := list(itertools.islice(group, size)):
+                # The run's last batch is padded to the full size, so that it reuses the graph. Other short batches are
+                # made one picture at a time, since padding at every change of settings would cost more.
                 is_padded = start + len(batch) == indices.stop and not batch[0].settings
-                is_whole = (len(batch) == size or is_padded) and not has_own_stream
-                for part in [batch] if is_whole else [[changes] for changes in batch]:
-                    yield start, self._request(part, start, size if is_whole else 1, settings)
+                is_full_batch = (len(batch) == size or is_padded) and not has_own_stream
+                for part in [batch] if is_full_batch else [[changes] for changes in batch]:
+                    yield start, self._request(part, start, size if is_full_batch else 1, settings)
                     start += len(part)
 
     def _has_own_stream(self, changes: Changes) -> bool:
@@ -144,8 +146,8 @@ class Job:
 
     def _request(self, batch: list[Changes], start: int, size: int, settings: Settings) -> Request:
         seed, items = self.first.seed + (0 if self.fixed_code else start), []
-        for place, changes in enumerate(batch):
-            seeded = replace(self.first, seed=self.first.seed if self.axes else seed + place)
+        for offset, changes in enumerate(batch):
+            seeded = replace(self.first, seed=self.first.seed if self.axes else seed + offset)
             items.append(replace(seeded, **changes.item))
         stream = (self.first.seed, 0 if self.fixed_code or self.axes else start // size) if self.stream else None
         if self._has_own_stream(batch[0]):
@@ -155,7 +157,7 @@ class Job:
         return Request(tuple(items), batch[0].applied(self.first, settings)[1], size, stream, loras)
 
     def _cells(self) -> list[Changes]:
-        """Row by row. Without a comparison there is one, which changes nothing."""
+        """Return the changes for each cell of the comparison, row by row. Without --compare there is one empty cell."""
         rows = itertools.product(*(axis.values for axis in reversed(self.axes)))
         return [functools.reduce(operator.or_, cell, Changes()) for cell in rows]
 

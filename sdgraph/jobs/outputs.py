@@ -23,7 +23,7 @@ from .record import GRID_NAME, PICTURE_NAME, Record, RunFolder, numbered, saving
 
 
 class Outputs:
-    """Used by one thread at a time."""
+    """Saves a run's pictures and grids. "Earlier" ones were saved before a resume. Not thread-safe."""
 
     def __init__(self, folder: RunFolder, record: Record, job: Job) -> None:
         self._folder, self._record, self._job = folder, record, job
@@ -34,7 +34,7 @@ class Outputs:
         self.last_text = ""
 
     def is_done(self, index: int) -> bool:
-        """Whether an earlier process left this picture."""
+        """Whether this picture was saved before the run was resumed."""
         return (
             index in self._earlier if self._job.saves_pictures else index // self._job.page_size in self._earlier_pages
         )
@@ -43,9 +43,9 @@ class Outputs:
         """Raise InputError if this file is no longer the one in the run's record."""
         self._folder.confirm_files(self._record, {str(path): content_hash(path)})
 
-    def complete_earlier_pages(self) -> None:
+    def save_missing_grids(self) -> None:
         for page in sorted({index // self._job.page_size for index in self._earlier}):
-            self._save_page_if_whole(page)
+            self._save_page_if_complete(page)
 
     def add(self, index: int, picture: Image.Image) -> None:
         if self.is_done(index):
@@ -58,9 +58,9 @@ class Outputs:
             self._write(data, index, self._folder.samples, name, self._record.first_picture, self._job.total)
         if self._job.saves_grids and index // self._job.page_size not in self._earlier_pages:
             self._open_pages[index // self._job.page_size][index] = picture
-            self._save_page_if_whole(index // self._job.page_size)
+            self._save_page_if_complete(index // self._job.page_size)
 
-    def _save_page_if_whole(self, page: int) -> None:
+    def _save_page_if_complete(self, page: int) -> None:
         job, fresh = self._job, self._open_pages.get(page, {})
         indices = range(page * job.page_size, min((page + 1) * job.page_size, job.total))
         if (

@@ -1,4 +1,4 @@
-"""A picture's bytes, with its parameters and its run's tag inside."""
+"""Encodes a picture as PNG, JPEG or WebP, with its parameters text and the tag that `--resume` looks for."""
 
 from __future__ import annotations
 

@@ -95,7 +95,7 @@ def _from_json(line: str) -> dict[str, Any]:
 
 def _from_flags(line: str) -> dict[str, Any]:
     words = shlex.shlex(line.translate({0x201C: '"', 0x201D: '"'}), posix=True)
-    words.whitespace_split, words.commenters, words.escape = True, "", ""  # a prompt's \( and # are its own
+    words.whitespace_split, words.commenters, words.escape = True, "", ""  # a backslash or # belongs to the prompt
     words.quotes = "\"'" if re.search(r"--\w+\s+'", line) else '"'  # else ' is an apostrophe
     given: dict[str, list[str]] = {}
     name = "prompt"

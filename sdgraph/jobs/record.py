@@ -49,7 +49,10 @@ class Record:
 
     @property
     def tag(self) -> str:
-        """Marks this run's PNGs. It is the same on any device, so that their files are too."""
+        """The run's id, which is stored in its pictures.
+
+        It ignores the device, so that every device writes the same files.
+        """
         facts = (self.number, self.first_picture, self.first_grid, self.pictures, self.flags.get("seed"))
         return hashlib.sha256(repr(facts).encode()).hexdigest()[:12]
 
@@ -98,8 +101,8 @@ def make_writable(folder: Path) -> None:
 class RunFolder:
     def __init__(self, outdir: Path) -> None:
         self.outdir, self.samples, self._records = outdir, outdir / "samples", outdir / ".sdgraph"
-        self._held: filelock.BaseFileLock | None = None
-        self._staged: Path | None = None
+        self._lock: filelock.BaseFileLock | None = None
+        self._prompt_copy: Path | None = None
 
     def open(self) -> None:
         for folder in (self.outdir, self.samples, self._records):
@@ -119,15 +122,15 @@ class RunFolder:
         return found
 
     def copy_prompts(self, lines: list[str]) -> Path:
-        """Keep a clean copy, so that the run needn't read a pipe twice or mind a later edit."""
+        """Save a UTF-8 copy of the prompt file, since the original may be a pipe, or be edited during the run."""
         with saving(self._records), tempfile.NamedTemporaryFile(dir=self._records, delete=False) as copy:
-            self._staged = Path(copy.name)
+            self._prompt_copy = Path(copy.name)
             copy.write("\n".join(lines).encode())
-        return self._staged
+        return self._prompt_copy
 
     def adopt_prompts(self, record: Record) -> None:
-        if self._staged:
-            self._staged.replace(self.prompts_of(record))
+        if self._prompt_copy:
+            self._prompt_copy.replace(self.prompts_of(record))
 
     def prompts_of(self, record: Record) -> Path:
         return self._file(record, "prompts")
@@ -148,13 +151,13 @@ class RunFolder:
                 max([0, *grids, *(other.first_grid + other.grids for other in unfinished)]),
                 job.pages,
             )
-            self.hold(record)
+            self.lock(record)
             self.adopt_prompts(record)
             self._write(record)
         return record
 
     def confirm_files(self, record: Record, hashes: Mapping[str, str]) -> None:
-        """A file must stay what it was when the run first read it, also across a resume."""
+        """Record the input files' hashes. Raise InputError if one differs from when the run first read it."""
         known = len(record.files)
         confirm(record.files, hashes)
         if len(record.files) > known:
@@ -164,13 +167,13 @@ class RunFolder:
         with saving(self._records):
             write_over(self._file(record, "json"), json.dumps(asdict(record), indent=1))
 
-    def hold(self, record: Record) -> None:
+    def lock(self, record: Record) -> None:
         lock = filelock.FileLock(self._file(record, "lock"), timeout=0)
         try:
             lock.acquire()
         except filelock.Timeout:
             raise InputError(f"that run is still going in {self.outdir}; there is nothing to resume yet") from None
-        self._held = lock
+        self._lock = lock
 
     def finish(self, record: Record) -> None:
         record.finished = True
@@ -178,14 +181,14 @@ class RunFolder:
         self._remove(record, "prompts", "lock")
 
     def abandon(self, record: Record) -> None:
-        """The run saved nothing and can't work, so its numbers are free again."""
+        """Delete the record of a run that saved nothing and can't succeed. That frees its file numbers."""
         self._remove(record, "json", "prompts", "lock")
 
     def close(self) -> None:
-        if self._held:
-            self._held.release()
-        if self._staged:
-            self._staged.unlink(missing_ok=True)
+        if self._lock:
+            self._lock.release()
+        if self._prompt_copy:
+            self._prompt_copy.unlink(missing_ok=True)
 
     def _remove(self, record: Record, *suffixes: str) -> None:
         self.close()

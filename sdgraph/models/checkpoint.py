@@ -25,8 +25,8 @@ Weights = dict[str, Tensor]
 _TENSOR_BUILDERS = ("_rebuild_tensor", "_rebuild_tensor_v2", "_rebuild_tensor_v3", "_rebuild_parameter")
 
 
-class _Inert:
-    """Stands for every class and function that a checkpoint names, such as Lightning's callbacks."""
+class _Placeholder:
+    """Replaces each class or function that a pickle names, such as Lightning's callbacks, and does nothing."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None: ...
 
@@ -36,14 +36,17 @@ class _Inert:
 
 
 class _Parameters(dict[str, Any]):
-    """Stands for the ParameterDict in which older embeddings keep their vectors."""
+    """Replaces the ParameterDict in which older embeddings keep their vectors."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.update(state["_parameters"])
 
 
 class _TensorsOnly(pickle.Unpickler):
-    """torch's own `weights_only` reader refuses the stand-ins' dict and list subclasses, hence this allow-list."""
+    """Unpickles tensors, and replaces all other objects with placeholders.
+
+    `torch.load(weights_only=True)` can't be used, because it refuses to fill a placeholder for a dict or list subclass.
+    """
 
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) == ("collections", "OrderedDict"):
@@ -54,7 +57,7 @@ class _TensorsOnly(pickle.Unpickler):
             return lambda *args: getattr(torch._utils, name)(*args)
         if module == "torch" and (name == "Size" or isinstance(vars(torch).get(name), torch.dtype)):
             return vars(torch)[name]
-        return type("Inert", (_Inert,), {})
+        return type("Inert", (_Placeholder,), {})
 
 
 _RESTRICTED_PICKLE = types.SimpleNamespace(
@@ -91,6 +94,7 @@ def _tensors(content: dict[Any, Any]) -> Weights:
 
 
 def under(weights: Weights, prefix: str) -> Weights:
+    """Return the weights whose keys start with `prefix`, with the prefix removed."""
     return {key.removeprefix(prefix): value for key, value in weights.items() if key.startswith(prefix)}
 
 
@@ -101,10 +105,12 @@ def count_numbered(keys: Iterable[str], prefix: str) -> int:
 
 
 def read_network(path: Path) -> tuple[Weights, dict[str, Any]]:
-    """One network from a file, or from a folder as the libraries save it; and its config, if it has one."""
+    """Read one network from a file or a `save_pretrained` folder. Return its weights and its config, or {}."""
     file = path
     if path.is_dir():
-        files = [file for suffix in (".safetensors", ".bin") for file in sorted(path.glob(f"*{suffix}"), key=_length)]
+        files = [
+            file for suffix in (".safetensors", ".bin") for file in sorted(path.glob(f"*{suffix}"), key=_name_length)
+        ]
         if not files or (path / INDEX).exists():
             raise InputError(f"{path} is not the folder of one network, with config.json and a file of weights")
         file = files[0]
@@ -113,8 +119,8 @@ def read_network(path: Path) -> tuple[Weights, dict[str, Any]]:
     return read_weights(file), read_json(config) if is_named_by_library and config.is_file() else {}
 
 
-def _length(path: Path) -> int:
-    return len(path.name)  # the shortest is the one without a variant
+def _name_length(path: Path) -> int:
+    return len(path.name)  # the shortest name is the one without a variant such as .fp16
 
 
 def _unpickle(path: Path, mapped: bool) -> Any:

@@ -24,23 +24,23 @@ _UNSUPPORTED = {"task_embedding": "a union ControlNet", "difference": "a differe
 
 @dataclass
 class ControlNet:
-    network: Any  # it takes the hint as `hint_encoder` leaves it
+    network: Any  # it takes the output of `hint_encoder`, and not the raw hint
     hint_encoder: Any
     is_bgr: bool
 
     @property
     def pools(self) -> bool:
-        """The shuffle model gives one value a channel, and only to the prompt's half."""
+        """Whether its residuals are averaged per channel and skip the unconditional half, as the shuffle model's do."""
         return bool(self.network.config.global_pool_conditions)
 
 
 def load_controlnet(path: Path, model: ModelSpec, storage: Storage) -> ControlNet:
-    whole, config = read_network(path)
-    weights, fix = under(whole, "control_model.") or whole, f"Pass a ControlNet for {model.label}"
+    state_dict, config = read_network(path)
+    weights, fix = under(state_dict, "control_model.") or state_dict, f"Pass a ControlNet for {model.label}"
     is_original = "input_hint_block.0.weight" in weights
-    if "lora_controlnet" in whole or not (is_original or "controlnet_cond_embedding.conv_in.weight" in weights):
-        raise wrong_kind(path, whole, "a ControlNet")
-    if kind := next((kind for key, kind in _UNSUPPORTED.items() if key in whole or key in weights), None):
+    if "lora_controlnet" in state_dict or not (is_original or "controlnet_cond_embedding.conv_in.weight" in weights):
+        raise wrong_kind(path, state_dict, "a ControlNet")
+    if kind := next((kind for key, kind in _UNSUPPORTED.items() if key in state_dict or key in weights), None):
         raise InputError(f"{path} is {kind}, which is not supported; pass an ordinary one")
     _check_family(path, weights, model, fix)
     if is_original:
@@ -61,7 +61,9 @@ def load_controlnet(path: Path, model: ModelSpec, storage: Storage) -> ControlNe
     if absent := [key for key in hint_names if key not in weights]:
         raise missing(path, absent, fix)
     depths = tuple(depth(f"down_blocks.{level}.attentions.0") for level in range(len(model.unet.widths)))
-    spec = replace(_with_own_heads(model.unet, config), depths=depths, middle_depth=depth("mid_block.attentions.0"))
+    spec = replace(
+        _with_configured_heads(model.unet, config), depths=depths, middle_depth=depth("mid_block.attentions.0")
+    )
     # Nothing in a single file marks the shuffle model; ComfyUI goes by its name too.
     pools = config.get("global_pool_conditions", path.stem.removesuffix("_fp16").endswith("_shuffle"))
     with torch.device("meta"):
@@ -89,7 +91,7 @@ def _check_family(path: Path, weights: Weights, model: ModelSpec, fix: str) -> N
         raise InputError(f"{path} is a ControlNet for {family}, and the model is {model.label}. {fix}")
 
 
-def _with_own_heads(spec: UNetSpec, config: dict[str, Any]) -> UNetSpec:
+def _with_configured_heads(spec: UNetSpec, config: dict[str, Any]) -> UNetSpec:
     heads = config.get("num_attention_heads") or config.get("attention_head_dim") or spec.heads
     heads = (heads,) * len(spec.widths) if isinstance(heads, int) else tuple(heads)
     return replace(spec, heads=heads) if len(heads) == len(spec.widths) else spec

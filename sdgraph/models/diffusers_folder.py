@@ -1,12 +1,17 @@
-"""Loads a folder in the diffusers layout."""
+"""Loads a diffusers folder: as networks for sdgraph's pipeline, or as a diffusers pipeline such as SD3's or FLUX's."""
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import torch
+from torch import nn
+
 from sdgraph._errors import InputError
+from sdgraph.diagnosis.matcher import is_out_of_memory
 from sdgraph.formats.diffusers_index import INDEX, components, read_json, weights_variant
 from sdgraph.formats.spec import Family, ModelSpec, TextSpec, UNetSpec, VaeSpec, family_defaults
 
@@ -39,8 +44,35 @@ def load_folder(folder: Path, dtypes: Callable[[ModelSpec], Dtypes], clip_skip: 
         raise
     except (OSError, ValueError, LookupError, TypeError) as error:
         reason = " ".join(str(error).split())[:200]
-        raise InputError(f"{folder} is not a whole SD 1.x, SD 2.x or SDXL diffusers folder: {reason}") from error
+        raise InputError(f"{folder} is not a complete SD 1.x, SD 2.x or SDXL diffusers folder: {reason}") from error
     return Model(spec, folder, unet, vae, encoders, alphas_cumprod(spec))
+
+
+def load_diffusers_pipeline(folder: Path, dtype: torch.dtype) -> Any:
+    import diffusers
+    import transformers
+
+    index = read_json(folder / INDEX)
+    kind = getattr(diffusers, name := index.get("_class_name", ""), None)
+    if not (isinstance(kind, type) and issubclass(kind, diffusers.DiffusionPipeline)):
+        raise InputError(f"{folder} is for {name!r:.80}, which diffusers {diffusers.__version__} doesn't have")
+    keywords = inspect.signature(kind.__call__).parameters
+    if not {"prompt", "height", "width"} <= keywords.keys() or {"num_frames", "strength"} & keywords.keys():
+        raise InputError(f"{folder} is a {name}, not a text-to-image pipeline; use it through sdgraph.accelerate")
+    parts: dict[str, Any] = {part: None for part, value in index.items() if value == [None, None]}
+    try:
+        # Load each network separately, because the pipeline's loader would fill missing weights with random numbers.
+        for part, (library, class_name) in components(index).items():
+            network = getattr({"diffusers": diffusers, "transformers": transformers}.get(library), class_name, None)
+            if isinstance(network, type) and issubclass(network, nn.Module):
+                parts[part] = load_part(network, folder / part, Storage(dtype))
+        return diffusers.DiffusionPipeline.from_pretrained(
+            str(folder), torch_dtype=dtype, local_files_only=True, **parts
+        )
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, ImportError, RuntimeError) as error:
+        if isinstance(error, InputError) or is_out_of_memory(error):
+            raise
+        raise InputError(f"diffusers can't load {folder}: {' '.join(str(error).split())[:300]}") from error
 
 
 def load_part(kind: Any, folder: Path, storage: Storage) -> Any:
@@ -88,7 +120,8 @@ def _text(folder: Path, is_xl: bool) -> tuple[Family, tuple[TextSpec, ...]]:
     clip = read_json(folder / "text_encoder" / "config.json")
     if clip.get("hidden_act", "quick_gelu") == "quick_gelu":
         return "sd1", (TextSpec("clip"),)
-    return "sd2", (TextSpec("open_clip", int(clip["num_hidden_layers"] == 23)),)  # it is stored without its 24th
+    # diffusers saves SD 2's text encoder without its unused 24th layer.
+    return "sd2", (TextSpec("open_clip", int(clip["num_hidden_layers"] == 23)),)
 
 
 def _unet_spec(config: dict[str, Any]) -> UNetSpec:

@@ -17,7 +17,7 @@ _KEYS = {"clip": "clip_l", "open_clip": "clip_g"}
 
 
 def read_embedding(path: Path, spec: ModelSpec, widths: list[int]) -> list[Tensor]:
-    """Its vectors for each of the model's text encoders, which have these widths."""
+    """Return the file's vectors for each of the model's text encoders. `widths` are the encoders' hidden sizes."""
     weights = read_weights(path)
     is_xl = weights.keys() >= set(_KEYS.values())
     found = [value for key, value in weights.items() if not key.startswith("string_to_token.")]

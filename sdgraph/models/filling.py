@@ -1,4 +1,4 @@
-"""Hands mapped weights to a network that was built on the meta device: no initialisation, no copy."""
+"""Assigns memory-mapped weights to a network that was built on the meta device, without initialising or copying."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _WRONG_YAML = "Pass the right --config, or leave it out"
 @dataclass(frozen=True)
 class Storage:
     dtype: torch.dtype = torch.float32
-    is_mapped: bool = False  # large layers read the file, whatever its type
+    is_mapped: bool = False  # large layers keep their weights in the mapped file, in the file's dtype
 
 
 @dataclass(frozen=True)
@@ -66,13 +66,19 @@ def fill(
 def refuse_unused(
     stored: Iterable[str], used: Iterable[str], blocks: tuple[str, ...], path: Path, fix: str = _WRONG_YAML
 ) -> None:
-    """With too few blocks, part of the network would otherwise run without a word."""
+    """Raise if the file has unused weights under these prefixes.
+
+    A yaml with too few blocks would load silently otherwise.
+    """
     if extra := sorted(key for key in set(stored) - set(used) if key.startswith(blocks)):
-        raise mismatch(path, f"{len(extra)} weight(s) have no place in it, such as {extra[0]}", fix)
+        raise mismatch(path, f"{len(extra)} weight(s) match no layer of it, such as {extra[0]}", fix)
 
 
 def prune(network: Any, stored: Collection[str]) -> None:
-    """Distilled models such as SSD-1B leave out the last transformer blocks, and some or all of the middle block."""
+    """Remove the blocks that the file has no weights for.
+
+    Distilled models such as SSD-1B leave out the last transformer blocks, and some or all of the middle block.
+    """
     for name, module in list(network.named_modules()):
         if hasattr(module, "transformer_blocks") and (depth := count_numbered(stored, f"{name}.transformer_blocks.")):
             del module.transformer_blocks[depth:]

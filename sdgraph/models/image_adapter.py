@@ -25,7 +25,7 @@ class ImageTokens(nn.Module):
         self.encoder, self.projection, self.by_patch = encoder, projection, by_patch
 
     def forward(self, pixels: Tensor) -> Tensor:
-        """The tokens for no picture, then those for this one."""
+        """Return a batch of two: the unconditional tokens, then this picture's."""
         if self.by_patch:
             features = self.encoder(torch.cat([torch.zeros_like(pixels), pixels]), True)
         else:
@@ -41,7 +41,7 @@ class ImageAdapter:
 
 
 def cross_attentions(network: Any) -> list[Any]:
-    """In the order in which IP-Adapters number them: down, up, middle."""
+    """Return the cross-attention layers in the order in which IP-Adapters number them: down, up, middle."""
     blocks = [*network.down_blocks, *getattr(network, "up_blocks", ()), *filter(None, [network.mid_block])]
     return [module.attn2 for block in blocks for module in block.modules() if hasattr(module, "attn2")]
 
@@ -49,10 +49,10 @@ def cross_attentions(network: Any) -> list[Any]:
 def load_image_adapter(
     path: Path, model: ModelSpec, unet: Any, encoder: Callable[[], ImageEncoder], types: Dtypes
 ) -> ImageAdapter:
-    whole, fix = read_weights(path), f"Pass an IP-Adapter for {model.label}"
-    projection, weights = under(whole, "image_proj."), under(whole, "ip_adapter.")
+    state_dict, fix = read_weights(path), f"Pass an IP-Adapter for {model.label}"
+    projection, weights = under(state_dict, "image_proj."), under(state_dict, "ip_adapter.")
     if not projection or "1.to_k_ip.weight" not in weights:
-        raise wrong_kind(path, whole, "an IP-Adapter")
+        raise wrong_kind(path, state_dict, "an IP-Adapter")
     if any("lora" in key for key in weights) or not {"proj.weight", "proj.3.weight", "latents"} & projection.keys():
         raise InputError(f"{path} is a FaceID adapter, which needs a face model and is not supported")
     if (width := weights["1.to_k_ip.weight"].shape[-1]) != model.unet.context_dim:
@@ -65,9 +65,9 @@ def load_image_adapter(
             nn.ModuleList(nn.Linear(width, attention.inner_dim, bias=False) for _ in "kv") for attention in attentions
         )
     names = {
-        f"{layer}.{place}.weight": f"{2 * layer + 1}.to_{part}_ip.weight"
+        f"{layer}.{index}.weight": f"{2 * layer + 1}.to_{part}_ip.weight"
         for layer in range(len(layers))
-        for place, part in enumerate("kv")
+        for index, part in enumerate("kv")
     }
     fill(layers, {key: (name, weights.get(name)) for key, name in names.items()}, types.unet, path, fix)
     return ImageAdapter(_tokens(path, projection, unet, encoder(), types.text), layers)
@@ -82,5 +82,5 @@ def _tokens(path: Path, weights: dict[str, Tensor], unet: Any, encoder: ImageEnc
     wanted = next(weights[key] for key in ("proj.weight", "proj_in.weight", "proj.0.weight") if key in weights).shape[1]
     if (width := encoder.projection.in_features if by_patch else encoder.projection.out_features) != wanted:
         detail = f"it takes image features {wanted} wide, and the image encoder's are {width}"
-        raise mismatch(path, detail, "Pass its own with --image_encoder: ViT-H for most, else ViT-bigG")
+        raise mismatch(path, detail, "Pass its image encoder with --image_encoder: ViT-H for most, else ViT-bigG")
     return ImageTokens(encoder, projection.to(storage.dtype), by_patch).eval().requires_grad_(False)

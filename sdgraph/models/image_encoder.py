@@ -27,7 +27,7 @@ class ImageEncoder(nn.Module):
         self.side = clip.config.image_size
 
     def pixels(self, picture: Image.Image) -> Tensor:
-        """Its central square, as CLIP was shown pictures."""
+        """Preprocess a picture as CLIP expects: resize, crop the centre, and normalise."""
         side, shorter = self.side, min(picture.size)
         width, height = (int(length * side / shorter) for length in picture.size)
         left, top = (width - side) // 2, (height - side) // 2
@@ -36,7 +36,7 @@ class ImageEncoder(nn.Module):
         return torch.from_numpy(values).float().permute(2, 0, 1)[None].contiguous()
 
     def forward(self, pixels: Tensor, by_patch: bool) -> Tensor:
-        """Each patch's features before the last layer, or else the whole picture's."""
+        """Return the penultimate layer's features for each patch if `by_patch`, and otherwise the pooled embedding."""
         vision = self.vision
         hidden = vision.pre_layrnorm(vision.embeddings(pixels))
         for layer in list(vision.encoder.layers)[: -1 if by_patch else None]:

@@ -27,7 +27,7 @@ def text_weights(weights: Weights, kind: str) -> Weights:
 
 
 def context_width(weights: Weights) -> int | None:
-    """That of the prompts which a UNet or a ControlNet attends to, in either layout."""
+    """Return the cross-attention dimension of a UNet or ControlNet, in either key layout."""
     return next((v.shape[1] for key, v in weights.items() if key.endswith(".attn2.to_k.weight") and v.ndim == 2), None)
 
 
@@ -38,7 +38,7 @@ def identify(weights: Weights, path: Path) -> Family:
         raise wrong_kind(path, weights, "a checkpoint")
     has_clip, has_open_clip = (bool(text_weights(weights, kind)) for kind in ("clip", "open_clip"))
     if not (has_clip or has_open_clip):
-        raise InputError(f"{path} is not supported: it has a UNet, but no CLIP text encoder. Pass a whole checkpoint")
+        raise InputError(f"{path} is not supported: it has a UNet, but no CLIP text encoder. Pass a full checkpoint")
     has_vector = "label_emb.0.0.weight" in unet
     if "label_emb.weight" in unet or any(key.startswith("embedder.") for key in weights):
         raise InputError(f"{path} is not supported: it is an upscaler or an unCLIP model")
@@ -90,7 +90,7 @@ def _unet(weights: Weights, family: Family) -> UNetSpec:
             levels[-1].append(block)
     widths = tuple(weights[f"input_blocks.{level[0]}.0.out_layers.3.weight"].shape[0] for level in levels)
     depths, end = [], count_numbered(weights, "output_blocks.")
-    for level in levels:  # the deepest of its blocks, since they differ in a pruned model
+    for level in levels:  # take the level's largest depth, since its blocks differ in a pruned model
         outputs, end = range(end - len(level) - 1, end), end - len(level) - 1
         blocks = [*(f"input_blocks.{n}" for n in level), *(f"output_blocks.{n}" for n in outputs)]
         depths.append(max(count_numbered(weights, f"{block}.1.transformer_blocks.") for block in blocks))
@@ -98,7 +98,7 @@ def _unet(weights: Weights, family: Family) -> UNetSpec:
         widths,
         tuple(map(len, levels)),
         tuple(depths),
-        # The shapes don't give the number of heads: these are each family's.
+        # The shapes don't show the number of heads, so use the family's usual number.
         tuple(8 if family == "sd1" else max(width // 64, 1) for width in widths),
         count_numbered(weights, "middle_block.1.transformer_blocks.") or 1,
         context_width(weights) or 0,

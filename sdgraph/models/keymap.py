@@ -1,4 +1,4 @@
-"""The original checkpoints' name for each weight of the libraries' networks."""
+"""Maps the state-dict keys of diffusers' and transformers' networks to those in an original (CompVis) checkpoint."""
 
 from __future__ import annotations
 
@@ -75,8 +75,8 @@ def controlnet_key(key: str, spec: UNetSpec, hint_blocks: int) -> str:
     module, _, parameter = key.rpartition(".")
     owner, _, part = module.partition(".")
     if owner == "controlnet_cond_embedding":
-        place = 0 if part == "conv_in" else hint_blocks + 1 if part == "conv_out" else int(part.partition(".")[2]) + 1
-        return f"input_hint_block.{2 * place}.{parameter}"
+        index = 0 if part == "conv_in" else hint_blocks + 1 if part == "conv_out" else int(part.partition(".")[2]) + 1
+        return f"input_hint_block.{2 * index}.{parameter}"
     if owner == "controlnet_down_blocks":
         return f"zero_convs.{part}.0.{parameter}"
     return f"middle_block_out.0.{parameter}" if owner == "controlnet_mid_block" else unet_key(key, spec)
@@ -91,15 +91,15 @@ def vae_key(key: str, levels: int) -> str:
     side, block, kind, index, part = match[1], int(match[2] or 0), match[3], int(match[4]), match[5]
     name = "block" if kind == "resnets" else "attn"
     if side == "mid":
-        place = f"mid.{name}_{index + 1}"
+        prefix = f"mid.{name}_{index + 1}"
     else:
         level = block if side == "down" else levels - 1 - block
-        place = f"{side}.{level}.{side}sample" if kind.endswith("samplers") else f"{side}.{level}.{name}.{index}"
-    return f"{half}.{place}.{VAE_PARTS.get(part, part)}.{parameter}"
+        prefix = f"{side}.{level}.{side}sample" if kind.endswith("samplers") else f"{side}.{level}.{name}.{index}"
+    return f"{half}.{prefix}.{VAE_PARTS.get(part, part)}.{parameter}"
 
 
 def open_clip_key(key: str) -> tuple[str, int | None]:
-    """Return the OpenCLIP name of a CLIPTextModel weight, and which third of it, for Q, K and V."""
+    """Return the OpenCLIP key of a CLIPTextModel weight, and for Q, K or V its index in the fused projection."""
     if key in _OPEN_CLIP_ENDS:
         return _OPEN_CLIP_ENDS[key], None
     _, _, layer, rest = key.split(".", 3)

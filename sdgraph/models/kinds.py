@@ -1,4 +1,4 @@
-"""Says what a file of weights is, for when it was given in another's place."""
+"""Identifies what a weights file holds, for the error when it is passed to the wrong flag."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from sdgraph._errors import InputError
 
 from .checkpoint import Weights
 
-# The first whose pattern is in any key holds.
+# The first pattern that matches any key decides.
 _KINDS = (
     (r"^lora_controlnet|^lllite_|^(adapter\.)?body\.", "a Control-LoRA, LLLite or T2I-Adapter, which is not supported"),
     (r"^image_proj\.", "an IP-Adapter; pass it to --ip_adapter"),
@@ -22,7 +22,7 @@ _KINDS = (
     (r"^model\.diffusion_model\.input_blocks\.", "a checkpoint; pass it to --ckpt"),
     (r"^(first_stage_model\.)?decoder\.", "a VAE; pass it to --vae"),
     (r"^down_blocks\.", "one part of a diffusers model; pass the folder that holds model_index.json"),
-    (r"^input_blocks\.", "a UNet without its text encoder; pass a whole checkpoint"),
+    (r"^input_blocks\.", "a UNet without its text encoder; pass a full checkpoint"),
     (r"^string_to_param\.|^emb_params$|^clip_[lg]$", "an embedding; put it in the folder given as --embeddings_dir"),
     (r"embeddings\.patch_embedding\.", "an image encoder; pass it to --image_encoder"),
 )
@@ -36,6 +36,6 @@ def wrong_kind(path: Path, weights: Weights, wanted: str) -> InputError:
 
 
 def family_of_width(width: int) -> str:
-    """By the width of the prompt's context."""
+    """Name the model family that has this cross-attention dimension."""
     names = {768: "SD 1.x", 1024: "SD 2.x", 1280: "the SDXL refiner", 2048: "SDXL"}
     return names.get(width, f"a model whose prompts are {width} wide")

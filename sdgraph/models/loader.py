@@ -27,7 +27,7 @@ from .text_encoder import TextEncoder, build_clip, layers_kept
 
 log = logging.getLogger("sdgraph")
 
-_PURE_NOISE = 1e-6  # a last step that keeps less of the picture than this has zero SNR
+_ZERO_SNR_ALPHA = 1e-6  # a schedule whose last alphas_cumprod is below this has zero terminal SNR
 
 
 class VaeFile(NamedTuple):
@@ -36,7 +36,7 @@ class VaeFile(NamedTuple):
 
     @classmethod
     def read(cls, path: Path) -> VaeFile:
-        """On its own, in the original or the diffusers layout, or out of a whole checkpoint."""
+        """Read a standalone VAE in the original or the diffusers layout, or the VAE inside a full checkpoint."""
         weights = read_weights(path)
         vae = original_vae(under(weights, keymap.VAE_PREFIX) or weights)
         if "decoder.conv_in.weight" not in vae:
@@ -77,21 +77,22 @@ def assemble(
             f"{path} is an {FAMILY_NAMES[family]} checkpoint, but the yaml describes {spec.label}; "
             "pass the yaml that belongs to it, or leave --config out"
         )
-    kept = _stored_schedule(weights, spec)
-    spec = _as_marked(spec, weights, kept)
+    alphas = _stored_schedule(weights, spec)
+    spec = _apply_marker_keys(spec, weights, alphas)
     types = dtypes(spec)
     encoders = [_text_encoder(weights, text, types.text, clip_skip, path) for text in spec.text]
     if (width := sum(encoder.token_embedding.embedding_dim for encoder in encoders)) != spec.unet.context_dim:
         raise mismatch(path, f"its text encoder is {width} wide, and context_dim is {spec.unet.context_dim}")
     unet = _unet(weights, spec, types.unet, path)
-    kept = alphas_cumprod(spec) if kept is None else kept
-    return Model(spec, path, unet, load_vae(vae, spec.vae, types.vae), encoders, kept, "v_pred" in weights)
+    alphas = alphas_cumprod(spec) if alphas is None else alphas
+    return Model(spec, path, unet, load_vae(vae, spec.vae, types.vae), encoders, alphas, "v_pred" in weights)
 
 
-def _as_marked(spec: ModelSpec, weights: Weights, kept: np.ndarray | None) -> ModelSpec:
+def _apply_marker_keys(spec: ModelSpec, weights: Weights, alphas: np.ndarray | None) -> ModelSpec:
+    """Update the spec from what the checkpoint itself shows: v prediction, zero terminal SNR, or an LCM's input."""
     if "v_pred" in weights:
         spec = replace(spec, prediction="v")
-    if "ztsnr" in weights or (kept is not None and kept[-1] < _PURE_NOISE):
+    if "ztsnr" in weights or (alphas is not None and alphas[-1] < _ZERO_SNR_ALPHA):
         spec = spec.with_zero_snr()
     guidance = weights.get(f"{keymap.UNET_PREFIX}time_embed.cond_proj.weight")
     return spec if guidance is None else spec.with_guidance_input(guidance.shape[-1])

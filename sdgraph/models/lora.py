@@ -1,4 +1,4 @@
-"""Reads LoRA files as updates to a model's weights. A file is read whole, or refused."""
+"""Reads LoRA files as updates to a model's weights. A file is applied completely, or refused."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from sdgraph.formats.lora_folder import LoraUse
 from .checkpoint import Weights, read_weights
 from .kinds import wrong_kind
 from .lora_keys import group_keys, peft_scale, peft_settings, targets_by_name
-from .lora_math import Parts, Update, fits, is_whole, rank_of
+from .lora_math import Parts, Update, fits, is_complete, rank_of
 from .lora_merging import MergedWeights, Target, Updates
 from .model import Model
 
@@ -45,7 +45,7 @@ class Loras:
                 raise wrong_kind(lora.path, weights, "a LoRA")
             groups = {name: keys for name, keys in groups.items() if not self._never_runs(name)}
             if not groups.keys() & targets.keys():
-                raise InputError(f"{lora.path} has no LoRA weights that fit this model: {listed(weights)}")
+                raise InputError(f"{lora.path} has no LoRA weights that fit this model: {list_keys(weights)}")
             if unknown := unknown + add_updates(updates, lora, weights, groups, targets):
                 raise not_applicable(lora.path, unknown)
         return updates
@@ -58,12 +58,13 @@ class Loras:
 
 def not_applicable(path: Path, keys: Collection[str]) -> InputError:
     return InputError(
-        f"{path} can't be applied whole, so none of it is: {len(keys)} key(s) have no place in this model, or are of a "
-        f"kind that is not supported: {listed(keys)}. To use the rest, save a copy of the file without those keys"
+        f"{path} can't be applied in full, so none of it is: {len(keys)} key(s) match no layer of this model, or are "
+        f"of a kind that is not supported: {list_keys(keys)}. "
+        "To use the rest, save a copy of the file without those keys"
     )
 
 
-def listed(keys: Iterable[str]) -> str:
+def list_keys(keys: Iterable[str]) -> str:
     names = sorted(keys)
     return ", ".join(names[:_KEYS_SHOWN]) + (f" and {len(names) - _KEYS_SHOWN} more" if names[_KEYS_SHOWN:] else "")
 
@@ -77,15 +78,15 @@ def add_updates(
 ) -> list[str]:
     """Add each group of keys to `updates`, and return the keys that can't be applied.
 
-    A name with several targets is a fused projection, whose rows are theirs in order.
+    A name with several targets is a fused projection, such as to_qkv: its rows are split among them in order.
     """
     unknown, settings = list[str](), peft_settings(lora.path)
     for name, keys in groups.items():
         # Copies, so that a change can be undone even if the mapped file has been overwritten by then.
         parts = {role: weights[key].clone() for role, key in keys.items()}
         bias, found = parts.pop("diff_b", None), targets.get(name, ())
-        has_place_for_bias = len(found) == 1 and isinstance(getattr(found[0][0], "bias", None), nn.Parameter)
-        if not found or (parts and not is_whole(parts)) or (bias is not None and not has_place_for_bias):
+        layer_has_bias = len(found) == 1 and isinstance(getattr(found[0][0], "bias", None), nn.Parameter)
+        if not found or (parts and not is_complete(parts)) or (bias is not None and not layer_has_bias):
             unknown += keys.values()
             continue
         for key in keys.values():
@@ -96,13 +97,25 @@ def add_updates(
         changes += [] if bias is None else [([(found[0][0], "bias")], {"diff": bias})]
         for changed, factors in changes:
             shapes = [_shape(target) for target in changed]
-            whole = (sum(shape[0] for shape in shapes), *shapes[0][1:])
-            if name in ("unet conv_in", "unet input_blocks_0_0") and whole[1:2] == (9,) and not fits(factors, whole):
-                whole = (whole[0], 4, *whole[2:])  # an inpainting model's first four channels are the latent's
+            trained_shape = (sum(shape[0] for shape in shapes), *shapes[0][1:])
+            if (
+                name in ("unet conv_in", "unet input_blocks_0_0")
+                and trained_shape[1:2] == (9,)
+                and not fits(factors, trained_shape)
+            ):
+                trained_shape = (
+                    trained_shape[0],
+                    4,
+                    *trained_shape[2:],
+                )  # an inpainting model's first four channels are the latent's
             is_split_dora = len(changed) > 1 and bool({"dora_scale", "magnitude"} & factors.keys())
-            if is_split_dora or not fits(factors, whole) or ("alpha" in factors and factors["alpha"].numel() != 1):
+            if (
+                is_split_dora
+                or not fits(factors, trained_shape)
+                or ("alpha" in factors and factors["alpha"].numel() != 1)
+            ):
                 key = max(keys.values())
-                raise InputError(f"{lora.path} is a LoRA for another model: {key} doesn't fit {list(whole)}")
+                raise InputError(f"{lora.path} is a LoRA for another model: {key} doesn't fit {list(trained_shape)}")
             scale = 1.0
             if rank := rank_of(factors):
                 scale = float(factors["alpha"]) / rank if "alpha" in factors else peft_scale(settings, name, rank)
@@ -110,7 +123,14 @@ def add_updates(
                 raise InputError(f"the adapter settings of {lora.path} hold NaN or infinity; download it again")
             first_row = 0
             for target, shape in zip(changed, shapes, strict=True):
-                update = Update(_cut(factors, lora.rank), scale, strength, whole, first_row, _is_transposed(target))
+                update = Update(
+                    _truncate_rank(factors, lora.rank),
+                    scale,
+                    strength,
+                    trained_shape,
+                    first_row,
+                    _is_transposed(target),
+                )
                 updates.setdefault(target, []).append(update)
                 first_row += shape[0]
     return unknown
@@ -125,7 +145,7 @@ def _shape(target: Target) -> tuple[int, ...]:
     return shape[::-1] if _is_transposed(target) else shape
 
 
-def _cut(parts: Parts, rank: int | None) -> Parts:
+def _truncate_rank(parts: Parts, rank: int | None) -> Parts:
     if "up" not in parts or "mid" in parts:
         return parts
     return parts | {"up": parts["up"][:, :rank], "down": parts["down"][:rank]}

@@ -1,4 +1,4 @@
-"""Follows a LoRA's tensors through diffusers' loader, which leaves out what it doesn't know without an error."""
+"""Finds the tensors of a LoRA that diffusers' loader would drop, which it does without an error."""
 
 from __future__ import annotations
 
@@ -35,9 +35,9 @@ class Conversion:
         self._traced: Weights = converted[0] if isinstance(converted, tuple) else converted
         self.weights = {key: value.detach() for key, value in self._traced.items()}
 
-    def lost_keys(self, unplaced: Collection[str] = ()) -> list[str]:
-        """The file's keys that the conversion dropped, and those behind the converted keys in `unplaced`."""
-        lost = (self._zeros.keys() - self._origins(self._traced)) | self._origins(unplaced)
+    def lost_keys(self, unmatched: Collection[str] = ()) -> list[str]:
+        """Return the file's keys that the conversion dropped, or that it turned into the keys in `unmatched`."""
+        lost = (self._zeros.keys() - self._origins(self._traced)) | self._origins(unmatched)
         # An alpha is read as a number, which autograd can't follow. It is applied if its layer's factors are.
         applied_alphas = {
             keys.get("alpha") for keys in self._groups if any(key in self._zeros.keys() - lost for key in keys.values())

@@ -1,4 +1,4 @@
-"""Which layer each of a LoRA's weights belongs to and what it is, whichever tool named it."""
+"""Parses a LoRA's keys, as any trainer names them, into a layer and a role (such as "up", "down" or "alpha")."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ _PREFIXES = (
 
 
 def group_keys(keys: Iterable[str]) -> tuple[dict[str, dict[str, str]], list[str]]:
-    """The keys by layer and role, and those that have neither."""
+    """Return {layer name: {role: key}}, and the keys that can't be parsed."""
     groups: defaultdict[str, dict[str, str]] = defaultdict(dict)
     unknown = []
     for key in keys:
@@ -76,8 +76,8 @@ def targets_by_name(model: Model) -> dict[str, list[Target]]:
     return targets
 
 
-def stock_targets_by_name(networks: Mapping[str, nn.Module]) -> dict[str, list[Target]]:
-    """The same for the components of one of diffusers' own pipelines."""
+def diffusers_targets_by_name(networks: Mapping[str, nn.Module]) -> dict[str, list[Target]]:
+    """The weights of a diffusers pipeline's components, under the names that `group_keys` gives."""
     targets: dict[str, list[Target]] = {}
     for component, network in networks.items():
         prefixes = [component, "lora_te3"] if "T5" in type(network).__name__ else [component]

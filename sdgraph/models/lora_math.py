@@ -9,9 +9,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-Parts = dict[str, Tensor]  # by role
+Parts = dict[str, Tensor]  # one layer's LoRA tensors, by their role: "up", "down", "alpha", "hada_w1_a" and so on
 
-_ON_TOP = {"alpha", "dora_scale", "magnitude"}
+_OPTIONAL_ROLES = {"alpha", "dora_scale", "magnitude"}
 _HADAMARD = {"hada_w1_a", "hada_w1_b", "hada_w2_a", "hada_w2_b"}
 _FIRST_FACTORS = ({"lokr_w1"}, {"lokr_w1_a", "lokr_w1_b"})
 _SECOND_FACTORS = ({"lokr_w2"}, {"lokr_w2_a", "lokr_w2_b"}, {"lokr_w2_a", "lokr_w2_b", "lokr_t2"})
@@ -22,21 +22,22 @@ _KINDS = (
 )
 
 
-def is_whole(roles: Collection[str]) -> bool:
-    return set(roles) - _ON_TOP in _KINDS
+def is_complete(roles: Collection[str]) -> bool:
+    """Whether these roles make up one supported kind of LoRA, with none missing."""
+    return set(roles) - _OPTIONAL_ROLES in _KINDS
 
 
 def rank_of(parts: Parts) -> int | None:
-    """What alpha is divided by. A LoKr of two full factors has none, and ignores alpha."""
+    """Return the rank, by which alpha is divided. A LoKr of two full factors has no rank, and ignores alpha."""
     return next((len(parts[role]) for role in ("down", "hada_w1_b", "lokr_w2_b", "lokr_w1_b") if role in parts), None)
 
 
 def fits(parts: Parts, shape: tuple[int, ...]) -> bool:
     try:
-        outline = {role: part.to("meta") for role, part in parts.items()}
-        change = _product(outline)
+        meta_parts = {role: part.to("meta") for role, part in parts.items()}
+        change = _product(meta_parts)
         if "dora_scale" in parts or "magnitude" in parts:
-            _with_magnitude(change.reshape(shape), outline)
+            _with_magnitude(change.reshape(shape), meta_parts)
     except (RuntimeError, IndexError, TypeError):
         return False
     return change.shape[:1] == shape[:1] and change.numel() == math.prod(shape) and rank_of(parts) != 0
@@ -48,7 +49,7 @@ class Update:
     scale: float  # alpha over the rank
     strength: float
     shape: tuple[int, ...]  # of the weight that it was trained on
-    first_row: int = 0  # where the model's weight starts in that one, if that one is a fused projection
+    first_row: int = 0  # the model's weight starts at this row, if the LoRA was trained on a fused projection
     is_transposed: bool = False  # the model keeps the weight as (inputs, outputs)
 
     def change(self, weight: Tensor) -> Tensor:
@@ -70,30 +71,38 @@ def _product(parts: Parts) -> Tensor:
     if "diff" in parts:
         return parts["diff"].clone()
     if "mid" in parts:
-        return _joined(parts["up"].flatten(1).T, parts["down"], parts["mid"])
+        return _multiply_factors(parts["up"].flatten(1).T, parts["down"], parts["mid"])
     if "up" in parts:
-        return _joined(parts["up"], parts["down"])
+        return _multiply_factors(parts["up"], parts["down"])
     if "hada_w1_a" in parts:
-        first, second = (_joined(parts[f"hada_w{n}_a"], parts[f"hada_w{n}_b"], parts.get(f"hada_t{n}")) for n in "12")
+        first, second = (
+            _multiply_factors(parts[f"hada_w{n}_a"], parts[f"hada_w{n}_b"], parts.get(f"hada_t{n}")) for n in "12"
+        )
         return first * second
     first, second = (
         parts[f"lokr_w{n}"]
         if f"lokr_w{n}" in parts
-        else _joined(parts[f"lokr_w{n}_a"], parts[f"lokr_w{n}_b"], parts.get(f"lokr_t{n}"))
+        else _multiply_factors(parts[f"lokr_w{n}_a"], parts[f"lokr_w{n}_b"], parts.get(f"lokr_t{n}"))
         for n in "12"
     )
     return torch.kron(first.flatten(1).contiguous(), second.flatten(1).contiguous())
 
 
-def _joined(outputs: Tensor, inputs: Tensor, core: Tensor | None = None) -> Tensor:
-    """A matrix with a row for each output. With Tucker's core, which holds the kernel, both factors are rank first."""
+def _multiply_factors(outputs: Tensor, inputs: Tensor, core: Tensor | None = None) -> Tensor:
+    """Multiply low-rank factors into a matrix with a row for each output.
+
+    With a Tucker `core`, which holds the convolution's kernel, both factors have the rank as their first dimension.
+    """
     if core is None:
         return outputs.flatten(1) @ inputs.flatten(1)
     return torch.einsum("abk,ao,bi->oik", core.flatten(2), outputs, inputs.flatten(1)).flatten(1)
 
 
 def _with_magnitude(weight: Tensor, parts: Parts) -> Tensor:
-    """PEFT keeps a length for each output. LyCORIS keeps one for each output or each input, as its shape shows."""
+    """Rescale the weight to DoRA's magnitudes.
+
+    PEFT stores one magnitude for each output. LyCORIS stores one for each output or each input, as its shape shows.
+    """
     lengths = parts.get("dora_scale")
     axis = int(lengths is not None and lengths.ndim > 1 and len(lengths) == 1 and len(weight) > 1)
     norms = torch.linalg.vector_norm(weight, dim=[other for other in range(weight.ndim) if other != axis], keepdim=True)

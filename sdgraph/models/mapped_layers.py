@@ -29,7 +29,7 @@ _MAPPED = {nn.Linear: MappedLinear, nn.Conv2d: MappedConv2d}
 
 
 def keep_mapped(module: nn.Module, state: dict[str, Tensor]) -> None:
-    """Give a float32 module's large layers their weights as they are, and take those out of `state`."""
+    """Make a float32 module's large layers use their memory-mapped weights uncast, and remove those from `state`."""
     for name, layer in module.named_modules():
         weight = state.get(key := f"{name}.weight")
         if type(layer) not in _MAPPED or weight is None or weight.numel() < _FEWEST_VALUES:
@@ -41,6 +41,6 @@ def keep_mapped(module: nn.Module, state: dict[str, Tensor]) -> None:
 
 
 def widen_before_edit(weight: Tensor) -> None:
-    """An edit to a weight that is only stored in half precision would be rounded."""
+    """Convert a mapped half-precision weight to float32, so that an edit to it isn't rounded."""
     if is_only_stored(weight) and weight.dtype in HALF_TYPES:
         weight.data = weight.float()

@@ -14,7 +14,7 @@ from .controlnet import ControlNet
 from .image_adapter import ImageAdapter
 from .text_encoder import TextEncoder
 
-_ALMOST_NOTHING = 2.0**-24  # as in diffusers: sigma stays finite
+_MIN_ALPHA = 2.0**-24  # as in diffusers, this replaces an alphas_cumprod of 0, so that sigma stays finite
 
 
 @dataclass
@@ -35,12 +35,12 @@ class Model:
 
     @property
     def schedule(self) -> np.ndarray:
-        """The share of the picture's variance that each timestep keeps."""
+        """`alphas_cumprod`, rescaled to zero terminal SNR if the model was trained that way."""
         if not self.spec.zero_snr:
             return self.alphas_cumprod
         # Lin et al., "Common Diffusion Noise Schedules and Sample Steps are Flawed" (2023), algorithm 1.
         root = np.sqrt(self.alphas_cumprod)
-        return np.maximum(((root - root[-1]) * root[0] / (root[0] - root[-1])) ** 2, _ALMOST_NOTHING)
+        return np.maximum(((root - root[-1]) * root[0] / (root[0] - root[-1])) ** 2, _MIN_ALPHA)
 
 
 def alphas_cumprod(spec: ModelSpec) -> np.ndarray:

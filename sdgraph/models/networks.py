@@ -11,7 +11,7 @@ from sdgraph.formats.spec import UNetSpec, VaeSpec
 
 
 def import_libraries() -> None:
-    """It takes seconds, which would otherwise pass for the time that loading takes."""
+    """Import diffusers and transformers now, so that their seconds are reported as import time and not as loading."""
     for name in ("diffusers.models.unets.unet_2d_condition", "transformers.models.clip.modeling_clip"):
         importlib.import_module(name)
 
@@ -39,7 +39,7 @@ def build_controlnet(spec: UNetSpec, hint_channels: int, hint_widths: tuple[int,
 
 
 def _encoder_options(spec: UNetSpec) -> dict[str, Any]:
-    """What describes a UNet's first half, which a ControlNet repeats."""
+    """Return the constructor arguments for the down and middle blocks, which a UNet and a ControlNet share."""
     # The middle block takes the last entry, whether or not that level has attention.
     depths = [*spec.depths[:-1], max(spec.depths[-1], spec.middle_depth)]
     options: dict[str, Any] = {

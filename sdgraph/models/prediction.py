@@ -25,11 +25,11 @@ def observed_prediction(model: Model) -> Prediction | None:
     steps = [spec.timesteps - 1, spec.timesteps // 3]
     noisy = torch.cat([noise * float(1 - model.schedule[step]) ** 0.5 for step in steps])
     noisy = torch.nn.functional.pad(noisy, (0, 0, 0, 0, 0, spec.unet.in_channels - spec.unet.out_channels))
-    rows = [torch.tensor([tokenizer.frame([], encoder.padding)] * 2) for encoder in model.text_encoders]
+    tokens = [torch.tensor([tokenizer.frame([], encoder.padding)] * 2) for encoder in model.text_encoders]
     with InFloat32():  # CPUs are slow at half
-        encoded = [encoder(row, row == tokenizer.END) for encoder, row in zip(model.text_encoders, rows, strict=True)]
+        encoded = [encoder(ids, ids == tokenizer.END) for encoder, ids in zip(model.text_encoders, tokens, strict=True)]
         context, pooled, more = torch.cat([context for context, _ in encoded], -1), encoded[-1][1], {}
-        if spec.unet.vector_dim:  # SDXL's pooled text, and zeros in the place of its sizes
+        if spec.unet.vector_dim:  # SDXL's pooled text, with zeros for its size embeddings
             vector = torch.nn.functional.pad(pooled, (0, spec.unet.vector_dim - pooled.shape[1]))
             more["added_cond_kwargs"] = {"text_embeds": vector, "time_ids": vector[:, :0]}
         outputs = model.unet(noisy, torch.tensor(steps), context, **more).sample
@@ -40,6 +40,6 @@ def observed_prediction(model: Model) -> Prediction | None:
 
 
 def _correlation(output: torch.Tensor, noise: torch.Tensor) -> float:
-    # Without each channel's mean: a v model puts the picture's overall colour there.
+    # Subtract each channel's mean, because a v model puts the picture's overall colour there.
     centred = [(tensor - tensor.mean((1, 2), keepdim=True)).flatten() for tensor in (output, noise)]
     return float(torch.cosine_similarity(centred[0], centred[1], dim=0))

@@ -1,4 +1,4 @@
-"""Gives a checkpoint's weights their original names, whichever trainer or converter saved them."""
+"""Renames a checkpoint's keys to the original (CompVis) layout, whichever trainer or converter saved it."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def original_names(weights: Weights) -> Weights:
     for prefix in ("vae.", VAE_PREFIX):
         vae = original_vae(under(weights, prefix))
         weights = _without(weights, prefix) | {VAE_PREFIX + key: value for key, value in vae.items()}
-    for outer in _open_clip_places(weights):
+    for outer in _open_clip_prefixes(weights):
         if converted := _as_open_clip(under(weights, f"{outer}transformer.")):
             weights = _without(weights, f"{outer}transformer.")
             weights |= {f"{outer}model.{key}": value for key, value in converted.items()}
@@ -45,8 +45,11 @@ def _without(weights: Weights, prefix: str) -> Weights:
     return {key: value for key, value in weights.items() if not key.startswith(prefix)}
 
 
-def _open_clip_places(weights: Weights) -> list[str]:
-    """By the UNet, since OpenCLIP's weights may have been saved under CLIP's names."""
+def _open_clip_prefixes(weights: Weights) -> list[str]:
+    """Return the prefixes that may hold an OpenCLIP encoder.
+
+    Its own keys can't show this, since some tools save it under CLIP's names. The UNet's context width does.
+    """
     if any(key.startswith("conditioner.embedders.1.") for key in weights):
         return ["conditioner.embedders.1."]
     if context_width(under(weights, UNET_PREFIX)) in _OPEN_CLIP_WIDTHS:

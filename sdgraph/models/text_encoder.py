@@ -30,22 +30,22 @@ def build_clip(width: int, layers: int, hidden: int, vocabulary: int, quick_gelu
 def layers_used(spec: TextSpec, stored: int, clip_skip: int | None) -> int:
     """How many layers give the context. `clip_skip` 1 is the last layer, 2 the one before."""
     # Pruned files drop the unused last layer: SD2's 24th, or the 12th of SDXL's CLIP.
-    whole = 24 if spec.kind == "open_clip" and stored == 23 else max(stored, (spec.layer or 0) + 1)
-    used = whole - spec.skip if spec.layer is None else spec.layer
+    total = 24 if spec.kind == "open_clip" and stored == 23 else max(stored, (spec.layer or 0) + 1)
+    used = total - spec.skip if spec.layer is None else spec.layer
     if clip_skip is not None:
-        used = whole + 1 - clip_skip
+        used = total + 1 - clip_skip
         if not 0 < used <= stored:
-            raise InputError(f"--clip_skip must be from {whole + 1 - stored} to {whole} for this model")
+            raise InputError(f"--clip_skip must be from {total + 1 - stored} to {total} for this model")
     return used
 
 
 def layers_kept(spec: TextSpec, stored: int, clip_skip: int | None) -> int:
-    """A request may skip fewer layers than the model was loaded with, down to its default."""
+    """How many layers to load. Never fewer than the model's default, since a request may lower `clip_skip` to that."""
     return max(layers_used(spec, stored, clip_skip), layers_used(spec, stored, None), stored * spec.pooled)
 
 
 class TextEncoder(nn.Module):
-    """CLIPTextModel's own forward always runs every layer and an argmax, which cuts a lazy graph."""
+    """Used instead of CLIPTextModel.forward, which always runs every layer, and whose argmax splits a lazy graph."""
 
     causal_mask: Tensor
 
@@ -73,7 +73,8 @@ class TextEncoder(nn.Module):
     ) -> tuple[Tensor, Tensor | None]:
         """Return the context and the pooled vector.
 
-        `at_end` is 1 at the end token and 0 elsewhere. `inserted` has embeddings' vectors, and 1 where there is none.
+        `at_end` is 1 at the end token and 0 elsewhere. `inserted` holds textual inversions: their vectors, and a
+        mask that is 1 for ordinary tokens. `used` overrides the number of layers that give the context.
         """
         words = self.token_embedding(tokens)
         if inserted is not None:

@@ -13,8 +13,8 @@ _LARGEST_WORD_CACHE = 50_000
 
 @functools.cache
 def _tokenizer() -> Any:
-    # Loading this one file skips the package's imports of timm and torchvision: seconds, and a
-    # torchvision that often doesn't match a vendor's torch.
+    # Load only tokenizer.py. Importing the package would import timm and torchvision, which takes seconds,
+    # and torchvision often doesn't match a vendor's torch.
     package = importlib.util.find_spec("open_clip")
     if package and package.origin:
         spec = importlib.util.spec_from_file_location("_clip_tokenizer", Path(package.origin).with_name("tokenizer.py"))

@@ -10,13 +10,13 @@ from sdgraph.models.model import Model
 from sdgraph.sampling.forecast import with_forecasts
 from sdgraph.sampling.samplers import SAMPLERS
 from sdgraph.sampling.schedule import Grid, Schedule
-from sdgraph.sampling.solvers import Row
+from sdgraph.sampling.solvers import SolverStep
 
 
 @dataclass(frozen=True)
 class Course:
     settings: Settings  # with this course's size
-    rows: list[Row]  # one for each UNet call
+    rows: list[SolverStep]  # one for each UNet call
     start_sigma: float  # the first latent's noise level,
     noise_scale: float | None  # and its scale, if it is pure noise
     timeline: Timeline
@@ -79,6 +79,6 @@ def _hires(settings: Settings, schedule: Schedule, factor: int, steps_before: in
 
 def _along(grid: Grid, settings: Settings, timeline: Timeline) -> Course:
     sampler = SAMPLERS[str(settings.sampler)]
-    rows = list(sampler.rows(grid, sampler.fixed_eta or settings.eta))
+    rows = list(sampler.solver(grid, sampler.fixed_eta or settings.eta))
     start_sigma = float(grid.sigmas[0]) if rows else 0.0
     return Course(settings, with_forecasts(rows) if settings.fast else rows, start_sigma, None, timeline)

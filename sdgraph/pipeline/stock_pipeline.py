@@ -23,8 +23,8 @@ from sdgraph.formats.locate import locate
 from sdgraph.formats.lora_folder import LoraUse
 from sdgraph.formats.spec import Defaults
 from sdgraph.host.memory_plan import MemoryPlan
-from sdgraph.models.stock_folder import load_stock_pipeline
-from sdgraph.models.stock_loras import StockLoras
+from sdgraph.models.diffusers_folder import load_diffusers_pipeline
+from sdgraph.models.diffusers_loras import DiffusersLoras
 from sdgraph.reporting.events import Events, StepsDone
 from sdgraph.runtime.dispatch.runner import GraphRunner
 
@@ -58,14 +58,14 @@ class StockPipeline(LocalPipeline):
         self._dtype = chosen_dtype(options, device)
         if self._dtype == torch.float16 and options.precision != "fp16" and device.has_bfloat16:
             self._dtype = torch.bfloat16  # as they were trained; several overflow in float16
-        self._pipeline = pipeline = load_stock_pipeline(path, self._dtype).to(device.home)
+        self._pipeline = pipeline = load_diffusers_pipeline(path, self._dtype).to(device.home)
         self._truncation, self._needs_whole_prompt = Truncation(pipeline), False
         length = inspect.signature(pipeline.__call__).parameters.get(_LENGTH)
         self._usual_length: int | None = length.default if length and isinstance(length.default, int) else None
         pipeline.progress_bar = self._begin_steps
         attach(pipeline, runner, functools.partial(_is_captured, pipeline))
         self._info = replace(_info_of(pipeline, path), precision=self._precision("transformer", self._dtype))
-        self._loras = StockLoras(pipeline)
+        self._loras = DiffusersLoras(pipeline)
         self._follow(replace(plan or MemoryPlan(), slices_attention=True, offloads=True))  # it has neither remedy
         self.set_loras(options.loras)
 

@@ -1,1 +1,1 @@
-"""What a run tells of itself: events and reports. No torch."""
+"""Progress events and the data of `--report`. No torch."""

@@ -27,7 +27,7 @@ class StageEntered(Event):
 
 @dataclass(frozen=True)
 class PhaseEntered(Event):
-    phase: str  # empty for none
+    phase: str  # a key of Phases.seconds, or "" outside any phase
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class StepsDone(Event):
 
 @dataclass(frozen=True)
 class Previewed(Event):
-    pictures: dict[int, Image.Image]  # by their places in the request; a pixel for each latent
+    pictures: dict[int, Image.Image]  # by index in the request; at the latent's resolution
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class CaptureStarted(Event):
     stage: str
     shape: str
     backend: str
-    below: str  # the next rung
+    next_backend: str  # the one to fall back to
 
 
 @dataclass(frozen=True)
@@ -70,11 +70,14 @@ class PlanChanged(Event):
 
 
 Listener = Callable[[Event], None]
-Progress = Callable[[int, int], None]  # a caller's view of StepsDone
+Progress = Callable[[int, int], None]  # a caller's callback, which gets the steps done and their total
 
 
 class Events:
-    """What a listener raises ends the call that sent the event."""
+    """Sends each event to every listener.
+
+    An exception in a listener propagates, and ends the call that sent the event.
+    """
 
     def __init__(self) -> None:
         self._listeners: list[Listener] = []

@@ -1,4 +1,4 @@
-"""Where the time before the first picture goes."""
+"""Measures how long each phase of start-up takes: import, load, trace, pack and check."""
 
 from __future__ import annotations
 

@@ -10,6 +10,8 @@ from sdgraph.diagnosis.matcher import Cause
 
 @dataclass
 class StageRecord:
+    """The report's entry for one stage (a network, such as unet_step) at one input shape."""
+
     stage: str
     shape: str
     device: str
@@ -23,8 +25,8 @@ class StageRecord:
     error_against_eager: float | None = None
     graph: str | None = None  # "traced", "cache" or "not traced"
     arithmetic: str | None = None  # the type in which its program multiplies
-    recaptured_because: str | None = None  # what had changed, the last time that it needed another capture
-    eager_because: str | None = None  # why calls are answered eagerly for now, though a higher rung is left
+    recaptured_because: str | None = None  # the change that caused the latest recapture
+    eager_because: str | None = None  # why calls run eagerly for now, although a faster backend hasn't failed
     facts: dict[str, object] = field(default_factory=dict)
 
     def as_json(self) -> dict[str, Any]:

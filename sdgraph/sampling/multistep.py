@@ -1,4 +1,4 @@
-"""The DPM-Solver family, whose rows weigh the last few estimates of the clean latent.
+"""The DPM-Solver family, whose steps are weighted sums of the last few estimates of the clean latent.
 
 A step's length is measured in log sigma. Weights are vectors over the estimates, newest first.
 """
@@ -11,7 +11,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from .schedule import Grid
-from .solvers import Row, steps_of
+from .solvers import SolverStep, steps_of
 
 _NEWEST, _OLDER, _OLDEST = np.eye(3)
 
@@ -20,25 +20,27 @@ def _length(grid: Grid, step: int) -> float:
     return math.log(grid.sigmas[step] / grid.sigmas[step + 1])
 
 
-def dpm_solver(grid: Grid, eta: float) -> Iterator[Row]:
+def dpm_solver(grid: Grid, eta: float) -> Iterator[SolverStep]:
     return _dpm_2m(grid, 0.0, first_order_end=len(grid.timesteps) < 15 or not grid.sigmas[-1])
 
 
-def dpmpp_2m(grid: Grid, eta: float) -> Iterator[Row]:
+def dpmpp_2m(grid: Grid, eta: float) -> Iterator[SolverStep]:
     return _dpm_2m(grid, 0.0, first_order_end=True)
 
 
-def dpmpp_2m_sde(grid: Grid, eta: float) -> Iterator[Row]:
+def dpmpp_2m_sde(grid: Grid, eta: float) -> Iterator[SolverStep]:
     return _dpm_2m(grid, eta, first_order_end=True)
 
 
-def _dpm_2m(grid: Grid, eta: float, first_order_end: bool) -> Iterator[Row]:
+def _dpm_2m(grid: Grid, eta: float, first_order_end: bool) -> Iterator[SolverStep]:
     for i, timestep, sigma, target in steps_of(grid):
         kept, noise = _decay(sigma, target, eta)
         lead = 0.0
         if i > 0 and not (first_order_end and i == len(grid.timesteps) - 1):
             lead = _length(grid, i) / (2 * _length(grid, i - 1))
-        yield Row(timestep, sigma, target, kept, [(1 - kept) * (1 + lead), -(1 - kept) * lead], noise, d_is_x0=True)
+        yield SolverStep(
+            timestep, sigma, target, kept, [(1 - kept) * (1 + lead), -(1 - kept) * lead], noise, d_is_x0=True
+        )
 
 
 def _decay(sigma: float, target: float, eta: float) -> tuple[float, float]:
@@ -47,7 +49,7 @@ def _decay(sigma: float, target: float, eta: float) -> tuple[float, float]:
     return ratio ** (1 + eta), target * math.sqrt(1 - ratio ** (2 * eta))
 
 
-def dpmpp_3m_sde(grid: Grid, eta: float) -> Iterator[Row]:
+def dpmpp_3m_sde(grid: Grid, eta: float) -> Iterator[SolverStep]:
     for i, timestep, sigma, target in steps_of(grid):
         kept, noise = _decay(sigma, target, eta)
         weights = (1 - kept) * _NEWEST
@@ -61,22 +63,24 @@ def dpmpp_3m_sde(grid: Grid, eta: float) -> Iterator[Row]:
                 far = _length(grid, i - 2) / length
                 bend = (slope - (_OLDER - _OLDEST) / far) / (near + far)
                 weights = weights + (first * near + second) * bend
-        yield Row(timestep, sigma, target, kept, weights.tolist(), noise, d_is_x0=True)
+        yield SolverStep(timestep, sigma, target, kept, weights.tolist(), noise, d_is_x0=True)
 
 
 def _moments(length: float) -> tuple[float, float]:
-    """What a step gathers from an estimate that grows as t, and as t^2 / 2, with t going from 0 to 1."""
+    """Return a step's exponentially weighted integrals of t and of t^2 / 2, for t from 0 to 1."""
     first = 1 + math.expm1(-length) / length
     return first, 0.5 - first / length
 
 
-def unipc(grid: Grid, eta: float) -> Iterator[Row]:
-    """Second order, with B(h) = e^h - 1. A row corrects the step before it, and then predicts as DPM++ 2M does."""
-    for i, row in enumerate(dpmpp_2m(grid, eta)):
-        weights = np.array([*row.history, 0.0])
+def unipc(grid: Grid, eta: float) -> Iterator[SolverStep]:
+    """Second order, with B(h) = e^h - 1. Each step corrects the one before it, and then predicts as DPM++ 2M does."""
+    for i, predictor in enumerate(dpmpp_2m(grid, eta)):
+        weights = np.array([*predictor.history, 0.0])
         if i > 0:
-            weights += row.x * _correction(grid, i - 1)
-        yield Row(row.timestep, row.sigma, row.sigma_next, row.x, weights.tolist(), d_is_x0=True)
+            weights += predictor.x * _correction(grid, i - 1)
+        yield SolverStep(
+            predictor.timestep, predictor.sigma, predictor.sigma_next, predictor.x, weights.tolist(), d_is_x0=True
+        )
 
 
 def _correction(grid: Grid, step: int) -> np.ndarray:

@@ -12,13 +12,14 @@ from .schedule import Grid, Schedule
 @dataclass(frozen=True)
 class Sampler:
     label: str  # what A1111 calls it, in PNG text and in its API
-    rows: Callable[[Grid, float], Iterator[solvers.Row]]  # from a grid and eta
-    own_grid: Callable[[Schedule, int], Grid] | None = None  # where no schedule is named; else it is uniform
-    takes_karras: bool = True  # as `--karras`; `--schedule` goes with every sampler
+    solver: Callable[[Grid, float], Iterator[solvers.SolverStep]]  # takes a grid and eta
+    own_grid: Callable[[Schedule, int], Grid] | None = None  # used if no schedule is named; None means uniform
+    takes_karras: bool = True  # whether `--karras` is allowed; `--schedule karras` always is
     takes_eta: bool = False
     fixed_eta: float | None = None
     calls_per_step: int = 1
-    draws_every_step: bool = False  # used or not, as the original does, which moves a seed stream on
+    # Draws noise even if it is unused, as the original does, so that a seed stream stays in step.
+    draws_every_step: bool = False
     overshoots: bool = False  # in img2img, the original adds one step's worth more noise
     a1111_schedule: str | None = None  # what A1111 means by Automatic, if it isn't our default
 
@@ -28,7 +29,7 @@ class Sampler:
             grid = schedule.listed(chosen)
         else:
             grid = getattr(schedule, chosen)(steps) if chosen else (self.own_grid or Schedule.uniform)(schedule, steps)
-        # Those with a grid of their own were defined on latents of unit variance.
+        # The samplers with a grid of their own were defined on latents of unit variance.
         return grid.with_unit_variance() if self.own_grid else grid
 
 

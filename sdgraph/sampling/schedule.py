@@ -1,4 +1,4 @@
-"""Where a sampler stops on the way from noise to picture, as sigmas and timesteps."""
+"""Noise schedules: the sigmas and timesteps that a sampler visits."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-# By their names in flags, and in A1111.
+# Each schedule's name in `--schedule`, and A1111's label for it.
 SCHEDULES = {
     "uniform": "Uniform",
     "karras": "Karras",
@@ -25,8 +25,10 @@ _ALIGNED_XL = (14.615, 6.315, 3.771, 2.181, 1.342, 0.862, 0.555, 0.380, 0.234, 0
 
 @dataclass(frozen=True)
 class Grid:
+    """The noise levels of one denoising pass, from the noisiest down."""
+
     timesteps: np.ndarray  # one per step
-    sigmas: np.ndarray  # one more: where the last step lands
+    sigmas: np.ndarray  # one per step, and then the level at which the last step ends
     noise_scale: float  # the first latent is unit noise times this
 
     def last(self, steps: int) -> Grid:
@@ -38,29 +40,34 @@ class Grid:
 
 
 class Schedule:
+    """A model's training noise levels. Each public method picks a sampling grid from them."""
+
     def __init__(self, alphas_cumprod: np.ndarray, is_sdxl: bool = False) -> None:
-        self._kept, self._is_sdxl = alphas_cumprod, is_sdxl
+        self._alphas_cumprod, self._is_sdxl = alphas_cumprod, is_sdxl
         self._log_sigmas = np.log(_sigma(alphas_cumprod))
         self._indices = np.arange(len(alphas_cumprod))
         self._last = len(alphas_cumprod) - 1
 
     def strided(self, steps: int) -> Grid:
-        """DDIM's. The original indexes past the end for some step counts; those stop at the last timestep."""
+        """DDIM's grid. For some step counts the original indexes past the end; here they stop at the last timestep."""
         timesteps = np.unique(np.minimum(self._indices[:: max((self._last + 1) // steps, 1)] + 1, self._last))[::-1]
-        return _unit_variance(timesteps, _sigma(self._kept[[*timesteps, 0]]))
+        return _unit_variance(timesteps, _sigma(self._alphas_cumprod[[*timesteps, 0]]))
 
     def continuous(self, steps: int) -> Grid:
+        """The original DPM-Solver's grid: evenly spaced fractional timesteps."""
         points = np.linspace(self._last, 0, steps + 1)
-        return _unit_variance(points[:-1], _sigma(np.exp(np.interp(points, self._indices, np.log(self._kept)))))
+        return _unit_variance(
+            points[:-1], _sigma(np.exp(np.interp(points, self._indices, np.log(self._alphas_cumprod))))
+        )
 
     def distilled(self, steps: int) -> Grid:
-        """LCM's."""
+        """LCM's grid: a subset of the timesteps that it was distilled on."""
         count = min(max(steps, _DISTILLED_STEPS), self._last + 1)
         trained = np.arange(count, 0, -1) * (self._last + 1) // count - 1
         return self._down_to_zero(trained[np.unique(np.arange(steps) * count // steps)])
 
     def rounded(self, steps: int) -> Grid:
-        """That of diffusers' multistep solvers."""
+        """The grid of diffusers' multistep solvers: evenly spaced, and rounded to integers."""
         return self._down_to_zero(np.unique(np.linspace(0, self._last, steps + 1)[1:].round())[::-1])
 
     def karras(self, steps: int) -> Grid:
@@ -69,7 +76,7 @@ class Schedule:
         return grid.with_unit_variance() if self._is_sdxl else grid
 
     def uniform(self, steps: int) -> Grid:
-        if self._is_sdxl:  # its original samplers use whole timesteps
+        if self._is_sdxl:  # SDXL's original samplers use integer timesteps
             timesteps = np.unique(np.linspace(self._last, 0, steps, endpoint=False).astype(int))[::-1]
             return self._down_to_zero(timesteps).with_unit_variance()
         return self._down_to_zero(np.linspace(self._last, 0, steps))
@@ -78,14 +85,14 @@ class Schedule:
         return self.listed(np.exp(np.linspace(self._log_sigmas[-1], self._log_sigmas[0], steps)))
 
     def trailing(self, steps: int) -> Grid:
-        """Turbo, Lightning and Hyper models were trained on these."""
+        """diffusers' "trailing" timesteps, on which Turbo, Lightning and Hyper models were trained."""
         ends = np.linspace(self._last + 1, 0, steps, endpoint=False).round()
         return self._down_to_zero(np.unique(np.maximum(ends - 1, 0))[::-1])
 
     def ays(self, steps: int) -> Grid:
         table = np.log(_ALIGNED_XL if self._is_sdxl else _ALIGNED)
-        places = np.linspace(0, len(table) - 1, steps, endpoint=False)
-        return self.listed(np.exp(np.interp(places, np.arange(len(table)), table)))
+        positions = np.linspace(0, len(table) - 1, steps, endpoint=False)
+        return self.listed(np.exp(np.interp(positions, np.arange(len(table)), table)))
 
     def listed(self, sigmas: Sequence[float] | np.ndarray) -> Grid:
         timesteps = np.interp(np.log(sigmas), self._log_sigmas, self._indices)
@@ -96,8 +103,8 @@ class Schedule:
         return Grid(timesteps, np.append(sigmas, 0.0), sigmas[0])
 
 
-def _sigma(kept: np.ndarray) -> np.ndarray:
-    return np.sqrt((1 - kept) / kept)
+def _sigma(alphas_cumprod: np.ndarray) -> np.ndarray:
+    return np.sqrt((1 - alphas_cumprod) / alphas_cumprod)
 
 
 def _unit_variance(timesteps: np.ndarray, sigmas: np.ndarray) -> Grid:

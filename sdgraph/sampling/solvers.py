@@ -1,10 +1,11 @@
-"""Every sampler as data: one row of coefficients per UNet call, built on the host in float64.
+"""Every sampler as data: one set of coefficients per UNet call, built on the host in float64.
 
     out = guide(unet(x / sqrt(1 + sigma^2), t))
     d   = p * x + q * out                           # eps or x0, from an eps or a v model
     [x, h1, h2, h3] = W . [x, d, h1, h2, h3, noise]
 
-So one captured step serves every sampler, step count and schedule.
+h1 to h3 are the earlier values of d. The coefficients are inputs of the graph,
+so one captured step serves every sampler, step count and schedule.
 """
 
 from __future__ import annotations
@@ -24,7 +25,10 @@ _CONSISTENCY_SCALE = 10 / 0.5  # LCM's timestep scaling, over its sigma_data
 
 
 class Coefficients(NamedTuple):
-    """A row as the step reads it. It travels as one tensor, so these are numbers here and tensors there."""
+    """The layout of the tensor that passes a SolverStep to the graph.
+
+    The fields are floats when the tensor is built (`joined`), and tensors when the graph reads it (`split`).
+    """
 
     input_scale: Any
     timestep: Any
@@ -40,19 +44,21 @@ class Coefficients(NamedTuple):
         return [*self[:-1], *self.mixing]
 
     @classmethod
-    def split(cls, row: Any) -> Coefficients:
+    def split(cls, values: Any) -> Coefficients:
         scalars = len(cls._fields) - 1
-        return cls._make([*(row[place] for place in range(scalars)), row[scalars:]])
+        return cls._make([*(values[index] for index in range(scalars)), values[scalars:]])
 
 
 @dataclass(frozen=True)
-class Row:
+class SolverStep:
+    """One UNet call and the update after it. The new latent is a weighted sum, with the weights below."""
+
     timestep: float
     sigma: float
     sigma_next: float
-    x: float = 1.0  # weights of the new x on: the old x,
-    history: list[float] = field(default_factory=list)  # d, h1, h2, h3,
-    noise: float = 0.0  # and fresh noise
+    x: float = 1.0  # the weight of the old latent
+    history: list[float] = field(default_factory=list)  # the weights of d, h1, h2 and h3
+    noise: float = 0.0  # the weight of fresh noise
     d_is_x0: bool = False
     keeps_history: bool = False  # otherwise d moves into h1, h1 into h2, and so on
     forecast: float | None = None  # set where the UNet is skipped; see forecast.py
@@ -72,22 +78,22 @@ def steps_of(grid: Grid) -> Iterator[tuple[int, float, float, float]]:
         yield i, float(timestep), float(grid.sigmas[i]), float(grid.sigmas[i + 1])
 
 
-def euler(grid: Grid, eta: float) -> Iterator[Row]:
-    """DDIM is this, on its own grid."""
+def euler(grid: Grid, eta: float) -> Iterator[SolverStep]:
+    """Euler, or with eta ancestral Euler. DDIM is the same update on a different grid."""
     for _, timestep, sigma, target in steps_of(grid):
         up = min(eta * target * math.sqrt(1 - (target / sigma) ** 2), target)
-        yield Row(timestep, sigma, target, history=[math.sqrt(target**2 - up**2) - sigma], noise=up)
+        yield SolverStep(timestep, sigma, target, history=[math.sqrt(target**2 - up**2) - sigma], noise=up)
 
 
-def plms(grid: Grid, eta: float) -> Iterator[Row]:
+def plms(grid: Grid, eta: float) -> Iterator[SolverStep]:
     for i, timestep, sigma, target in steps_of(grid):
         step = target - sigma
-        yield Row(timestep, sigma, target, history=[step * weight for weight in _ADAMS_BASHFORTH[min(i, 3)]])
+        yield SolverStep(timestep, sigma, target, history=[step * weight for weight in _ADAMS_BASHFORTH[min(i, 3)]])
         if i == 0 and target:
-            yield _second_look(float(grid.timesteps[min(1, len(grid.timesteps) - 1)]), sigma, target)
+            yield _corrector(float(grid.timesteps[min(1, len(grid.timesteps) - 1)]), sigma, target)
 
 
-def lms(grid: Grid, eta: float) -> Iterator[Row]:
+def lms(grid: Grid, eta: float) -> Iterator[SolverStep]:
     for i, timestep, sigma, target in steps_of(grid):
         offsets = [grid.sigmas[i - back] - sigma for back in range(min(i + 1, 4))]
         weights = []
@@ -97,24 +103,26 @@ def lms(grid: Grid, eta: float) -> Iterator[Row]:
                 if other != offset:
                     basis *= Polynomial([-other, 1]) / (offset - other)
             weights.append(float(basis.integ()(target - sigma)))
-        yield Row(timestep, sigma, target, history=weights)
+        yield SolverStep(timestep, sigma, target, history=weights)
 
 
-def heun(grid: Grid, eta: float) -> Iterator[Row]:
+def heun(grid: Grid, eta: float) -> Iterator[SolverStep]:
     for i, timestep, sigma, target in steps_of(grid):
-        yield Row(timestep, sigma, target, history=[target - sigma])
+        yield SolverStep(timestep, sigma, target, history=[target - sigma])
         if target:
-            yield _second_look(float(grid.timesteps[i + 1]), sigma, target)
+            yield _corrector(float(grid.timesteps[i + 1]), sigma, target)
 
 
-def _second_look(timestep: float, sigma: float, target: float) -> Row:
-    """Look again from where an Euler step landed, and redo it with the mean of both slopes."""
+def _corrector(timestep: float, sigma: float, target: float) -> SolverStep:
+    """Call the UNet again where an Euler step ended, and redo the step with the mean of both slopes."""
     step = target - sigma
-    return Row(timestep, target, target, history=[step / 2, -step / 2], keeps_history=True)
+    return SolverStep(timestep, target, target, history=[step / 2, -step / 2], keeps_history=True)
 
 
-def lcm(grid: Grid, eta: float) -> Iterator[Row]:
+def lcm(grid: Grid, eta: float) -> Iterator[SolverStep]:
     """Jump to the clean latent, and add fresh noise."""
     for _, timestep, sigma, target in steps_of(grid):
         skip = 1 / (1 + (timestep * _CONSISTENCY_SCALE) ** 2)
-        yield Row(timestep, sigma, target, skip / math.hypot(1, sigma), [math.sqrt(1 - skip)], target, d_is_x0=True)
+        yield SolverStep(
+            timestep, sigma, target, skip / math.hypot(1, sigma), [math.sqrt(1 - skip)], target, d_is_x0=True
+        )

@@ -16,7 +16,7 @@ from sdgraph.api.infotext import describe
 from sdgraph.api.notes import notes_of
 from sdgraph.api.options import ModelInfo, ModelOptions
 from sdgraph.api.request import Request, Settings
-from sdgraph.jobs.task import Batch
+from sdgraph.jobs.scheduler import Batch
 from sdgraph.workers.placement import Card, on_device
 from sdgraph.workers.pool import CardWorker
 from sdgraph.workers.supervision import Supervision
@@ -53,15 +53,15 @@ class ModelWorker:
         def progress(done: int, total: int) -> None:
             batch.show_progress(done, total)
             for place, preview in self._worker.previews.items():
-                batch.places[place][0].preview = preview
+                batch.slots[place][0].preview = preview
             if all(task.done.done() for task in self.tasks):
                 self._worker.cancel()
 
-        self.tasks = [task for task, _ in batch.places]
+        self.tasks = [task for task, _ in batch.slots]
         try:
             order = self.tasks[0].order
             info = self._load(order)
-            items = tuple(task.items[index] for task, index in batch.places)
+            items = tuple(task.items[index] for task, index in batch.slots)
             request = Request(items, _fitted(order, self._options), batch.size, previews=True).resolved(info)
             pictures = self._worker.render(request, progress)
         finally:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from PIL import Image
 
 from sdgraph.api.request import Item, Settings
-from sdgraph.jobs.task import Task
+from sdgraph.jobs.scheduler import Task
 
 from .model_store import Model
 

@@ -8,13 +8,13 @@ from typing import Any, Literal, NamedTuple
 from sdgraph.diagnosis.matcher import Cause
 from sdgraph.reporting.events import Event
 
-CANCEL = "cancel"  # as a method: end the call of that number at its next step
+CANCEL = "cancel"  # a special `method`: stop the call with this number at its next step
 
 Report = dict[str, Any] | None
 Outcome = Literal["cancelled", "input", "strict", "restart", "lost", "error"]
 
 
-class Call(NamedTuple):
+class WorkerCall(NamedTuple):
     number: int
     method: str
     arguments: tuple[Any, ...] = ()
@@ -32,7 +32,7 @@ class Failed:
     message: str
     traceback: str
     cause: Cause
-    variables: dict[str, str]  # for the next process
+    variables: dict[str, str]  # environment variables for the restarted worker
     report: Report
 
 

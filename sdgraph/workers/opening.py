@@ -1,4 +1,7 @@
-"""From options to a pipeline in this process. Each step imports only what it needs, once it may."""
+"""Builds a pipeline in this process.
+
+Imports are deferred, since a device's variables must be set before torch loads.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +18,7 @@ if TYPE_CHECKING:
 
 
 def open_runner(options: ModelOptions) -> GraphRunner:
-    """This comes first: it sets the device's variables, and then imports torch."""
+    """Set the device's environment variables and import torch. Call this before `load_pipeline`."""
     started, precision = time.perf_counter(), options.graph_precision
     runner = GraphRunner(options.device, options.backend, options.strict, capture=options.capture, precision=precision)
     dispatcher = dispatcher_of(runner)

@@ -1,4 +1,4 @@
-"""From `--devices` to what each worker's process needs to get its own card."""
+"""Turns `--devices` into the device name and environment variables that give each worker its own card."""
 
 from __future__ import annotations
 
@@ -22,8 +22,8 @@ _COUNT = "import json, sys; sys.path[:] = json.loads(sys.argv[1]); from sdgraph.
 
 @dataclass(frozen=True)
 class Card:
-    name: str  # as the user knows it
-    device: str  # as its own process knows it
+    name: str  # as in --devices, such as hpu:1
+    device: str  # the name inside the worker, which may see only this card
     variables: dict[str, str]
 
 
@@ -38,7 +38,7 @@ def device_names(text: str) -> list[str]:
 
 
 def cards(text: str, device: str) -> list[Card]:
-    """`all` is every card of the kind that `device` means."""
+    """Parse --devices. "all" means every card of the kind that `device` selects."""
     found = [_card(name) for name in (_all_of(device) if text == "all" else device_names(text))]
     exclusive = [card.variables for card in found if card.variables]
     for card in found:
@@ -69,7 +69,7 @@ def _visible(kind: str) -> list[str]:
 
 
 def _thread_share(found: list[Card]) -> dict[str, str]:
-    """Workers that each took every core would spend their time waiting for each other."""
+    """Divide the cores among the workers. If each used all of them, their threads would wait for each other."""
     if len(found) == 1 or "OMP_NUM_THREADS" in os.environ:
         return {}
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

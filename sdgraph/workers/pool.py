@@ -9,7 +9,7 @@ from typing import Any
 
 from sdgraph._errors import InputError
 from sdgraph.api.options import ModelOptions
-from sdgraph.jobs.dispatch import Worker
+from sdgraph.jobs.runner import Worker
 from sdgraph.runtime.targets.platforms import parse_device
 
 from .placement import Card, cards, device_names, on_device
@@ -18,7 +18,7 @@ from .supervisor import SupervisedWorker
 
 
 class CardWorker(SupervisedWorker):
-    """Reports under the card's own name, which its process may not know."""
+    """A worker that reports the card's name from --devices, since its process may see the card under another."""
 
     def __init__(self, card: Card, options: ModelOptions, supervision: Supervision, report_folder: Path | None) -> None:
         super().__init__(on_device(options, card.device), supervision, report_folder, card.variables)

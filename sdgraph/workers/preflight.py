@@ -38,8 +38,8 @@ def _cache_folders() -> Iterator[Finding]:
     folders = {"cache folder": cache_dir()}
     folders.update({name: Path(os.environ[name]).absolute() for name in _CACHE_VARIABLES if os.environ.get(name)})
     for name, folder in folders.items():
-        if fault := _folder_fault(folder):
-            yield problem(name, "warn", f"{folder} {fault}", "cache_dir_unusable")
+        if reason := _why_unusable(folder):
+            yield problem(name, "warn", f"{folder} {reason}", "cache_dir_unusable")
         else:
             yield Finding(name, "ok", str(folder))
     try:
@@ -49,7 +49,7 @@ def _cache_folders() -> Iterator[Finding]:
         yield problem("user name", "warn", detail, "cache_dir_unusable", "Set USER to any name.")
 
 
-def _folder_fault(folder: Path) -> str | None:
+def _why_unusable(folder: Path) -> str | None:
     """Try the folder, or the one in which it would be made; nothing is left behind."""
     try:
         nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))

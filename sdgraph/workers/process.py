@@ -1,4 +1,4 @@
-"""One worker process, seen from outside: its messages, its output, and its death."""
+"""The supervisor's handle on one worker process: its messages, its output, and how it ended."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from tqdm import tqdm
 
 from sdgraph.host.memory import oom_kills
 
-from .messages import Call, Message
+from .messages import Message, WorkerCall
 
 _BOOT = "import json, sys; sys.path[:] = json.loads(sys.argv[1]); from sdgraph.workers.worker import main; main()"
 _STACK_WAIT_SECONDS = 0.5
@@ -33,12 +33,13 @@ class WorkerProcess:
         self._messages: queue.Queue[tuple[int, Message] | None] = queue.Queue()
         self._tail: deque[str] = deque(maxlen=300)
         self._oom_kills, self._sending, self._dumping = oom_kills(), threading.Lock(), False
-        self._channel, theirs = multiprocessing.Pipe()
+        self._channel, child_end = multiprocessing.Pipe()
         paths = json.dumps(list(map(str, sys.path)))
-        command = [sys.executable, "-c", _BOOT, paths, str(theirs.fileno()), *["--debug"] * debug]
+        command = [sys.executable, "-c", _BOOT, paths, str(child_end.fileno()), *["--debug"] * debug]
         started: queue.Queue[Any] = queue.Queue()
-        # Linux kills the worker when the thread that started it ends, so that must be the one that outlives it.
-        threading.Thread(target=self._run, args=(command, variables, theirs, started), daemon=True).start()
+        # PR_SET_PDEATHSIG kills the worker when the thread that started it ends. So it is started by the thread that
+        # reads its messages, which lives as long as the worker does.
+        threading.Thread(target=self._run, args=(command, variables, child_end, started), daemon=True).start()
         if isinstance(process := started.get(), OSError):
             raise process
         self._process: subprocess.Popen[bytes] = process
@@ -53,8 +54,8 @@ class WorkerProcess:
     def output(self) -> str:
         return "\n".join(list(self._tail))
 
-    def send(self, call: Call) -> None:
-        """Never blocks: a stopped worker must meet its deadline, not stall the writer."""
+    def send(self, call: WorkerCall) -> None:
+        """Send from another thread. A suspended worker would block the write, and its timeout would then never fire."""
         data = pickle.dumps(call)
 
         def write() -> None:
@@ -83,7 +84,7 @@ class WorkerProcess:
         self._relay.join(2)
 
     def ending(self) -> tuple[str, str | None]:
-        """How the worker died, and the kind of cause if that shows it."""
+        """Return how the worker died, and the catalogue's kind of failure if the exit status shows it."""
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(2)
         code = self._process.returncode
@@ -94,9 +95,9 @@ class WorkerProcess:
         name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
         return f"was killed by {name}", "killed_from_outside" if name in ("SIGKILL", "SIGTERM") else None
 
-    def _run(self, command: list[str], variables: dict[str, str], theirs: Any, started: queue.Queue[Any]) -> None:
+    def _run(self, command: list[str], variables: dict[str, str], child_end: Any, started: queue.Queue[Any]) -> None:
         try:
-            with theirs:
+            with child_end:
                 process = subprocess.Popen(
                     command,
                     stdin=subprocess.DEVNULL,
@@ -104,7 +105,7 @@ class WorkerProcess:
                     stderr=subprocess.STDOUT,
                     env=os.environ | variables,
                     start_new_session=True,
-                    **_passing_on(theirs.fileno()),
+                    **_inherit_options(child_end.fileno()),
                 )
         except OSError as error:
             started.put(error)
@@ -130,7 +131,7 @@ class WorkerProcess:
                         tqdm.write(line, file=sys.stderr)
 
 
-def _passing_on(handle: int) -> dict[str, Any]:
+def _inherit_options(handle: int) -> dict[str, Any]:
     if sys.platform == "win32":
         os.set_handle_inheritable(handle, True)
         return {"startupinfo": subprocess.STARTUPINFO(lpAttributeList={"handle_list": [handle]})}

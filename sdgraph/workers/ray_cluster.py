@@ -15,14 +15,14 @@ from sdgraph._errors import InputError, SdgraphError
 
 from .sweeper import sweep_after_exit
 
-# Despite its name it holds on Linux too: at 0, Ray binds to loopback and doesn't look for a route to 8.8.8.8.
+# Despite its name, this works on Linux too. At 0, Ray binds to loopback and doesn't look for a route to 8.8.8.8.
 _LOOPBACK_ONLY = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
 _OBJECT_STORE_BYTES = 256 << 20  # only requests and pictures pass through it
 _CONNECT_SECONDS = 10
 
 
 def connect(address: str) -> None:
-    """Call it before Ray is imported, which is when Ray reads its variables."""
+    """Start or join Ray. Call this before importing Ray, which reads its environment variables at import."""
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     if address == "local":
         os.environ[_LOOPBACK_ONLY] = "0"
@@ -59,11 +59,11 @@ def _initialise(**settings: Any) -> None:
         raise SdgraphError(
             f"Ray {ray.__version__} can't be kept off the network ({error}); run: pip install 'sdgraph[ray]'"
         ) from error
-    signal.signal(signal.SIGTERM, on_terminate)  # Ray's handler would skip the run's own ending
+    signal.signal(signal.SIGTERM, on_terminate)  # Ray's handler would skip sdgraph's clean-up
 
 
 def _reachable_host(address: str) -> str:
-    """Ray itself would keep trying a wrong address for minutes."""
+    """Return the address's host if something listens there. Ray would keep trying a wrong address for minutes."""
     try:
         parts = urlsplit(address if "://" in address else f"//{address}")
         host, port = parts.hostname, parts.port

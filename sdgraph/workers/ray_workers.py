@@ -30,7 +30,10 @@ Needs = dict[str, Any]  # keywords of Ray's `options`
 
 
 def plan(names: list[str] | None, device: str, nodes: list[dict[str, float]]) -> list[tuple[str, Needs]]:
-    """Each actor's kind of device and its resources. Without names: every card, or else every node's processor."""
+    """Return each actor's kind of device and its Ray resources.
+
+    Without `names`, there is an actor for every card in the cluster, or for every node if it has no cards.
+    """
     totals = Counter[str]()
     for node in nodes:
         totals.update({resource: int(amount) for resource, amount in node.items()})
@@ -71,11 +74,11 @@ def make_actors(
 
 
 class SdgraphActor:
-    """Its worker process inherits the variables by which Ray shows it one card."""
+    """Supervises one worker process, which inherits the environment variables by which Ray assigns a card."""
 
     def __init__(self, options: ModelOptions, supervision: Supervision, folder: Path | None) -> None:
         log_to_stderr(supervision.debug)
-        self._worker, self._life = SupervisedWorker(options, supervision, folder), uuid.uuid4().hex
+        self._worker, self._instance_id = SupervisedWorker(options, supervision, folder), uuid.uuid4().hex
 
     def call(self, method: str, *arguments: Any) -> tuple[Any, dict[str, Any], str]:
         import ray
@@ -87,7 +90,7 @@ class SdgraphActor:
         context, report = ray.get_runtime_context(), self._worker.report()
         cards = [card for ids in context.get_accelerator_ids().values() for card in ids]
         device = ":".join([report["device"].partition(":")[0], *cards[:1]])
-        return value, report | {"device": device}, self._life
+        return value, report | {"device": device}, self._instance_id
 
 
 class RayWorker:
@@ -95,8 +98,8 @@ class RayWorker:
         self.device = options.device
         self._needs, self._arguments = needs, (options, supervision, folder)
         self._actor: Any = None
-        self._life: str | None = None
-        self._latest: dict[str, Any] = {"format": 1, "device": self.device, "stages": []}
+        self._instance_id: str | None = None
+        self._last_report: dict[str, Any] = {"format": 1, "device": self.device, "stages": []}
         self._past: dict[str, list[Any]] = {"fallbacks": [], "restarts": []}
 
     def start(self) -> ModelInfo:
@@ -110,7 +113,7 @@ class RayWorker:
         return self._call("find_fault", requests)
 
     def report(self) -> dict[str, Any]:
-        return self._latest | {key: past + self._latest.get(key, []) for key, past in self._past.items()}
+        return self._last_report | {key: past + self._last_report.get(key, []) for key, past in self._past.items()}
 
     def close(self) -> None:
         import ray
@@ -125,13 +128,13 @@ class RayWorker:
             actor_class = ray.remote(max_restarts=-1, max_task_retries=MOST_RESTARTS)(SdgraphActor)
             self._actor = actor_class.options(**self._needs).remote(*self._arguments)
         try:
-            value, report, life = ray.get(self._actor.call.remote(method, *arguments))
+            value, report, instance_id = ray.get(self._actor.call.remote(method, *arguments))
         except ray.exceptions.RayError as error:
             raise SdgraphError(f"Ray gave up on its actor: {summarise(error)}") from error
-        if self._life not in (None, life):
+        if self._instance_id not in (None, instance_id):
             self._past = {key: self.report()[key] for key in self._past}
             self._past["restarts"].append({"stage": method, "kind": "unknown", "error": "Ray restarted the actor"})
-        self._latest, self._life, self.device = report, life, report["device"]
+        self._last_report, self._instance_id, self.device = report, instance_id, report["device"]
         if isinstance(value, SdgraphError):
             raise value
         return value

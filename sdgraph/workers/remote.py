@@ -28,7 +28,9 @@ class RemotePipeline(Frontend):
     def __init__(self, options: ModelOptions, supervision: Supervision) -> None:
         self._options, self._supervision, self._lock = options, supervision, threading.RLock()
         self._hashes: dict[str, str] = {}  # a restarted worker reads its files again
-        self._is_in_doubt = False  # a change was cut off, so the worker may hold the old weights or the new ones
+        self._weights_are_unknown = (
+            False  # a change was cut off, so the worker may hold the old weights or the new ones
+        )
         workers = self._workers = [SupervisedWorker(options, supervision)]  # a list, so the finalizer sees a new one
         self._finalizer = weakref.finalize(self, lambda: workers[0].close())
         self._info = self._worker.start()
@@ -52,25 +54,27 @@ class RemotePipeline(Frontend):
         self._finalizer()
 
     def _change(self, options: ModelOptions, method: str, *arguments: Any) -> Any:
-        """`options` are those of the changed model, but for its LoRAs."""
-        self._is_in_doubt = True
+        """Change the worker's weights. `options` describe the model afterwards, except for its LoRAs."""
+        self._weights_are_unknown = True
         try:
             value = self._worker.change_weights(method, *arguments)
         except InputError:  # a refusal changes nothing
-            self._is_in_doubt = False
+            self._weights_are_unknown = False
             raise
         info = self._worker.start()
         # One call, so that Ctrl-C can't come between these assignments.
-        vars(self).update(_options=replace(options, loras=info.loras), _info=info, _hashes={}, _is_in_doubt=False)
+        vars(self).update(
+            _options=replace(options, loras=info.loras), _info=info, _hashes={}, _weights_are_unknown=False
+        )
         return value
 
     @contextlib.contextmanager
     def _steady_weights(self) -> Iterator[None]:
         with self._lock:
-            if self._is_in_doubt and self._finalizer.alive:
+            if self._weights_are_unknown and self._finalizer.alive:
                 self._worker.close()
                 self._workers[0] = SupervisedWorker(self._options, self._supervision)
-                self._is_in_doubt = False
+                self._weights_are_unknown = False
             yield
 
     def _render(self, request: Request, progress: Progress | None) -> list[Image.Image]:

@@ -1,4 +1,4 @@
-"""The settings of supervision."""
+"""Timeouts and other settings for supervising a worker process."""
 
 from __future__ import annotations
 
@@ -11,11 +11,13 @@ from sdgraph._errors import InputError
 
 @dataclass(frozen=True)
 class Supervision:
-    capture_timeout: float = 3600.0  # seconds of silence allowed in start-up, loading and capture
-    step_timeout: float = 900.0  # and at any other time
+    capture_timeout: float = 3600.0  # the longest wait for a message from the worker in start-up, loading and capture
+    step_timeout: float = 900.0  # the longest wait at any other time; both are in seconds
     debug: bool = False
-    has_flags: bool = True  # advice names flags, and not the library's arguments
-    retry_after: float = math.inf  # seconds until a stage that crashes moved down gets another try
+    has_flags: bool = True  # advice in errors names command-line flags; if False, the library's arguments
+    # After crashes have demoted a stage to a slower backend, the seconds to wait before trying the faster one again.
+    # The wait doubles with each retry. The default is never.
+    retry_after: float = math.inf
 
     def __post_init__(self) -> None:
         limits = (self.capture_timeout, self.step_timeout)

@@ -1,4 +1,7 @@
-"""Keeps one worker alive: deadlines, restarts, and a lower rung or less memory for the next try."""
+"""Keeps one worker process alive.
+
+After a crash or a hang it restarts it, if need be with a safer backend or less memory.
+"""
 
 from __future__ import annotations
 
@@ -30,15 +33,16 @@ from sdgraph.reporting.events import Progress
 from sdgraph.reporting.report import describe_fallback, fallback_entry
 from sdgraph.runtime.rungs import EAGER, HOST
 
-from .messages import CANCEL, Call, Done, Failed
+from .messages import CANCEL, Done, Failed, WorkerCall
 from .process import WorkerProcess
 from .supervision import Supervision
 from .vendor_logs import debug_variables, vendor_log_tail
 
 log = logging.getLogger("sdgraph")
 
-MOST_RESTARTS = 5  # for one call; those that bring a memory remedy are bounded by the remedies
-_CALLS_THAT_CLEAR_A_STRIKE = 100
+# For one call; out-of-memory restarts don't count, since each uses up one of MemoryPlan's few remedies.
+MOST_RESTARTS = 5
+_FORGET_CRASHES_AFTER_CALLS = 100
 
 
 class CancelledError(SdgraphError):
@@ -46,20 +50,22 @@ class CancelledError(SdgraphError):
 
 
 @dataclass
-class _Place:
-    """Where the worker is, by its last messages."""
+class _Position:
+    """What the worker is doing, according to its latest events."""
 
     stage: str = "loading"
     step: str = ""
     shape: str = ""
     capturing: bool = False
-    building: bool = False  # in the background
+    building: bool = False  # a background capture is under way
 
     def __str__(self) -> str:
         return f"{'the capture of ' * self.capturing}{self.stage}{self.step}"
 
 
-class _Death(Exception):
+class _WorkerLost(Exception):
+    """The worker crashed, hung or lost its device. `planned` means that it asked to be restarted."""
+
     def __init__(
         self, what: str, cause: Cause | None = None, trace: str = "", out_of_memory: bool = False, planned: bool = False
     ) -> None:
@@ -78,32 +84,33 @@ class SupervisedWorker:
         variables: dict[str, str] | None = None,
     ) -> None:
         self.device = options.device
-        self.phase = "import"  # of a start, if it is in one
+        self.phase = "import"  # the current phase of start-up, or ""
         self._options, self._supervision, self._report_folder = options, supervision, report_folder
         self._variables = dict(variables or {}) | (debug_variables(options.device) if supervision.debug else {})
-        self._switches: dict[str, str] = {}  # the vendor's debug switches, for the call that is being tried again
+        # The vendor's debug switches, set only while a failed call is retried.
+        self._debug_variables: dict[str, str] = {}
         self._process: WorkerProcess | None = None
-        self._lifecycle, self._closed, self._numbers = threading.Lock(), False, itertools.count()
-        self._number, self._info, self._place = -1, None, _Place()
+        self._lifecycle, self._closed, self._call_numbers = threading.Lock(), False, itertools.count()
+        self._call_number, self._info, self._position = -1, None, _Position()
         self._plan, self._banned = MemoryPlan(), set[tuple[str, str]]()
-        self._rungs: dict[str, tuple[str, str]] = {}  # per stage: its backend, and the one below
-        self._strikes, self._last_strike = Counter[str](), 0
-        self._latest: dict[str, Any] = {"format": 1, "device": options.device, "stages": [], "fallbacks": []}
+        self._backends: dict[str, tuple[str, str]] = {}  # for each stage, its backend and the one to fall back to
+        self._crashes, self._last_crash_call = Counter[str](), 0
+        self._last_report: dict[str, Any] = {"format": 1, "device": options.device, "stages": [], "fallbacks": []}
         self._live_fallbacks: list[dict[str, str]] = []
         self._past_fallbacks: list[dict[str, str]] = []
         self._restarts: list[dict[str, Any]] = []
-        self._owner, self._retry_at, self._retries = os.getpid(), math.inf, 0
+        self._owner_pid, self._retry_at, self._retries = os.getpid(), math.inf, 0
         self._is_restarting = False
-        self._batch = 1  # of the latest call, which the remedy for running out of memory depends on
-        self.previews: dict[int, Image.Image] = {}  # of the running render
+        self._batch_size = 1  # of the latest call, which the remedy for running out of memory depends on
+        self.previews: dict[int, Image.Image] = {}  # the latest previews of the running render
         self.warm_up: Sequence[Request] = ()  # each new process renders these first, so that it has their graphs
 
     @property
     def activity(self) -> str:
         """What a waiting user should be told: restarting, loading, capturing, building, or nothing."""
-        if self._is_restarting or self._place.stage == "loading":
+        if self._is_restarting or self._position.stage == "loading":
             return "restarting" if self._is_restarting else "loading"
-        return "capturing" if self._place.capturing else "building" if self._place.building else ""
+        return "capturing" if self._position.capturing else "building" if self._position.building else ""
 
     @property
     def pid(self) -> int | None:
@@ -117,11 +124,14 @@ class SupervisedWorker:
 
     def render(self, request: Request, progress: Progress | None = None) -> list[Image.Image]:
         self.previews = {}
-        self._lift_bans_if_due()
+        self._retry_banned_backends_if_due()
         return self._supervise("render", request, progress=progress)
 
     def find_fault(self, requests: Sequence[Request]) -> tuple[int, str] | None:
-        """The place of the first request that can't be drawn, and why."""
+        """Return the index of the first request that the model can't draw, and the reason.
+
+        Return None if all are valid.
+        """
         return self._supervise("find_fault", requests)
 
     def change_weights(self, method: str, *arguments: Any) -> Any:
@@ -132,53 +142,54 @@ class SupervisedWorker:
 
     def cancel(self) -> None:
         """Make the running `render` raise CancelledError at its next step."""
-        self._follow_fork()
+        self._reset_after_fork()
         if process := self._process:
-            process.send(Call(self._number, CANCEL))
+            process.send(WorkerCall(self._call_number, CANCEL))
 
     def report(self) -> dict[str, Any]:
         """The live worker's report, with the fallbacks of those before it, and the restarts."""
         fallbacks = [*self._past_fallbacks, *self._live_fallbacks]
-        return {**self._latest, "fallbacks": fallbacks, "restarts": list(self._restarts)}
+        return {**self._last_report, "fallbacks": fallbacks, "restarts": list(self._restarts)}
 
     def close(self) -> None:
         self._closed = True
         self._stop()
 
     def _stop(self) -> None:
-        self._follow_fork()
+        self._reset_after_fork()
         with self._lifecycle:
             if process := self._process:
                 process.kill()
                 self._process = None
                 self._past_fallbacks, self._live_fallbacks = self._past_fallbacks + self._live_fallbacks, []
 
-    def _lift_bans_if_due(self) -> None:
-        """The cause may have passed. Each further try waits twice as long."""
+    def _retry_banned_backends_if_due(self) -> None:
+        """Restart the worker with the backends that crashed it earlier, since the cause may have passed."""
         if time.monotonic() >= self._retry_at:
             log.info("trying again: %s", ", ".join(f"{stage} on {backend}" for stage, backend in sorted(self._banned)))
             self._banned, self._retry_at, self._retries = set(), math.inf, self._retries + 1
-            self._strikes.clear()
+            self._crashes.clear()
             self._stop()
 
-    def _follow_fork(self) -> None:
+    def _reset_after_fork(self) -> None:
         """A forked child leaves its parent's worker alone, and starts its own."""
-        if self._owner != os.getpid():
-            self._owner, self._process, self._lifecycle = os.getpid(), None, threading.Lock()
+        if self._owner_pid != os.getpid():
+            self._owner_pid, self._process, self._lifecycle = os.getpid(), None, threading.Lock()
 
     def _supervise(self, method: str | None, *arguments: Any, progress: Progress | None = None) -> Any:
-        if self._switches and method:  # they make a device many times slower
+        # Debug switches make a device many times slower, so replace the worker that has them.
+        if self._debug_variables and method:
             self._stop()
-            self._switches = {}
+            self._debug_variables = {}
         try:
             return self._call_until_done(method, arguments, progress)
         finally:
-            self._place, self._is_restarting = _Place("waiting"), False
+            self._position, self._is_restarting = _Position("waiting"), False
 
     def _call_until_done(self, method: str | None, arguments: tuple[Any, ...], progress: Progress | None) -> Any:
         restarts = 0
         while True:
-            process, is_new = self._running()
+            process, is_new = self._ensure_process()
             try:
                 if is_new:
                     state = (self._options, self._banned, self._plan, restarts > 0, self._supervision.has_flags)
@@ -186,20 +197,20 @@ class SupervisedWorker:
                     self._warm(process)
                     is_new = self._is_restarting = False
                 return method and self._call(process, method, arguments, progress)
-            except _Death as death:
+            except _WorkerLost as lost:
                 self._stop()
                 if self._closed:
                     raise CancelledError("the worker was closed") from None
                 self._is_restarting = True
-                restarts += not death.out_of_memory
-                self._prepare_restart(death, process.output, restarts)
+                restarts += not lost.out_of_memory
+                self._prepare_restart(lost, process.output, restarts)
             except BaseException as error:
                 if is_new or not isinstance(error, Exception):  # Ctrl-C can't wait for the next step
                     self._stop()
                 raise
 
     def _warm(self, process: WorkerProcess) -> None:
-        if self._switches:  # a process with debug switches serves only one call, so its graphs would be wasted
+        if self._debug_variables:  # a process with debug switches serves only one call, so its graphs would be wasted
             return
         for request in self.warm_up:
             try:
@@ -208,39 +219,46 @@ class SupervisedWorker:
                 log.warning("can't warm a shape again after the restart: %s", error)
         self.previews = {}
 
-    def _running(self) -> tuple[WorkerProcess, bool]:
-        self._follow_fork()
+    def _ensure_process(self) -> tuple[WorkerProcess, bool]:
+        self._reset_after_fork()
         with self._lifecycle:
             if self._closed:
                 raise CancelledError("the worker was closed")
             is_new = self._process is None
-            self._process = self._process or WorkerProcess(self._switches | self._variables, self._supervision.debug)
+            self._process = self._process or WorkerProcess(
+                self._debug_variables | self._variables, self._supervision.debug
+            )
             return self._process, is_new
 
     def _call(self, process: WorkerProcess, method: str, arguments: tuple[Any, ...], progress: Progress | None) -> Any:
-        self._number, self._place = next(self._numbers), _Place("waiting" if method == "render" else "loading")
-        self._batch = max(arguments[0].batch_size, len(arguments[0].items)) if method == "render" else 1
-        process.send(Call(self._number, method, arguments))
+        self._call_number, self._position = (
+            next(self._call_numbers),
+            _Position("waiting" if method == "render" else "loading"),
+        )
+        self._batch_size = max(arguments[0].batch_size, len(arguments[0].items)) if method == "render" else 1
+        process.send(WorkerCall(self._call_number, method, arguments))
         while True:
-            is_slow = self._place.capturing or self._place.stage == "loading"
+            is_slow = self._position.capturing or self._position.stage == "loading"
             limit = self._supervision.capture_timeout if is_slow else self._supervision.step_timeout
             try:
                 received = process.receive(limit)
             except queue.Empty:
                 process.dump_stack()
                 flag = "--capture_timeout" if is_slow else "--step_timeout"
-                device = self._latest["device"].partition(":")[0]
+                device = self._last_report["device"].partition(":")[0]
                 cause = cause_of("worker_frozen" if device in (HOST, "auto", "lazy") else "device_hang", device)
-                raise _Death(f"hung: it was silent for {limit:g} s ({self._worded(flag)})", cause) from None
+                raise _WorkerLost(
+                    f"hung: it was silent for {limit:g} s ({self._advice_for_user(flag)})", cause
+                ) from None
             if received is None:
                 what, kind = process.ending()
-                raise _Death(what, cause_of(kind) if kind else None, "", kind == "out_of_memory")
+                raise _WorkerLost(what, cause_of(kind) if kind else None, "", kind == "out_of_memory")
             number, message = received
             if isinstance(message, events.Event):
-                self._follow(message)
+                self._on_event(message)
             elif message.report:
-                self._latest, self._live_fallbacks = message.report, message.report["fallbacks"]
-            if number != self._number:  # its caller has gone
+                self._last_report, self._live_fallbacks = message.report, message.report["fallbacks"]
+            if number != self._call_number:  # a late message of an earlier call, which was abandoned
                 continue
             if isinstance(message, Done):
                 return message.value
@@ -252,31 +270,31 @@ class SupervisedWorker:
                 self.cancel()
                 raise
 
-    def _follow(self, event: events.Event) -> None:
-        place = self._place
+    def _on_event(self, event: events.Event) -> None:
+        position = self._position
         match event:
             case events.StageEntered(stage):
-                self._place = _Place(stage)
+                self._position = _Position(stage)
             case events.PhaseEntered(phase):
                 self.phase = phase
             case events.StepsDone(done, total):
-                place.step = f", step {min(done + 1, total)} of {total}"
+                position.step = f", step {min(done + 1, total)} of {total}"
             case events.Previewed(pictures):
                 self.previews = pictures
-            case events.CaptureStarted(stage, shape, backend, below):
-                place.capturing, place.stage, place.shape = True, stage, shape
-                self._rungs[stage] = (backend, below)
+            case events.CaptureStarted(stage, shape, backend, next_backend):
+                position.capturing, position.stage, position.shape = True, stage, shape
+                self._backends[stage] = (backend, next_backend)
                 log.debug("capturing %s [%s] on %s", stage, shape, backend)
             case events.BuildingAside():
-                place.building = True
+                position.building = True
             case events.CaptureEnded():
-                place.capturing = False
+                position.capturing = False
             case events.FellBack(entry):
                 self._live_fallbacks = [*self._live_fallbacks, entry]
             case events.PlanChanged(plan):
                 self._plan = plan
             case events.DeviceOpened(device):
-                self._latest = {**self._latest, "device": device}
+                self._last_report = {**self._last_report, "device": device}
 
     def _as_exception(self, failed: Failed, output: str) -> Exception:
         if failed.outcome == "cancelled":
@@ -285,69 +303,75 @@ class SupervisedWorker:
             return InputError(failed.message)
         if failed.outcome in ("restart", "lost"):
             self._variables |= failed.variables
-            if planned := failed.outcome == "restart":  # the new process has other rungs
-                self._rungs.clear()
+            if planned := failed.outcome == "restart":  # the new process will have a different fallback chain
+                self._backends.clear()
                 self._options = replace(self._options, backend=EAGER if self._options.backend == EAGER else "auto")
-            return _Death(f"lost its device ({failed.message})", failed.cause, failed.traceback, planned=planned)
-        saved = self._save(failed.message, failed.traceback, failed.cause, output)
+            return _WorkerLost(f"lost its device ({failed.message})", failed.cause, failed.traceback, planned=planned)
+        report_note = self._write_failure_report(failed.message, failed.traceback, failed.cause, output)
         if failed.outcome == "strict":
-            return CaptureError(f"{failed.message}{saved}")
-        return SdgraphError(self._explained(f"{self._place} failed: {failed.message}", failed.cause) + saved)
+            return CaptureError(f"{failed.message}{report_note}")
+        return SdgraphError(self._with_advice(f"{self._position} failed: {failed.message}", failed.cause) + report_note)
 
-    def _prepare_restart(self, death: _Death, output: str, restarts: int) -> None:
-        place, device = self._place, self._latest["device"].partition(":")[0]
-        error = f"the worker {death.what}, in {place}"
-        phase = "load" if place.stage == "loading" else "capture" if place.capturing else "replay"
-        cause = death.cause or diagnose_error(f"{output[-4000:]}\n{error}", phase=phase, device=device)
-        saved = self._save(error, death.trace, cause, output)
-        remedy = self._plan.next(place.stage, self._batch, device == HOST) if death.out_of_memory else None
-        if restarts > MOST_RESTARTS or (death.out_of_memory and remedy is None):
+    def _prepare_restart(self, lost: _WorkerLost, output: str, restarts: int) -> None:
+        position, device = self._position, self._last_report["device"].partition(":")[0]
+        error = f"the worker {lost.what}, in {position}"
+        phase = "load" if position.stage == "loading" else "capture" if position.capturing else "replay"
+        cause = lost.cause or diagnose_error(f"{output[-4000:]}\n{error}", phase=phase, device=device)
+        report_note = self._write_failure_report(error, lost.trace, cause, output)
+        remedy = self._plan.next(position.stage, self._batch_size, device == HOST) if lost.out_of_memory else None
+        if restarts > MOST_RESTARTS or (lost.out_of_memory and remedy is None):
             raise SdgraphError(
-                self._explained(f"{error}; giving up after {len(self._restarts)} restarts", cause) + saved
+                self._with_advice(f"{error}; giving up after {len(self._restarts)} restarts", cause) + report_note
             )
-        if self._number - self._last_strike > _CALLS_THAT_CLEAR_A_STRIKE:
-            self._strikes.clear()
-        self._last_strike = self._number
-        self._strikes[place.stage] += not death.out_of_memory
+        if self._call_number - self._last_crash_call > _FORGET_CRASHES_AFTER_CALLS:
+            self._crashes.clear()
+        self._last_crash_call = self._call_number
+        self._crashes[position.stage] += not lost.out_of_memory
         if remedy:
-            self._note(fallback_entry(place.stage, place.shape, "this memory plan", remedy[1], error, cause), saved)
+            self._record_fallback(
+                fallback_entry(position.stage, position.shape, "this memory plan", remedy[1], error, cause), report_note
+            )
             self._plan = remedy[0]
-        elif place.stage in self._rungs and (place.capturing or self._strikes[place.stage] > 1):
-            backend, below = self._rungs.pop(place.stage)
-            self._note(fallback_entry(place.stage, place.shape, backend, below, error, cause), saved)
-            self._banned.add((place.stage, backend))
+        elif position.stage in self._backends and (position.capturing or self._crashes[position.stage] > 1):
+            backend, next_backend = self._backends.pop(position.stage)
+            self._record_fallback(
+                fallback_entry(position.stage, position.shape, backend, next_backend, error, cause), report_note
+            )
+            self._banned.add((position.stage, backend))
             self._retry_at = time.monotonic() + self._supervision.retry_after * 2**self._retries
         else:
-            log.warning("%s%s", self._explained(f"{error}; restarting it", cause), saved)
-        self._restarts = [*self._restarts[-999:], {"stage": place.stage, "kind": cause.kind, "error": error}]
-        is_unexplained = not (death.out_of_memory or death.planned or self._supervision.debug)
-        self._switches = debug_variables(device) if is_unexplained else {}
+            log.warning("%s%s", self._with_advice(f"{error}; restarting it", cause), report_note)
+        self._restarts = [*self._restarts[-999:], {"stage": position.stage, "kind": cause.kind, "error": error}]
+        is_unexplained = not (lost.out_of_memory or lost.planned or self._supervision.debug)
+        self._debug_variables = debug_variables(device) if is_unexplained else {}
 
-    def _note(self, entry: dict[str, str], saved: str) -> None:
-        entry = entry | {part: self._worded(entry[part]) for part in ("cause", "fix")}
+    def _record_fallback(self, entry: dict[str, str], report_note: str) -> None:
+        entry = entry | {part: self._advice_for_user(entry[part]) for part in ("cause", "fix")}
         if self._options.strict:
-            raise CaptureError(self._worded(describe_fallback(entry, strict=True)) + saved)
+            raise CaptureError(self._advice_for_user(describe_fallback(entry, strict=True)) + report_note)
         self._past_fallbacks.append(entry)
-        log.warning("%s%s", describe_fallback(entry), saved)
+        log.warning("%s%s", describe_fallback(entry), report_note)
 
-    def _save(self, error: str, trace: str, cause: Cause, output: str) -> str:
-        device = self._latest["device"]
+    def _write_failure_report(self, error: str, trace: str, cause: Cause, output: str) -> str:
+        device = self._last_report["device"]
         path = write_failure_report(
             self._report_folder,
             error=error,
             traceback=trace or output,  # a crash's or a hang's stack is in the output
             cause=cause,
             device=device,
-            stage=str(self._place),
-            shapes=self._place.shape or "; ".join(f"{s['stage']} {s['shape']}" for s in self._latest["stages"]) or None,
+            stage=str(self._position),
+            shapes=self._position.shape
+            or "; ".join(f"{s['stage']} {s['shape']}" for s in self._last_report["stages"])
+            or None,
             command=sys.argv,
             log_tail=f"{output if trace else ''}\n{vendor_log_tail(device)}".strip(),
         )
         return f"\n  report: {path}" if path else ""
 
-    def _worded(self, advice: str) -> str:
+    def _advice_for_user(self, advice: str) -> str:
         return advice if self._supervision.has_flags else for_library(advice)
 
-    def _explained(self, text: str, cause: Cause) -> str:
-        advice = self._worded(f"\n  cause: {cause.cause}\n  fix:   {cause.fix}")
+    def _with_advice(self, text: str, cause: Cause) -> str:
+        advice = self._advice_for_user(f"\n  cause: {cause.cause}\n  fix:   {cause.fix}")
         return text if cause.kind == "unknown" else text + advice

@@ -24,7 +24,7 @@ from sdgraph.reporting.events import DeviceOpened, Event, StepsDone
 from sdgraph.reporting.report import summarise
 from sdgraph.runtime.rungs import EAGER
 
-from .messages import CANCEL, Call, Done, Failed, Message, Outcome, Report
+from .messages import CANCEL, Done, Failed, Message, Outcome, Report, WorkerCall
 from .opening import load_pipeline, open_runner
 from .preflight import cheap_checks
 
@@ -44,7 +44,7 @@ class _Worker:
         self._pipe: Any = None
         self._dispatcher: Any = None
 
-    def answer(self, call: Call) -> None:
+    def answer(self, call: WorkerCall) -> None:
         self._call = call.number
         try:
             value = getattr(self, call.method)(*call.arguments)
@@ -137,7 +137,7 @@ def _outcome(error: BaseException) -> Outcome:
     return next(known, "lost" if needs_new_process(error) else "error")
 
 
-def _listen(channel: Any, calls: queue.Queue[Call], worker: _Worker) -> None:
+def _listen(channel: Any, calls: queue.Queue[WorkerCall], worker: _Worker) -> None:
     try:
         while True:
             call = channel.recv()
@@ -145,7 +145,7 @@ def _listen(channel: Any, calls: queue.Queue[Call], worker: _Worker) -> None:
                 worker.cancelled_call = call.number
             else:
                 calls.put(call)
-    finally:  # the supervisor is gone; take any compilers along
+    finally:  # the supervisor is gone, so kill this process and any compilers that it started
         if hasattr(os, "killpg") and os.getpgrp() == os.getpid():
             os.killpg(0, signal.SIGKILL)
         os._exit(1)
@@ -154,7 +154,8 @@ def _listen(channel: Any, calls: queue.Queue[Call], worker: _Worker) -> None:
 def _open_channel(handle: int) -> Any:
     if sys.platform == "win32":
         return connection.PipeConnection(handle)
-    os.set_inheritable(handle, False)  # a compiler that held it would hide this process's death
+    # A child compiler that inherited the pipe would keep it open after this process died.
+    os.set_inheritable(handle, False)
     return connection.Connection(handle)
 
 
@@ -175,7 +176,7 @@ def main() -> None:
     channel = _open_channel(int(sys.argv[2]))
     log_to_stderr(debug="--debug" in sys.argv)
     _tie_to_supervisor()
-    worker, calls = _Worker(channel), queue.Queue[Call]()
+    worker, calls = _Worker(channel), queue.Queue[WorkerCall]()
     threading.Thread(target=_listen, args=(channel, calls, worker), daemon=True).start()
     while True:
         worker.answer(calls.get())

@@ -1,4 +1,4 @@
-"""LoRAs for one of diffusers' own pipelines. A file is applied whole, or refused.
+"""LoRAs for one of diffusers' own pipelines. A file is applied in full, or refused.
 
 What diffusers can load becomes a PEFT adapter, and a new strength then captures nothing. The rest is merged into the
 weights: LoKr and LoHa files, and the keys for a text encoder that the pipeline's loader leaves out, such as T5.
@@ -7,9 +7,10 @@ weights: LoKr and LoHa files, and the keys for a text encoder that the pipeline'
 from __future__ import annotations
 
 import contextlib
+import copy
 import importlib.util
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,11 +25,10 @@ from sdgraph.host.files import file_identity
 
 from .checkpoint import Weights, read_weights
 from .kinds import wrong_kind
-from .lora import add_updates, listed, not_applicable
+from .lora import add_updates, list_keys, not_applicable
 from .lora_conversion import Conversion
-from .lora_keys import group_keys, stock_targets_by_name
+from .lora_keys import diffusers_targets_by_name, group_keys
 from .lora_merging import MergedWeights, Updates
-from .module_snapshot import snapshot_modules
 
 
 class _LoadedFile(NamedTuple):
@@ -37,20 +37,20 @@ class _LoadedFile(NamedTuple):
     to_merge: Weights
 
 
-class StockLoras:
+class DiffusersLoras:
     def __init__(self, pipeline: Any) -> None:
         self._pipeline, self._numbers = pipeline, itertools.count()
         self._networks = {name: part for name, part in pipeline.components.items() if isinstance(part, nn.Module)}
         # Listed before PEFT wraps any layer, since that changes the layers' paths.
-        self._targets = stock_targets_by_name(self._networks)
+        self._targets = diffusers_targets_by_name(self._networks)
         loadable = getattr(pipeline, "_lora_loadable_modules", ())
         others = {name: part for name, part in self._networks.items() if name not in loadable}
-        self._beyond_loader = set(stock_targets_by_name(others))
+        self._skipped_by_loader = set(diffusers_targets_by_name(others))
         self._merged, self._files = MergedWeights(), dict[Path, _LoadedFile]()
 
     def snapshot(self) -> Callable[[], None]:
         """Return a function that brings back the present LoRAs, however far a later `set` got."""
-        restore_modules, restore_weights = snapshot_modules(self._networks.values()), self._merged.snapshot()
+        restore_modules, restore_weights = _snapshot_modules(self._networks.values()), self._merged.snapshot()
         files = dict(self._files)
 
         def restore() -> None:
@@ -77,9 +77,9 @@ class StockLoras:
             if weights and (unknown := add_updates(updates, lora, weights, group_keys(weights)[0], self._targets)):
                 raise not_applicable(lora.path, unknown)
         self._merged.write(updates)
-        self._weigh(loras)
+        self._set_strengths(loras)
 
-    def _weigh(self, loras: Sequence[LoraUse]) -> None:
+    def _set_strengths(self, loras: Sequence[LoraUse]) -> None:
         strengths: dict[str, dict[str, float]] = {}
         for lora in loras:
             if name := self._files[lora.path].adapter:
@@ -105,33 +105,34 @@ class StockLoras:
         is_lycoris = any(".lokr_" in key or ".hada_" in key for key in weights)
         if not (is_lycoris or any("lora" in key for key in weights)):
             raise wrong_kind(path, weights, "a LoRA")
-        names = self._targets.keys() if is_lycoris else self._beyond_loader
+        names = self._targets.keys() if is_lycoris else self._skipped_by_loader
         groups = [keys for name, keys in group_keys(weights)[0].items() if name in names]
         to_merge = {key: weights[key].clone() for keys in groups for key in keys.values()}
         rest = {key: value for key, value in weights.items() if key not in to_merge}
         if not rest:
             return _LoadedFile(identity, None, to_merge)
-        with _blaming(path):
+        with _as_input_error(path):
             conversion = Conversion(self._pipeline, rest)
         if not is_lycoris:
             return _LoadedFile(identity, self._add_adapter(path, rest, conversion, not to_merge), to_merge)
-        converted, unplaced = group_keys(conversion.weights)
-        unplaced += [key for name, keys in converted.items() if name not in self._targets for key in keys.values()]
-        if lost := conversion.lost_keys(unplaced):
+        converted, unmatched = group_keys(conversion.weights)
+        unmatched += [key for name, keys in converted.items() if name not in self._targets for key in keys.values()]
+        if lost := conversion.lost_keys(unmatched):
             raise not_applicable(path, lost)
         return _LoadedFile(identity, None, to_merge | conversion.weights)
 
-    def _add_adapter(self, path: Path, weights: Weights, conversion: Conversion, is_whole_file: bool) -> str:
+    def _add_adapter(self, path: Path, weights: Weights, conversion: Conversion, is_entire_file: bool) -> str:
         pipeline, name = self._pipeline, f"lora{next(self._numbers)}"
         if not importlib.util.find_spec("peft"):
             raise InputError(f"a LoRA on {type(pipeline).__name__} needs PEFT; run `pip install peft`")
         unloadable = conversion.unloadable_keys()
         if lost := conversion.lost_keys(unloadable) or unloadable:
             raise not_applicable(path, lost)
-        # By its name a file is read with its metadata; but a pickle goes only through the restricted reader.
+        # diffusers reads a file's metadata only if it is given the path. It never gets the path of a pickle, which only
+        # sdgraph's restricted unpickler may read.
         is_plain = path.suffix == ".safetensors" and sniff(path) == "safetensors"
-        with _blaming(path):
-            if is_plain and (is_whole_file or "lora_adapter_metadata" in metadata(path)):
+        with _as_input_error(path):
+            if is_plain and (is_entire_file or "lora_adapter_metadata" in metadata(path)):
                 source = {"weight_name": path.name, "use_safetensors": True, "local_files_only": True}
                 pipeline.load_lora_weights(str(path.parent), adapter_name=name, **source)
             else:
@@ -139,14 +140,14 @@ class StockLoras:
         named = (item for network in self._networks.values() for item in network.named_parameters())
         parameters = [parameter for key, parameter in named if name in key.split(".")]
         if not parameters:
-            raise InputError(f"{path} has no LoRA weights that fit this model: {listed(weights)}")
+            raise InputError(f"{path} has no LoRA weights that fit this model: {list_keys(weights)}")
         if absent := conversion.absent_from(parameters):
             raise not_applicable(path, conversion.lost_keys(absent) or absent)
         return name
 
 
 @contextlib.contextmanager
-def _blaming(path: Path) -> Iterator[None]:
+def _as_input_error(path: Path) -> Iterator[None]:
     """Turn the errors by which diffusers and PEFT refuse a file into an InputError."""
     try:
         yield
@@ -154,3 +155,29 @@ def _blaming(path: Path) -> Iterator[None]:
         if is_out_of_memory(error):
             raise
         raise InputError(f"{path} is a LoRA for another model: {' '.join(str(error).split())[:600]}") from error
+
+
+def _snapshot_modules(roots: Iterable[nn.Module]) -> Callable[[], None]:
+    """Return a function that restores every module's attributes, submodules, and what its containers hold.
+
+    No tensor is copied. PEFT adds or removes an adapter by many small edits, and can't undo them if it fails midway.
+    """
+    containers: list[Any] = []
+    for module in (module for root in roots for module in root.modules()):
+        containers += [vars(module), *(value for value in vars(module).values() if _is_editable(value))]
+    saved = [(container, copy.copy(container)) for container in containers]
+
+    def restore() -> None:
+        for container, contents in saved:
+            if isinstance(container, list):
+                container[:] = contents
+                continue
+            for key in [key for key in container if key not in contents]:
+                (container.remove if isinstance(container, set) else container.pop)(key)
+            container.update(contents)
+
+    return restore
+
+
+def _is_editable(value: Any) -> bool:
+    return type(value).__module__ in ("builtins", "collections") and isinstance(value, (dict, list, set))

@@ -1,4 +1,4 @@
-"""Runs a job on one or more workers. Each takes the next batch when it is free; this thread saves."""
+"""Runs a job on one or more workers. Each takes the next batch when it is free, and the calling thread saves."""
 
 from __future__ import annotations
 
@@ -22,15 +22,14 @@ from sdgraph.reporting.events import Progress
 from .job import Job
 from .outputs import Outputs
 from .prompt_file import bad_line
-from .scheduler import Scheduler
-from .task import Batch, Task
+from .scheduler import Batch, Scheduler, Task
 
 log = logging.getLogger("sdgraph")
 
 _REDRAW_SECONDS = 1.0
-_DOING = {"import": "Importing", "load": "Loading", "trace": "Tracing", "pack": "Packing", "check": "Checking"}
+_PHASE_LABELS = {"import": "Importing", "load": "Loading", "trace": "Tracing", "pack": "Packing", "check": "Checking"}
 _LINES_AT_ONCE = 1000
-_TASKS_PER_WORKER = 2  # that are open or unsaved, so that a slow disk holds the workers back
+_TASKS_PER_WORKER = 2  # the most that are queued, running or unsaved, so that a slow disk can't fill the memory
 
 
 class Worker(Protocol):
@@ -44,7 +43,10 @@ class Worker(Protocol):
 
 
 class _RunTask(Task):
-    """One batch of the run, which is never split or joined: a seed stream depends on that."""
+    """One batch of the run. It is never split or merged, since `--seed_mode stream` draws noise by the batch.
+
+    `start` is the index of its first picture in the run, and `missing` counts its pictures that aren't yet on disk.
+    """
 
     def __init__(self, start: int, request: Request, missing: int) -> None:
         super().__init__(request.settings, request.items, [request.batch_size], key=None)
@@ -52,11 +54,11 @@ class _RunTask(Task):
         self.worker = -1
 
 
-class Dispatch:
+class JobRunner:
     def __init__(self, job: Job, workers: Sequence[Worker], outputs: Outputs, has_embeddings: bool) -> None:
         self._job, self._workers, self._outputs, self._has_embeddings = job, workers, outputs, has_embeddings
         self._checking, self._is_checked = threading.Lock(), False
-        self._made = [0] * len(workers)
+        self._pictures_made = [0] * len(workers)
         self._ended: queue.Queue[_RunTask] = queue.Queue()
         self._scheduler = Scheduler[_RunTask](len(workers), lambda task, failed: self._ended.put(task))
         self._began = time.time()
@@ -65,7 +67,7 @@ class Dispatch:
 
     def run(self) -> None:
         job, outputs = self._job, self._outputs
-        outputs.complete_earlier_pages()
+        outputs.save_missing_grids()
         remaining = sum(not outputs.is_done(index) for index in range(job.total)) if outputs.saved else job.total
         if not remaining:
             return
@@ -90,14 +92,16 @@ class Dispatch:
                     worker.close()
 
     def report(self) -> dict[str, Any]:
-        reports, images = [worker.report() for worker in self._workers], sum(self._made)
+        reports, images = [worker.report() for worker in self._workers], sum(self._pictures_made)
         merged = {
             key: [entry for r in reports for entry in r.get(key, [])] for key in ("stages", "fallbacks", "restarts")
         }
         return {
             **reports[0],
             **merged,
-            "workers": [{"device": r["device"], "images": made} for r, made in zip(reports, self._made, strict=True)],
+            "workers": [
+                {"device": r["device"], "images": made} for r, made in zip(reports, self._pictures_made, strict=True)
+            ],
             "images": images,
             "seconds": self._seconds,
             "sampling_seconds": self._sampling_seconds,
@@ -108,7 +112,7 @@ class Dispatch:
 
     def _tasks(self) -> Iterator[_RunTask]:
         for start, request in self._job.batches(self._outputs.is_done, self._outputs.confirm_input):
-            if missing := sum(not self._outputs.is_done(start + place) for place in range(len(request.items))):
+            if missing := sum(not self._outputs.is_done(start + index) for index in range(len(request.items))):
                 yield _RunTask(start, request, missing)
 
     def _feed_and_save(self) -> None:
@@ -122,17 +126,17 @@ class Dispatch:
             try:
                 ended = self._ended.get(timeout=_REDRAW_SECONDS)
             except queue.Empty:
-                self._show()
+                self._update_progress_bar()
                 continue
             self._save(ended)
             unsaved -= 1
 
     def _save(self, task: _RunTask) -> None:
         task.done.result()
-        for place, picture in sorted(task.pictures.items()):
-            self._outputs.add(task.start + place, picture)
-        self._made[task.worker] += task.missing
-        self._show()
+        for index, picture in sorted(task.pictures.items()):
+            self._outputs.add(task.start + index, picture)
+        self._pictures_made[task.worker] += task.missing
+        self._update_progress_bar()
 
     def _work(self, number: int) -> None:
         worker, batch = self._workers[number], None
@@ -142,7 +146,7 @@ class Dispatch:
             self._check_lines(worker)
             self._started = self._started or time.perf_counter()
             while batch := self._scheduler.take(number):
-                batch.places[0][0].worker = number
+                batch.slots[0][0].worker = number
                 self._scheduler.deliver(batch, self._render(worker, batch, info))
         except Exception as error:
             self._scheduler.retire(number, worker.device, error)
@@ -150,7 +154,7 @@ class Dispatch:
                 self._scheduler.hand_back(batch, number, error)
 
     def _check_lines(self, worker: Worker) -> None:
-        """One worker reads every line that could be refused, before any starts to sample."""
+        """Have one worker validate the prompt file's lines against the model, before any worker starts to sample."""
         job = self._job
         with self._checking:
             if self._is_checked:
@@ -165,20 +169,20 @@ class Dispatch:
     def _render(self, worker: Worker, batch: Batch[_RunTask], info: ModelInfo) -> list[Image.Image]:
         def progress(done: int, total: int) -> None:
             batch.show_progress(done, total)
-            self._show()
+            self._update_progress_bar()
 
-        request = batch.places[0][0].request.resolved(info)
+        request = batch.slots[0][0].request.resolved(info)
         pictures = worker.render(request, progress)
         describe(pictures, request, info)
         return pictures
 
-    def _show(self) -> None:
+    def _update_progress_bar(self) -> None:
         under_way = sum(task.missing * task.progress for task in self._scheduler.tasks())
-        doing = _DOING.get(getattr(self._workers[0], "phase", ""), "Sampling")
-        is_news = doing != self._bar.desc
-        self._bar.desc, self._bar.unit = doing, f"{sum(self._made)}/{self._bar.total} pictures"
+        label = _PHASE_LABELS.get(getattr(self._workers[0], "phase", ""), "Sampling")
+        label_changed = label != self._bar.desc
+        self._bar.desc, self._bar.unit = label, f"{sum(self._pictures_made)}/{self._bar.total} pictures"
         if (
-            not self._bar.update(max(min(sum(self._made) + under_way, self._bar.total or 0) - self._bar.n, 0))
-            and is_news
+            not self._bar.update(max(min(sum(self._pictures_made) + under_way, self._bar.total or 0) - self._bar.n, 0))
+            and label_changed
         ):
             self._bar.refresh()
