@@ -172,8 +172,14 @@ def test_pictures_that_differ_only_in_their_suffix_get_their_own_masks(cli, phot
 
 def test_a_picture_that_changes_during_the_run_stops_it(cli, photos, monkeypatch):
     kept, render = (photos / "4.png").read_bytes(), SeedPainter.render
+
+    def change_the_picture_and_render(painter, *arguments):
+        if not painter.requests:  # only once: a later render may still be running when the file is put back
+            add_ons.picture(9).save(photos / "4.png")
+        return render(painter, *arguments)
+
     with monkeypatch.context() as patch:
-        patch.setattr(SeedPainter, "render", lambda *given: add_ons.picture(9).save(photos / "4.png") or render(*given))
+        patch.setattr(SeedPainter, "render", change_the_picture_and_render)
         assert "4.png has changed" in cli("--init-img", photos, command="img2img", status=2)
     (photos / "4.png").write_bytes(kept)
     cli("--resume", command="img2img")
