@@ -84,7 +84,7 @@ class ModelOptions:
         None, "--max_memory", "Plan each worker's memory to stay under this.", metavar="GB", kind=float
     )
     softmax_flavor: str = _option("1", "--softmax_flavor", "On Gaudi: 0 exact, 1 fast.", choices=("0", "1"))
-    strict: bool = _option(False, "--strict", "Make every fallback and rescue an error.", kind=bool)
+    strict: bool = _option(False, "--strict", "Stop with an error instead of falling back.", kind=bool)
     capture: str = declare("blocking")
     auto_is_mixed: bool = declare(True)  # False when resuming a run that was recorded before mixed precision existed
 

@@ -1,4 +1,4 @@
-"""Flags that several commands share, and the options that they stand for."""
+"""Flags that several commands share, and their conversion to option objects."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ Flags = dict[str, Any]
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
-def together(*decorators: Decorator) -> Decorator:
+def combine_decorators(*decorators: Decorator) -> Decorator:
     def apply(command: Callable[..., Any]) -> Callable[..., Any]:
         for decorator in reversed(decorators):
             command = decorator(command)
@@ -48,20 +48,29 @@ def declared_flag(default: Any, declared: Declaration) -> Decorator:
 
 _MODEL_FIELDS = [(field, declared) for field, declared in declarations(ModelOptions) if declared.flags]
 
-model_flags = together(
+model_flags = combine_decorators(
     *(declared_flag(field.default or None, declared) for field, declared in _MODEL_FIELDS),
-    switch("--use_graph", "--use_hpu_graph", "use_graph", help="Capture each stage once per shape, and replay it."),
+    switch(
+        "--use_graph",
+        "--use_hpu_graph",
+        "use_graph",
+        help="Capture each network as a graph, once for each input shape, and replay it.",
+    ),
     switch("--bf16", help="The same as --precision bf16."),
     switch("--debug", help="Log more, and turn on the vendor's own debug switches."),
 )
 
-supervision_flags = together(
+supervision_flags = combine_decorators(
     click.option(
         "--capture_timeout",
         default=Supervision.capture_timeout,
-        help="Seconds of silence allowed in start-up, loading and capture.",
+        help="Restart a worker that makes no progress for this many seconds in start-up, loading or capture.",
     ),
-    click.option("--step_timeout", default=Supervision.step_timeout, help="Seconds of silence allowed otherwise."),
+    click.option(
+        "--step_timeout",
+        default=Supervision.step_timeout,
+        help="Restart a worker that makes no progress for this many seconds at any other time.",
+    ),
 )
 
 
