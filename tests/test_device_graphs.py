@@ -347,7 +347,7 @@ def test_closing_one_graph_leaves_the_others_their_workspace(monkeypatch):
 
     use_three_shapes()
     assert card.count("capture") == 3
-    monkeypatch.setattr("sdgraph.runtime.targets.gpu.cuda.CudaDevice.drop_workspaces", lambda self: None)
+    monkeypatch.setattr("sdgraph.runtime.targets.gpu.vendors.CudaDevice.drop_workspaces", lambda self: None)
     with pytest.raises(DeviceLostError, match="illegal memory access"):
         use_three_shapes()
 

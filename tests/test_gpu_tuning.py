@@ -10,9 +10,9 @@ from torch.nn import functional
 
 import sdgraph
 from sdgraph.runtime.targets.gpu import recorder
-from sdgraph.runtime.targets.gpu.cuda import CudaDevice
 from sdgraph.runtime.targets.gpu.kernels import launching, operators
-from sdgraph.runtime.targets.gpu.tuning import libraries, stopwatch, tune, tuner
+from sdgraph.runtime.targets.gpu.tuning import libraries, tune, tuner
+from sdgraph.runtime.targets.gpu.vendors import CudaDevice
 from tests import doubles, launches, reference
 from tests.doubles.gpu import ILLEGAL_ADDRESS
 from tests.doubles.timing import OURS, Clock, favouring
@@ -166,7 +166,7 @@ def test_a_wrong_kernel_loses_however_fast(monkeypatch):
 @pytest.mark.parametrize("fault", ["memory", "blocking launches"])
 def test_trouble_while_timing_costs_no_graph(fault, monkeypatch):
     def cost(name, arguments):
-        raise torch.OutOfMemoryError("CUDA out of memory") if fault == "memory" else stopwatch.BlockingLaunchError
+        raise torch.OutOfMemoryError("CUDA out of memory") if fault == "memory" else tuner.BlockingLaunchError
 
     clock(monkeypatch, cost, triton=False)
     tuning = tuned()
@@ -211,9 +211,9 @@ def test_the_stopwatch_leaves_out_the_hosts_time(host_seconds, monkeypatch):
     device = CudaDevice()
     device.api = queue = Queue(monkeypatch, host_seconds)
     if host_seconds < 1:
-        assert stopwatch.Stopwatch(device).seconds(queue.work) == pytest.approx(5e-6)
+        assert tuner.Stopwatch(device).seconds(queue.work) == pytest.approx(5e-6)
     else:
-        pytest.raises(stopwatch.BlockingLaunchError, stopwatch.Stopwatch(device).seconds, queue.work)
+        pytest.raises(tuner.BlockingLaunchError, tuner.Stopwatch(device).seconds, queue.work)
 
 
 @pytest.mark.parametrize(

@@ -197,9 +197,8 @@ class Check:
     @functools.cached_property
     def _float32_outputs(self) -> Tensors | None:
         """What the eager module gives on the same weights when nothing is rounded to half."""
-        return self._in_float32(
-            lambda inputs: self._specialization.run_eagerly(inputs, self._on_host, may_autocast=False)
-        )
+        run = functools.partial(self._specialization.run_eagerly, on_host=self._on_host, may_autocast=False)
+        return self._in_float32(run)
 
     def _in_float32(self, run: Run) -> Tensors | None:
         inputs = [widen(tensor.cpu() if self._on_host else tensor) for tensor in self.inputs]

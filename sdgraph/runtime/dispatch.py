@@ -31,8 +31,11 @@ from .specialization import NotCachedError
 
 log = logging.getLogger("sdgraph")
 
+Built = tuple[Capture, Tensors]  # a new program, and its outputs for the call that built it
+
 _MOST_BACKGROUND_CAPTURES = 4
 _CAPTURES_BEFORE_ADVICE = 16
+_NO_OPTIONS = WrapOptions()
 _BUILDING = "its program is being built"
 _THROTTLED = "its shapes or settings change too often for captures to pay"
 
@@ -73,17 +76,10 @@ class Dispatcher:
     """Answers the calls of one wrapped module. `name` is the module's stage in reports, such as `unet_step`."""
 
     def __init__(
-        self,
-        engine: Engine,
-        target: Callable[..., Any],
-        name: str,
-        options: WrapOptions | None = None,
-        device: Device | None = None,
+        self, engine: Engine, target: Any, name: str, options: WrapOptions = _NO_OPTIONS, device: Device | None = None
     ) -> None:
         self._engine, self._device = engine, (device := device or engine.device)
-        self.module = WrappedModule(
-            target, name, options or WrapOptions(), device, engine.store_for(device), engine.phases
-        )
+        self.module = WrappedModule(target, name, options, device, engine.store_for(device), engine.phases)
         self._entries = EntryTable(self.module, engine.records, lambda: engine.config.mode)
         self._device_type, self._throttle = device.weight_device.type, RecaptureThrottle()
         self._is_always_eager = engine.fallback_chain(name, device)[0] == EAGER
@@ -164,10 +160,8 @@ class Dispatcher:
         self._engine.arithmetics_used.add((self.module.name, capture.arithmetic))
         return capture.finish_call(call, outputs)
 
-    def _build(
-        self, entry: GraphEntry, call: Call, attempt: Callable[[], CaptureAttempt]
-    ) -> tuple[Capture, Tensors] | None:
-        """Return a new program and its outputs. Return None if the call must be answered in another way."""
+    def _build(self, entry: GraphEntry, call: Call, attempt: Callable[[], CaptureAttempt]) -> Built | None:
+        """Return None if the call must be answered in another way."""
         entry.backoff.calls_left = 0
         if self._throttle.is_frequent(id(entry)):
             self._throttle.refused.clear()
@@ -186,9 +180,7 @@ class Dispatcher:
         entry.backoff.note_failure(self._engine.config.mode)
         return None
 
-    def _build_on_backend(
-        self, entry: GraphEntry, call: Call, attempt: CaptureAttempt
-    ) -> tuple[Capture, Tensors] | None:
+    def _build_on_backend(self, entry: GraphEntry, call: Call, attempt: CaptureAttempt) -> Built | None:
         backend = self._engine.backend(entry.backends[0], self._device)
         changed = self._changed_float(entry, call) or entry.changed
         if self._engine.config.mode == "background":

@@ -55,9 +55,8 @@ class FallbackHandler:
         """For a side effect or an opaque value. It is logged once for the module, and again only after a replay."""
         if self.strict or entry.is_first_mention(type(error).__name__):
             cause = diagnose_error(summarise(error), phase="capture", device=entry.record.device)
-            self.note(
-                fallback_entry(entry.record.stage, "", backend, entry.eager_backends[0], summarise(error), cause), error
-            )
+            move = (entry.record.stage, "", backend, entry.eager_backends[0])
+            self.note(fallback_entry(*move, summarise(error), cause), error)
 
     def note_missed_write(self, entry: GraphEntry, error: Exception) -> None:
         move = (entry.record.stage, entry.record.shape, entry.backends[0], "a new capture")

@@ -49,13 +49,7 @@ def running_module_code() -> Iterator[None]:
 
 class WrappedModule:
     def __init__(
-        self,
-        target: Callable[..., Any],
-        name: str,
-        options: WrapOptions,
-        device: Device,
-        store: WeightStore,
-        phases: Phases,
+        self, target: Any, name: str, options: WrapOptions, device: Device, store: WeightStore, phases: Phases
     ) -> None:
         self.target, self.name, self.options, self.device = target, name, options, device
         self.store, self.phases = store, phases
@@ -81,9 +75,8 @@ class WrappedModule:
         if not call.results:
             with running_module_code(), self._weights_moved_to_host() if on_host else self.device.eager_kernels():
                 must_copy = on_host and not all(tensor.is_cpu for tensor in call.inputs)
-                call.results.append(
-                    self._run_on_host_copies(call) if must_copy else self.target(*call.args, **call.kwargs)
-                )
+                result = self._run_on_host_copies(call) if must_copy else self.target(*call.args, **call.kwargs)
+                call.results.append(result)
         return call.results[0]
 
     def _run_on_host_copies(self, call: Call) -> Any:

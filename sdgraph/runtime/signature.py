@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .guards.scalars import ScalarUse, SymbolicFloat, evaluate, indices_in
+from .guards.scalars import ScalarUse, evaluate, indices_in, real_value
 
 # ("tensor",), ("number",), ("value", type, repr, value), or a container's (kind, type, keys, children).
 TreeSpec = tuple[Any, ...]
@@ -74,8 +74,7 @@ def flatten(value: Any, tensors: list[Tensor], non_tensors: NonTensors | None = 
     if non_tensors and (isinstance(value, float) or is_int_strength):
         non_tensors.floats.append(value)
         return ("number",)
-    value = value.pinned() if type(value) is SymbolicFloat else value
-    kind = type(value)
+    kind = type(value := real_value(value))
     if isinstance(value, _PLAIN_VALUES):
         return ("value", kind, repr(value), value)  # the repr keeps 0.0 and -0.0 apart, and the type 1, 1.0 and True
     if isinstance(value, (tuple, list)):

@@ -217,8 +217,7 @@ class GpuDevice(Card):
 
 
 def install(monkeypatch, name):
-    from sdgraph.runtime.targets.gpu.cuda import CudaDevice
-    from sdgraph.runtime.targets.gpu.xpu import XpuDevice
+    from sdgraph.runtime.targets.gpu.vendors import CudaDevice, XpuDevice
 
     card, device_class = GpuDevice(name), XpuDevice if name == "xpu" else CudaDevice
     monkeypatch.setattr(device_class, "api", card)

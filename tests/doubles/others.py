@@ -17,7 +17,7 @@ def _waiting(card):
 
 
 def mps(monkeypatch):
-    from sdgraph.runtime.targets.gpu.mps import MpsDevice
+    from sdgraph.runtime.targets.gpu.vendors import MpsDevice
 
     card = Card()
     api = types.SimpleNamespace(
@@ -35,7 +35,7 @@ def mps(monkeypatch):
 
 
 def tt(monkeypatch):
-    from sdgraph.runtime.targets.lazy.tt import TenstorrentDevice
+    from sdgraph.runtime.targets.lazy.xla import TenstorrentDevice
 
     card = Card()
     card.settings = {}
@@ -61,7 +61,7 @@ def tt(monkeypatch):
     made = {name: types.SimpleNamespace(**members) for name, members in modules.items()}
     # Only the device sees these: torch and diffusers act on any torch_xla that they find.
     monkeypatch.setattr("sdgraph.runtime.targets.lazy.xla.import_module", made.__getitem__)
-    monkeypatch.setattr("sdgraph.runtime.targets.lazy.tt.import_module", made.__getitem__)
+    monkeypatch.setattr("sdgraph.runtime.targets.lazy.xla.import_module", made.__getitem__)
     for name in ("TT_METAL_OPERATION_TIMEOUT_SECONDS", "TT_RUNTIME_TRACE_REGION_SIZE", "XLA_PERSISTENT_CACHE_PATH"):
         monkeypatch.setenv(name, "")
         monkeypatch.delenv(name)

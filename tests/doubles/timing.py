@@ -5,7 +5,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 
 from sdgraph.runtime.targets.gpu.kernels import launching
-from sdgraph.runtime.targets.gpu.tuning import stopwatch, tuner
+from sdgraph.runtime.targets.gpu.tuning import tuner
 
 
 class _Calls(TorchFunctionMode):
@@ -41,7 +41,7 @@ class Clock:
                 return card.tape.launch(real_launch, (kernel, *arguments), constants, writes=True)
 
         monkeypatch.delenv("SDGRAPH_TUNE")
-        monkeypatch.setattr(stopwatch.Stopwatch, "seconds", seconds)
+        monkeypatch.setattr(tuner.Stopwatch, "seconds", seconds)
         monkeypatch.setattr(launching, "launch", launch)
         monkeypatch.setattr(tuner, "BUDGET_SECONDS", 1e4)
         if not triton:

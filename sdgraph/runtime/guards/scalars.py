@@ -87,6 +87,10 @@ class SymbolicFloat:
         return NotImplemented  # with this method torch accepts the class as an argument; `ScalarMode` does the rest
 
 
+def real_value(value: Any) -> Any:
+    return value.pinned() if type(value) is SymbolicFloat else value
+
+
 def expression_of(value: Any) -> Expression:
     return value.expression if type(value) is SymbolicFloat else ("constant", value)
 
@@ -95,7 +99,7 @@ def _combine(name: str, *operands: Any) -> Any:
     if not all(type(operand) in (SymbolicFloat, int, float, bool) for operand in operands):
         if any(hasattr(operand, "__torch_function__") and type(operand) is not SymbolicFloat for operand in operands):
             return NotImplemented  # the tensor's own method takes over
-        return getattr(operator, name)(*(part.pinned() if type(part) is SymbolicFloat else part for part in operands))
+        return getattr(operator, name)(*map(real_value, operands))
     value = getattr(operator, name)(*(part._value if type(part) is SymbolicFloat else part for part in operands))
     use = next(part._use for part in operands if type(part) is SymbolicFloat)
     result = SymbolicFloat(value, (name, *map(expression_of, operands)), use)
@@ -107,12 +111,7 @@ def _method(name: str, is_reflected: bool = False) -> Callable[..., Any]:
 
 
 def _pinning(name: str) -> Callable[..., Any]:
-    def method(self: SymbolicFloat, *others: Any) -> Any:
-        return getattr(self.pinned(), name)(
-            *(other.pinned() if type(other) is SymbolicFloat else other for other in others)
-        )
-
-    return method
+    return lambda self, *others: getattr(self.pinned(), name)(*map(real_value, others))
 
 
 for _name in (*_ARITHMETIC, *_COMPARISONS):

@@ -13,7 +13,7 @@ from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
 
 from sdgraph.diagnosis.matcher import is_out_of_memory, needs_new_process
-from sdgraph.runtime.guards.scalars import ScalarUse, SymbolicFloat
+from sdgraph.runtime.guards.scalars import ScalarUse, SymbolicFloat, real_value
 from sdgraph.runtime.passes.nodes import Info
 from sdgraph.runtime.passes.plan import is_random
 from sdgraph.runtime.signature import OpaqueValueError, SideEffectError, TreeSpec
@@ -23,13 +23,8 @@ from .tracer import Tracer
 _FRAMEWORK_FOLDERS = (os.path.dirname(torch.__file__), os.path.dirname(os.path.dirname(__file__)))
 _METHOD_FORMS = ("{}", "{}_", "__{}__", "__r{}__", "__i{}__")
 _ARITHMETIC = {form.format(name) for name in ("add", "sub", "mul", "div", "truediv") for form in _METHOD_FORMS}
-_READS = {
-    "item",
-    "tolist",
-    "numpy",
-    "data_ptr",
-    *(f"__{n}__" for n in ("array", "bool", "int", "float", "index", "repr")),
-}
+_CONVERSIONS = ("array", "bool", "int", "float", "index", "repr")
+_READS = {"item", "tolist", "numpy", "data_ptr", *(f"__{name}__" for name in _CONVERSIONS)}
 _SCALAR_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 _MOST_SCALARS = 1 << 20
 
@@ -91,11 +86,8 @@ def _explained(error: Exception) -> str:
     """Describe an error in one line, which ends with the innermost line of code outside torch and this runtime."""
     text = "".join(str(error).strip().splitlines()[:1])[:200]
     text = text if text.startswith("graph break") else f"graph break: {type(error).__name__}: {text}"
-    frames = [
-        frame
-        for frame in traceback.extract_tb(error.__traceback__)
-        if not frame.filename.startswith(_FRAMEWORK_FOLDERS)
-    ]
+    stack = traceback.extract_tb(error.__traceback__)
+    frames = [frame for frame in stack if not frame.filename.startswith(_FRAMEWORK_FOLDERS)]
     if not frames:
         return text
     return f"{text}, at {os.path.basename(frames[-1].filename)}:{frames[-1].lineno}: {(frames[-1].line or '')[:100]}"
@@ -125,9 +117,7 @@ class ScalarMode(TorchFunctionMode):
         if name in _ARITHMETIC and len(args) == 2 and not kwargs:
             args = (self._as_input(*args), self._as_input(*args[::-1]))
         if name != "__get__" and _has_scalars([args, list(kwargs.values())]):
-            args, kwargs = fx.node.map_aggregate(
-                (args, kwargs), lambda x: x.pinned() if type(x) is SymbolicFloat else x
-            )
+            args, kwargs = fx.node.map_aggregate((args, kwargs), real_value)
         return func(*args, **kwargs)
 
     def _as_input(self, scalar: Any, other: Any) -> Any:

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from sdgraph.runtime.backends.fx import FxBackend
@@ -23,6 +23,7 @@ from sdgraph.runtime.trace.tracer import tensors_in
 
 from .kernels import operators
 
+_READS_OF_VALUES = (aten.item.default, aten._local_scalar_dense.default)
 _LARGEST_TAPE_BYTES = 48 << 20  # past the processor's cache, reusing memory matters more than Python's overhead does
 
 
@@ -39,11 +40,7 @@ class CpuProgram(GraphProgram):
         if not operators.are_called_by(bound.main.graph):
             return
         # A tape keeps all of its activations between calls, which a memory limit doesn't allow.
-        if (
-            budget.is_capped
-            or any(constant.is_mkldnn for constant in bound.constants)
-            or not _fits_a_tape(bound.main.graph)
-        ):
+        if budget.is_capped or not _fits_a_tape(bound):
             self.main = Recycler(self.main, budget.may_keep_idle)
         else:
             self.main = Tape(self.main, bound.constants, bound.arguments(example), bound.invariant_count)
@@ -149,12 +146,11 @@ class _TapeRecorder(TorchDispatchMode):
 
 def _repeat(operator: Any, args: Any, kwargs: Any, results: list[Tensor]) -> None:
     fresh = operator(*args, **kwargs)
-    for kept, new in zip(
-        results, [fresh] if isinstance(fresh, Tensor) else filter(torch.is_tensor, fresh or ()), strict=False
-    ):
+    for kept, new in zip(results, [fresh] if isinstance(fresh, Tensor) else tensors_in(fresh), strict=False):
         kept.copy_(new)
 
 
-def _fits_a_tape(graph: fx.Graph) -> bool:
+def _fits_a_tape(bound: BoundGraph) -> bool:
+    graph, has_addresses = bound.main.graph, not any(constant.is_mkldnn for constant in bound.constants)
     size = sum(info(node).nbytes for node in graph.nodes if node.op == "call_function" and "info" in node.meta)
-    return size <= _LARGEST_TAPE_BYTES and not find(graph, aten.item.default, aten._local_scalar_dense.default)
+    return has_addresses and size <= _LARGEST_TAPE_BYTES and not find(graph, *_READS_OF_VALUES)

@@ -100,9 +100,8 @@ class IreeBackend:
         entry = specialization.cache.read("iree", key)
         if entry is None:
             entry = self._compile(bound, arguments, specialization.cache)
-            specialization.cache.write(
-                "iree", key, entry, f"{specialization.module.name} {describe_shapes(example)} on {self.name}"
-            )
+            label = f"{specialization.module.name} {describe_shapes(example)} on {self.name}"
+            specialization.cache.write("iree", key, entry, label)
         dispatches, _, binary = entry.partition(b"\n")
         program = IreeProgram(bound, binary, "hip" if self._chip else "local-task")
         program.fingerprint, program.facts["dispatches"] = key, int(dispatches)

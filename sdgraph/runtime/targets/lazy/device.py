@@ -38,9 +38,8 @@ class LazyDevice(Device):
     def __init__(self, index: int | None = None) -> None:
         super().__init__(index)
         claim_lazy_core(self.kind)
-        with contextlib.suppress(
-            ImportError
-        ):  # diffusers will import it, and the last backend to register gets the lazy-tensor core
+        # The last backend to register gets the lazy-tensor core, and diffusers would import torch_xla later.
+        with contextlib.suppress(ImportError):
             import torch_xla  # noqa: F401
         with contextlib.suppress(RuntimeError):  # a second call raises, and the user may have made the first
             torch._lazy.ts_backend.init()

@@ -38,8 +38,8 @@ class XlaPlatform(_XlaBasedPlatform):
 
 class TenstorrentPlatform(_XlaBasedPlatform):
     kind = "tt"
-    device = "targets.lazy.tt:TenstorrentDevice"
-    backends = {"tt": "targets.lazy.tt:TenstorrentBackend", "xla": _BACKEND}
+    device = "targets.lazy.xla:TenstorrentDevice"
+    backends = {"tt": "targets.lazy.xla:TenstorrentBackend", "xla": _BACKEND}
     package = "pjrt_plugin_tt"
     visibility = "TT_VISIBLE_DEVICES"
     debug_switches = {"TT_METAL_WATCHER": "10", "TT_METAL_WATCHER_APPEND": "1"}

@@ -21,9 +21,7 @@ class CpuArithmetic(Arithmetic):
     is_fast: Callable[[Any], bool]  # whether the loaded C library has the processor's instructions for it
 
 
-FLOAT32 = CpuArithmetic("float32", 0.0, "", (), torch.float32, 0, lambda library: True)
-INT16 = CpuArithmetic(
-    "int16", 5e-3, "int16_", ("-DINT16",), torch.int32, 32, lambda library: library.multiplies_pairs()
-)
+FLOAT32 = CpuArithmetic("float32", 0.0, "", (), torch.float32, 0, lambda c: True)
+INT16 = CpuArithmetic("int16", 5e-3, "int16_", ("-DINT16",), torch.int32, 32, lambda c: c.multiplies_pairs())
 
 ARITHMETICS = {arithmetic.name: arithmetic for arithmetic in (INT16, FLOAT32)}  # fastest first

@@ -67,12 +67,8 @@ def _doubles(upsample: Any) -> bool:
 
 def _absorb_gate(product: fx.Node) -> None:
     layer, width = patterns.geglu_input(product), info(product).shape[-1:]
-    if (
-        calls(layer, operators.linear)
-        and len(layer.users) == 1
-        and not layer.kwargs
-        and width[0] % operators.panel() == 0
-    ):
+    is_plain_layer = calls(layer, operators.linear) and len(layer.users) == 1 and not layer.kwargs
+    if is_plain_layer and width[0] % operators.panel() == 0:
         replace(product, operators.linear, *layer.args[:3], *width, gated=True)
 
 

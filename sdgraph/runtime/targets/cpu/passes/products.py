@@ -4,10 +4,9 @@ Each takes the arithmetic that it may use. A layer whose sums are too short for 
 """
 
 import math
-from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor, fx
+from torch import fx
 
 from sdgraph._float32 import HALF_TYPES
 from sdgraph.runtime.passes.nodes import Info, arguments, aten, calls, discard, find, info, insert, is_float32, replace
@@ -35,9 +34,7 @@ def winograd(graph: fx.Graph, plan: Plan, allowed: CpuArithmetic = FLOAT32) -> N
             tiles = batch * math.ceil(height / side) * math.ceil(width / side)
             shape = ((side + 2) ** 2, *operators.packed_shape(outputs, channels, arithmetic.name))
             repack = tiles >= _TILES_TO_REPACK or (plan.saves_memory and (side == 2 or tiles >= _TILES_TO_REPACK // 2))
-            if tiles >= fewest and (
-                packed := _packed(node, plan, arithmetic, repack, shape, operators.pack_winograd, side)
-            ):
+            if tiles >= fewest and (packed := _packed(node, plan, arithmetic, repack, shape, side)):
                 replace(node, operators.winograd_conv, node.args[0], packed, arguments(node)["bias"], outputs)
                 break
 
@@ -84,19 +81,15 @@ def _use(arithmetic: CpuArithmetic, plan: Plan) -> str:
 
 def _packed_matrix(layer: fx.Node, plan: Plan, arithmetic: CpuArithmetic, outputs: int, depth: int) -> fx.Node | None:
     shape, repack = operators.packed_shape(outputs, depth, arithmetic.name), _rows(layer) >= _ROWS_TO_REPACK
-    return _packed(layer, plan, arithmetic, repack or plan.saves_memory, shape, operators.pack_linear)
+    return _packed(layer, plan, arithmetic, repack or plan.saves_memory, shape)
 
 
-def _packed(
-    layer: fx.Node,
-    plan: Plan,
-    arithmetic: CpuArithmetic,
-    repack: bool,
-    shape: Any,
-    pack: Callable[..., Tensor],
-    *side: int,
-) -> fx.Node | None:
-    """Add a node that packs the layer's weight. If there is no memory to keep its result, do so only with `repack`."""
+def _packed(layer: Any, plan: Plan, arithmetic: CpuArithmetic, repack: bool, shape: Any, *side: int) -> fx.Node | None:
+    """Add a node that packs the layer's weight, for Winograd if a tile's `side` is given.
+
+    If there is no memory to keep the result, return None, unless `repack` says that packing on every call pays.
+    """
+    pack = operators.pack_winograd if side else operators.pack_linear
     weight: Any = layer.args[1]
     if calls(weight, aten.to.dtype) and info(weight.args[0]).dtype in HALF_TYPES:
         weight = weight.args[0]  # packing casts it too, and then no float32 copy is kept

@@ -13,8 +13,7 @@ from sdgraph.runtime.passes.nodes import arguments, aten, find, forward, has_typ
 from sdgraph.runtime.passes.plan import Plan
 from sdgraph.runtime.targets.gpu.kernels import operators
 
-from .problem import TORCH, Candidate, Problem, operand
-from .tuner import Tuner
+from .tuner import TORCH, Candidate, Problem, Tuner, operand
 
 _TYPES = (torch.float16, torch.bfloat16, torch.float32)
 

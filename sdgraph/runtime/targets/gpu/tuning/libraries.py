@@ -15,8 +15,7 @@ from sdgraph.runtime.passes.plan import Plan, is_random
 from sdgraph.runtime.targets.gpu.kernels import operators
 
 from .fusions import find_group_norms, group_norm_problem, is_tunable
-from .problem import TORCH, Candidate, Operand, Problem, operand
-from .tuner import Tuner
+from .tuner import TORCH, Candidate, Operand, Problem, Tuner, operand
 
 _SHAPES_FOR_LAYOUT = 4  # the heaviest of each kind stand for the rest
 _ATTENTION = {
@@ -48,9 +47,8 @@ def layout_seconds(graph: fx.Graph, plan: Plan, tuner: Tuner, is_channels_last: 
     convs = [(_conv_problem(conv, is_channels_last, {}), _multiplications(conv)) for conv in _convs(graph, plan)]
     if not convs:
         return None
-    norms = [
-        (group_norm_problem(norm, is_channels_last), info(norm.x).nbytes) for norm in find_group_norms(graph, plan)
-    ]
+    found = find_group_norms(graph, plan)
+    norms = [(group_norm_problem(norm, is_channels_last), info(norm.x).nbytes) for norm in found]
     estimates = [_estimate(layers, tuner) for layers in (convs, norms) if layers]
     return None if None in estimates else sum(filter(None, estimates))
 
@@ -64,11 +62,8 @@ def _estimate(layers: list[tuple[Problem, int]], tuner: Tuner) -> float | None:
     times = {key: tuner.times(problems[key]) for key in heaviest}
     if not all(TORCH in candidates for candidates in times.values()):
         return None
-    return (
-        sum(uses[key] * min(candidates.values()) for key, candidates in times.items())
-        * work.total()
-        / sum(heaviest.values())
-    )
+    seconds = sum(uses[key] * min(candidates.values()) for key, candidates in times.items())
+    return seconds * work.total() / sum(heaviest.values())
 
 
 def choose_pointwise_convs(graph: fx.Graph, plan: Plan, tuner: Tuner) -> None:
@@ -90,9 +85,8 @@ def _choose_conv(conv: fx.Node, tuner: Tuner, is_channels_last: bool, others: di
 
 
 def choose_attention(graph: fx.Graph, plan: Plan, tuner: Tuner) -> None:
-    candidates = {
-        name: Candidate(run, suits=functools.partial(_suits, can_use)) for name, (run, can_use) in _ATTENTION.items()
-    }
+    others = {name: Candidate(run, suits=functools.partial(_suits, test)) for name, (run, test) in _ATTENTION.items()}
+    candidates = {TORCH: Candidate(operators.plain_attention), **others}
     for node in find(graph, aten.scaled_dot_product_attention.default):
         named = arguments(node)
         parts = [named[name] for name in ("query", "key", "value")]
@@ -102,9 +96,7 @@ def choose_attention(graph: fx.Graph, plan: Plan, tuner: Tuner) -> None:
         is_even = len(query) == 4 and key == value and key[:2] == query[:2] and query[3] % 8 == 0
         if is_plain and is_even and is_tunable(plan, node, *parts):
             given = [Operand(*info(part), (0, 2, 1, 3)) for part in parts]
-            if candidate := tuner.winner(
-                Problem("attention", (*given, None), {TORCH: Candidate(operators.plain_attention), **candidates})
-            ):
+            if candidate := tuner.winner(Problem("attention", (*given, None), candidates)):
                 replace(node, candidate, *parts, named["scale"])
 
 

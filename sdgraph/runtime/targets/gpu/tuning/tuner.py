@@ -1,4 +1,4 @@
-"""Chooses each problem's fastest candidate for one capture: from the disk cache, or by timing within a budget."""
+"""Times the candidates for each operation of a graph within a budget, and keeps the timings in the disk cache."""
 
 from __future__ import annotations
 
@@ -6,24 +6,29 @@ import functools
 import importlib
 import importlib.util
 import logging
+import math
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 from sdgraph.diagnosis.matcher import is_out_of_memory, needs_new_process
 from sdgraph.host.disk_cache import DiskCache, digest
 from sdgraph.reporting.report import summarise
 from sdgraph.runtime import background
+from sdgraph.runtime.device import Device
+from sdgraph.runtime.passes.nodes import info
 from sdgraph.runtime.targets.gpu.device import GpuDevice
 from sdgraph.runtime.targets.gpu.kernels.operators import allows_tf32
 from sdgraph.runtime.trace.tracer import tensors_in
 
-from .problem import TORCH, Problem
-from .stopwatch import BlockingLaunchError, Stopwatch
-
+TORCH = "torch"
+_PERIOD = 65521  # a prime, so that no two rows are alike
+# Filler matrix products keep the card busy while the host queues the timed work. Each pair is a size and a count.
+_FILLERS = ((256, 1), (1024, 1), (2048, 1), (4096, 1), (4096, 8))
+_LONG_ENOUGH, _MOST_REPEATS, _ROUNDS = 1e-3, 8, 2
 log = logging.getLogger("sdgraph")
 
 BUDGET_SECONDS = 10.0  # Triton's builds are not counted
@@ -31,6 +36,94 @@ _MUST_TAKE_UNDER = 0.97  # of torch's time; less of a gain may be noise
 _EPSILONS_APART = 4
 
 Times = dict[str, float | None]  # None for a candidate that doesn't suit the shape
+
+
+class Operand(NamedTuple):
+    """Describes a tensor argument, so that one with random values can be made for the timing."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    order: tuple[int, ...]  # of the axes in memory, outermost first
+
+    def made_on(self, device: Device, seed: int) -> Tensor:
+        count = math.prod(self.shape)
+        values = device.upload(_noise(seed)[:count].to(self.dtype)).repeat(-(-count // _PERIOD))[:count]
+        stored = values.view([self.shape[axis] for axis in self.order])
+        return stored.permute([self.order.index(axis) for axis in range(len(self.order))])
+
+
+@functools.cache
+def _noise(seed: int) -> Tensor:
+    return torch.randn(_PERIOD, generator=torch.Generator().manual_seed(seed), dtype=torch.float32, device="cpu")
+
+
+def operand(node: fx.Node | None, is_channels_last: bool = False) -> Operand | None:
+    if node is None:
+        return None
+    shape, dtype = info(node)
+    return Operand(shape, dtype, (0, *range(2, len(shape)), 1) if is_channels_last else tuple(range(len(shape))))
+
+
+class Candidate(NamedTuple):
+    run: Callable[..., Any]
+    is_triton: bool = False
+    suits: Callable[..., bool] = lambda *arguments: True
+
+
+class Problem(NamedTuple):
+    """One operation at one shape, with the candidate implementations that are timed for it."""
+
+    operation: str
+    arguments: tuple[Any, ...]  # operands and plain values
+    candidates: dict[str, Candidate]  # one is named TORCH
+
+    @property
+    def key(self) -> str:
+        return repr((self.operation, [tuple(part) if isinstance(part, Operand) else part for part in self.arguments]))
+
+    @property
+    def shapes(self) -> str:
+        return ", ".join("x".join(map(str, part.shape)) for part in self.arguments if isinstance(part, Operand))
+
+    def arguments_on(self, device: Device) -> list[Any]:
+        parts = enumerate(self.arguments)
+        return [part.made_on(device, index) if isinstance(part, Operand) else part for index, part in parts]
+
+
+class BlockingLaunchError(Exception):
+    """The host can't get ahead of the card, as when launches block."""
+
+
+class Stopwatch:
+    """Times work as a replay would run it: on the card, without Python between its kernels."""
+
+    def __init__(self, device: GpuDevice) -> None:
+        self._device, self._level = device, 0
+
+    def seconds(self, work: Callable[[], object]) -> float:
+        with self._device.lock:  # a background capture must not time other calls' work
+            once = self._time(work, 1)
+            repeats = max(1, min(_MOST_REPEATS, int(_LONG_ENOUGH / max(once, 1e-9))))
+            return min(self._time(work, repeats) for _ in range(_ROUNDS))
+
+    def _time(self, work: Callable[[], object], repeats: int) -> float:
+        api = self._device.api
+        for level in range(self._level, len(_FILLERS)):
+            side, products = _FILLERS[level]
+            filler = torch.ones(side, side, dtype=torch.float32, device=self._device.torch_device)
+            start, end = api.Event(enable_timing=True), api.Event(enable_timing=True)
+            for _ in range(products):
+                torch.mm(filler, filler)
+            start.record()
+            for _ in range(repeats):
+                work()
+            end.record()
+            was_ahead = not start.query()
+            end.synchronize()
+            if was_ahead:
+                self._level = min(level, len(_FILLERS) - 2)  # the longest filler is only for a stall of the host
+                return start.elapsed_time(end) / 1e3 / repeats
+        raise BlockingLaunchError
 
 
 def triton_version() -> str | None:
@@ -92,11 +185,7 @@ class Tuner:
         return self._disk.read_json("timings", self._key, dict) or {}
 
     def _usable_candidates(self, problem: Problem) -> list[str]:
-        others = (
-            name
-            for name, candidate in problem.candidates.items()
-            if name != TORCH and (self._triton or not candidate.is_triton)
-        )
+        others = (n for n, one in problem.candidates.items() if n != TORCH and (self._triton or not one.is_triton))
         return [TORCH, *(name for name in others if _label(problem, name) not in self._failures)]
 
     def _measure(self, problem: Problem, known: Times) -> None:
@@ -106,9 +195,8 @@ class Tuner:
             expected = problem.candidates[TORCH].run(*arguments)
             for name in self._usable_candidates(problem):
                 if name not in known:
-                    self._attempt(
-                        problem, name, functools.partial(self._time_candidate, problem, name, arguments, expected)
-                    )
+                    work = functools.partial(self._time_candidate, problem, name, arguments, expected)
+                    self._attempt(problem, name, work)
         finally:
             self._seconds_left -= time.perf_counter() - started
 
