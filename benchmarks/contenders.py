@@ -1,4 +1,4 @@
-"""The stock networks of a checkpoint, and each runtime's way of speeding one up."""
+"""The runtimes that peers.py compares. Each gets a checkpoint's UNet or decoder as a plain diffusers module."""
 
 import copy
 import sys
@@ -25,7 +25,7 @@ class Denoise(torch.nn.Module):
 
 
 def stock_work(options, dtype=torch.float32):
-    """Return a stock diffusers module and its inputs: a guided step (batch 2), or one picture's decoder."""
+    """Return a plain diffusers module and its inputs: a guided step (batch 2), or one picture's decoder."""
     model = load_checkpoint(Path(options.ckpt), read_config(Path(options.config)), lambda spec: Dtypes())
     torch.manual_seed(0)
     side = options.size // 8
@@ -53,7 +53,7 @@ def wrapped(options, dtype=torch.float32, precision="full"):
 
 
 class Pipeline:
-    """sdgraph's own stages, at its defaults: the second step of a picture, or the decoding that follows it."""
+    """sdgraph's own pipeline, at its defaults. It times the second step of a picture, or the decoding after it."""
 
     def __init__(self, options):
         self._pipe, self._options = sdgraph.load(options.ckpt, options.config, device="cpu", strict=True), options
@@ -78,7 +78,7 @@ def compiled(options, dtype, backend="inductor"):
 
     if backend == "zentorch":
         import zentorch  # noqa: F401
-    torch._inductor.config.freezing_discard_parameters = True  # or the copy and the packed weights both stay
+    torch._inductor.config.freezing_discard_parameters = True  # otherwise the copy stays beside the prepacked weights
     module, inputs = channels_last(*stock_work(options, dtype))
     return calling(frozen_compile(module, backend), inputs)
 

@@ -1,4 +1,4 @@
-"""Whole pictures from the demo model, 50 steps at batch 1: work that is bound by dispatch."""
+"""Times pictures from the demo model, with 50 steps at batch size 1. Python's overhead dominates such small work."""
 
 import json
 import statistics
@@ -21,7 +21,7 @@ def main():
         pipe = sdgraph.load(device="cpu", backend=backend, strict=True)
         calls[f"sdgraph {backend}"] = lambda pipe=pipe: pipe(PROMPT, steps=STEPS, scale=SCALE)
     pictures = {name: np.asarray(call()[0], float) for name, call in calls.items()}
-    compiled = stock.compiled(frozen_compile)  # last: freezing is a global setting
+    compiled = stock.compiled(frozen_compile)  # this comes last, because freezing is a global setting
     calls["torch.compile"] = lambda: compiled(PROMPT, STEPS, SCALE, SIZE)
     pictures["torch.compile"] = np.asarray(calls["torch.compile"]()[0], float)
     rounds = [{name: timeit.timeit(call, number=1) for name, call in calls.items()} for _ in range(9)]

@@ -1,4 +1,4 @@
-"""Checks and times sdgraph on a GPU, offline, on seeded SD 1.5 and SDXL weights, within a time limit.
+"""Checks and times sdgraph on a GPU, offline, with random SD 1.5 and SDXL weights, within a time limit.
 
 Each part runs in its own process, and adds a line to `--out`. One that fails or runs out of time is reported, and the
 rest go on. `--device cpu --models demo` rehearses it without a GPU.
@@ -19,7 +19,7 @@ ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT))
 
 SIZES = {"sd15": 512, "sdxl": 1024, "demo": 128}
-# "eps" is a trained model, strongly guided and under --strict: seeded weights hide what it shows.
+# "eps" runs the trained eps demo model, strongly guided and under --strict. It shows errors that random weights hide.
 CHECKS = ("selftest", "kernels", "eps fp16", "eps bf16")
 COMPILED = "diffusers reduce-overhead"
 TIMED = ("sdgraph auto", "diffusers", COMPILED)
@@ -119,12 +119,12 @@ def run(part, model, options, deadline):
 def run_all(options):
     started = time.monotonic()
     deadline, checks_end = started + options.seconds, started + options.seconds / 3
-    with ThreadPoolExecutor(max(os.cpu_count() // 2, 1)) as pool:  # nothing is timed yet
+    with ThreadPoolExecutor(max(os.cpu_count() // 2, 1)) as pool:  # these may run in parallel: none is timed
         jobs = [pool.submit(run, "weights", model, options, deadline) for model in options.models]
         jobs += [pool.submit(run, part, None, options, checks_end) for part in options.parts if part in CHECKS]
     passed = [job.result() for job in jobs]
     timed = [(part, model) for model in options.models for part in options.parts if part not in CHECKS]
-    for part, model in sorted(timed, key=lambda pair: pair[0] == COMPILED):  # Inductor gets what is left
+    for part, model in sorted(timed, key=lambda pair: pair[0] == COMPILED):  # Inductor gets the remaining time
         passed.append(run(part, model, options, deadline))
     return all(passed)
 

@@ -1,7 +1,7 @@
 """Times a guided SD step, or a VAE decode, under each runtime on the CPU.
 
-Each contender has a process of its own. The first stays alive, and is timed in turns with each of the others, so
-every line has a ratio from one stretch of time. Errors are relative L2 against stock float32.
+Each runtime has a process of its own. The first stays alive, and is timed in turns with each of the others, so both
+sides of a ratio see the same load on the machine. Errors are relative L2 against "stock": plain diffusers in float32.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""PSNR of `mixed` against `full`, on the trained models that are at hand."""
+"""PSNR of `mixed` against `full`, on the two demo models and on google/ddpm-cifar10-32."""
 
 import json
 

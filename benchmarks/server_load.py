@@ -1,4 +1,4 @@
-"""Loads `sdgraph serve` on loopback, kills its worker half way, and checks every reply and the memory.
+"""Loads `sdgraph serve` on loopback, kills its worker halfway, and checks every reply and the memory.
 
 python benchmarks/server_load.py [--clients 16] [--requests 500] [SERVER FLAGS]
 """
@@ -24,7 +24,7 @@ import psutil
 from PIL import Image
 
 SEEDS = 20  # they repeat, so that each reply can be compared with a picture that was made alone
-# Most are quick. Only the first size is warm.
+# Most requests are quick. The server warms up only the first size.
 KINDS = [{"width": 64, "height": 64, "steps": 2}] * 3 + [
     {"width": 96, "height": 64, "steps": 6, "n_iter": 2},
     {"width": 128, "height": 128, "steps": 10, "n_iter": 6},

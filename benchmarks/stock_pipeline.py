@@ -1,4 +1,4 @@
-"""A stock diffusers pipeline with a checkpoint's weights, as the peer for whole pictures."""
+"""A plain diffusers pipeline with a checkpoint's weights: the baseline for timing complete pictures."""
 
 import copy
 from pathlib import Path
@@ -28,7 +28,7 @@ class StockPipeline:
             prediction_type={"v": "v_prediction", "eps": "epsilon"}[spec.prediction],
         )
         self.encoders, self.device = torch.nn.ModuleList(model.text_encoders).to(device), device
-        if spec.family == "sdxl":  # diffusers widens its VAE for each picture
+        if spec.family == "sdxl":  # diffusers casts its VAE to float32 for each picture
             self.pipe = diffusers.StableDiffusionXLPipeline(
                 model.vae, None, None, None, None, model.unet, scheduler, add_watermarker=False
             )
