@@ -165,7 +165,7 @@ def _rewritten(trace, passes, held):
 
 
 def rows(name, counts):
-    labels = ("stock modules", "`SDGRAPH_TUNE=0`", "every fusion winning")
+    labels = ("plain diffusers", "`SDGRAPH_TUNE=0`", "every fusion winning")
     for label, tally in zip(labels, counts, strict=True):
         copies = sum(0 < before < tally.convolutions for before in tally.layout_copies)
         yield f"| {MODELS[name][0]}, {label} | {tally.launches:,} | {tally.bytes / 1e9:.1f} | {copies} |"

@@ -24,7 +24,7 @@ def blocks(page, language):
 
 COMMANDS = [
     line
-    for page in ("command-line.md", "models.md", "add-ons.md", "batch-work.md")
+    for page in ("command-line.md", "models.md", "add-ons.md", "batch-work.md", "recipes.md")
     for block in blocks(page, "sh")
     for line in block.splitlines()
 ]
