@@ -8,7 +8,8 @@ import pytest
 from PIL import Image
 
 from sdgraph.api import a1111_names
-from sdgraph.api.options import DiffusersPipelineInfo, ModelInfo
+from sdgraph.api.capabilities import Capabilities
+from sdgraph.api.options import ModelInfo
 from sdgraph.api.request import Settings
 from sdgraph.formats.spec import Defaults
 from sdgraph.jobs.picture_files import encode
@@ -89,8 +90,8 @@ def test_uniform_is_followed_on_a_zero_snr_model(cli, sampler):
 
 
 def test_uniform_keeps_the_timesteps_of_a_diffusers_pipeline():
-    pipeline = DiffusersPipelineInfo("FluxPipeline", "FlowMatchEulerDiscreteScheduler", {})
-    info = ModelInfo("flux", "flux", Defaults(), 8, 16, diffusers=pipeline)
+    pipeline = Capabilities(settings=frozenset(), scheduler="FlowMatchEulerDiscreteScheduler")
+    info = ModelInfo("flux", "flux", Defaults(), 8, 16, capabilities=pipeline)
     sampler, schedule = a1111_names.sampling("Euler", "Uniform")
     assert Settings(sampler=sampler, schedule=schedule).resolved(info).schedule is None
 

@@ -167,7 +167,7 @@ def test_on_a_card_in_half_precision(checkpoint, files, monkeypatch):
 def test_loading_a_controlnet_keeps_the_plain_steps_graph_and_shares_its_packed_weights(checkpoint, files):
     pipe = oracle.load_ours(checkpoint, use_graph=True, strict=True)
     plain, packed = draw_ours(pipe), pipe.runner.report()["packed_bytes"]
-    assert pipe._become(replace(pipe._options, controlnets=(str(files / "canny"),)))
+    assert pipe._switch_model(replace(pipe._options, controlnets=(str(files / "canny"),)))
     assert draw_ours(pipe, control_image=HINT)[0].tobytes() != plain[0].tobytes()
     assert draw_ours(pipe)[0].tobytes() == plain[0].tobytes()
     report = pipe.runner.report()

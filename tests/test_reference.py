@@ -8,7 +8,7 @@ import torch
 import sdgraph
 from sdgraph.api.request import Item, Settings
 from sdgraph.models import tokenizer
-from sdgraph.pipeline.conditioning import Prompts
+from sdgraph.pipeline.prompts import Prompts
 from sdgraph.pipeline.vocabulary import Vocabulary
 from tests import reference
 

@@ -6,7 +6,7 @@ from torch.nn import functional
 
 import sdgraph
 from sdgraph.api.options import ModelOptions
-from sdgraph.host.memory_plan import MemoryPlan
+from sdgraph.host.memory_plan import MemoryPlan, StageRole
 from sdgraph.pipeline.pipeline import Pipeline
 from tests import reference
 
@@ -78,7 +78,7 @@ def test_tiling_comes_last_and_says_that_it_changes_the_picture(caplog):
 
 def test_on_an_accelerator_idle_stages_leave_before_the_picture_changes():
     plan, order = MemoryPlan(), []
-    while remedy := plan.next("vae_decode", 4, on_host=False):
+    while remedy := plan.next(StageRole.VAE, 4, on_host=False):
         plan, order = remedy[0], [*order, remedy[1].split()[0]]
     assert order == ["dropping", "slicing", "moving", "tiling"]
 

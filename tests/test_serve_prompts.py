@@ -2,6 +2,7 @@
 
 import pytest
 
+from sdgraph.api.capabilities import DIFFUSERS
 from tests.serving import painted_server, until
 
 GENERATIONS = "/v1/images/generations"
@@ -29,7 +30,7 @@ def test_openais_route_follows_markup():
 
 def test_the_page_sends_prose_to_a_model_that_refuses_weights():
     with painted_server() as server:
-        server.service.store.initial.is_native = False
+        server.service.store.initial.capabilities = DIFFUSERS
         assert server.http.post("/page/txt2img/a", json={"prompt": "<lora:demo>"}).status_code == 400
         assert server.http.post("/page/txt2img/b", json={"prompt": "a fox (red)"}).status_code == 200
         assert "prompt_syntax='auto'" in repr(until(lambda: server.studio.requests))

@@ -119,10 +119,10 @@ def test_a_swap_that_fails_midway_tells_the_server_to_start_a_new_worker(files):
     pipe = load(files, loras=[files / "first.safetensors"])
     options, answers = replace(pipe._options, ckpt=str(files / "other.safetensors")), []
     with raising(MemoryError(), (30,), ("lora_merging.py",)):
-        answers.append(pipe._become(options))
+        answers.append(pipe._switch_model(options))
     assert answers == [False]
     loras, pipe = pipe._info.loras, load(files, loras=pipe._info.loras)
-    assert pipe._become(options)
+    assert pipe._switch_model(options)
     assert draw(pipe) == draw(sdgraph.load(options.ckpt, YAML, device="cpu", use_graph=False, loras=loras))
 
 

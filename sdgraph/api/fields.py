@@ -24,7 +24,7 @@ class Declaration:
     multiple: bool = False  # the flag can be repeated, and the value is a tuple
     needs_picture: bool = False  # the field is only for img2img
     needs: str | None = None  # another field, without which this one would have no effect
-    native_only: bool = False  # a model option that diffusers' own pipelines lack
+    is_add_on: bool = False  # a model option that only some pipelines take; see `Capabilities.add_ons`
     png: str | None = None  # the field's key in the PNG text, which leaves out default values
 
     @property

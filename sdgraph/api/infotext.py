@@ -39,7 +39,7 @@ def describe(pictures: Sequence[Image.Image], request: Request, info: ModelInfo)
 def sampler_label(settings: Settings, info: ModelInfo | None) -> str | None:
     if settings.sampler:
         return SAMPLERS[settings.sampler].label
-    return info.diffusers.scheduler if info and info.diffusers else None
+    return info.capabilities.scheduler if info else None
 
 
 def _fields(request: Request, index: int, info: ModelInfo, notes: Notes) -> dict[str, Any]:

@@ -16,8 +16,8 @@ from sdgraph.host.paths import user_path
 from sdgraph.runtime.policy import check_capture_mode
 from sdgraph.runtime.targets.platforms import check_backend_name, parse_device
 
+from .capabilities import Capabilities, capabilities_of
 from .fields import check_range, declarations, declare
-from .number_lists import A1111_UNIFORM
 
 PRECISIONS = ("auto", "full", "mixed", "autocast", "fp32", "fp16", "bf16")
 
@@ -26,8 +26,8 @@ def _option(default: Any, flag: str, help: str, **details: Any) -> Any:
     return declare(default, flag, flag, help=help, **details)
 
 
-def _native_option(default: Any, flag: str, help: str, **details: Any) -> Any:
-    return _option(default, flag, help, native_only=True, **details)
+def _add_on(default: Any, flag: str, help: str, **details: Any) -> Any:
+    return _option(default, flag, help, is_add_on=True, **details)
 
 
 @dataclass(frozen=True)
@@ -40,47 +40,43 @@ class ModelOptions:
     config: str | None = _option(
         None, "--config", "The model's yaml.  [default: one beside the checkpoint, else read from its shapes]"
     )
-    vae: str | None = _native_option(None, "--vae", "Use this VAE instead of the checkpoint's.", metavar="FILE")
+    vae: str | None = _add_on(None, "--vae", "Use this VAE instead of the checkpoint's.", metavar="FILE")
     loras: tuple[tuple[str, float], ...] = _option(
         (), "--lora", "Apply a LoRA. Repeatable.", metavar="FILE[:STRENGTH]", multiple=True
     )
     lora_dir: str | None = _option(
         None, "--lora_dir", "Where <lora:name:strength> in a prompt is looked up.", metavar="FOLDER"
     )
-    embeddings_dir: str | None = _native_option(
+    embeddings_dir: str | None = _add_on(
         None, "--embeddings_dir", "Textual inversions, which prompts use by file name.", metavar="FOLDER"
     )
-    controlnets: tuple[str, ...] = _native_option(
+    controlnets: tuple[str, ...] = _add_on(
         (), "--controlnet", "A ControlNet's file or folder. Repeatable.", metavar="PATH", multiple=True
     )
-    ip_adapters: tuple[str, ...] = _native_option(
+    ip_adapters: tuple[str, ...] = _add_on(
         (), "--ip_adapter", "An IP-Adapter. Repeatable.", metavar="FILE", multiple=True
     )
     image_encoders: tuple[str, ...] = _option(  # one for all IP-Adapters, or one for each
         (), "--image_encoder", "The IP-Adapters' CLIP vision model.  [default: the folder image_encoder beside each]",
         metavar="PATH", multiple=True,
     )  # fmt: skip
-    refiner: str | None = _native_option(
-        None, "--refiner", "A second checkpoint, which does the last steps.", metavar="PATH"
-    )
-    zero_snr: bool = _native_option(
+    refiner: str | None = _add_on(None, "--refiner", "A second checkpoint, which does the last steps.", metavar="PATH")
+    zero_snr: bool = _add_on(
         False, "--zero_snr", "The model was trained with zero terminal SNR, and its file doesn't say so.", kind=bool
     )
-    clip_skip: int | None = _native_option(
-        None, "--clip_skip", "Take the text encoder's Nth layer from the end.", kind=int
-    )
+    clip_skip: int | None = _add_on(None, "--clip_skip", "Take the text encoder's Nth layer from the end.", kind=int)
     backend: str = _option(  # "eager" captures no graphs
         "auto", "--backend", "The first backend of the fallback chain; any but auto and eager implies --use_graph."
     )
     device: str = _option("auto", "--device", "auto, cpu, cuda[:N], hpu, xpu, mps, lazy, xla or tt.")
-    text_device: str | None = _native_option(None, "--text_device", "Run the text encoder elsewhere, such as cpu.")
-    vae_device: str | None = _native_option(None, "--vae_device", "Run the VAE elsewhere.")
-    solver_device: str | None = _native_option(None, "--solver_device", "cpu runs the sampler's update on the host.")
+    text_device: str | None = _add_on(None, "--text_device", "Run the text encoder elsewhere, such as cpu.")
+    vae_device: str | None = _add_on(None, "--vae_device", "Run the VAE elsewhere.")
+    solver_device: str | None = _add_on(None, "--solver_device", "cpu runs the sampler's update on the host.")
     precision: str = _option(
         "auto", "--precision", "mixed multiplies float32 tensors in 16 bits. auto is half, but on a CPU it is mixed "
         "with graphs and full without. autocast is the device's half type.", choices=PRECISIONS,
     )  # fmt: skip
-    max_memory: float | None = _native_option(
+    max_memory: float | None = _add_on(
         None, "--max_memory", "Plan each worker's memory to stay under this.", metavar="GB", kind=float
     )
     softmax_flavor: str = _option("1", "--softmax_flavor", "On Gaudi: 0 exact, 1 fast.", choices=("0", "1"))
@@ -120,10 +116,11 @@ class ModelOptions:
         if len(self.image_encoders) not in (0, min(len(self.ip_adapters), 1), len(self.ip_adapters)):
             raise InputError("give --image_encoder once, or once for each --ip_adapter")
         located = locate(self.ckpt, self.config)
+        capabilities = capabilities_of(located)
         for field, declared in declarations(self):
-            if declared.native_only and getattr(self, field.name) and not located.is_native:
+            if declared.is_add_on and getattr(self, field.name) and not capabilities.takes_add_on(field.name):
                 flag = declared.flags[0]
-                raise InputError(f"{self.ckpt} runs in diffusers' own pipeline, which has no {flag}; leave it out")
+                raise InputError(f"{self.ckpt} runs in {capabilities.title}, which has no {flag}; leave it out")
         refiner = locate(self.refiner, None) if self.refiner else None
         if refiner and not refiner.is_native:
             raise InputError(f"--refiner {self.refiner} is not an SD 1.x, SD 2.x or SDXL model")
@@ -175,32 +172,6 @@ def checked_loras(loras: Iterable[Any]) -> list[tuple[Path, float]]:
 
 
 @dataclass(frozen=True)
-class DiffusersPipelineInfo:
-    """The settings that one of diffusers' own pipelines supports."""
-
-    name: str
-    scheduler: str
-    keywords: dict[str, str]  # the pipeline's keyword for each of our settings that it supports
-    can_tile_vae: bool = False
-
-    @property
-    def sampler(self) -> str | None:
-        return "euler" if self.scheduler.endswith("EulerDiscreteScheduler") else None
-
-    def takes(self, name: str, value: Any) -> bool:
-        if name == "sampler":
-            return value == self.sampler
-        if name == "schedule" and not isinstance(value, tuple):
-            return value == A1111_UNIFORM  # which keeps the scheduler's own timesteps
-        if name == "tiled_vae":
-            return self.can_tile_vae
-        return name == "prompt_syntax" or name in self.keywords
-
-    def lacks(self, flag: str) -> InputError:
-        return InputError(f"diffusers' {self.name}, with its {self.scheduler}, has no {flag}; leave it out")
-
-
-@dataclass(frozen=True)
 class ModelInfo:
     """What a caller needs to know of a loaded model to make requests, and to label the pictures."""
 
@@ -216,7 +187,7 @@ class ModelInfo:
     ip_adapters: tuple[str, ...] = ()
     refiner: str | None = None
     zero_snr: bool = False
-    diffusers: DiffusersPipelineInfo | None = None  # set if the model runs in one of diffusers' own pipelines
+    capabilities: Capabilities = Capabilities()
     vae: str | None = None
     path: str = ""
 

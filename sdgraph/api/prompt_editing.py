@@ -119,8 +119,8 @@ def check_weights(prompt: str, negative_prompt: str) -> None:
         weighted_text(text)
 
 
-def plain_words(prompt: str, syntax: str, pipeline_name: str) -> str:
-    """Return the text for one of diffusers' own pipelines. Raise if the prompt has any markup but LoRA tags."""
+def plain_words(prompt: str, syntax: str, pipeline_title: str) -> str:
+    """Return the text for a pipeline that can't follow markup. Raise if the prompt has any markup but LoRA tags."""
     if syntax == "auto":  # a tag must not be the reason that the prompt's brackets count as markup
         prompt = without_network_tags(prompt)
     if (marked := as_markup(prompt, syntax)) is None:
@@ -135,7 +135,7 @@ def plain_words(prompt: str, syntax: str, pipeline_name: str) -> str:
     ):
         if is_used:
             raise InputError(
-                f"diffusers' {pipeline_name} can't follow {name}, as in {prompt[:80]!r}. Take the markup out, write a "
+                f"{pipeline_title} can't follow {name}, as in {prompt[:80]!r}. Take the markup out, write a "
                 "bracket as \\( or \\[, or pass --prompt_syntax plain to have it read as words"
             )
     return "".join(words or "" for words, _ in runs)

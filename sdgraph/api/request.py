@@ -278,12 +278,11 @@ class Settings:
         return "karras" if self.karras else self.schedule or info.defaults.schedule
 
     def _check_against(self, info: ModelInfo) -> None:
-        if pipeline := info.diffusers:
-            for field, declared in declarations(self):
-                value = getattr(self, field.name)
-                if value != field.default and not pipeline.takes(field.name, value):
-                    shown = f" {value}" if isinstance(value, str) else ""
-                    raise pipeline.lacks(f"{declared.flags[0] if declared.flags else field.name}{shown}")
+        for field, declared in declarations(self):
+            value = getattr(self, field.name)
+            if not info.capabilities.takes(field.name, value) and value != field.default:
+                shown = f" {value}" if isinstance(value, str) else ""
+                raise info.capabilities.unsupported(f"{declared.flags[0] if declared.flags else field.name}{shown}")
         for pictures, files, picture_flag, file_flag in (
             (self.control_image, info.controlnets, "--control_image", "--controlnet"),
             (self.ip_image, info.ip_adapters, "--ip_image", "--ip_adapter"),
@@ -321,16 +320,17 @@ class Request:
         check_range("the batch size", max(len(self.items), self.batch_size), 1, LARGEST_BATCH)
 
     def resolved(self, info: ModelInfo) -> Request:
-        if pipeline := info.diffusers:
-            for flag, name, is_used in (
-                ("--negative_prompt", "negative_prompt", any(item.negative_prompt for item in self.items)),
-                ("--scale", "scale", any(item.scale is not None for item in self.items)),
-                ("--seed_mode stream", "stream", self.stream),
-            ):
-                if is_used and name not in pipeline.keywords:
-                    raise pipeline.lacks(flag)
+        capabilities = info.capabilities
+        for flag, name, is_used in (
+            ("--negative_prompt", "negative_prompt", any(item.negative_prompt for item in self.items)),
+            ("--scale", "scale", any(item.scale is not None for item in self.items)),
+            ("--seed_mode stream", "stream", self.stream),
+        ):
+            if is_used and not capabilities.takes(name):
+                raise capabilities.unsupported(flag)
+        if not capabilities.follows_markup:
             for text in {text for item in self.items for text in (item.prompt or "", item.negative_prompt)}:
-                plain_words(text, self.settings.prompt_syntax, pipeline.name)  # raises for markup that it can't follow
+                plain_words(text, self.settings.prompt_syntax, capabilities.title)  # raises if the text has markup
         items = tuple(
             replace(
                 item,

@@ -14,7 +14,6 @@ from typing import Any
 from sdgraph.api.options import ModelOptions
 from sdgraph.host.disk_cache import DiskCache
 from sdgraph.host.logs import log_to_stderr
-from sdgraph.host.memory_plan import DENOISERS
 from sdgraph.reporting.events import Event, StageEntered
 
 log = logging.getLogger("sdgraph")
@@ -75,9 +74,10 @@ def measure(options: ModelOptions, work: Workload) -> dict[str, Any]:
         name = record["stage"]
         calls = (record["replays"] + record["eager_calls"] + record["captures"]) // (work.repeats + 1) or 1
         stored = [e.size for e in entries if e.kind not in _NOT_ARTIFACTS and e.label.startswith(name)]
+        calls = work.steps if pipe._info.capabilities.is_denoiser(name) else calls
         stages[name] = {
             "backend": record["backend"],
-            "seconds": statistics.median(run[name] for run in runs) / (work.steps if name in DENOISERS else calls),
+            "seconds": statistics.median(run[name] for run in runs) / calls,
             "capture_seconds": record["capture_seconds"],
             "operators": record.get("dispatches") or record.get("operators"),
             "artifact_bytes": record.get("binary_bytes") or sum(stored),

@@ -2,10 +2,21 @@
 
 from __future__ import annotations
 
+import enum
 import sys
 from dataclasses import dataclass, replace
 
-DENOISERS = ("unet_step", "refiner_step", "transformer")  # the stages that run at every step
+REMEDIES = frozenset({"drop prepacked weights", "split batch", "slice attention", "offload", "tile VAE"})
+
+
+class StageRole(enum.Enum):
+    """What a stage does in its pipeline. This decides, among other things, which remedies can help it."""
+
+    DENOISER = enum.auto()  # the UNet or transformer, which runs at every step
+    TEXT_ENCODER = enum.auto()
+    PICTURE_ENCODER = enum.auto()
+    VAE = enum.auto()
+    OTHER = enum.auto()
 
 
 @dataclass(frozen=True)
@@ -17,23 +28,22 @@ class MemoryPlan:
     tiles_vae: bool = False
     packed_limit: int | None = None  # the most bytes of prepacked weights
 
-    def next(self, stage: str, batch: int, on_host: bool) -> tuple[MemoryPlan, str] | None:
-        """Return the next plan that can help this stage, and a description of the change.
+    def next(
+        self, role: StageRole, batch: int, on_host: bool, remedies: frozenset[str] = REMEDIES
+    ) -> tuple[MemoryPlan, str] | None:
+        """Apply the first of `remedies` that is unused and can help such a stage. Return the plan and a description.
 
         Return None if none is left.
         """
-        batch, is_vae = min(batch, self.batch_limit), stage.startswith("vae")
-        is_denoiser = stage in DENOISERS
-        if stage == "loading":
-            return None
-        if self.packs_weights:
+        batch, is_vae, is_denoiser = min(batch, self.batch_limit), role is StageRole.VAE, role is StageRole.DENOISER
+        if "drop prepacked weights" in remedies and self.packs_weights:
             return replace(self, packs_weights=False), "dropping cached graphs and packed weights"
-        if is_denoiser and batch > 1:
+        if "split batch" in remedies and is_denoiser and batch > 1:
             return replace(self, batch_limit=(batch + 1) // 2), f"splitting the batch to {(batch + 1) // 2} at a time"
-        if (is_vae or is_denoiser) and not self.slices_attention:
+        if "slice attention" in remedies and (is_vae or is_denoiser) and not self.slices_attention:
             return replace(self, slices_attention=True), "slicing attention"
-        if not on_host and not self.offloads:
+        if "offload" in remedies and not on_host and not self.offloads:
             return replace(self, offloads=True), "moving idle stages off the device"
-        if is_vae and not self.tiles_vae:
+        if "tile VAE" in remedies and is_vae and not self.tiles_vae:
             return replace(self, tiles_vae=True), "tiling the VAE, which changes the picture slightly"
         return None

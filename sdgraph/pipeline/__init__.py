@@ -1,1 +1,1 @@
-"""Stages wired into text-to-image and image-to-image. Private."""
+"""The pipelines, which turn a request into pictures. Private."""

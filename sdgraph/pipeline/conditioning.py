@@ -1,192 +1,104 @@
-"""From prompts to the tensors that the UNet is conditioned on."""
+"""Builds each UNet call's `Conditioning`: prompts, guidance scale, ControlNet hints and IP-Adapter pictures."""
 
 from __future__ import annotations
 
 import functools
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from sdgraph.api.prompt_editing import EditedPrompt, Timeline, weighted_parts
-from sdgraph.api.prompt_markup import as_markup
-from sdgraph.api.prompt_syntax import CHUNK_TOKENS, Chunk, Vector, chunks_of, weighted_chunks
-from sdgraph.api.prompt_tags import without_tags
-from sdgraph.api.request import Item, Settings
-from sdgraph.formats.spec import ModelSpec
-from sdgraph.host.logs import warn_once
-from sdgraph.models import tokenizer
+from sdgraph.api.request import ImageCondition, Item
+from sdgraph.models.model import Model
 
-from .step import Conditioning
+from .denoising_pass import DenoisingPass
+from .pixels import NotFiniteError, require_finite, to_tensor
+from .prompts import Prompts
+from .stages import Stages
+from .step import AddOnInput, Conditioning
 from .vocabulary import Vocabulary
 
-# Token ids and embeddings' vectors, to each encoder's context and a pooled vector.
-Encode = Callable[[list[int], Any], tuple[list[Tensor], Any]]
 
-_IGNORED = -10_000.0  # as an attention score
-_AESTHETIC_SCORES = {False: 6.0, True: 2.5}  # that a refiner is told; by whether the prompt is the negative one
-
-
-class _Text(NamedTuple):
-    content: str
-    is_markup: bool
-
-
-class _Part(NamedTuple):
-    texts: Sequence[_Text | None]  # for each UNet call; None stands for zeros
-    weight: float
-
-
-class Prompts:
-    """A batch's prompts as one model reads them, at each UNet call of a pass."""
+class PassConditioning:
+    """The conditioning for one denoising pass. The constructor runs the text, hint and picture encoders."""
 
     def __init__(
-        self,
-        items: Sequence[Item],
-        settings: Settings,
-        spec: ModelSpec,
-        vocabulary: Vocabulary,
-        encode: Encode | None,
-        calls: int = 1,
-        timeline: Timeline | None = None,
+        self, items: Sequence[Item], denoising: DenoisingPass, model: Model, stages: Stages, embeddings_dir: str | None
     ) -> None:
-        """Without `encode`, they are only read, to find what is wrong with them."""
-        self._settings, self._spec, self._vocabulary = settings, spec, vocabulary
-        syntax, timeline = settings.prompt_syntax, timeline or Timeline(calls)
-
-        @functools.cache
-        def over_time(text: _Text) -> list[_Text]:
-            if not text.is_markup:
-                return [text] * calls
-            return [_Text(version, True) for version in EditedPrompt(text.content).texts(calls, timeline)]
-
-        self._scales = [float(item.scale or 0) for item in items]
-        joined = [_prompt_parts(str(item.prompt), syntax) for item in items]
-        self._is_composed = any([weight for _, weight in parts] != [1] for parts in joined)
-        most = max(map(len, joined))
-        filled = [parts + [(parts[0][0], 0.0)] * (most - len(parts)) for parts in joined]
-        # Batch by batch: every picture's first part, then every picture's second.
-        self._parts = [_Part(over_time(text), weight) for batch in zip(*filled, strict=True) for text, weight in batch]
-        self._negatives = []
-        if self._needs_negatives(self._scales):
-            zeros = _Part([None] * calls, 0) if spec.family == "sdxl" and not spec.is_refiner else None  # as trained
-            texts = [_negative_text(item.negative_prompt, syntax) for item in items]
-            self._negatives = [zeros if zeros and not text.content else _Part(over_time(text), 0) for text in texts]
-        elif any(item.negative_prompt for item in items):
-            warn_once("the negative prompt does nothing at scale 1, or with an LCM")
-        used = dict.fromkeys(text for part in (*self._parts, *self._negatives) for text in part.texts)
-        self._chunks = {text: self._read(text) for text in used if text is not None}
-        self._embedded = {text: self._embed(chunks, encode) for text, chunks in self._chunks.items() if encode}
-
-    def are_finite(self) -> bool:
-        return all(context.isfinite().all() for context, _ in self._embedded.values())
+        self._denoising, self._model, self._stages, self._batch = denoising, model, stages, len(items)
+        self._prompts: dict[bool, Prompts] = {}  # by whether they are the refiner's
+        for is_refined in sorted(set(map(denoising.is_refined, range(len(denoising.steps))))):
+            active_model = model.refiner if is_refined and model.refiner else model
+            skip = None if is_refined else denoising.settings.clip_skip
+            encode = functools.partial(stages.encode_text, for_refiner=is_refined, clip_skip=skip)
+            vocabulary, calls = Vocabulary(active_model, embeddings_dir), len(denoising.steps)
+            prompts = Prompts(
+                items, denoising.settings, active_model.spec, vocabulary, encode, calls, denoising.timeline
+            )
+            if not prompts.are_finite():
+                raise NotFiniteError
+            self._prompts[is_refined] = prompts
+        self._controls, self._adapters = (denoising.settings.image_conditions(kind) for kind in ("control", "ip"))
+        self._hints = {n: self._hint(n, condition) for n, condition in enumerate(self._controls) if condition}
+        self._tokens = {
+            n: self._picture_tokens(n, condition) for n, condition in enumerate(self._adapters) if condition
+        }
+        self.inpainting: dict[str, Tensor] = {}  # the inpainting fields of Conditioning, which the sampling loop sets
+        self._latest: tuple[Any, Conditioning] | None = None
 
     def embeddings(self, picture: int) -> set[Path]:
-        parts = (*self._parts, *self._negatives)[picture :: len(self._scales)]
-        chunks = (chunk for part in parts for text in set(part.texts) if text for chunk in self._chunks[text])
-        names = {token.name for chunk in chunks for token, _ in chunk if isinstance(token, Vector)}
-        return {self._vocabulary.files[name] for name in names}
+        return {name for prompts in self._prompts.values() for name in prompts.embeddings(picture)}
 
-    def texts(self, call: int) -> tuple[_Text | None, ...]:
-        return tuple(part.texts[call] for part in (*self._negatives, *self._parts))
+    def at(self, call: int) -> Conditioning:
+        """Return a call's conditioning, on the CPU. Consecutive calls get the same object if nothing differs."""
+        denoising, is_refined = self._denoising, self._denoising.is_refined(call)
+        prompts, is_guided = (
+            self._prompts[is_refined],
+            denoising.spans(call, *denoising.settings.guidance_interval or (0, 1)),
+        )
+        controls, adapters = (
+            [
+                condition.scale if condition and denoising.spans(call, condition.start, condition.end) else None
+                for condition in conditions
+            ]
+            for conditions in (self._controls, self._adapters)
+        )
+        key = (is_refined, prompts.texts(call), is_guided, controls, adapters)
+        if self._latest is None or self._latest[0] != key:
+            conditioning = prompts.at(call, is_guided)._replace(**self.inpainting)  # type: ignore[arg-type]
+            self._latest = key, conditioning if is_refined else self._with_add_ons(conditioning, controls, adapters)
+        return self._latest[1]
 
-    def at(self, call: int, is_guided: bool = True) -> Conditioning:
-        """The prompts' part of it, on the host."""
-        scales = self._scales if is_guided else [1.0] * len(self._scales)
-        negatives = len(self._negatives) if self._needs_negatives(scales) else 0
-        texts = self.texts(call)[len(self._negatives) - negatives :]
-        held = self._joined([self._embedded[text] if text is not None else self._zeros for text in texts], negatives)
-        if width := self._spec.unet.guidance_dim:
-            angles = 1000 * (torch.tensor(scales)[:, None] - 1) * _frequencies(width // 2, width // 2 - 1)
-            held, scales = held._replace(embedded_scale=torch.cat([angles.sin(), angles.cos()], 1)), [1.0] * len(scales)
-        if negatives:
-            weighted = [part.weight * scales[place % len(scales)] for place, part in enumerate(self._parts)]
-            held = held._replace(scale=torch.tensor(weighted).view(-1, 1, 1, 1))
-            if rescale := float(self._settings.guidance_rescale):
-                held = held._replace(rescale=torch.tensor([rescale]))
-        return held
+    def _with_add_ons(
+        self, conditioning: Conditioning, controls: list[float | None], adapters: list[float | None]
+    ) -> Conditioning:
+        total, negatives = len(conditioning.context), 0 if conditioning.scale is None else self._batch
 
-    def _needs_negatives(self, scales: list[float]) -> bool:
-        return self._is_composed or (not self._spec.unet.guidance_dim and any(scale != 1 for scale in scales))
+        def hint(index: int, scale: float) -> AddOnInput:
+            scales = torch.full((total, 1, 1, 1), float(scale))
+            if self._model.controlnets[index].pools:
+                scales[:negatives] = 0
+            return AddOnInput(self._hints[index], scales)
 
-    @property
-    def _zeros(self) -> tuple[Tensor, Any]:
-        context, pooled = next(iter(self._embedded.values()))
-        return torch.zeros_like(context[:, : tokenizer.CONTEXT_LENGTH]), torch.zeros_like(pooled)
+        def picture(index: int, scale: float | None) -> AddOnInput:
+            """Outside its range of steps an IP-Adapter gets strength 0, which is cheaper than another graph."""
+            tokens = self._tokens[index][[0] * negatives + [1] * (total - negatives)]
+            return AddOnInput(tokens, torch.tensor([float(scale or 0)]))
 
-    def _joined(self, pairs: list[tuple[Tensor, Any]], negatives: int) -> Conditioning:
-        length = max(context.shape[1] for context, _ in self._embedded.values())
-        contexts, padding, vector = [context for context, _ in pairs], None, None
-        if length <= 2 * tokenizer.CONTEXT_LENGTH:  # attention over a repeated context is the same, and needs no mask
-            contexts = [context.repeat(1, length // context.shape[1], 1) for context in contexts]
-        else:
-            lengths = torch.tensor([context.shape[1] for context in contexts]).view(-1, 1, 1, 1)
-            padding = (torch.arange(length) >= lengths) * _IGNORED
-            contexts = [nn.functional.pad(context, (0, 0, 0, length - context.shape[1])) for context in contexts]
-        if self._spec.unet.vector_dim:
-            rows = [torch.cat([pooled, self._sizes(row < negatives)], 1) for row, (_, pooled) in enumerate(pairs)]
-            vector = torch.cat(rows)
-        return Conditioning(torch.cat(contexts), vector=vector, padding=padding)
+        hints = tuple(None if scale is None else hint(index, scale) for index, scale in enumerate(controls))
+        pictures = tuple(picture(n, scale) if n in self._tokens else None for n, scale in enumerate(adapters))
+        return conditioning._replace(hints=hints if any(hints) else (), pictures=pictures if any(pictures) else ())
 
-    def _sizes(self, is_negative: bool) -> Tensor:
-        settings, half = self._settings, self._spec.size_embedding_dim // 2
-        own = settings.size[::-1]
-        ending = [_AESTHETIC_SCORES[is_negative]] if self._spec.is_refiner else settings.target_size or own
-        values = torch.tensor([*(settings.original_size or own), *(settings.crop_top_left or (0, 0)), *ending])
-        angles = values[:, None] * _frequencies(half, half)
-        return torch.cat([angles.cos(), angles.sin()], 1).reshape(1, -1)
+    def _hint(self, index: int, condition: ImageCondition) -> Tensor:
+        controlnet = self._model.controlnets[index]
+        picture = (
+            condition.picture.convert("L") if controlnet.hint_encoder.conv_in.in_channels == 1 else condition.picture
+        )
+        pixels = to_tensor(picture, self._denoising.settings.size)
+        return require_finite(self._stages.run("control_hint", pixels.flip(1) if controlnet.is_bgr else pixels, index))
 
-    def _read(self, text: _Text) -> list[Chunk]:
-        if text.is_markup:
-            return weighted_chunks(text.content, self._vocabulary.encode)
-        if self._settings.prompt_syntax != "plain":
-            return chunks_of([(text.content, 1.0)], self._vocabulary.encode)
-        tokens = self._vocabulary.encode(text.content)
-        if len(tokens) > CHUNK_TOKENS:
-            fix = "without --prompt_syntax plain, all of it is used"
-            warn_once(f"the prompt {text.content[:40]!r} was cut from {len(tokens)} to 75 tokens; {fix}")
-        return [[(token, 1.0) for token in tokens[:CHUNK_TOKENS]]]
-
-    def _embed(self, chunks: list[Chunk], encode: Encode) -> tuple[Tensor, Any]:
-        contexts, pooled = [], []
-        for chunk in chunks:
-            tokens = [token for token, _ in chunk]
-            ids = [0 if isinstance(token, Vector) else token for token in tokens]
-            parts, vector = encode(ids, self._vocabulary.inserted(tokens))
-            weights = torch.ones(tokenizer.CONTEXT_LENGTH, 1)
-            weights[1 : len(chunk) + 1, 0] = torch.tensor([weight for _, weight in chunk])
-            contexts.append(torch.cat([_emphasise(part, weights) for part in parts], -1))
-            pooled.append(vector)
-        return torch.cat(contexts, 1), pooled[0]
-
-
-def _prompt_parts(prompt: str, syntax: str) -> list[tuple[_Text, float]]:
-    if (marked := as_markup(prompt, syntax)) is None:
-        return [(_Text(prompt, False), 1.0)]
-    return [(_Text(text, True), weight) for text, weight in weighted_parts(marked)]
-
-
-def _negative_text(prompt: str, syntax: str) -> _Text:
-    marked = as_markup(prompt, syntax)
-    return _Text(prompt, False) if marked is None else _Text(without_tags(marked), True)
-
-
-def is_short_prose(item: Item, vocabulary: Vocabulary) -> bool:
-    """Whether the `auto` syntax reads both of its prompts just as `plain` does."""
-    lengths = (len(vocabulary.encode(text)) for text in (str(item.prompt), item.negative_prompt))
-    return not any(item.markup("auto")) and max(lengths) <= CHUNK_TOKENS
-
-
-def _emphasise(context: Tensor, weights: Tensor) -> Tensor:
-    """Scale the tokens, then restore the mean, as A1111 does."""
-    if bool((weights == 1).all()):
-        return context
-    weighted = context * weights
-    return weighted * (context.mean() / weighted.mean())
-
-
-def _frequencies(count: int, span: int) -> Tensor:
-    return torch.exp(-math.log(10_000) * torch.arange(count) / span)
+    def _picture_tokens(self, index: int, condition: ImageCondition) -> Tensor:
+        pixels = self._model.image_adapters[index].tokens.encoder.pixels(condition.picture)
+        return require_finite(self._stages.run("image_encoder", pixels, index))

@@ -10,7 +10,7 @@ from sdgraph.models.image_adapter import cross_attentions
 
 
 class Context(NamedTuple):
-    """It travels through the network in the place of the prompt's tensor."""
+    """Passed to the UNet as `encoder_hidden_states`. diffusers hands it on unread to each `_Processor`."""
 
     prompt: Tensor
     padding: Tensor | None  # added to the attention scores
@@ -18,15 +18,15 @@ class Context(NamedTuple):
 
 
 class _Processor:
-    def __init__(self, stock: Any, layer: int) -> None:
-        self.stock, self.layer = stock, layer
+    def __init__(self, original: Any, layer: int) -> None:
+        self.original, self.layer = original, layer
 
     def __call__(
         self, attention: Any, hidden_states: Tensor, encoder_hidden_states: Any, attention_mask: None = None
     ) -> Tensor:
         context = encoder_hidden_states
         if isinstance(context, Tensor):
-            return self.stock(attention, hidden_states, context)
+            return self.original(attention, hidden_states, context)
 
         def by_head(tensor: Tensor) -> Tensor:
             return tensor.reshape(*tensor.shape[:2], attention.heads, -1).transpose(1, 2)
@@ -42,6 +42,7 @@ class _Processor:
 
 
 def accept_contexts(network: Any) -> None:
+    """Let the network's cross-attention layers take a `Context` as well as a tensor."""
     for layer, attention in enumerate(cross_attentions(network)):
         if not isinstance(attention.processor, _Processor):
             attention.set_processor(_Processor(attention.processor, layer))

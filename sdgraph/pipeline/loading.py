@@ -1,4 +1,4 @@
-"""From options to a model on the CPU, in the types that its devices will use."""
+"""Loads a model and its add-ons onto the CPU, in the dtypes that their devices will use."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ from sdgraph.runtime.policy import HOST
 
 from .prediction_choice import chosen_prediction
 
-_NAMED = {
+_DTYPE_OF_PRECISION = {
     "full": torch.float32,
     "mixed": torch.float32,
     "fp32": torch.float32,
@@ -78,7 +78,7 @@ def load_image_adapters(model: Model, options: ModelOptions, devices: dict[str, 
 def load_refiner(model: Model, options: ModelOptions, devices: dict[str, Device]) -> Model | None:
     if not options.refiner:
         return None
-    vae = VaeFile(model.path, original_vae(model.vae.state_dict()))  # its own would never run
+    vae = VaeFile(model.path, original_vae(model.vae.state_dict()))  # the refiner's own VAE would never run
     refiner = load_model(replace(options, ckpt=options.refiner, config=None, clip_skip=None), devices, vae)
     if (refiner.spec.family == "sdxl") != (model.spec.family == "sdxl"):
         raise InputError(f"--refiner {refiner.path} is {refiner.spec.label}, and can't refine {model.spec.label}")
@@ -89,7 +89,7 @@ def load_refiner(model: Model, options: ModelOptions, devices: dict[str, Device]
 
 def _dtypes(options: ModelOptions, devices: dict[str, Device], spec: ModelSpec) -> Dtypes:
     types = {part: chosen_dtype(options, device) for part, device in devices.items()}
-    if spec.family == "sdxl" and types["vae"] == torch.float16:  # its activations pass 65,504
+    if spec.family == "sdxl" and types["vae"] == torch.float16:  # this VAE's activations overflow float16
         types["vae"] = torch.bfloat16 if devices["vae"].has_bfloat16 else torch.float32
     may_map = options.backend in ("auto", "fx") or options.max_memory is not None
     mapped = {part: may_map and devices[part].is_host and types[part] == torch.float32 for part in types}
@@ -97,7 +97,7 @@ def _dtypes(options: ModelOptions, devices: dict[str, Device], spec: ModelSpec) 
 
 
 def chosen_dtype(options: ModelOptions, device: Device) -> torch.dtype:
-    # The originals' `autocast` is for accelerators: a stage that was put on the CPU beside one stays float32.
+    # `autocast` is meant for the main device. A stage that was moved from an accelerator to the CPU stays float32.
     if options.precision == "autocast" and (not device.is_host or options.device == HOST):
         return device.half_dtype
-    return _NAMED.get(options.precision, device.default_dtype)
+    return _DTYPE_OF_PRECISION.get(options.precision, device.default_dtype)

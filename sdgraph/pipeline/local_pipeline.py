@@ -1,4 +1,7 @@
-"""A model in this process: sorts a request into batches by their LoRAs, and rescues those that run out of memory."""
+"""The base class of a pipeline in this process.
+
+It sorts a request into batches by their LoRAs, and retries a batch that overflows or runs out of memory.
+"""
 
 from __future__ import annotations
 
@@ -25,26 +28,28 @@ from sdgraph.diagnosis.matcher import diagnose_error, is_out_of_memory
 from sdgraph.formats.lora_folder import LoraFolders, LoraUse
 from sdgraph.host.input_files import LoadedFiles, confirm, content_hash
 from sdgraph.host.logs import collecting_warnings
-from sdgraph.host.memory_plan import DENOISERS, MemoryPlan
+from sdgraph.host.memory_plan import MemoryPlan
 from sdgraph.reporting.events import Event, PlanChanged, Progress, StageEntered, following_steps
 from sdgraph.reporting.report import fallback_entry, summarise
 from sdgraph.runtime.policy import EAGER
 from sdgraph.runtime.runner import GraphRunner, engine_of
 
-from .finite import NotFiniteError
+from .pixels import NotFiniteError
 
 _INT16 = "int16"
 
 
 class LoraSet(Protocol):
     def set(self, loras: Sequence[LoraUse]) -> None:
-        """Make these the only LoRAs. An exception may leave a part of that done."""
+        """Make these the only LoRAs. After an exception, the weights may be partly changed."""
 
     def snapshot(self) -> Callable[[], None]:
         """Return a function that brings back the present LoRAs. It can be called again if it is interrupted."""
 
 
 class LocalPipeline(Frontend):
+    """A subclass sets `_loras`, and `_info` with its `Capabilities`, and calls `_set_plan` when it is built."""
+
     _loras: LoraSet
 
     def __init__(self, options: ModelOptions, runner: GraphRunner) -> None:
@@ -53,8 +58,9 @@ class LocalPipeline(Frontend):
         self._engine.device.softmax_flavor = options.softmax_flavor
         self._lock = threading.RLock()
         self._files = LoadedFiles(options.files())
-        self._lora_hashes: dict[str, str] = {}  # of those that were set
-        self._tagged: tuple[Sequence[LoraUse], dict[str, str]] | None = None  # those applied beside them, and hashes
+        self._lora_hashes: dict[str, str] = {}  # of the LoRAs from `set_loras`, by path
+        # The LoRAs that are applied only for a request, such as those in a prompt's tags, and their hashes.
+        self._request_loras: tuple[Sequence[LoraUse], dict[str, str]] | None = None
         self._stage = "loading"
         self._repair: Callable[[], None] | None = None  # set for as long as the weights may be half changed
 
@@ -64,8 +70,17 @@ class LocalPipeline(Frontend):
             hashes = {str(path): content_hash(path) for path, _ in checked}
             info = replace(self._info, loras=tuple((str(path), strength) for path, strength in checked))
             uses = [LoraUse.of(*lora) for lora in checked]
-            self._change_loras(uses, _info=info, _lora_hashes=hashes, _tagged=((), {}))
+            self._change_loras(uses, _info=info, _lora_hashes=hashes, _request_loras=((), {}))
             return []
+
+    def load_weights(self, ckpt: Any, config: Any = None) -> None:
+        if not self._info.capabilities.swaps_weights:
+            raise InputError(f"{self._info.capabilities.title} can't swap weights; use sdgraph.load")
+        self._swap_checkpoint(ckpt, config)
+
+    def _swap_checkpoint(self, ckpt: Any, config: Any) -> None:
+        """A pipeline that declares `swaps_weights` overrides this."""
+        raise NotImplementedError
 
     @contextlib.contextmanager
     def _steady_weights(self) -> Iterator[None]:
@@ -74,7 +89,7 @@ class LocalPipeline(Frontend):
             yield
 
     def _change_weights(self, change: Callable[[], None], repair: Callable[[], None]) -> None:
-        """Run `change`. If it doesn't finish, `repair` leads from any point of it to a whole state.
+        """Run `change`. If it doesn't finish, run `repair`, which must make the weights consistent from any point.
 
         The repair is tried at once. If that is interrupted too, it runs again before the weights are next used.
         """
@@ -111,40 +126,41 @@ class LocalPipeline(Frontend):
             self._engine.programs.close_all()
 
     @abc.abstractmethod
-    def _become(self, options: ModelOptions) -> bool:
-        """Take on other files in place. False means that the caller must replace this pipeline with a new one.
+    def _switch_model(self, options: ModelOptions) -> bool:
+        """Switch to the model and add-ons in `options`. Return whether that was done in index.
 
-        If a file is bad, this raises and nothing changes.
+        After False, the caller must replace this pipeline. If a file is bad, this raises and nothing changes.
         """
 
     @abc.abstractmethod
-    def _check(self, request: Request, loras: set[LoraUse]) -> None:
-        """Raise what drawing would, for a bad prompt or one of these LoRAs."""
+    def _validate(self, request: Request, loras: set[LoraUse]) -> None:
+        """Without drawing, raise the error that a bad prompt or a bad one of these LoRAs would cause."""
 
     @abc.abstractmethod
-    def _draw(self, request: Request, places: list[int], wanted: int) -> list[Image.Image]:
-        """Run one batch, and return its first `wanted` pictures. The other places are padding."""
+    def _draw(self, request: Request, indices: list[int], wanted: int) -> list[Image.Image]:
+        """Run the items at these indices as one batch. Return the first `wanted` pictures; the rest are padding."""
 
     @abc.abstractmethod
-    def _obey(self, plan: MemoryPlan) -> None: ...
+    def _apply_plan(self, plan: MemoryPlan) -> None:
+        """Put a memory plan into effect."""
 
     @abc.abstractmethod
-    def _mend_overflow(self, stage: str) -> None:
-        """Change something so that another attempt can succeed, or raise."""
+    def _recover_from_overflow(self, stage: str) -> None:
+        """After this stage gave NaN or infinity, prepare another attempt, such as one in float32; or raise."""
 
     @abc.abstractmethod
     def _plan_for(self, request: Request) -> MemoryPlan:
-        """Put the plan for this request into effect, and return it."""
+        """Put the memory plan for this request into effect, and return it."""
 
     def _requested_plan(self, request: Request) -> MemoryPlan:
         return replace(self._plan, tiles_vae=True) if request.settings.tiled_vae else self._plan
 
     @abc.abstractmethod
     def _batch_keys(self, request: Request) -> Sequence[Hashable]:
-        """For each picture, what others must share with it, beside its LoRAs, to be made in the same batch."""
+        """Return a key for each picture. Pictures share a batch only if their keys and their LoRAs are equal."""
 
     def _precision(self, stage: str, dtype: torch.dtype) -> str:
-        """Such as `float16`, or `mixed int16`: the denoiser's tensors, and its products if they differ."""
+        """Name the denoiser's dtype, and the type that it multiplies in if that differs: `float16`, `mixed int16`."""
         device = self._engine.device
         products = device.coarse_products(dtype) if self._engine.fallback_chain(stage, device)[0] == "fx" else None
         name = str(dtype).removeprefix("torch.")
@@ -154,9 +170,9 @@ class LocalPipeline(Frontend):
     def _tensor_type(self) -> str:
         return str(self._info.precision).split()[0].replace("mixed", "float32")
 
-    def _note_arithmetic(self, pictures: list[Image.Image], answers: set[tuple[str, str]]) -> None:
+    def _note_arithmetic(self, pictures: list[Image.Image], arithmetics: set[tuple[str, str]]) -> None:
         """Record how the denoiser really ran, since a fallback or a missing graph changes the rounding."""
-        used = {arithmetic for stage, arithmetic in answers if stage.startswith((*DENOISERS, "transformer"))}
+        used = {arithmetic for stage, arithmetic in arithmetics if self._info.capabilities.is_denoiser(stage)}
         for notes in map(notes_of, pictures if used else ()):
             # A stage that overflowed in half precision has been moved to float32.
             notes.precision = (
@@ -164,30 +180,38 @@ class LocalPipeline(Frontend):
             )
             notes.ran_eagerly = EAGER in used and notes.precision != "float32"
 
-    def _use(self, tagged: Sequence[LoraUse]) -> dict[str, str]:
-        """Apply these beside the LoRAs that were set, and return their hashes."""
-        hashes = {str(lora.path): content_hash(lora.path) for lora in tagged}
-        if (tagged, hashes) != self._tagged:
+    def _apply_request_loras(self, request_loras: Sequence[LoraUse]) -> dict[str, str]:
+        """Apply a request's LoRAs on top of those from `set_loras`, and return the request's LoRAs' hashes."""
+        hashes = {str(lora.path): content_hash(lora.path) for lora in request_loras}
+        if (request_loras, hashes) != self._request_loras:
             confirm(self._lora_hashes, {path: content_hash(Path(path)) for path in self._lora_hashes})
-            self._change_loras([*(LoraUse.of(*lora) for lora in self._info.loras), *tagged], _tagged=(tagged, hashes))
+            self._change_loras(
+                [*(LoraUse.of(*lora) for lora in self._info.loras), *request_loras],
+                _request_loras=(request_loras, hashes),
+            )
         return hashes
 
-    def _follow(self, plan: MemoryPlan) -> None:
+    def _set_plan(self, plan: MemoryPlan) -> None:
         self._plan = plan
         self._engine.events.send(PlanChanged(plan))
-        self._obey(plan)
+        self._apply_plan(plan)
 
     def _find_fault(self, requests: Sequence[Request]) -> tuple[int, str] | None:
-        """The place of the first request that can't be drawn, and why."""
-        fitting: set[Path] = set()
-        for place, request in enumerate(requests):
+        """Return the index of the first request that can't be drawn, and the reason."""
+        validated: set[Path] = set()
+        for index, request in enumerate(requests):
             try:
                 request = request.resolved(self._info)
-                loras = {lora for tagged, _ in self._groups(request) for lora in tagged if lora.path not in fitting}
-                self._check(request, loras)
+                loras = {
+                    lora
+                    for request_loras, _ in self._groups(request)
+                    for lora in request_loras
+                    if lora.path not in validated
+                }
+                self._validate(request, loras)
             except InputError as error:
-                return place, str(error)
-            fitting |= {lora.path for lora in loras}
+                return index, str(error)
+            validated |= {lora.path for lora in loras}
         return None
 
     def _render(self, request: Request, progress: Progress | None) -> list[Image.Image]:
@@ -200,7 +224,8 @@ class LocalPipeline(Frontend):
                 with collecting_warnings() as warnings:
                     pictures = self._draw_all(request)
             finally:
-                loaded = self._files.hashes() | self._lora_hashes  # a changed file explains any failure too
+                # This raises if a file has changed, which would also be the cause of any error above.
+                loaded = self._files.hashes() | self._lora_hashes
         for picture in pictures:
             notes_of(picture).loaded, notes_of(picture).warnings = loaded, warnings
         return pictures
@@ -209,55 +234,58 @@ class LocalPipeline(Frontend):
     @torch.no_grad()
     def _draw_all(self, request: Request) -> list[Image.Image]:
         pictures: dict[int, Image.Image] = {}
-        for (tagged, _), places in self._groups(request).items():
-            hashes = self._use(tagged)
-            while remaining := [place for place in places if place not in pictures]:
+        for (request_loras, _), indices in self._groups(request).items():
+            hashes = self._apply_request_loras(request_loras)
+            while remaining := [index for index in indices if index not in pictures]:
                 limit = self._plan_for(request).batch_limit
-                made = self._attempt(request, remaining[:limit], min(request.batch_size, limit))
+                made = self._try_batch(request, remaining[:limit], min(request.batch_size, limit))
                 pictures |= zip(remaining, made, strict=False)
-            for place in places:
-                notes_of(pictures[place]).named |= hashes
-        return [pictures[place] for place in range(len(request.items))]
+            for index in indices:
+                notes_of(pictures[index]).named |= hashes
+        return [pictures[index] for index in range(len(request.items))]
 
     def _note_stage(self, event: Event) -> None:
         if isinstance(event, StageEntered):
             self._stage = event.stage
 
     def _groups(self, request: Request) -> dict[tuple[tuple[LoraUse, ...], Hashable], list[int]]:
+        """Return the pictures' indices, grouped by their LoRAs and their batch key."""
         groups = defaultdict[Any, list[int]](list)
         syntax, keys = request.settings.prompt_syntax, self._batch_keys(request)
-        for place, item in enumerate(request.items):
-            tagged = tuple(LoraUse.of(*lora) for lora in request.loras)
+        for index, item in enumerate(request.items):
+            request_loras = tuple(LoraUse.of(*lora) for lora in request.loras)
             if any(markup := item.markup(syntax)):
                 folders = LoraFolders.around(Path(self._info.path), self._options.lora_dir)
-                tagged += lora_tags(*markup, folders, lenient=syntax == "a1111")
-            groups[tagged, keys[place]].append(place)
+                request_loras += lora_tags(*markup, folders, lenient=syntax == "a1111")
+            groups[request_loras, keys[index]].append(index)
         return groups
 
-    def _attempt(self, request: Request, places: list[int], batch: int) -> list[Image.Image]:
-        """Return the pictures; or none, after changing something so that another attempt can succeed."""
+    def _try_batch(self, request: Request, indices: list[int], batch: int) -> list[Image.Image]:
+        """Draw one batch. After an overflow or a lack of memory, apply a remedy and return no pictures."""
         device = self._engine.device
-        # Eager has no int16 products, so it would draw another picture. On a CPU, waiting is usually faster too.
+        # Eager mode can't multiply in int16 and would draw a different picture, so wait for the graph. On a CPU,
+        # waiting is usually faster too.
         has_int16 = self._engine.config.mode == "background" and _INT16 in str(self._info.precision)
         waits, is_half = request.waits_for_graphs or has_int16, self._tensor_type != "float32"
         try:
-            with self._engine.drawing_batch(waits_for_graphs=waits, keeps_backends=is_half) as answers:
-                pictures = self._draw(request, places + places[-1:] * (batch - len(places)), len(places))
-            self._note_arithmetic(pictures, answers)
+            with self._engine.drawing_batch(waits_for_graphs=waits, keeps_backends=is_half) as arithmetics:
+                pictures = self._draw(request, indices + indices[-1:] * (batch - len(indices)), len(indices))
+            self._note_arithmetic(pictures, arithmetics)
             return pictures
         except NotFiniteError:
-            self._mend_overflow(self._stage)
+            self._recover_from_overflow(self._stage)
         except Exception as error:
             if "more than 1 value per channel" in str(error):
                 raise InputError("{}x{} is too small for this model".format(*request.settings.size)) from error
             if isinstance(error, SdgraphError) or not is_out_of_memory(error):
                 raise
-            if (remedy := self._plan.next(self._stage, batch, device.is_host)) is None:
+            remedy = self._info.capabilities.next_memory_plan(self._plan, self._stage, batch, device.is_host)
+            if remedy is None:
                 raise
             cause = diagnose_error(error, phase="replay", device=device.kind)
             entry = fallback_entry(self._stage, "", "this memory plan", remedy[1], summarise(error), cause)
             self._engine.fallbacks.note(entry, error)
-            self._follow(remedy[0])
+            self._set_plan(remedy[0])
         gc.collect()
         device.release_memory()
         return []

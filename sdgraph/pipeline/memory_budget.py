@@ -16,7 +16,8 @@ from sdgraph.runtime.device import Device
 
 from .stages import TILE_LATENTS
 
-# At a network's peak, run eagerly, in feature maps of its largest size; and in copies of its largest weight.
+# A network's peak working memory in eager mode is about this many of its largest feature map, plus this many copies
+# of its largest weight.
 _UNET_MAPS, _CONTROLNET_MAPS, _VAE_MAPS, _WEIGHT_COPIES = 40, 10, 6, 4
 _LIBRARIES, _GRAPHS_AND_SLACK = 950e6, 250e6  # bytes
 
@@ -28,11 +29,12 @@ class MemoryBudget:
         if self._is_host:
             weights = [weight for network, _ in self._stages(0, 0) for weight in network.parameters()]
             expected = _LIBRARIES + sum(weight.nbytes for weight in weights if not is_only_stored(weight))
-            # The estimate usually wins. Every run then plans alike, and finds its graphs' verdicts in the cache.
+            # The estimate is usually the larger. Every run then makes the same plan, and so finds the results of its
+            # graphs' checks in the disk cache.
             self._base += max(expected, psutil.Process().memory_info().rss)
 
     def fit(self, plan: MemoryPlan, width: int, height: int, batch: int) -> MemoryPlan:
-        """Give up, in this order and only as far as needed: packed weights, batch size, idle stages, a whole VAE."""
+        """Return a plan that fits. In this order, and only as needed: prepack less, split the batch, offload, tile."""
         limit, batch = self._gigabytes * 1e9, min(batch, plan.batch_limit)
         for tiles in (plan.tiles_vae, True):
             for offloads in (plan.offloads, not self._is_host):
@@ -58,14 +60,14 @@ class MemoryBudget:
         return self._base + max(working) + sum(weights)
 
     def _stages(self, latents: int, pixels: int) -> list[tuple[nn.Module, int]]:
-        """Each one's networks, and the values that it holds at its peak."""
+        """Return each stage's networks, and how many activation values the stage holds at its peak."""
         model = self._model
         stages = [(model.vae, pixels * max(model.spec.vae.widths[:2]) * _VAE_MAPS)]
         stages += [(adapter.tokens, 0) for adapter in model.image_adapters]
         for one in filter(None, (model, model.refiner)):
-            beside = [*(net.network for net in one.controlnets), *(adapter.layers for adapter in one.image_adapters)]
+            add_ons = [*(net.network for net in one.controlnets), *(adapter.layers for adapter in one.image_adapters)]
             maps = _UNET_MAPS + _CONTROLNET_MAPS * len(one.controlnets)
-            stages.append((nn.ModuleList([one.unet, *beside]), latents * one.spec.unet.widths[0] * maps))
+            stages.append((nn.ModuleList([one.unet, *add_ons]), latents * one.spec.unet.widths[0] * maps))
             stages.append((nn.ModuleList(one.text_encoders), 0))
         return stages
 

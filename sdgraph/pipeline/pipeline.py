@@ -13,6 +13,7 @@ from PIL import Image
 from torch import nn
 
 from sdgraph._errors import InputError, SdgraphError
+from sdgraph.api.capabilities import Capabilities
 from sdgraph.api.notes import notes_of
 from sdgraph.api.options import ModelInfo, ModelOptions
 from sdgraph.api.request import Request
@@ -29,24 +30,26 @@ from sdgraph.reporting.report import fallback_entry
 from sdgraph.runtime.policy import HOST
 from sdgraph.runtime.runner import GraphRunner
 
-from .conditioning import Prompts, is_short_prose
-from .course import plan_courses
+from .denoising_pass import plan_passes
 from .loading import load_controlnets, load_image_adapters, load_model, load_refiner
 from .local_pipeline import LocalPipeline
 from .memory_budget import MemoryBudget
 from .pixels import with_kept_pixels
+from .prompts import Prompts, is_short_prose
 from .sampler import SamplingLoop
-from .stages import Stages
+from .stages import STAGES, Stages
 from .vocabulary import Vocabulary
 
 log = logging.getLogger("sdgraph")
+
+_CAPABILITIES = Capabilities(stage_roles={name: spec.role for name, spec in STAGES.items()})
 
 
 class Pipeline(LocalPipeline):
     _loras: Loras
 
     def __init__(self, options: ModelOptions, runner: GraphRunner, plan: MemoryPlan | None = None) -> None:
-        """`plan` is what an earlier process had come to, when memory ran out."""
+        """`plan` is the memory plan to start with, after an earlier worker process ran out of memory."""
         super().__init__(options, runner)
         engine = self._engine
         named = {"text": options.text_device, "unet": None, "vae": options.vae_device}
@@ -58,16 +61,18 @@ class Pipeline(LocalPipeline):
         self._stages = Stages(model, engine, self._devices, solves_on_host=options.solver_device == HOST)
         self._loop = SamplingLoop(model, self._stages, engine.events, options.embeddings_dir)
         self._loras = Loras(model)
-        self._describe(self._precision("unet_step", model.unet.dtype))
-        self._follow(plan or MemoryPlan())
+        self._update_info(self._precision("unet_step", model.unet.dtype))
+        self._set_plan(plan or MemoryPlan())
         self.set_loras(options.loras)
 
-    def _describe(self, precision: str | None) -> None:
+    def _update_info(self, precision: str | None) -> None:
         model, options = self._model, self._options
-        self._info = replace(ModelInfo.of(model.spec, model.path, options), precision=precision)
+        self._info = replace(
+            ModelInfo.of(model.spec, model.path, options), precision=precision, capabilities=_CAPABILITIES
+        )
         self._budget = options.max_memory and MemoryBudget(options.max_memory, model, self._engine.device)
 
-    def load_weights(self, ckpt: Any, config: Any = None) -> None:
+    def _swap_checkpoint(self, ckpt: Any, config: Any) -> None:
         with self._steady_weights():
             options = replace(self._options, ckpt=str(ckpt), config=str(config) if config else self._options.config)
             if not (swap := self._prepare_swap(replace(options, loras=self._info.loras).checked(), reloads=True)):
@@ -75,11 +80,11 @@ class Pipeline(LocalPipeline):
                 raise InputError(f"{ckpt} has another architecture than {name}; load it with sdgraph.load")
             self._change_weights(swap, repair=swap)
 
-    def _become(self, options: ModelOptions) -> bool:
+    def _switch_model(self, options: ModelOptions) -> bool:
         if not locate(options.ckpt, options.config).is_native:
             return False
         if not self._files.are_current():
-            load_model(options, self._devices)
+            load_model(options, self._devices)  # raises for a bad file, while the old model is still there
             return False
         reloads = (options.ckpt, options.config) != (self._options.ckpt, self._options.config)
         with self._steady_weights():
@@ -88,7 +93,7 @@ class Pipeline(LocalPipeline):
             try:
                 self._change_weights(swap, repair=swap)
             except Exception as error:  # the server would take an error to mean that the old model is still loaded
-                log.warning("the model couldn't be changed in place (%s), so a new worker loads it", error)
+                log.warning("the model couldn't be changed in index (%s), so a new worker loads it", error)
                 return False
             return True
 
@@ -113,19 +118,19 @@ class Pipeline(LocalPipeline):
         def swap() -> None:
             model.controlnets, model.refiner = controlnets, refiner
             if has_other_nets:
-                self._stages.follow_controlnets()
+                self._stages.update_controlnets()
             if has_other_refiner:
-                self._stages.follow_refiner()
+                self._stages.update_refiner()
             for target, source in zip(model.networks(), new.networks(), strict=True):
                 if reloads or (target is model.vae and new is not model):
                     _copy_weights(target, source)
             if reloads:
                 self._loras.merged.forget()
                 self._loras.merged.write(updates)
-                self._lora_hashes, self._tagged = hashes, ((), {})
+                self._lora_hashes, self._request_loras = hashes, ((), {})
             model.spec, model.path, model.alphas_cumprod = new.spec, new.path, new.alphas_cumprod
             self._options, self._files = options, files
-            self._describe(self._info.precision)
+            self._update_info(self._info.precision)
 
         return swap
 
@@ -136,17 +141,19 @@ class Pipeline(LocalPipeline):
         vocabulary = Vocabulary(self._model, self._options.embeddings_dir)
         return [is_short_prose(item, vocabulary) for item in request.items]
 
-    def _check(self, request: Request, loras: set[LoraUse]) -> None:
+    def _validate(self, request: Request, loras: set[LoraUse]) -> None:
         self._loras.read(loras)
         vocabulary = Vocabulary(self._model, self._options.embeddings_dir)
-        for course in plan_courses(request.settings, self._model):
-            if calls := len(course.rows):
-                Prompts(request.items, course.settings, self._model.spec, vocabulary, None, calls, course.timeline)
+        for denoising in plan_passes(request.settings, self._model):
+            if calls := len(denoising.steps):
+                Prompts(
+                    request.items, denoising.settings, self._model.spec, vocabulary, None, calls, denoising.timeline
+                )
 
-    def _draw(self, request: Request, places: list[int], wanted: int) -> list[Image.Image]:
-        for place in places:
-            _warn_of_unknown_words(str(request.items[place].prompt), self._info.defaults.vocabulary)
-        decoded = self._loop.decode(self._loop.latents(request, places)[:wanted])
+    def _draw(self, request: Request, indices: list[int], wanted: int) -> list[Image.Image]:
+        for index in indices:
+            _warn_of_unknown_words(str(request.items[index].prompt), self._info.defaults.vocabulary)
+        decoded = self._loop.decode(self._loop.latents(request, indices)[:wanted])
         pictures = [with_kept_pixels(picture, request.settings) for picture in decoded]
         for picture in pictures:
             notes_of(picture).tiled_vae = self._model.vae.use_tiling
@@ -155,8 +162,8 @@ class Pipeline(LocalPipeline):
             notes_of(picture).named |= {str(file): content_hash(file) for file in sorted(files)}
         return pictures
 
-    def _obey(self, plan: MemoryPlan) -> None:
-        self._stages.follow(plan)
+    def _apply_plan(self, plan: MemoryPlan) -> None:
+        self._stages.apply_plan(plan)
 
     def _plan_for(self, request: Request) -> MemoryPlan:
         plan = requested = self._requested_plan(request)
@@ -166,11 +173,11 @@ class Pipeline(LocalPipeline):
             log.warning(
                 "to fit in %g GB the VAE works in tiles, which changes pictures slightly", self._options.max_memory
             )
-        self._stages.follow(plan)
+        self._stages.apply_plan(plan)
         return plan
 
-    def _mend_overflow(self, stage: str) -> None:
-        dtype = self._stages.narrow_type(stage)
+    def _recover_from_overflow(self, stage: str) -> None:
+        dtype = self._stages.half_dtype(stage)
         if dtype is None:
             raise SdgraphError(
                 f"{stage} gave NaN or infinity even in float32, so no picture was saved. "

@@ -1,4 +1,4 @@
-"""Between pictures and tensors."""
+"""Converts between pictures and tensors. No picture is made from NaN or infinity."""
 
 from __future__ import annotations
 
@@ -9,23 +9,32 @@ from torch import Tensor
 
 from sdgraph.api.request import Settings
 
-from .finite import require_finite
+
+class NotFiniteError(ArithmeticError):
+    """The stage that ran last gave NaN or infinity."""
+
+
+def require_finite(tensor: Tensor) -> Tensor:
+    if not bool(tensor.isfinite().all()):
+        raise NotFiniteError
+    return tensor
 
 
 def to_tensor(
     picture: Image.Image, size: tuple[int, int], resampling: Image.Resampling = Image.Resampling.LANCZOS
 ) -> Tensor:
-    """A batch of one, from 0 to 1."""
+    """Return the resized picture as a batch of one, with values from 0 to 1."""
     return torch.from_numpy(np.atleast_3d(np.array(picture.resize(size, resampling)))).permute(2, 0, 1)[None] / 255
 
 
 def to_picture(decoded: Tensor) -> Image.Image:
-    levels = (255 * ((require_finite(decoded) + 1) / 2).clamp(0, 1)).to(torch.uint8)  # truncated, as the original does
+    # Values are truncated and not rounded, as in the original Stable Diffusion scripts.
+    levels = (255 * ((require_finite(decoded) + 1) / 2).clamp(0, 1)).to(torch.uint8)
     return Image.fromarray(levels.permute(1, 2, 0).contiguous().numpy())
 
 
 def input_pixels(settings: Settings) -> tuple[Tensor, Tensor]:
-    """The input picture in [-1, 1], and 1 where it is repainted. Without them: grey, and everywhere."""
+    """Return the input picture in [-1, 1] (grey by default), and a mask that is 1 where to repaint (default: all)."""
     width, height = settings.size
     pixels, mask = torch.zeros(1, 1, 1, 1).expand(1, 3, height, width), torch.ones(1, 1, height, width)
     if settings.init_image is not None:
@@ -36,7 +45,7 @@ def input_pixels(settings: Settings) -> tuple[Tensor, Tensor]:
 
 
 def with_kept_pixels(picture: Image.Image, settings: Settings) -> Image.Image:
-    """The VAE would blur what a mask keeps."""
+    """Paste back the input pixels that the mask keeps, since a trip through the VAE blurs them."""
     if settings.init_image is None or settings.mask is None:
         return picture
     original = settings.init_image.resize(settings.size, Image.Resampling.LANCZOS)

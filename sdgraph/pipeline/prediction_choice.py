@@ -1,4 +1,4 @@
-"""Decides whether a model predicts v or eps, from its yaml, its file's marks and its behaviour. It never guesses."""
+"""Decides whether a model predicts v or eps, from its yaml, its file's header and a test run. It never guesses."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def chosen_prediction(model: Model, is_configured: bool, in_header: Prediction |
     is_disputed = bool(configured and in_header)
     if spec.family != "sd2" and not is_disputed:  # the other families were published only as eps models
         return stated or "eps"
-    observed = _remembered_prediction(model)
+    observed = _cached_prediction(model)
     if stated and (observed == stated or (observed is None and not is_disputed)):
         return stated
     if stated is None and (observed or spec.inpainting):  # SD 2's inpainting model was published only as eps
@@ -40,10 +40,10 @@ def chosen_prediction(model: Model, is_configured: bool, in_header: Prediction |
         problem = (
             f"{'is marked as' if is_disputed else 'looks like'} {other}-prediction model, but {source} says {stated}"
         )
-    raise InputError(f"{model.path} {problem}. The wrong one ruins every picture. {_fix(model)}")
+    raise InputError(f"{model.path} {problem}. The wrong one ruins every picture. {_advice(model)}")
 
 
-def _fix(model: Model) -> str:
+def _advice(model: Model) -> str:
     if model.path.is_dir():
         return "Correct prediction_type in scheduler/scheduler_config.json"
     if model.spec.family == "sd2":
@@ -51,8 +51,8 @@ def _fix(model: Model) -> str:
     return "Leave the yaml out, or correct it: `parameterization` for SD 1.x, and VScaling or EpsScaling for SDXL"
 
 
-def _remembered_prediction(model: Model) -> Prediction | None:
-    """Observing it takes seconds."""
+def _cached_prediction(model: Model) -> Prediction | None:
+    """Return `observed_prediction`, from the disk cache if possible, since the test run takes seconds."""
     if not model.path.is_file():
         return observed_prediction(model)
     cache, key = DiskCache(), digest(file_identity(model.path), model.spec)

@@ -16,11 +16,10 @@ from sdgraph.models.model import Model
 from sdgraph.reporting.events import Events, Previewed, StepsDone
 from sdgraph.sampling.samplers import SAMPLERS
 
-from .course import Course, plan_courses
-from .finite import require_finite
-from .guidance import Guidance
+from .conditioning import PassConditioning
+from .denoising_pass import DenoisingPass, plan_passes
 from .noise import Draw, NoiseSource
-from .pixels import input_pixels, to_picture, to_tensor
+from .pixels import input_pixels, require_finite, to_picture, to_tensor
 from .preview import Previewer
 from .stages import Stages
 from .step import ForecastStep, State, advance
@@ -32,26 +31,29 @@ class SamplingLoop:
     def __init__(self, model: Model, stages: Stages, events: Events, embeddings_dir: str | None) -> None:
         self._model, self._stages, self._events, self._embeddings_dir = model, stages, events, embeddings_dir
         self._noises = NoiseSource(), NoiseSource()  # a hires pass starts from the same seeds again
-        self.embeddings: list[set[Path]] = []  # those that each picture of the last batch used
+        self.embeddings: list[set[Path]] = []  # the embedding files that each picture of the last batch used
         self._previewer = Previewer(model.spec.vae.latent_channels)
-        self._previewed: Sequence[int] = ()  # the places of this batch, if its request wants previews
+        self._previewed: Sequence[int] = ()  # the indices of this batch's pictures, if its request wants previews
 
-    def latents(self, request: Request, places: Sequence[int]) -> Tensor:
-        """Return the final latents for these places of a resolved request, on the host."""
-        items, spec = [request.items[place] for place in places], self._model.spec
+    def latents(self, request: Request, indices: Sequence[int]) -> Tensor:
+        """Return the final latents for the pictures at these indices of a resolved request, on the host."""
+        items, spec = [request.items[index] for index in indices], self._model.spec
         self.embeddings = [set() for _ in items]
-        self._previewed, x = places if request.previews else (), None
-        for course, source in zip(plan_courses(request.settings, self._model), self._noises, strict=False):
-            guidance = Guidance(items, course, self._model, self._stages, self._embeddings_dir)
+        self._previewed, x = indices if request.previews else (), None
+        for denoising, source in zip(plan_passes(request.settings, self._model), self._noises, strict=False):
+            inputs = PassConditioning(items, denoising, self._model, self._stages, self._embeddings_dir)
             if self._embeddings_dir:
-                self.embeddings = [used | guidance.embeddings(n) for n, used in enumerate(self.embeddings)]
-            width, height = (side // spec.vae.factor for side in course.settings.size)
-            draw = source.start(request, places, (spec.vae.latent_channels, height, width), self._draws(course, x))
-            x = self._first_latent(course, guidance, draw, None if x is None else self._enlarged(x, course, draw))
-            if rows := course.rows:
-                if course.noise_scale is None:  # the noise may be a step ahead of the first row; keep its variance
-                    x = x * (math.hypot(1, rows[0].sigma) / math.hypot(1, course.start_sigma))
-                x = require_finite(self.sample(course, guidance, x, draw)) / math.hypot(1, rows[-1].sigma_next)
+                self.embeddings = [used | inputs.embeddings(n) for n, used in enumerate(self.embeddings)]
+            width, height = (side // spec.vae.factor for side in denoising.settings.size)
+            draw = source.start(
+                request, indices, (spec.vae.latent_channels, height, width), self._count_draws(denoising, x)
+            )
+            x = self._first_latent(denoising, inputs, draw, None if x is None else self._upscaled(x, denoising, draw))
+            if steps := denoising.steps:
+                # The input picture may have been noised to an earlier step's level. Rescale it to the first step's.
+                if denoising.noise_scale is None:
+                    x = x * (math.hypot(1, steps[0].sigma) / math.hypot(1, denoising.start_sigma))
+                x = require_finite(self.sample(denoising, inputs, x, draw)) / math.hypot(1, steps[-1].sigma_next)
         assert x is not None
         return x
 
@@ -64,20 +66,20 @@ class SamplingLoop:
                 self._previewer.learn(latent, decoded)
         return pictures
 
-    def _draws(self, course: Course, earlier: Tensor | None) -> int:
-        """How many noises a batch takes from a seed stream."""
-        settings = course.settings
-        is_enlarged = earlier is not None and settings.hires_upscaler not in _LATENT_UPSCALERS
+    def _count_draws(self, denoising: DenoisingPass, earlier: Tensor | None) -> int:
+        """Return how many noise tensors a batch draws from a seed stream in this pass."""
+        settings = denoising.settings
+        is_upscaled = earlier is not None and settings.hires_upscaler not in _LATENT_UPSCALERS
         always = SAMPLERS[str(settings.sampler)].draws_every_step
-        first = 1 + (settings.init_image is not None or is_enlarged) + self._model.spec.inpainting
-        return first + sum(always or row.noise > 0 for row in course.rows)
+        first = 1 + (settings.init_image is not None or is_upscaled) + self._model.spec.inpainting
+        return first + sum(always or step.noise > 0 for step in denoising.steps)
 
-    def _enlarged(self, x: Tensor, course: Course, draw: Draw) -> Tensor:
-        """To cover the course's size, and cropped to it."""
-        upscaler, factor = course.settings.hires_upscaler, self._model.spec.vae.factor
-        width, height = (side // factor for side in course.settings.size)
+    def _upscaled(self, x: Tensor, denoising: DenoisingPass, draw: Draw) -> Tensor:
+        """Upscale the latents until they cover the pass's size, and crop them to it."""
+        upscaler, factor = denoising.settings.hires_upscaler, self._model.spec.vae.factor
+        width, height = (side // factor for side in denoising.settings.size)
         zoom = max(height / x.shape[2], width / x.shape[3])
-        tall, wide = (round(zoom * side) for side in x.shape[2:]) if course.settings.hires_size else (height, width)
+        tall, wide = (round(zoom * side) for side in x.shape[2:]) if denoising.settings.hires_size else (height, width)
         top, left = (tall - height) // 2, (wide - width) // 2
         if upscaler in _LATENT_UPSCALERS:
             x = nn.functional.interpolate(x, (tall, wide), mode=_LATENT_UPSCALERS[upscaler])
@@ -87,9 +89,11 @@ class SamplingLoop:
         pixels = pixels.narrow(2, top * factor, height * factor).narrow(3, left * factor, width * factor)
         return self._encode(pixels * 2 - 1, draw())
 
-    def _first_latent(self, course: Course, guidance: Guidance, draw: Draw, known: Tensor | None) -> Tensor:
-        """Also give the guidance what inpainting needs."""
-        settings, spec = course.settings, self._model.spec
+    def _first_latent(
+        self, denoising: DenoisingPass, inputs: PassConditioning, draw: Draw, known: Tensor | None
+    ) -> Tensor:
+        """Return the latent that the pass starts from, and set `inputs.inpainting`. `known` is an earlier result."""
+        settings, spec = denoising.settings, self._model.spec
         pixels, mask = input_pixels(settings)
         if settings.init_image is not None:
             known = self._encode(pixels, draw())
@@ -97,54 +101,61 @@ class SamplingLoop:
         small_mask = mask[..., :: spec.vae.factor, :: spec.vae.factor].repeat(len(noise), 1, 1, 1)
         if spec.inpainting:
             channels = torch.cat([small_mask, self._encode(pixels * (1 - mask), draw())], 1)
-            guidance.inpainting = {"extra_channels": channels}
+            inputs.inpainting = {"extra_channels": channels}
         elif known is not None and settings.mask is not None:
-            guidance.inpainting = {"keep": 1 - small_mask, "known": known, "known_noise": noise}
-        if course.noise_scale is not None or known is None:
-            return noise * (course.noise_scale or 1)
-        return known + course.start_sigma * noise
+            inputs.inpainting = {"keep": 1 - small_mask, "known": known, "known_noise": noise}
+        if denoising.noise_scale is not None or known is None:
+            return noise * (denoising.noise_scale or 1)
+        return known + denoising.start_sigma * noise
 
     def _encode(self, pixels: Tensor, noise: Tensor) -> Tensor:
         mean, log_variance = require_finite(self._stages.run_singly("vae_encode", pixels)).chunk(2, 1)
         return (mean + (log_variance.clamp(-30, 20) / 2).exp() * noise) * self._model.spec.scale_factor
 
-    def sample(self, course: Course, guidance: Guidance, x: Tensor, draw: Draw) -> Tensor:
-        """Take a latent on the host from the first row's noise level to the last one's."""
-        stages, rows = self._stages, course.rows
+    def sample(self, denoising: DenoisingPass, inputs: PassConditioning, x: Tensor, draw: Draw) -> Tensor:
+        """Run all of a pass's steps. The given latent and the returned one are on the CPU."""
+        stages, steps = self._stages, denoising.steps
         upload, on_host = stages.device("unet_step").upload, stages.solves_on_host
-        place: Callable[[Tensor], Tensor] = Tensor.contiguous if on_host else lambda tensor: upload(tensor.contiguous())
+        to_solver: Callable[[Tensor], Tensor] = (
+            Tensor.contiguous if on_host else lambda tensor: upload(tensor.contiguous())
+        )
         forecast: Callable[..., State] = ForecastStep()
-        if not on_host and any(row.forecast is not None for row in rows):
+        if not on_host and any(step.forecast is not None for step in steps):
             forecast = stages.enter("forecast_step")
-        # Uploaded one by one: on a lazy device, each new index into a table would compile again.
-        table = [place(self._coefficients(course, call)) for call in range(len(rows))]
-        x, history, silence = place(x), place(torch.zeros(3, *x.shape)), place(torch.zeros(x.shape))
-        total, host_held, estimates = course.rows_before + len(rows) + course.rows_after, None, list[Tensor]()
-        groups = itertools.groupby(range(len(rows)), lambda n: (course.is_refined(n), bool(guidance.at(n).hints)))
+        # Each step's coefficients are their own tensor: on a lazy device, each new index into one would compile again.
+        coefficients = [to_solver(self._coefficients(denoising, call)) for call in range(len(steps))]
+        x, history, no_noise = to_solver(x), to_solver(torch.zeros(3, *x.shape)), to_solver(torch.zeros(x.shape))
+        total, uploaded, estimates = denoising.steps_before + len(steps) + denoising.steps_after, None, list[Tensor]()
+        groups = itertools.groupby(range(len(steps)), lambda n: (denoising.is_refined(n), bool(inputs.at(n).hints)))
         for (is_refined, has_hints), calls in groups:
-            if host_held and is_refined:  # so that the refiner isn't blamed for the first model's overflow
+            if uploaded and is_refined:  # else the base model's overflow would be reported as the refiner's
                 require_finite(x.cpu())
-            step = stages.enter("refiner_step" if is_refined else "unet_step", has_hints)
-            with step.unchanging():
+            run_step = stages.enter("refiner_step" if is_refined else "unet_step", has_hints)
+            with run_step.unchanging():
                 for call in calls:
-                    if (wanted := guidance.at(call)) is not host_held:
-                        host_held, held = wanted, wanted.mapped(lambda _, tensor: upload(tensor.contiguous()))
-                    self._events.send(StepsDone(course.rows_before + call, total))
-                    state = (x, history, place(draw()) if rows[call].noise else silence, table[call])
-                    if rows[call].forecast is not None:
-                        x, history, _ = forecast(wanted if on_host else held, *state, *estimates)
+                    if (conditioning := inputs.at(call)) is not uploaded:
+                        uploaded, on_device = (
+                            conditioning,
+                            conditioning.mapped(lambda _, tensor: upload(tensor.contiguous())),
+                        )
+                    self._events.send(StepsDone(denoising.steps_before + call, total))
+                    state = (x, history, to_solver(draw()) if steps[call].noise else no_noise, coefficients[call])
+                    if steps[call].forecast is not None:
+                        x, history, _ = forecast(conditioning if on_host else on_device, *state, *estimates)
                         continue
                     if on_host:
-                        x, history, clean = advance(wanted, *state, step(held, upload(x), upload(table[call])).cpu())
+                        x, history, clean = advance(
+                            conditioning, *state, run_step(on_device, upload(x), upload(coefficients[call])).cpu()
+                        )
                     else:
-                        x, history, clean = step(held, *state)
+                        x, history, clean = run_step(on_device, *state)
                     estimates = [*estimates[-1:], clean]
                     if self._previewed and self._previewer.is_due():
                         shown = zip(self._previewed, self._previewer.pictures(clean.cpu()), strict=True)
                         self._events.send(Previewed(dict(shown)))
-        self._events.send(StepsDone(course.rows_before + len(rows), total))
+        self._events.send(StepsDone(denoising.steps_before + len(steps), total))
         return x.cpu()
 
-    def _coefficients(self, course: Course, call: int) -> Tensor:
-        model = self._model.refiner if self._model.refiner and course.is_refined(call) else self._model
-        return torch.tensor(course.rows[call].coefficients(model.spec.prediction), dtype=torch.float32)
+    def _coefficients(self, denoising: DenoisingPass, call: int) -> Tensor:
+        model = self._model.refiner if self._model.refiner and denoising.is_refined(call) else self._model
+        return torch.tensor(denoising.steps[call].coefficients(model.spec.prediction), dtype=torch.float32)

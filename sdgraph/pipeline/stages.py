@@ -1,11 +1,18 @@
-"""A model's stages, placed on their devices and wrapped by one runner."""
+"""The stages of the Stable Diffusion pipeline: their declarations, their modules, and the object that runs them.
+
+A stage is one network call that is captured as a graph. Its name appears in reports.
+"""
 
 from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from sdgraph.host.memory_plan import DENOISERS, MemoryPlan
+from sdgraph.host.memory_plan import MemoryPlan, StageRole
 from sdgraph.models import tokenizer
 from sdgraph.models.model import Model
 from sdgraph.reporting.events import StageEntered
@@ -16,44 +23,119 @@ from sdgraph.runtime.module import WrapOptions
 from sdgraph.runtime.policy import EAGER
 from sdgraph.runtime.weights.weight import release_pages
 
-from .stage_modules import DecodeStage, EncodeStage, PictureStage, TextStage
-from .step import Denoiser, ForecastStep, SamplerStep
-from .step_probes import step_probes
+from .step import Denoiser, ForecastStep, SamplerStep, attention_scope, step_check_inputs
 
-TILE_LATENTS = 32
+TILE_LATENTS = 32  # the side of a VAE tile
 _WITHOUT_CONTROLNETS = "unet_step without ControlNets"  # a second wrapper of the UNet; reports call it unet_step too
 
 
+@dataclass(frozen=True)
+class StageSpec:
+    """How a stage is placed and captured. `WrapOptions` explains the fields that it shares."""
+
+    role: StageRole
+    part: str  # whose device it runs on: "text", "unet" or "vae"
+    invariant_args: int = 0
+    prepacks: bool = True
+    check_inputs: Callable[..., list[tuple[Any, ...]]] | None = None
+    has_weights: bool = True
+
+
+_DENOISER = StageSpec(StageRole.DENOISER, "unet", invariant_args=1, check_inputs=step_check_inputs)
+_TEXT_ENCODER = StageSpec(StageRole.TEXT_ENCODER, "text", prepacks=False)
+STAGES = {
+    "text_encoder": _TEXT_ENCODER,
+    "refiner_text_encoder": _TEXT_ENCODER,
+    "image_encoder": StageSpec(StageRole.PICTURE_ENCODER, "text", prepacks=False),
+    "control_hint": StageSpec(StageRole.PICTURE_ENCODER, "unet"),
+    "unet_step": _DENOISER,
+    "refiner_step": _DENOISER,
+    "forecast_step": StageSpec(StageRole.OTHER, "unet", invariant_args=1, has_weights=False),
+    "vae_encode": StageSpec(StageRole.VAE, "vae"),
+    "vae_decode": StageSpec(StageRole.VAE, "vae"),
+}
+
+
+class TextStage(nn.Module):
+    """All of a model's text encoders. `Vocabulary.inserted` makes `inserted`; `at_end` is 1 at the end token."""
+
+    def __init__(self, encoders: Sequence[nn.Module]) -> None:
+        super().__init__()
+        self.encoders = nn.ModuleList(encoders)
+
+    def forward(
+        self, tokens: list[Tensor], at_end: Tensor, inserted: list[tuple[Tensor, Tensor]] | None, layers: list[int]
+    ) -> tuple[list[Tensor], Tensor | None]:
+        results = [
+            encoder(tokens[n], at_end, inserted[n] if inserted else None, layers[n])
+            for n, encoder in enumerate(self.encoders)
+        ]
+        pooled = results[-1][1]
+        return [context.float() for context, _ in results], None if pooled is None else pooled.float()
+
+
+class PictureStage(nn.Module):
+    """The encoders of the ControlNets' hints, or of the IP-Adapters' pictures."""
+
+    def __init__(self, encoders: Sequence[nn.Module]) -> None:
+        super().__init__()
+        self.encoders = nn.ModuleList(encoders)
+
+    def forward(self, pixels: Tensor, index: int) -> Tensor:
+        return self.encoders[index](pixels.to(next(self.parameters()).dtype)).float()
+
+
+class _VaeStage(nn.Module):
+    def __init__(self, vae: Any) -> None:
+        super().__init__()
+        self.vae = vae
+        self.slices_attention = False
+
+
+class DecodeStage(_VaeStage):
+    def forward(self, latents: Tensor) -> Tensor:
+        with attention_scope(self.slices_attention):
+            return self.vae.decode(latents.to(self.vae.decoder.conv_in.weight.dtype)).sample.float()
+
+
+class EncodeStage(_VaeStage):
+    def forward(self, pixels: Tensor) -> Tensor:
+        """Return the posterior's mean and log-variance, joined along the channels."""
+        with attention_scope(self.slices_attention):
+            return self.vae.encode(pixels.to(self.vae.encoder.conv_in.weight.dtype)).latent_dist.parameters.float()
+
+
 class Stages:
+    """Moves each stage to its device and wraps it for capture when it is first used."""
+
     def __init__(self, model: Model, engine: Engine, devices: dict[str, Device], solves_on_host: bool) -> None:
-        """`devices` has `text`, `unet` and `vae`."""
+        """`devices` has a device for each `StageSpec.part`."""
         self._model, self._engine, self.solves_on_host = model, engine, solves_on_host
         self._decoder, self._encoder = DecodeStage(model.vae), EncodeStage(model.vae)
-        self._modules: dict[str, tuple[nn.Module, Device]] = {
-            "forecast_step": (ForecastStep(), devices["unet"]),
-            "vae_decode": (self._decoder, devices["vae"]),
-            "vae_encode": (self._encoder, devices["vae"]),
-            "image_encoder": (PictureStage([adapter.tokens for adapter in model.image_adapters]), devices["text"]),
-            "text_encoder": (TextStage(model.text_encoders), devices["text"]),
+        self._modules: dict[str, nn.Module] = {
+            "forecast_step": ForecastStep(),
+            "vae_decode": self._decoder,
+            "vae_encode": self._encoder,
+            "image_encoder": PictureStage([adapter.tokens for adapter in model.image_adapters]),
+            "text_encoder": TextStage(model.text_encoders),
         }
         self._devices, self._denoisers = devices, dict[str, Denoiser]()
         self._wrapped: dict[str, Dispatcher] = {}
-        self._placed: set[str] = set()
+        self._on_device: set[str] = set()
         self._plan = MemoryPlan()
         self._banned_for_tiles: set[tuple[str, str]] = set()
-        self.follow_controlnets()
-        self.follow_refiner()
+        self.update_controlnets()
+        self.update_refiner()
 
-    def follow_controlnets(self) -> None:
-        """Only the step with ControlNets is captured again. The step without them keeps its graphs."""
-        hint_encoders = PictureStage([net.hint_encoder for net in self._model.controlnets])
-        self._replace("control_hint", hint_encoders, "unet")
-        self._replace("unet_step", self._step("unet_step", self._model), "unet")
+    def update_controlnets(self) -> None:
+        """Use the model's present ControlNets. The step without ControlNets keeps its graphs."""
+        self._replace("control_hint", PictureStage([net.hint_encoder for net in self._model.controlnets]))
+        self._replace("unet_step", self._step("unet_step", self._model))
 
-    def follow_refiner(self) -> None:
+    def update_refiner(self) -> None:
         if refiner := self._model.refiner:
-            self._replace("refiner_text_encoder", TextStage(refiner.text_encoders), "text")
-            self._replace("refiner_step", self._step("refiner_step", refiner), "unet")
+            self._replace("refiner_text_encoder", TextStage(refiner.text_encoders))
+            self._replace("refiner_step", self._step("refiner_step", refiner))
 
     def _step(self, name: str, model: Model) -> nn.Module:
         controlnets = [] if name == _WITHOUT_CONTROLNETS else [net.network for net in model.controlnets]
@@ -61,31 +143,31 @@ class Stages:
         denoiser.slices_attention = self._plan.slices_attention
         return (denoiser if self.solves_on_host else SamplerStep(denoiser)).eval()
 
-    def _replace(self, name: str, module: nn.Module, part: str) -> None:
-        if runner := self._wrapped.pop(name, None):
-            runner.drop_programs()
-        self._placed.discard(name)
-        self._modules[name] = module, self._devices[part]
+    def _replace(self, name: str, module: nn.Module) -> None:
+        if dispatcher := self._wrapped.pop(name, None):
+            dispatcher.drop_programs()
+        self._on_device.discard(name)
+        self._modules[name] = module
 
     def device(self, name: str) -> Device:
-        return self._modules[name][1]
+        return self._devices[STAGES[name].part]
 
     def enter(self, name: str, has_hints: bool = False) -> Dispatcher:
         """Make a stage ready to run, and return its wrapped module."""
         self._engine.events.send(StageEntered(name))
-        module, device = self._modules[name]
-        if name not in self._placed:
-            if self._plan.offloads and name != "forecast_step":
+        spec, module, device = STAGES[name], self._modules[name], self.device(name)
+        if name not in self._on_device:
+            if self._plan.offloads and spec.has_weights:
                 self._offload()
             module.eval().to(device.weight_device)
-            self._placed.add(name)
+            self._on_device.add(name)
         key = _WITHOUT_CONTROLNETS if name == "unet_step" and not has_hints else name
         if key not in self._wrapped:
             options = WrapOptions(
                 is_private=True,
-                invariant_args=int(name.endswith("_step")),
-                prepacks=not name.endswith("_encoder"),
-                check_inputs=step_probes if name in DENOISERS else None,
+                invariant_args=spec.invariant_args,
+                prepacks=spec.prepacks,
+                check_inputs=spec.check_inputs,
             )
             target = module if key == name else self._step(key, self._model)
             self._wrapped[key] = Dispatcher(self._engine, target, name, options, device)
@@ -98,6 +180,7 @@ class Stages:
         for_refiner: bool = False,
         clip_skip: int | None = None,
     ) -> tuple[list[Tensor], Tensor | None]:
+        """Return each text encoder's hidden states and the pooled vector, for one chunk of a prompt."""
         name = "refiner_text_encoder" if for_refiner else "text_encoder"
         model = self._model.refiner if for_refiner and self._model.refiner else self._model
         stage, upload = self.enter(name), self.device(name).upload
@@ -105,35 +188,35 @@ class Stages:
         at_end = torch.zeros(tokens[0].shape).index_fill(1, tokens[0].argmax(1), 1)
         inserted = inserted and [(upload(vectors), upload(others)) for vectors, others in inserted]
         layers = [encoder.layers_for(clip_skip) for encoder in model.text_encoders]
-        contexts, pooled = stage([upload(row) for row in tokens], upload(at_end), inserted, layers)
+        contexts, pooled = stage([upload(framed) for framed in tokens], upload(at_end), inserted, layers)
         self._release_pages(name)
         return [context.cpu() for context in contexts], None if pooled is None else pooled.cpu()
 
     def run(self, name: str, tensor: Tensor, *arguments: int) -> Tensor:
-        """From the host to the host."""
+        """Upload a CPU tensor, run a stage on it, and return the result on the CPU."""
         result = self.enter(name)(self.device(name).upload(tensor.contiguous()), *arguments).cpu()
         self._release_pages(name)
         return result
 
     def run_singly(self, name: str, batch: Tensor) -> Tensor:
-        """One picture fills a device, and one graph then serves every batch size."""
+        """Run one picture at a time. That already keeps a device busy, and one graph serves every batch size."""
         return torch.cat([self.run(name, single) for single in batch.split(1)])
 
     def _release_pages(self, name: str) -> None:
-        module, device = self._modules[name]
-        if name.endswith("_encoder") and device.is_host:  # they aren't packed, and the UNet can use the room
-            for weight in module.parameters():
+        """Give the memory-mapped weights of a stage that runs seldom back to the system, to make room for the UNet."""
+        if not STAGES[name].prepacks and self.device(name).is_host:
+            for weight in self._modules[name].parameters():
                 release_pages(weight)
 
-    def narrow_type(self, name: str) -> str | None:
-        """The name of a stage's type, unless that is float32."""
-        dtype = next(self._modules[name][0].parameters()).dtype
+    def half_dtype(self, name: str) -> str | None:
+        """Return the name of a stage's dtype, or None if it is float32."""
+        dtype = next(self._modules[name].parameters()).dtype
         return None if dtype == torch.float32 else str(dtype).removeprefix("torch.")
 
     def widen(self, name: str) -> None:
-        self._modules[name][0].float()
+        self._modules[name].float()
 
-    def follow(self, plan: MemoryPlan) -> None:
+    def apply_plan(self, plan: MemoryPlan) -> None:
         before, self._plan = self._plan, plan
         limit = plan.packed_limit if plan.packs_weights else 0
         if limit is not None and (plan.packs_weights, plan.packed_limit) != (before.packs_weights, before.packed_limit):
@@ -152,21 +235,24 @@ class Stages:
         vae.tile_sample_min_size = TILE_LATENTS * self._model.spec.vae.factor
         vae.use_tiling = tiles
         engine.banned -= self._banned_for_tiles
-        # Captured, the tile loop would unroll into one huge graph.
-        names = ("vae_decode", "vae_encode")
-        rungs = {
-            (name, rung) for name in names for rung in engine.fallback_chain(name, self.device(name)) if rung != EAGER
+        # A tiled VAE runs eagerly, since a capture would unroll the loop over tiles into one huge graph.
+        names = [name for name, spec in STAGES.items() if spec.role is StageRole.VAE]
+        banned = {
+            (name, backend)
+            for name in names
+            for backend in engine.fallback_chain(name, self.device(name))
+            if backend != EAGER
         }
-        self._banned_for_tiles = rungs if tiles else set()
+        self._banned_for_tiles = banned if tiles else set()
         engine.banned |= self._banned_for_tiles
         for name in names:
             self._wrapped.pop(name, None)
 
     def _offload(self) -> None:
-        for module, _ in self._modules.values():
+        for module in self._modules.values():
             module.to("cpu")  # not `.cpu()`: Gaudi's bridge lets go of a parameter only in `to`
-        for runner in self._wrapped.values():
-            runner.module.changes.poll()  # drops the graphs, and the weights on the device
+        for dispatcher in self._wrapped.values():
+            dispatcher.module.changes.poll()  # sees the move, and drops the graphs that hold weights on the device
         for device in self._devices.values():
             device.release_memory()
-        self._placed.clear()
+        self._on_device.clear()

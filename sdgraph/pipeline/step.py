@@ -1,4 +1,8 @@
-"""One whole sampler step as a pure module: guidance, UNet and solver update. See solvers.py for the row."""
+"""One sampler step as a module without side effects: the UNet call, guidance and the solver's update.
+
+`x` is the noisy latent, and `history` holds three earlier terms for multistep solvers. `coefficients` is one tensor
+with the step coefficients, which `Coefficients` in sampling/solvers.py describes. Every sampler runs the same graph.
+"""
 
 from __future__ import annotations
 
@@ -18,43 +22,51 @@ State = tuple[Tensor, Tensor, Tensor]  # x, history, and the estimate of the cle
 
 _QUERIES_PER_SLICE = 512
 
+# The values in `step_check_inputs`.
+_CHECK_TIMESTEPS = (131.0, 877.0)
+_CHECK_GUIDANCE = 2.0  # the negative and the positive prompt both affect the result, by different amounts
+_CHECK_STRENGTH = 0.7
+_CHECK_MINOR_SCALE = 0.25  # for all terms but the network's output, so that an error in that output shows
 
-class Steering(NamedTuple):
-    """A ControlNet's encoded hint, or an IP-Adapter's tokens."""
+
+class AddOnInput(NamedTuple):
+    """A ControlNet's encoded hint or an IP-Adapter's tokens, with its strength."""
 
     values: Tensor
     scale: Tensor
 
 
 class Conditioning(NamedTuple):
-    """What stays the same over many steps."""
+    """The step's loop-invariant inputs. Whatever depends only on them is computed once for many steps."""
 
     context: Tensor  # a batch of prompts; with guidance, the negative ones and then a batch for each part of AND
     scale: Tensor | None = None  # with guidance: one for each prompt after the negative ones
     vector: Tensor | None = None  # SDXL's pooled prompt and sizes
-    extra_channels: Tensor | None = None  # of an inpainting model
-    keep: Tensor | None = None  # inpainting on an ordinary model: 1 where `known` and its noise stay
-    known: Tensor | None = None
-    known_noise: Tensor | None = None
-    padding: Tensor | None = None  # where prompts differ in length: 0 for a token, and far below for none
-    rescale: Tensor | None = None
-    embedded_scale: Tensor | None = None  # an LCM's
-    hints: tuple[Steering | None, ...] = ()  # None is a ControlNet that doesn't run
-    pictures: tuple[Steering | None, ...] = ()
+    extra_channels: Tensor | None = None  # an inpainting model's mask and masked latent
+    keep: Tensor | None = None  # for inpainting with an ordinary model: 1 where the input picture is kept
+    known: Tensor | None = None  # the input picture's latent
+    known_noise: Tensor | None = None  # the noise that is added to `known`, scaled to each step's level
+    padding: Tensor | None = None  # an attention mask for prompts of unequal length: 0 or very negative
+    rescale: Tensor | None = None  # the guidance rescale
+    embedded_scale: Tensor | None = None  # the guidance scale's embedding, for an LCM
+    hints: tuple[AddOnInput | None, ...] = ()  # for each ControlNet; None if it doesn't run
+    pictures: tuple[AddOnInput | None, ...] = ()  # for each IP-Adapter
 
     def mapped(self, change: Callable[[str, Tensor], Tensor]) -> Conditioning:
-        """`change` gets each tensor, with the name of its field; a Steering's scale is "strength"."""
+        """Return a copy with `change(field name, tensor)` for each tensor. An add-on's scale is named "strength"."""
 
         def changed(name: str, value: Any) -> Any:
             if isinstance(value, tuple):
-                return tuple(one and Steering(change(name, one.values), change("strength", one.scale)) for one in value)
+                return tuple(
+                    one and AddOnInput(change(name, one.values), change("strength", one.scale)) for one in value
+                )
             return None if value is None else change(name, value)
 
         return Conditioning._make(map(changed, self._fields, self))
 
 
 class _SlicedAttention(TorchFunctionMode):
-    """Takes the queries a slice at a time, which bounds the memory of any attention kernel."""
+    """Computes attention for a slice of the queries at a time, which bounds the memory of any attention kernel."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -69,7 +81,7 @@ def attention_scope(sliced: bool) -> Any:
 
 
 class Denoiser(nn.Module):
-    """The guided UNet call."""
+    """The UNet call with classifier-free guidance, ControlNets and IP-Adapters."""
 
     def __init__(self, unet: Any, controlnets: Sequence[Any] = (), adapter_layers: Sequence[Any] = ()) -> None:
         super().__init__()
@@ -79,68 +91,75 @@ class Denoiser(nn.Module):
         for network in (unet, *controlnets):
             accept_contexts(network)
 
-    def forward(self, held: Conditioning, x: Tensor, row: Tensor) -> Tensor:
-        dtype, copies = self.unet.conv_in.weight.dtype, len(held.context) // len(x)
-        coefficients = Coefficients.split(row)
+    def forward(self, conditioning: Conditioning, x: Tensor, coefficients: Tensor) -> Tensor:
+        dtype, copies = self.unet.conv_in.weight.dtype, len(conditioning.context) // len(x)
+        c = Coefficients.split(coefficients)
 
         def for_each_prompt(tensor: Tensor) -> Tensor:
             return (torch.cat([tensor] * copies) if copies > 1 else tensor).to(dtype)
 
-        x = x * coefficients.input_scale
-        sample = for_each_prompt(x if held.extra_channels is None else torch.cat([x, held.extra_channels], 1))
-        shared: dict[str, Any] = {"timestep": coefficients.timestep, "return_dict": False}
-        if held.vector is not None:  # the sizes are already in it
-            vector = held.vector.to(dtype)
+        x = x * c.input_scale
+        sample = for_each_prompt(
+            x if conditioning.extra_channels is None else torch.cat([x, conditioning.extra_channels], 1)
+        )
+        shared: dict[str, Any] = {"timestep": c.timestep, "return_dict": False}
+        if conditioning.vector is not None:  # the vector already has the sizes' embeddings, so `time_ids` is empty
+            vector = conditioning.vector.to(dtype)
             shared["added_cond_kwargs"] = {"text_embeds": vector, "time_ids": vector[:, :0]}
         with attention_scope(self.slices_attention):
-            own = self._residuals(held, for_each_prompt(x), shared) if held.hints else {}
-            if held.embedded_scale is not None:
-                own["timestep_cond"] = for_each_prompt(held.embedded_scale)
-            context = _context(held, dtype, self._pictures(held, dtype))
-            (out,) = self.unet(sample, encoder_hidden_states=context, **shared, **own)
-        return _guided(held, out.float(), len(x))
+            unet_only = self._residuals(conditioning, for_each_prompt(x), shared) if conditioning.hints else {}
+            if conditioning.embedded_scale is not None:
+                unet_only["timestep_cond"] = for_each_prompt(conditioning.embedded_scale)
+            context = _context(conditioning, dtype, self._pictures(conditioning, dtype))
+            (out,) = self.unet(sample, encoder_hidden_states=context, **shared, **unet_only)
+        return _guided(conditioning, out.float(), len(x))
 
-    def _residuals(self, held: Conditioning, sample: Tensor, shared: dict[str, Any]) -> dict[str, Any]:
+    def _residuals(self, conditioning: Conditioning, sample: Tensor, shared: dict[str, Any]) -> dict[str, Any]:
         sums: list[Tensor] = []
-        for network, hint in zip(self.controlnets, held.hints, strict=True):
+        for network, hint in zip(self.controlnets, conditioning.hints, strict=True):
             if hint is None:
                 continue
             values, scale = (tensor.to(sample.dtype) for tensor in hint)
-            context = _context(held, sample.dtype, [])
+            context = _context(conditioning, sample.dtype, [])
             down, middle = network(
                 sample, encoder_hidden_states=context, controlnet_cond=values, conditioning_scale=scale, **shared
             )
             sums = list(map(torch.add, sums, [*down, middle])) if sums else [*down, middle]
         return {"down_block_additional_residuals": sums[:-1], "mid_block_additional_residual": sums[-1]}
 
-    def _pictures(self, held: Conditioning, dtype: torch.dtype) -> list[list[tuple[Tensor, Tensor]]]:
+    def _pictures(self, conditioning: Conditioning, dtype: torch.dtype) -> list[list[tuple[Tensor, Tensor]]]:
         pictures = []
-        for layers, picture in zip(self.adapter_layers, held.pictures, strict=False):
+        for layers, picture in zip(self.adapter_layers, conditioning.pictures, strict=False):
             if picture is not None:
-                # Attention is linear in its values, so the strength can go there, once for all steps.
+                # Attention is linear in its values, so scaling them once applies the strength at every step.
                 plain, scaled = picture.values.to(dtype), (picture.values * picture.scale).to(dtype)
                 pictures.append([(to_key(plain), to_value(scaled)) for to_key, to_value in cast(Any, layers)])
         return pictures
 
 
-def _context(held: Conditioning, dtype: torch.dtype, pictures: list[list[tuple[Tensor, Tensor]]]) -> Tensor | Context:
-    prompt, padding = held.context.to(dtype), None if held.padding is None else held.padding.to(dtype)
+def _context(
+    conditioning: Conditioning, dtype: torch.dtype, pictures: list[list[tuple[Tensor, Tensor]]]
+) -> Tensor | Context:
+    prompt, padding = (
+        conditioning.context.to(dtype),
+        None if conditioning.padding is None else conditioning.padding.to(dtype),
+    )
     return prompt if padding is None and not pictures else Context(prompt, padding, pictures)
 
 
-def _guided(held: Conditioning, out: Tensor, batch: int) -> Tensor:
-    if held.scale is None:
+def _guided(conditioning: Conditioning, out: Tensor, batch: int) -> Tensor:
+    if conditioning.scale is None:
         return out
     guided = negative = out[:batch]
     for start in range(batch, len(out), batch):
-        guided = guided + held.scale[start - batch : start] * (out[start : start + batch] - negative)
-    if held.rescale is None:
+        guided = guided + conditioning.scale[start - batch : start] * (out[start : start + batch] - negative)
+    if conditioning.rescale is None:
         return guided
-    ratio = _spread(out[batch : 2 * batch]) / _spread(guided)
-    return guided * (1 + held.rescale * (ratio - 1))
+    ratio = _std(out[batch : 2 * batch]) / _std(guided)
+    return guided * (1 + conditioning.rescale * (ratio - 1))
 
 
-def _spread(latents: Tensor) -> Tensor:
+def _std(latents: Tensor) -> Tensor:
     centred = latents - latents.mean((1, 2, 3), keepdim=True)
     return (centred * centred).mean((1, 2, 3), keepdim=True).sqrt()
 
@@ -150,31 +169,106 @@ class SamplerStep(nn.Module):
         super().__init__()
         self.denoiser = denoiser
 
-    def forward(self, held: Conditioning, x: Tensor, history: Tensor, noise: Tensor, row: Tensor) -> State:
-        return advance(held, x, history, noise, row, self.denoiser(held, x, row))
+    def forward(
+        self, conditioning: Conditioning, x: Tensor, history: Tensor, noise: Tensor, coefficients: Tensor
+    ) -> State:
+        return advance(conditioning, x, history, noise, coefficients, self.denoiser(conditioning, x, coefficients))
 
 
 class ForecastStep(nn.Module):
-    """A step without the UNet: its answer is extrapolated from the last two that it gave."""
+    """A step without the UNet: the clean latent is extrapolated from the UNet's last two estimates."""
 
     def forward(
-        self, held: Conditioning, x: Tensor, history: Tensor, noise: Tensor, row: Tensor, *estimates: Tensor
+        self,
+        conditioning: Conditioning,
+        x: Tensor,
+        history: Tensor,
+        noise: Tensor,
+        coefficients: Tensor,
+        *estimates: Tensor,
     ) -> State:
         older, newer = estimates
-        c = Coefficients.split(row)
+        c = Coefficients.split(coefficients)
         clean = newer + c.forecast * (newer - older)
-        return advance(held, x, history, noise, row, (clean - c.clean_from_x * x) / c.clean_from_output)
+        return advance(
+            conditioning, x, history, noise, coefficients, (clean - c.clean_from_x * x) / c.clean_from_output
+        )
 
 
-def advance(held: Conditioning, x: Tensor, history: Tensor, noise: Tensor, row: Tensor, out: Tensor) -> State:
-    c = Coefficients.split(row)
+def advance(
+    conditioning: Conditioning, x: Tensor, history: Tensor, noise: Tensor, coefficients: Tensor, out: Tensor
+) -> State:
+    """Apply the solver's update, given the denoiser's output."""
+    c = Coefficients.split(coefficients)
     d = torch.addcmul(c.d_from_x * x, c.d_from_output, out)
     clean = torch.addcmul(c.clean_from_x * x, c.clean_from_output, out)
     terms = torch.cat([x.unsqueeze(0), d.unsqueeze(0), history, noise.unsqueeze(0)])
-    # Multiply and sum: a matrix product would be rounded by TF32 or autocast.
+    # This multiplies and sums, since a matrix product would be rounded by TF32 or autocast.
     # The latents are flattened, since Gaudi takes five dimensions at most.
     mixed = (c.mixing.reshape(4, 6, 1) * terms.flatten(1)).sum(1).reshape(4, *x.shape)
     x = mixed[0]
-    if held.keep is not None and held.known is not None:
-        x = x + held.keep * (held.known + c.sigma_next * held.known_noise - x)
+    if conditioning.keep is not None and conditioning.known is not None:
+        x = x + conditioning.keep * (conditioning.known + c.sigma_next * conditioning.known_noise - x)
     return x, mixed[1:], clean.contiguous()
+
+
+def step_check_inputs(conditioning: Conditioning, x: Tensor, *others: Tensor) -> list[tuple[Any, ...]]:
+    """Return the CPU arguments on which a captured step is compared with eager, shaped like the given ones.
+
+    The first tuple is the main case. Each of the others changes one thing: the timestep, prompt, hints or pictures.
+
+    A request's own first step would be a poor check. There an eps model returns its input whatever the prompt, the
+    clean estimate is a difference of two near-equal terms, and guidance multiplies the rounding errors. These inputs
+    depend on no request, and every result is mostly the network's output.
+    """
+    generator = torch.Generator().manual_seed(0)
+
+    def noise(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator)
+
+    def latent(like: Tensor) -> Tensor:
+        """Return a smooth latent, like a picture's. Given pure noise, the network would just return its input."""
+        smooth = nn.functional.interpolate(noise(*like.shape[:2], 3, 3), like.shape[2:], mode="bilinear")
+        return smooth + 0.1 * noise(*like.shape)
+
+    def prompt(like: Tensor) -> Tensor:
+        """Attention would average independent tokens away, so each prompt's tokens share a part."""
+        return 1.5 * (noise(*like.shape) + noise(len(like), 1, like.shape[2]))
+
+    def check_value(name: str, like: Tensor) -> Tensor:
+        if name == "scale":
+            return torch.full(like.shape, _CHECK_GUIDANCE)
+        if name in ("strength", "rescale"):
+            return torch.full(like.shape, _CHECK_STRENGTH)
+        if name in ("context", "pictures"):
+            return prompt(like)
+        if name == "padding":
+            return 2 * noise(*like.shape)
+        return noise(*like.shape) * (_CHECK_MINOR_SCALE if like.dim() == 4 else 1)
+
+    conditioning = conditioning.mapped(check_value)
+    state = [latent(x), *(_CHECK_MINOR_SCALE * noise(*like.shape) for like in others[:-1])]
+    mixing = _CHECK_MINOR_SCALE * noise(4, 6)
+    mixing[:, 1] = 1
+    first = Coefficients(
+        input_scale=1,
+        timestep=_CHECK_TIMESTEPS[0],
+        d_from_x=_CHECK_MINOR_SCALE,
+        d_from_output=1,
+        sigma_next=0.5,
+        clean_from_x=-_CHECK_MINOR_SCALE,
+        clean_from_output=1,
+        forecast=0,
+        mixing=mixing.flatten().tolist(),
+    )
+    coefficients, later = (torch.tensor(first._replace(timestep=timestep).joined()) for timestep in _CHECK_TIMESTEPS)
+
+    def with_other(varied: str) -> Conditioning:
+        return conditioning.mapped(lambda name, tensor: check_value(name, tensor) if name == varied else tensor)
+
+    varied = ["context", *(name for name in ("hints", "pictures") if getattr(conditioning, name))]
+    return [
+        (conditioning, *state, coefficients),
+        (conditioning, *state, later),
+        *((with_other(name), *state, coefficients) for name in varied),
+    ]

@@ -1,4 +1,4 @@
-"""Text to tokens, among which the name of an embedding's file becomes its vectors."""
+"""Tokenizes text. Where the text has the name of an embedding's file, that file's vectors become tokens."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from sdgraph.models.model import Model
 
 
 class Vocabulary:
-    """It lasts for one batch, so a file that is added or replaced is found."""
+    """Each batch makes a new one, so an embedding file that was added or replaced is found."""
 
     def __init__(self, model: Model, folder: str | None) -> None:
         self._has_folder = folder is not None
@@ -29,26 +29,29 @@ class Vocabulary:
         self._vectors = functools.cache(lambda name: read_embedding(self.files[name], model.spec, self._widths))
 
     def encode(self, text: str) -> list[Token]:
-        ids, place, tokens = tuple(tokenizer.encode(text)), 0, list[Token]()
-        while place < len(ids):
-            ahead = (ids[place : place + length] for length in self._lengths)
+        ids, position, tokens = tuple(tokenizer.encode(text)), 0, list[Token]()
+        while position < len(ids):
+            ahead = (ids[position : position + length] for length in self._lengths)
             if found := next((part for part in ahead if part in self._names), None):
                 total = len(self._vectors(self._names[found])[0])
                 tokens += [Vector(self._names[found], number, total) for number in range(total)]
             else:
-                tokens.append(ids[place])
-            place += len(found) if found else 1
+                tokens.append(ids[position])
+            position += len(found) if found else 1
         return tokens
 
     def inserted(self, tokens: Sequence[Token]) -> list[tuple[Tensor, Tensor]] | None:
-        """For each text encoder: the vectors at their places, and 1 at the others. Every prompt then has one graph."""
+        """Return, for each text encoder, the embeddings' vectors by position, and a mask that is 1 at ordinary tokens.
+
+        Both have the same shape for every prompt, so one graph serves all prompts.
+        """
         if not self._has_folder:
             return None
-        others = torch.ones(1, tokenizer.CONTEXT_LENGTH, 1)
+        is_ordinary = torch.ones(1, tokenizer.CONTEXT_LENGTH, 1)
         vectors = [torch.zeros(1, tokenizer.CONTEXT_LENGTH, width) for width in self._widths]
-        for place, token in enumerate(tokens, 1):
+        for position, token in enumerate(tokens, 1):
             if isinstance(token, Vector):
-                others[0, place] = 0
+                is_ordinary[0, position] = 0
                 for target, source in zip(vectors, self._vectors(token.name), strict=True):
-                    target[0, place] = source[token.number]
-        return [(part, others.clone()) for part in vectors]
+                    target[0, position] = source[token.number]
+        return [(part, is_ordinary.clone()) for part in vectors]

@@ -55,7 +55,7 @@ class _Lists:
         self._store = store
 
     def samplers(self) -> list[dict[str, Any]]:
-        names = SAMPLERS if self._store.current.is_native else ["euler"]
+        names = self._store.current.capabilities.samplers
         return [{"name": SAMPLERS[name].label, "aliases": [name], "options": {}} for name in names]
 
     def models(self) -> list[dict[str, Any]]:

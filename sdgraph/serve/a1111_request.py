@@ -61,8 +61,9 @@ def parse_request(body: Txt2Img, options: Options, store: ModelStore, limits: Li
         values["refiner_start"] = body.refiner_switch_at
     elif refiner and body.refiner_switch_at:  # clients that name no refiner may send 0
         values["refiner_start"] = body.refiner_switch_at
-    scale = body.cfg_scale if model.is_native or "cfg_scale" in body.model_fields_set else None
-    if not model.is_native and body.distilled_cfg_scale not in (None, _DISTILLED_SCALE if scale is None else scale):
+    suits_defaults = model.capabilities.suits_a1111_defaults
+    scale = body.cfg_scale if suits_defaults or "cfg_scale" in body.model_fields_set else None
+    if not suits_defaults and body.distilled_cfg_scale not in (None, _DISTILLED_SCALE if scale is None else scale):
         raise unsupported("distilled_cfg_scale", body.distilled_cfg_scale, "left out; cfg_scale sets the guidance")
     first = Item(body.prompt, chosen_seed(body.seed), body.negative_prompt, scale)
     settings = Settings(prompt_syntax="a1111", **values, **conditions)
@@ -79,7 +80,7 @@ def _sampling(body: Txt2Img, model: ListedModel) -> dict[str, Any]:
     if sampler.fixed_eta is not None and body.eta not in (None, sampler.fixed_eta):
         raise unsupported("eta", body.eta, f"{sampler.fixed_eta:g} with {sampler.label}")
     return {
-        "sampler": name if given or model.is_native else None,
+        "sampler": name if given or model.capabilities.suits_a1111_defaults else None,
         "schedule": schedule,
         "eta": body.eta or 0.0 if sampler.takes_eta else 0.0,
     }

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from sdgraph.api.capabilities import capabilities_of
 from sdgraph.api.options import ModelInfo, ModelOptions, checked_folder, short_name
 from sdgraph.api.prompt_tags import lora_tags
 from sdgraph.formats.diffusers_index import INDEX
@@ -35,7 +36,7 @@ class ListedModel:
 
     def __init__(self, options: ModelOptions) -> None:
         located = locate(options.ckpt, options.config)
-        self.options, self.path, self.is_native = options, located.path, located.is_native
+        self.options, self.path, self.capabilities = options, located.path, capabilities_of(located)
         # Without a yaml, `info` is known only once a worker has loaded the model.
         self.info = ModelInfo.of(located.spec, located.path, options) if located.spec else None
         self.hash: str | None = None  # known once the model has made a picture

@@ -86,7 +86,9 @@ class ModelWorker:
         identities = self._files.identities(options)
         if options != self._options or not identities.items() <= self._identities.items():
             # Ask the running worker to swap its weights first. If a file is bad, that raises and the graphs survive.
-            if not (self._worker.pid and self._worker.change_weights("become", on_device(options, self._card.device))):
+            if not (
+                self._worker.pid and self._worker.change_weights("switch_model", on_device(options, self._card.device))
+            ):
                 self._replace_worker(options)
             self._model, self._options, self._identities = wanted.model, options, identities
         wanted.model.info = info = self._worker.start()

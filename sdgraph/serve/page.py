@@ -115,9 +115,9 @@ def mount(app: FastAPI, service: Service, folder: Path, request_log: RequestLog)
 
 def _parse(body: Txt2Img, options: Options, service: Service) -> GenerationRequest:
     request = parse_request(body, options, service.store, service.limits)
-    if request.model.is_native:
+    if request.model.capabilities.follows_markup:
         return request
-    # diffusers' own pipelines refuse prompt weights, and A1111's syntax would read every bracket of a sentence as one.
+    # This pipeline refuses prompt weights, and A1111's syntax would read every bracket of a sentence as one.
     return replace(request, settings=replace(request.settings, prompt_syntax="auto"))
 
 
@@ -129,7 +129,7 @@ def _choices(service: Service, name: str) -> dict[str, Any]:
     models = store.models()
     return {
         "model": models.name_of(model.path),
-        "is_native": model.is_native,
+        "is_native": model.capabilities.settings is None,  # the page then shows every field
         "is_loaded": model.info is not None,
         "factor": model.info.factor if model.info else 8,
         "defaults": asdict(defaults) | {"sampler": SAMPLERS[defaults.sampler or "euler"].label},

@@ -32,10 +32,10 @@ def load_pipeline(options: ModelOptions, runner: GraphRunner, plan: MemoryPlan |
     phases = engine_of(runner).phases
     with phases.doing("import"):
         from sdgraph.models.networks import import_libraries
+        from sdgraph.pipeline.diffusers_pipeline import DiffusersPipeline
         from sdgraph.pipeline.pipeline import Pipeline
-        from sdgraph.pipeline.stock_pipeline import StockPipeline
 
         import_libraries()
     with phases.doing("load"):
-        kind = Pipeline if locate(options.ckpt, options.config).is_native else StockPipeline
+        kind = Pipeline if locate(options.ckpt, options.config).is_native else DiffusersPipeline
         return kind(options, runner, plan)

@@ -91,7 +91,8 @@ class SupervisedWorker:
         self._debug_variables: dict[str, str] = {}
         self._process: WorkerProcess | None = None
         self._lifecycle, self._closed, self._call_numbers = threading.Lock(), False, itertools.count()
-        self._call_number, self._info, self._position = -1, None, _Position()
+        self._call_number, self._position = -1, _Position()
+        self._info: ModelInfo | None = None
         self._plan, self._banned = MemoryPlan(), set[tuple[str, str]]()
         self._backends: dict[str, tuple[str, str]] = {}  # for each stage, its backend and the one to fall back to
         self._crashes, self._last_crash_call = Counter[str](), 0
@@ -135,7 +136,7 @@ class SupervisedWorker:
         return self._supervise("find_fault", requests)
 
     def change_weights(self, method: str, *arguments: Any) -> Any:
-        """Call `set_loras`, `load_weights` or `become`. A restarted worker gets the same weights."""
+        """Call `set_loras`, `load_weights` or `switch_model`. A restarted worker gets the same weights."""
         value, self._info, options = self._supervise(method, *arguments)
         self._options = replace(options, loras=self.start().loras)
         return value
@@ -318,7 +319,9 @@ class SupervisedWorker:
         phase = "load" if position.stage == "loading" else "capture" if position.capturing else "replay"
         cause = lost.cause or diagnose_error(f"{output[-4000:]}\n{error}", phase=phase, device=device)
         report_note = self._write_failure_report(error, lost.trace, cause, output)
-        remedy = self._plan.next(position.stage, self._batch_size, device == HOST) if lost.out_of_memory else None
+        remedy = None
+        if lost.out_of_memory and (info := self._info):  # no remedy helps a model that has never loaded
+            remedy = info.capabilities.next_memory_plan(self._plan, position.stage, self._batch_size, device == HOST)
         if restarts > MOST_RESTARTS or (lost.out_of_memory and remedy is None):
             raise SdgraphError(
                 self._with_advice(f"{error}; giving up after {len(self._restarts)} restarts", cause) + report_note

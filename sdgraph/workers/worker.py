@@ -87,8 +87,8 @@ class _Worker:
     def load_weights(self, ckpt: str, config: str | None) -> Any:
         return self._pipe.load_weights(ckpt, config), self._pipe._info, self._pipe._options
 
-    def become(self, options: ModelOptions) -> Any:
-        return self._pipe._become(options), self._pipe._info, self._pipe._options
+    def switch_model(self, options: ModelOptions) -> Any:
+        return self._pipe._switch_model(options), self._pipe._info, self._pipe._options
 
     def find_fault(self, requests: Any) -> Any:
         return self._pipe._find_fault(requests)

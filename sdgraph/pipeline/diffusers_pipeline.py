@@ -1,4 +1,4 @@
-"""SD3, FLUX and the like: diffusers' own pipeline, accelerated, behind the same call as sdgraph's."""
+"""Runs SD3, FLUX and the like in diffusers' own pipelines, with captured networks, behind sdgraph's interface."""
 
 from __future__ import annotations
 
@@ -15,26 +15,26 @@ from PIL import Image
 from torch import Tensor
 
 from sdgraph._errors import InputError, SdgraphError
+from sdgraph.api.capabilities import DIFFUSERS, Capabilities
 from sdgraph.api.notes import notes_of
-from sdgraph.api.options import DiffusersPipelineInfo, ModelInfo, ModelOptions, short_name
+from sdgraph.api.options import ModelInfo, ModelOptions, short_name
 from sdgraph.api.prompt_editing import plain_words
 from sdgraph.api.request import Item, Request, Settings
 from sdgraph.formats.locate import locate
 from sdgraph.formats.lora_folder import LoraUse
 from sdgraph.formats.spec import Defaults
-from sdgraph.host.memory_plan import MemoryPlan
+from sdgraph.host.memory_plan import MemoryPlan, StageRole
 from sdgraph.models.diffusers_folder import load_diffusers_pipeline
 from sdgraph.models.diffusers_loras import DiffusersLoras
 from sdgraph.reporting.events import Events, StepsDone
 from sdgraph.runtime.runner import GraphRunner
 
 from .accelerate import attach, is_usual
-from .finite import require_finite
 from .loading import chosen_dtype, load_model
 from .local_pipeline import LocalPipeline
-from .truncation import Truncation
+from .pixels import require_finite
 
-# Our settings, by the keywords that diffusers has for them.
+# diffusers' keyword for each of sdgraph's settings.
 _KEYWORDS = {
     "steps": "num_inference_steps",
     "schedule": "sigmas",
@@ -45,49 +45,49 @@ _KEYWORDS = {
 }
 _TRUE_SCALE, _LENGTH = "true_cfg_scale", "max_sequence_length"
 _LENGTH_STEP = 64  # a longer prompt is padded to a multiple of this many tokens, since each length has its own graph
+_UNCUT = {"truncation": False, "padding": False, "max_length": None, "return_tensors": None, "verbose": False}
 
 
 class _PromptCutError(Exception):
-    """Stops a pipeline before its first step."""
+    """Stops a pipeline before its first step, when its tokenizers have cut the prompt short."""
 
 
-class StockPipeline(LocalPipeline):
+class DiffusersPipeline(LocalPipeline):
     def __init__(self, options: ModelOptions, runner: GraphRunner, plan: MemoryPlan | None = None) -> None:
         super().__init__(options, runner)
         device, path = self._engine.device, locate(options.ckpt, None).path
         self._dtype = chosen_dtype(options, device)
         if self._dtype == torch.float16 and options.precision != "fp16" and device.has_bfloat16:
-            self._dtype = torch.bfloat16  # as they were trained; several overflow in float16
+            self._dtype = torch.bfloat16  # these models were trained in bfloat16, and several overflow in float16
         self._pipeline = pipeline = load_diffusers_pipeline(path, self._dtype).to(device.weight_device)
-        self._truncation, self._needs_whole_prompt = Truncation(pipeline), False
+        self._truncation, self._needs_whole_prompt = _TruncationWatcher(pipeline), False
         length = inspect.signature(pipeline.__call__).parameters.get(_LENGTH)
         self._usual_length: int | None = length.default if length and isinstance(length.default, int) else None
-        pipeline.progress_bar = self._begin_steps
+        pipeline.progress_bar = self._progress_bar
         attach(pipeline, runner, functools.partial(_is_captured, pipeline))
-        self._info = replace(_info_of(pipeline, path), precision=self._precision("transformer", self._dtype))
+        self._keyword_names, scale = _keywords_and_scale(pipeline)
+        info = _info_of(pipeline, path, _capabilities_of(pipeline, self._keyword_names), scale)
+        self._info = replace(info, precision=self._precision("transformer", self._dtype))
         self._loras = DiffusersLoras(pipeline)
-        self._follow(replace(plan or MemoryPlan(), slices_attention=True, offloads=True))  # it has neither remedy
+        self._set_plan(plan or MemoryPlan())
         self.set_loras(options.loras)
 
-    def load_weights(self, ckpt: Any, config: Any = None) -> None:
-        raise InputError(f"diffusers' {type(self._pipeline).__name__} can't swap weights; use sdgraph.load")
-
-    def _become(self, options: ModelOptions) -> bool:
-        if locate(options.ckpt, options.config).is_native:
+    def _switch_model(self, options: ModelOptions) -> bool:
+        if locate(options.ckpt, options.config).is_native:  # raise for a bad file while the old model is still there
             load_model(options, dict.fromkeys(("text", "unet", "vae"), self._engine.device))
         return False
 
-    def _check(self, request: Request, loras: set[LoraUse]) -> None:
+    def _validate(self, request: Request, loras: set[LoraUse]) -> None:
         self._keywords(list(request.items), request.settings)
 
     def _batch_keys(self, request: Request) -> Sequence[Hashable]:
         return [(item.scale, item.negative_prompt) for item in request.items]
 
-    def _draw(self, request: Request, places: list[int], wanted: int) -> list[Image.Image]:
-        items, settings = [request.items[place] for place in places], request.settings
+    def _draw(self, request: Request, indices: list[int], wanted: int) -> list[Image.Image]:
+        items, settings = [request.items[index] for index in indices], request.settings
         if (made := self._run_uncut(items, settings)) is None:
             # Each prompt gets its own length, so that a long one doesn't change the others' pictures.
-            return [picture for place in places[:wanted] for picture in self._draw(request, [place], 1)]
+            return [picture for index in indices[:wanted] for picture in self._draw(request, [index], 1)]
         levels = (255 * require_finite(made[:wanted].cpu().float())).round().to(torch.uint8)
         pictures = [Image.fromarray(one.permute(1, 2, 0).contiguous().numpy()) for one in levels]
         if pictures[0].size != settings.size:
@@ -97,14 +97,18 @@ class StockPipeline(LocalPipeline):
         return pictures
 
     def _run_uncut(self, items: list[Item], settings: Settings) -> Tensor | None:
-        """Run the pipeline with room for the whole prompt. None means that different prompts need different room."""
+        """Run the pipeline with a sequence length that fits the whole prompt.
+
+        Return None if the usual length is too short and the batch has different prompts.
+        """
         keywords, usual = self._keywords(items, settings), self._usual_length
         self._needs_whole_prompt = settings.prompt_syntax != "plain"
         lost = 0
         if self._needs_whole_prompt and usual:  # Qwen-Image cuts the encoder's output, which no tokenizer sees
             lost = self._truncation.length([*keywords["prompt"], *keywords.get("negative_prompt", ())]) - usual
         length = usual
-        for _ in range(3):  # as it is, or by that estimate; then by what the tokenizers cut
+        # The first try uses the usual length, or the estimate above. The others add what the tokenizers cut off.
+        for _ in range(3):
             if lost > 0:
                 if len(set(keywords["prompt"])) > 1:
                     return None
@@ -129,26 +133,27 @@ class StockPipeline(LocalPipeline):
         self._truncation.reset()
         try:
             made = self._pipeline(generator=generators, output_type="pt", **keywords).images
-        except ValueError as error:  # how its checks refuse
+        except ValueError as error:  # diffusers' input checks raise this
             if isinstance(error, SdgraphError):
                 raise
             raise InputError(f"{type(self._pipeline).__name__} refuses this request: {error}") from error
         self._stop_if_cut()  # for a pipeline that has no progress bar
         return made
 
-    def _begin_steps(self, iterable: Iterable[Any] | None = None, total: int | None = None) -> _Steps:
+    def _progress_bar(self, iterable: Iterable[Any] | None = None, total: int | None = None) -> _ProgressBar:
         """The pipeline calls this as its progress bar, after it has encoded the prompts."""
         self._stop_if_cut()
-        return _Steps(self._engine.events, iterable, total)
+        return _ProgressBar(self._engine.events, iterable, total)
 
     def _stop_if_cut(self) -> None:
         if self._needs_whole_prompt and self._truncation.lost_tokens():
             raise _PromptCutError
 
     def _keywords(self, items: list[Item], settings: Settings) -> dict[str, Any]:
-        assert self._info.diffusers
-        names, first = self._info.diffusers.keywords, items[0]
-        read = functools.partial(plain_words, syntax=settings.prompt_syntax, pipeline_name=self._info.diffusers.name)
+        names, first = self._keyword_names, items[0]
+        read = functools.partial(
+            plain_words, syntax=settings.prompt_syntax, pipeline_title=self._info.capabilities.title
+        )
         values = {name: value for name, value in vars(settings).items() if value != getattr(Settings, name)}
         values["steps"] = settings.steps
         if isinstance(settings.schedule, tuple):
@@ -160,7 +165,7 @@ class StockPipeline(LocalPipeline):
         prompts = [read(str(item.prompt)) for item in items]
         return {"prompt": prompts} | {names[name]: value for name, value in values.items() if name in names}
 
-    def _obey(self, plan: MemoryPlan) -> None:
+    def _apply_plan(self, plan: MemoryPlan) -> None:
         if not plan.packs_weights:
             self._engine.limit_prepacking(0)
         self._tile(plan.tiles_vae)
@@ -173,7 +178,7 @@ class StockPipeline(LocalPipeline):
         if _can_tile(vae := getattr(self._pipeline, "vae", None)) and vae and vae.use_tiling != tiles:
             (vae.enable_tiling if tiles else vae.disable_tiling)()
 
-    def _mend_overflow(self, stage: str) -> None:
+    def _recover_from_overflow(self, stage: str) -> None:
         fix = "The model or a LoRA may be damaged" if self._dtype == torch.float32 else "Try --precision full"
         raise SdgraphError(
             f"the pipeline gave NaN or infinity in {self._info.precision}, so no picture was saved. {fix}"
@@ -185,34 +190,59 @@ def _can_tile(vae: Any) -> bool:
 
 
 def _is_captured(pipeline: Any, name: str) -> bool:
-    """A language model gets prompts of every length, and returns a cache that no graph can hold."""
+    """A language model as text encoder isn't captured: its inputs have any length, and it returns a cache object."""
     has_one_shape = type(getattr(pipeline, name)).__name__.startswith(("CLIP", "T5", "UMT5"))
     return has_one_shape if name.startswith("text_encoder") else is_usual(name)
 
 
-def _info_of(pipeline: Any, path: Path) -> ModelInfo:
-    defaults = {key: value.default for key, value in inspect.signature(pipeline.__call__).parameters.items()}
+def _call_defaults(pipeline: Any) -> dict[str, Any]:
+    return {key: value.default for key, value in inspect.signature(pipeline.__call__).parameters.items()}
+
+
+def _keywords_and_scale(pipeline: Any) -> tuple[dict[str, str], Any]:
+    """Return the pipeline's keyword for each setting that it takes, and its default guidance scale."""
+    defaults = _call_defaults(pipeline)
     keywords = {ours: theirs for ours, theirs in _KEYWORDS.items() if theirs in defaults}
     scale = defaults.get("guidance_scale")
-    if defaults.get(_TRUE_SCALE, 1) > 1:  # Qwen-Image guides only if it is asked to
+    if defaults.get(_TRUE_SCALE, 1) > 1:  # Qwen-Image uses guidance only if the request gives a scale
         keywords["scale"], scale = _TRUE_SCALE, None
-    elif _TRUE_SCALE in defaults:  # FLUX is told its scale, and would drop a negative prompt
+    elif _TRUE_SCALE in defaults:  # FLUX takes the scale as an input of its network, and would ignore a negative prompt
         keywords.pop("negative_prompt", None)
+    return keywords, scale
+
+
+def _capabilities_of(pipeline: Any, settings: Iterable[str]) -> Capabilities:
+    scheduler = type(pipeline.scheduler).__name__
+    tiling = ["tiled_vae"] if _can_tile(getattr(pipeline, "vae", None)) else []
+    # These are the names that `attach` gives to the stages.
+    roles = {"unet_step": StageRole.DENOISER, "vae_encode": StageRole.VAE, "vae_decode": StageRole.VAE}
+    for prefix, role in (("transformer", StageRole.DENOISER), ("text_encoder", StageRole.TEXT_ENCODER)):
+        roles |= {name: role for name in pipeline.components if name.startswith(prefix)}
+    return replace(
+        DIFFUSERS,
+        title=f"diffusers' {type(pipeline).__name__}",
+        settings=frozenset({"prompt_syntax", *settings, *tiling}),
+        samplers=("euler",) if scheduler.endswith("EulerDiscreteScheduler") else (),
+        scheduler=scheduler,
+        stage_roles=roles,
+    )
+
+
+def _info_of(pipeline: Any, path: Path, capabilities: Capabilities, scale: Any) -> ModelInfo:
     denoiser = getattr(pipeline, "transformer", None) or getattr(pipeline, "unet", None)
     config, factor = getattr(denoiser, "config", {}), getattr(pipeline, "vae_scale_factor", 1)
     latents = getattr(pipeline, "default_sample_size", None) or config.get("sample_size")
-    size = defaults["height"] or (latents * factor if isinstance(latents, int) else 1024)
+    size = _call_defaults(pipeline)["height"] or (latents * factor if isinstance(latents, int) else 1024)
     patch = 2 if hasattr(pipeline, "_pack_latents") else config.get("patch_size")
-    can_tile = _can_tile(getattr(pipeline, "vae", None))
-    stock = DiffusersPipelineInfo(type(pipeline).__name__, type(pipeline.scheduler).__name__, keywords, can_tile)
     factor *= patch if isinstance(patch, int) else 1
     channels = getattr(getattr(pipeline, "vae", None), "config", {}).get("latent_channels", 0)
-    usual = Defaults(size, scale, stock.sampler)
-    return ModelInfo(short_name(str(path)), stock.name, usual, factor, channels, diffusers=stock, path=str(path))
+    defaults = Defaults(size, scale, next(iter(capabilities.samplers), None))
+    name, family = short_name(str(path)), type(pipeline).__name__
+    return ModelInfo(name, family, defaults, factor, channels, capabilities=capabilities, path=str(path))
 
 
-class _Steps:
-    """In the place of a pipeline's progress bar."""
+class _ProgressBar:
+    """Replaces a pipeline's progress bar, and sends its updates as events."""
 
     def __init__(self, events: Events, iterable: Iterable[Any] | None = None, total: int | None = None) -> None:
         self._events, self._items = events, list(() if iterable is None else iterable)
@@ -228,7 +258,53 @@ class _Steps:
             yield item
             self.update()
 
-    def __enter__(self) -> _Steps:
+    def __enter__(self) -> _ProgressBar:
         return self
 
     def __exit__(self, *_: object) -> None: ...
+
+
+class _TruncationWatcher:
+    """Notices when a pipeline's tokenizers cut a prompt short.
+
+    Each pipeline has its own templates and limits, so this watches the calls that it makes to its tokenizers.
+    """
+
+    def __init__(self, pipeline: Any) -> None:
+        from transformers import PreTrainedTokenizerBase
+
+        parts = (getattr(part, "tokenizer", part) for part in pipeline.components.values())  # a processor holds one
+        self._tokenizers = [part for part in parts if isinstance(part, PreTrainedTokenizerBase)]
+        self._cut: dict[int, int] = {}  # for each tokenizer that was called, the most tokens that it cut
+        for index, tokenizer in enumerate(self._tokenizers):
+            self._watch(index, tokenizer)
+
+    def reset(self) -> None:
+        self._cut.clear()
+
+    def lost_tokens(self) -> int:
+        """How many tokens no encoder has seen since `reset`. It is 0 if T5 read a prompt that CLIP cut."""
+        return min(self._cut.values(), default=0)
+
+    def length(self, texts: Sequence[str]) -> int:
+        """Count the longest text's tokens, without any template, with the tokenizer that needs fewest."""
+        counts = (_longest(tokenizer(list(texts), **_UNCUT)) for tokenizer in self._tokenizers)
+        return min(counts, default=0)
+
+    def _watch(self, index: int, tokenizer: Any) -> None:
+        kind, cut = type(tokenizer), self._cut
+
+        def call(this: Any, *args: Any, **options: Any) -> Any:
+            lost = 0
+            if options.get("truncation"):
+                limit = options.get("max_length") or this.model_max_length
+                lost = _longest(kind.__call__(this, *args, **options | _UNCUT)) - limit
+            cut[index] = max(cut.get(index, 0), lost)
+            return kind.__call__(this, *args, **options)
+
+        tokenizer.__class__ = type(kind.__name__, (kind,), {"__call__": call, "__module__": kind.__module__})
+
+
+def _longest(encoded: Any) -> int:
+    ids = encoded["input_ids"]
+    return max(map(len, ids)) if ids and isinstance(ids[0], list) else len(ids)
