@@ -10,7 +10,7 @@ import sdgraph
 from sdgraph.api.prompt_editing import EditedPrompt, Timeline, plain_words, weighted_parts
 from sdgraph.api.prompt_syntax import weighted_text
 from sdgraph.api.prompt_tags import lora_tags, without_tags
-from sdgraph.formats.lora_folder import LoraFolders
+from sdgraph.formats.lora_folder import LoraFolders, tag_names
 from tests import oracle
 from tests.oracle import draw
 from tests.reference import assert_same_pictures
@@ -91,6 +91,27 @@ def test_lora_tags(folders, tag, wanted):
     (lora,) = lora_tags(f"a {tag} fox # <lora:absent>", "", folders)
     assert (lora.path.name, *lora[1:]) == ("ink v2.safetensors", *wanted)
     assert without_tags(f"a {tag} fox") == "a  fox"
+
+
+def test_a_lora_name_that_several_files_share_is_refused_with_names_that_choose_one(tmp_path):
+    files = {"sd1/ink": "sd1/ink.safetensors", "sdxl/ink.pt": "sdxl/ink.pt", "sdxl/ink.ckpt": "sdxl/ink.ckpt"}
+    files |= {"oil.safetensors": "oil.safetensors", "old/oil": "old/oil.safetensors", "chalk": "old/chalk.safetensors"}
+    paths = {name: tmp_path / file for name, file in files.items()}
+    for path in paths.values():
+        path.parent.mkdir(exist_ok=True)
+        save_file({}, path, {"ss_output_name": "trained"} if path.stem == "oil" else None)
+    assert tag_names(tmp_path, list(paths.values())) == {path: name for name, path in paths.items()}
+    (tmp_path / "sd1" / "chalk.safetensors").symlink_to(paths["chalk"])  # the same file isn't a second candidate
+    folders = LoraFolders([tmp_path])
+    for name, path in (paths | {"oil": paths["oil.safetensors"]}).items():
+        assert lora_tags(f"<lora:{name}>", "", folders)[0].path == path
+    for name, choices in (
+        ("ink", "sd1/ink, sdxl/ink.ckpt, sdxl/ink.pt"),
+        ("sdxl/ink", "sdxl/ink.ckpt, sdxl/ink.pt"),
+        ("trained", "oil.safetensors, old/oil"),
+    ):
+        with pytest.raises(sdgraph.InputError, match=f"more than one LoRA is named '{name}'; choose from: {choices}$"):
+            lora_tags(f"<lora:{name}>", "", folders, lenient=True)
 
 
 def test_what_is_not_supported_is_announced_and_not_drawn(folders, caplog):

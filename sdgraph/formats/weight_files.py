@@ -56,6 +56,14 @@ def files_under(folder: Path) -> list[Path]:
     return found
 
 
+def distinct_files(paths: list[Path]) -> list[Path]:
+    """Leave out each path that leads, through a link, to the same file as an earlier one."""
+    first = dict[Path, Path]()
+    for path in paths:
+        first.setdefault(path.resolve(), path)
+    return list(first.values())
+
+
 def metadata(path: Path) -> dict[str, str]:
     """Return the `__metadata__` of a safetensors file's header, or {} for any other format."""
     notes = json.loads(_header(path)).get("__metadata__") if sniff(path) == "safetensors" else None

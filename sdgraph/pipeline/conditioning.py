@@ -54,10 +54,8 @@ class PassConditioning:
     def at(self, call: int) -> Conditioning:
         """Return a call's conditioning, on the CPU. Consecutive calls get the same object if nothing differs."""
         denoising, is_refined = self._denoising, self._denoising.is_refined(call)
-        prompts, is_guided = (
-            self._prompts[is_refined],
-            denoising.spans(call, *denoising.settings.guidance_interval or (0, 1)),
-        )
+        prompts = self._prompts[is_refined]
+        is_guided = denoising.spans(call, *denoising.settings.guidance_interval or (0, 1))
         controls, adapters = (
             [
                 condition.scale if condition and denoising.spans(call, condition.start, condition.end) else None

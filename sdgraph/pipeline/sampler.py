@@ -134,19 +134,16 @@ class SamplingLoop:
             with run_step.unchanging():
                 for call in calls:
                     if (conditioning := inputs.at(call)) is not uploaded:
-                        uploaded, on_device = (
-                            conditioning,
-                            conditioning.mapped(lambda _, tensor: upload(tensor.contiguous())),
-                        )
+                        uploaded = conditioning
+                        on_device = conditioning.mapped(lambda _, tensor: upload(tensor.contiguous()))
                     self._events.send(StepsDone(denoising.steps_before + call, total))
                     state = (x, history, to_solver(draw()) if steps[call].noise else no_noise, coefficients[call])
                     if steps[call].forecast is not None:
                         x, history, _ = forecast(conditioning if on_host else on_device, *state, *estimates)
                         continue
                     if on_host:
-                        x, history, clean = advance(
-                            conditioning, *state, run_step(on_device, upload(x), upload(coefficients[call])).cpu()
-                        )
+                        out = run_step(on_device, upload(x), upload(coefficients[call])).cpu()
+                        x, history, clean = advance(conditioning, *state, out)
                     else:
                         x, history, clean = run_step(on_device, *state)
                     estimates = [*estimates[-1:], clean]

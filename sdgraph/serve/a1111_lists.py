@@ -69,7 +69,8 @@ class _Lists:
         return [dict.fromkeys(("model_name", "filename"), vaes.name_of(path, path.name)) for path in vaes]
 
     def loras(self) -> list[dict[str, Any]]:
-        return [{"name": p.stem, "alias": p.stem, "path": p.name, "metadata": {}} for p in self._store.loras()]
+        names = self._store.loras()
+        return [{"name": name, "alias": name, "path": path.name, "metadata": {}} for path, name in names.items()]
 
     def embeddings(self) -> dict[str, Any]:
         unread = {"step": None, "sd_checkpoint": None, "sd_checkpoint_name": None, "shape": 0, "vectors": 0}

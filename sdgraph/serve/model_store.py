@@ -14,7 +14,7 @@ from sdgraph.api.options import ModelInfo, ModelOptions, checked_folder, short_n
 from sdgraph.api.prompt_tags import lora_tags
 from sdgraph.formats.diffusers_index import INDEX
 from sdgraph.formats.locate import locate
-from sdgraph.formats.lora_folder import LoraFolders, LoraUse
+from sdgraph.formats.lora_folder import LoraFolders, LoraUse, tag_names
 from sdgraph.formats.weight_files import files_under
 
 from .errors import RequestError
@@ -122,8 +122,10 @@ class ModelStore:
     def ip_adapters(self) -> list[Path]:
         return _files(self.initial.options.ip_adapters, None)
 
-    def loras(self) -> list[Path]:
-        return _files([], self.initial.options.lora_dir)
+    def loras(self) -> dict[Path, str]:
+        """Return each file in --lora_dir, with the name that a prompt's tag can use for it."""
+        folder = self.initial.options.lora_dir
+        return tag_names(Path(folder), _files([], folder)) if folder else {}
 
     def embeddings(self) -> list[Path]:
         return _files([], self.initial.options.embeddings_dir)

@@ -141,7 +141,7 @@ def _choices(service: Service, name: str) -> dict[str, Any]:
         "refiners": store.refiners().names(),
         "vaes": store.vaes().names(),
         "controlnets": store.controlnets().names(),
-        "loras": list(dict.fromkeys(short_name(str(path)) for path in store.loras())),
+        "loras": list(store.loras().values()),
         "embeddings": list(dict.fromkeys(short_name(str(path)) for path in store.embeddings())),
     }
 
