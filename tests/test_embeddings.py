@@ -91,7 +91,7 @@ def test_a_wrong_file_is_refused_only_where_a_prompt_names_it(checkpoint, tmp_pa
 def test_a_name_that_several_files_share_is_refused_only_where_a_prompt_uses_it(checkpoint, tmp_path):
     for seed, name in enumerate(("a/ink", "b/ink", "a/Oil", "b/oil", "a/chalk")):
         (tmp_path / name).parent.mkdir(exist_ok=True)
-        save_file({"emb_params": vectors(1, 768, seed)}, tmp_path / f"{name}.safetensors")
+        save_file({"emb_params": vectors(1, 128, seed)}, tmp_path / f"{name}.safetensors")
     (tmp_path / "b" / "chalk.safetensors").symlink_to(tmp_path / "a" / "chalk.safetensors")
     pipe = oracle.load_ours(checkpoint, embeddings_dir=tmp_path)
     assert "Embeddings: chalk" in draw_ours(pipe, "a chalk fox", steps=1)[0].info["parameters"]
