@@ -71,7 +71,7 @@ def test_a_replay_runs_code_of_at_most_eight_files(precision, side):
         sys.setprofile(None)
     ours = {os.path.basename(file) for file in files if file.startswith(os.path.dirname(sdgraph.__file__))}
     assert runner.report()["stages"][0]["replays"] == 2
-    assert "dispatch.py" in ours and len(ours) <= 8, ours
+    assert "dispatch.py" in ours and len(ours) <= 8, sorted(ours)
 
 
 def test_one_lowered_graph_can_be_bound_to_another_modules_weights():

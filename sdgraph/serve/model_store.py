@@ -9,11 +9,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from sdgraph.api.capabilities import capabilities_of
 from sdgraph.api.options import ModelInfo, ModelOptions, checked_folder, short_name
 from sdgraph.api.prompt_tags import lora_tags
 from sdgraph.formats.diffusers_index import INDEX
 from sdgraph.formats.locate import locate
-from sdgraph.formats.lora_folder import LoraFolders, LoraUse
+from sdgraph.formats.lora_folder import LoraFolders, LoraUse, tag_names
 from sdgraph.formats.weight_files import files_under
 
 from .errors import RequestError
@@ -35,7 +36,7 @@ class ListedModel:
 
     def __init__(self, options: ModelOptions) -> None:
         located = locate(options.ckpt, options.config)
-        self.options, self.path, self.is_native = options, located.path, located.is_native
+        self.options, self.path, self.capabilities = options, located.path, capabilities_of(located)
         # Without a yaml, `info` is known only once a worker has loaded the model.
         self.info = ModelInfo.of(located.spec, located.path, options) if located.spec else None
         self.hash: str | None = None  # known once the model has made a picture
@@ -121,8 +122,10 @@ class ModelStore:
     def ip_adapters(self) -> list[Path]:
         return _files(self.initial.options.ip_adapters, None)
 
-    def loras(self) -> list[Path]:
-        return _files([], self.initial.options.lora_dir)
+    def loras(self) -> dict[Path, str]:
+        """Return each file in --lora_dir, with the name that a prompt's tag can use for it."""
+        folder = self.initial.options.lora_dir
+        return tag_names(Path(folder), _files([], folder)) if folder else {}
 
     def embeddings(self) -> list[Path]:
         return _files([], self.initial.options.embeddings_dir)

@@ -1,4 +1,4 @@
-"""The `fx` backend runs the rewritten graph from Python. It needs no compiler."""
+"""The `fx` backend runs the rewritten graph from Python."""
 
 from sdgraph.runtime.device import Device
 from sdgraph.runtime.program import GraphProgram, Program
