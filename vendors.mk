@@ -1,6 +1,7 @@
 # A second environment, on the newest torch that both torch_xla and iree-turbine support.
 VENDORS := .venv-vendors
-WITHOUT_TORCH := batch_work diagnosis serve supervisor
+# On the older torch, only the tests of the code that calls torch's private functions are run again.
+NEAR_TORCH := tests/runtime tests/pipeline/test_reference.py tests/pipeline/test_accelerate.py
 
 $(VENDORS)/.installed: setup.cfg vendors.mk
 	$(PYTHON) -m venv $(VENDORS)
@@ -16,4 +17,4 @@ test-vendors: $(VENDORS)/.installed
 	PJRT_DEVICE=CPU $(VENDORS)/bin/python -c "import torch_xla, iree.turbine.aot"
 	PJRT_DEVICE=CPU $(VENDORS)/bin/python -m pytest -m vendor
 	PJRT_DEVICE=CPU $(call PYTEST,$(VENDORS)/bin) -m "not slow and not vendor and not simulated and not triton" \
-		$(patsubst %,--ignore-glob='tests/test_%*',$(WITHOUT_TORCH))
+		$(NEAR_TORCH)

@@ -95,7 +95,7 @@ def command_of(part, model, options):
     if part == "selftest":
         return ["-m", "sdgraph", "selftest", "--device", options.device]
     if part == "kernels":
-        return ["-m", "pytest", "-q", "tests/test_triton_kernels.py", "-k", "not ahead_of_time"]
+        return ["-m", "pytest", "-q", "tests/runtime/targets/test_triton_kernels.py", "-k", "not ahead_of_time"]
     given = {"child": part, "model": model, "device": options.device, "folder": options.folder, "out": options.out}
     return [__file__, *(f"--{name}={value}" for name, value in given.items())]
 

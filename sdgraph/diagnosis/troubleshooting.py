@@ -71,7 +71,7 @@ each family had at least seven. Every thread whose search excerpt showed a messa
 The messages are short and not all about Stable Diffusion, so a full log may fare differently. They are model-labelled,
 by the model that wrote the patterns and before `explain` saw them: 14 with the thread's own cause, and 42 with an
 inferred one. Seven have a cause that this page lacks, and count as not right. The data is the part `fresh` of
-`tests/data/failures_labelled.jsonl`, and `pytest tests/test_diagnosis.py -k shares` checks the figures.
+`tests/data/failures_labelled.jsonl`, and `pytest tests/diagnosis/test_diagnosis.py -k shares` checks the figures.
 """
 
 

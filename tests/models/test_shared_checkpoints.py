@@ -8,8 +8,8 @@ from safetensors.torch import save_file
 import sdgraph
 from sdgraph.models.checkpoint import under
 from tests import oracle, reference
+from tests.models.test_loading import build, manifest, parameters, without
 from tests.reference import assert_same_pictures
-from tests.test_loading import build, manifest, parameters, without
 
 VAE = "first_stage_model."
 

@@ -1,4 +1,4 @@
-"""The page in headless Chromium. The pictures are painted by a double; test_serve_real.py uses the model."""
+"""The page in headless Chromium. The pictures are painted by a double; test_real.py uses the model."""
 
 import math
 import shutil

@@ -12,7 +12,7 @@ from tests.census import survey, transformers
 
 pytestmark = pytest.mark.usefixtures("empty_cache")
 
-ROWS = (Path(__file__).parents[1] / "docs/library.md").read_text(encoding="utf-8").splitlines()
+ROWS = (Path(__file__).parents[2] / "docs/library.md").read_text(encoding="utf-8").splitlines()
 
 
 @pytest.mark.slow

@@ -8,7 +8,7 @@ from sdgraph.bench import comparison, golden
 
 STAGE = {"backend": "fx", "seconds": 2.0, "operators": 100, "artifact_bytes": 5000}
 RESULT = {"device": "cpu X", "model": "m", "shape": "64x64x1", "dtype": "float32", "backend": "fx"}
-STORED = Path(__file__).parent / "data" / "formats" / "golden-1.json"
+STORED = Path(__file__).parents[1] / "data" / "formats" / "golden-1.json"
 
 
 def result(**changes):

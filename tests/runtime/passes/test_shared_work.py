@@ -15,7 +15,7 @@ from sdgraph.runtime.passes.nodes import aten, find, info
 from sdgraph.runtime.passes.share_halves import share_halves
 from sdgraph.runtime.program import BoundGraph
 from tests import doubles, oracle, reference
-from tests.test_passes import noise, rewritten
+from tests.runtime.passes.test_passes import noise, rewritten
 
 # Every side is 4, so that any two steps fit, and a step along the wrong axis has the right shape.
 STEPS = [

@@ -9,8 +9,8 @@ from PIL import Image
 from sdgraph.api.infotext_reading import parse, text_of
 from sdgraph.jobs import job
 from tests import add_ons
+from tests.cli.test_cli import SeedPainter, cli, fill_disk_after  # noqa: F401
 from tests.running import ROOT
-from tests.test_cli import SeedPainter, cli, fill_disk_after  # noqa: F401
 
 # ruff: noqa: F811
 

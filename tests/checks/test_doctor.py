@@ -89,7 +89,7 @@ def test_silent_on_a_machine_without_a_gpu(machine):
 
 def test_cheap_checks_import_no_torch():
     code = "import sys, sdgraph.cli.doctor, sdgraph.checks.doctor as d; d.cheap_checks('auto'); print(*sys.modules)"
-    output = subprocess.check_output([sys.executable, "-c", code], cwd=Path(__file__).parents[1], text=True)
+    output = subprocess.check_output([sys.executable, "-c", code], cwd=Path(__file__).parents[2], text=True)
     assert "torch" not in output.split()
 
 

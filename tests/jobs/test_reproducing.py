@@ -24,8 +24,8 @@ from sdgraph.checks.selftest import run_selftest
 from sdgraph.cli import generation
 from sdgraph.jobs.picture_files import encode
 from tests import add_ons, oracle, reference
+from tests.cli.test_cli import Cli, fill_disk_after
 from tests.running import ROOT, InThisProcess
-from tests.test_cli import Cli, fill_disk_after
 
 SMALL = ["--H", 64, "--W", 64, "--steps", 3, "--n_samples", 1, "--n_iter", 1]
 

@@ -24,7 +24,7 @@ from sdgraph.cli.explain import explain
 from sdgraph.diagnosis import catalogue, matcher, troubleshooting
 from sdgraph.diagnosis.matcher import cause_of, diagnose, diagnose_error, is_out_of_memory, needs_new_process
 
-HERE = Path(__file__).parent
+HERE = Path(__file__).parents[1]
 
 
 def rows(name):

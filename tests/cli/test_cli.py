@@ -22,7 +22,7 @@ from sdgraph.host.files import write_new
 from sdgraph.jobs import outputs
 from tests import reference
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 
 
 class SeedPainter:

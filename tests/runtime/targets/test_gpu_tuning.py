@@ -16,8 +16,8 @@ from sdgraph.runtime.targets.gpu.vendors import CudaDevice
 from tests import doubles, launches, reference
 from tests.doubles.gpu import ILLEGAL_ADDRESS
 from tests.doubles.timing import OURS, Clock, favouring
+from tests.pipeline.test_reference import check_case
 from tests.running import ROOT
-from tests.test_reference import check_case
 
 KERNELS = {"measure_chunks", "normalise", "gate_rows", "add_and_normalise", "add_to_rows"}
 

@@ -15,9 +15,9 @@ from sdgraph.formats.spec import Defaults
 from sdgraph.jobs.picture_files import encode
 from sdgraph.sampling.samplers import SAMPLERS
 from sdgraph.serve.request_log import RequestLog
+from tests.cli.test_cli import cli  # noqa: F401
+from tests.jobs.test_batch_work import drawn
 from tests.serving import as_text, painted_server
-from tests.test_batch_work import drawn
-from tests.test_cli import cli  # noqa: F401
 
 # ruff: noqa: F811
 

@@ -13,10 +13,10 @@ from sdgraph.serve import server as server_module
 from sdgraph.workers import supervisor
 from sdgraph.workers.supervision import Supervision
 from sdgraph.workers.warm_up import Shape, warm_up_request
+from tests.cli.test_cli import SeedPainter
 from tests.doubles import quick_worker
 from tests.doubles.painter import Studio
 from tests.serving import painted_server, real_server, until
-from tests.test_cli import SeedPainter
 
 TXT2IMG = "/sdapi/v1/txt2img"
 

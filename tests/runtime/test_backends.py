@@ -17,7 +17,7 @@ from tests.doubles import gaudi
 @pytest.fixture
 def documented_plug_in(tmp_path, monkeypatch):
     """Installs the example of docs/backends.md, as it is printed there."""
-    page = (Path(__file__).parents[1] / "docs" / "backends.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs" / "backends.md").read_text(encoding="utf-8")
     group, name, target = re.search(r'entry-points\."(.+)"\]\n(\w+) = "(.+)"', page).groups()
     module = target.partition(":")[0]
     (tmp_path / f"{module}.py").write_text(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1])
