@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import logging
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from sdgraph._errors import InputError
+from sdgraph.runtime.module import WrapOptions
 from sdgraph.runtime.runner import GraphRunner, engine_of
 
 from .patches import Around, Patch, Replayer
 
-log = logging.getLogger("sdgraph")
-
 _STATE = "_sdgraph_acceleration"
-_USUAL_COMPONENTS = ("text_encoder", "unet", "transformer", "controlnet", "vae")
+_RUN_ONCE = ("text_encoder", "image_encoder", "connectors")  # too seldom to pay for prepacked weights
+_USUAL_COMPONENTS = (*_RUN_ONCE, "unet", "transformer", "controlnet", "vae", "audio_vae", "vocoder")
 # These edit weights through `.data` and can leave no other trace.
 _WEIGHT_EDITORS = ("fuse_lora", "unfuse_lora")
 # A pipeline's own `__call__` can't be patched, but each calls one of these before its denoiser.
@@ -39,7 +38,7 @@ def accelerate(
     `device` is for those that keep weights on the CPU (lazy, xla, tt).
     """
     names = _checked_names(pipeline, components)
-    runner = GraphRunner(device or pipeline.device, backend, strict, max_graphs, capture, precision)
+    runner = GraphRunner(device or _execution_device(pipeline), backend, strict, max_graphs, capture, precision)
     attach(pipeline, runner, names, follows_modules=device is None)
     return runner
 
@@ -48,25 +47,44 @@ def is_usual(name: str) -> bool:
     return name.startswith(_USUAL_COMPONENTS)
 
 
-def attach(pipeline: Any, runner: GraphRunner, names: Callable[[str], bool], follows_modules: bool = False) -> None:
+def wrap_options(stage: str) -> WrapOptions:
+    return WrapOptions(prepacks=not stage.startswith(_RUN_ONCE))
+
+
+def attach(
+    pipeline: Any,
+    runner: GraphRunner,
+    names: Callable[[str], bool],
+    follows_modules: bool = False,
+    options: Callable[[str], WrapOptions] = wrap_options,
+) -> None:
+    """Patch the components whose names pass `names`. `options` gives each stage's options, from its name."""
     engine_of(runner).configure(always_throttles=True)
     decelerate(pipeline)
-    vars(pipeline)[_STATE] = _Acceleration(pipeline, names, runner, follows_modules)
+    vars(pipeline)[_STATE] = _Acceleration(pipeline, names, runner, follows_modules, options)
 
 
 def decelerate(pipeline: Any) -> None:
     """Undo `accelerate`, and free its graphs."""
     if acceleration := getattr(pipeline, "__dict__", {}).pop(_STATE, None):
         acceleration.undo()
-    for _, module in _networks(pipeline, lambda name: True):  # another pipeline may share it
-        if isinstance(patch := vars(module).get("forward"), Patch):
+    for _, _, module in _networks(pipeline, lambda name: True):  # another pipeline may share it
+        if patch := Replayer.of(module):
             patch.undo()
 
 
 class _Acceleration:
     """Each patch belongs to what it patches, so a network that is replaced can be freed."""
 
-    def __init__(self, pipeline: Any, names: Callable[[str], bool], runner: GraphRunner, follows_modules: bool) -> None:
+    def __init__(
+        self,
+        pipeline: Any,
+        names: Callable[[str], bool],
+        runner: GraphRunner,
+        follows_modules: bool,
+        options: Callable[[str], WrapOptions],
+    ) -> None:
+        self._options = options
         self._pipeline, self._names, self._runner, self._follows_modules = pipeline, names, runner, follows_modules
         self._replayers: weakref.WeakKeyDictionary[Any, weakref.ref[Patch] | None] = weakref.WeakKeyDictionary()
         self._methods = [
@@ -77,18 +95,17 @@ class _Acceleration:
 
     def follow(self) -> None:
         """Patch the networks that the pipeline has now, and no others."""
-        networks = {module: name for name, module in _networks(self._pipeline, self._names)}
+        networks = {module: (name, part) for name, part, module in _networks(self._pipeline, self._names)}
         for module in set(self._replayers) - set(networks):
             self._release(module)
-        for module, name in networks.items():
-            if module in self._replayers:
-                continue
-            self._replayers[module] = None
-            if hasattr(module, "_hf_hook"):
-                log.warning("%s stays eager: its forward is already hooked, as CPU offloading does", name)
-            elif not isinstance(vars(module).get("forward"), Patch):
-                patch = Replayer(module, name, engine_of(self._runner), self._follows_modules)
-                self._replayers[module] = weakref.ref(patch)
+        for module, (name, component) in networks.items():
+            if module not in self._replayers:
+                self._replayers[module] = None
+                if Replayer.of(module) is None:
+                    options, engine = self._options(name), engine_of(self._runner)
+                    self._replayers[module] = weakref.ref(
+                        Replayer(module, component, name, engine, options, self._follows_modules)
+                    )
 
     def undo(self) -> None:
         for module in list(self._replayers):
@@ -102,7 +119,12 @@ class _Acceleration:
             patch.undo()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(None), ()  # a copy of the pipeline is a stock one
+        return type(None), ()  # a copy of the pipeline is an unpatched one
+
+
+def _execution_device(pipeline: Any) -> Any:
+    """With offloading, the pipeline's `device` is where the weights wait, and may be `meta`."""
+    return getattr(pipeline, "_execution_device", None) or pipeline.device
 
 
 def _checked_names(pipeline: Any, components: Iterable[str] | None) -> Callable[[str], bool]:
@@ -119,13 +141,14 @@ def _checked_names(pipeline: Any, components: Iterable[str] | None) -> Callable[
     return wanted.__contains__
 
 
-def _networks(pipeline: Any, is_wanted: Callable[[str], bool]) -> Iterator[tuple[str, Any]]:
+def _networks(pipeline: Any, is_wanted: Callable[[str], bool]) -> Iterator[tuple[str, Any, Any]]:
+    """Yield each stage's name, the pipeline's component, and the module whose `forward` is captured."""
     for name, component in getattr(pipeline, "components", {}).items():
         if not (hasattr(component, "parameters") and is_wanted(name)):
             continue
         if hasattr(component, "decode") and hasattr(component, "decoder"):
-            # Below the slicing, the tiling and the distribution object, which stay as they are.
+            # The VAE's slicing, its tiling and its distribution object are outside these two, and stay as they are.
             halves = ((f"{name}_{job}", getattr(component, f"{job}r", None)) for job in ("decode", "encode"))
-            yield from ((stage, half) for stage, half in halves if hasattr(half, "parameters"))
+            yield from ((stage, component, half) for stage, half in halves if hasattr(half, "parameters"))
         else:
-            yield "unet_step" if name == "unet" else name, component
+            yield "unet_step" if name == "unet" else name, component, component

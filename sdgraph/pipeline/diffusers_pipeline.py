@@ -64,12 +64,12 @@ class DiffusersPipeline(LocalPipeline):
         length = inspect.signature(pipeline.__call__).parameters.get(_LENGTH)
         self._usual_length: int | None = length.default if length and isinstance(length.default, int) else None
         pipeline.progress_bar = self._progress_bar
-        attach(pipeline, runner, functools.partial(_is_captured, pipeline))
+        attach(pipeline, runner, is_usual)
         self._keyword_names, scale = _keywords_and_scale(pipeline)
         info = _info_of(pipeline, path, _capabilities_of(pipeline, self._keyword_names), scale)
         self._info = replace(info, precision=self._precision("transformer", self._dtype))
         self._loras = DiffusersLoras(pipeline)
-        self._set_plan(plan or MemoryPlan())
+        self._follow(plan or MemoryPlan())
         self.set_loras(options.loras)
 
     def _switch_model(self, options: ModelOptions) -> bool:
@@ -187,12 +187,6 @@ class DiffusersPipeline(LocalPipeline):
 
 def _can_tile(vae: Any) -> bool:
     return hasattr(vae, "use_tiling") and hasattr(vae, "enable_tiling")
-
-
-def _is_captured(pipeline: Any, name: str) -> bool:
-    """A language model as text encoder isn't captured: its inputs have any length, and it returns a cache object."""
-    has_one_shape = type(getattr(pipeline, name)).__name__.startswith(("CLIP", "T5", "UMT5"))
-    return has_one_shape if name.startswith("text_encoder") else is_usual(name)
 
 
 def _call_defaults(pipeline: Any) -> dict[str, Any]:

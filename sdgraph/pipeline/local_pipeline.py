@@ -48,7 +48,7 @@ class LoraSet(Protocol):
 
 
 class LocalPipeline(Frontend):
-    """A subclass sets `_loras`, and `_info` with its `Capabilities`, and calls `_set_plan` when it is built."""
+    """A subclass sets `_loras`, and `_info` with its `Capabilities`, and calls `_follow` when it is built."""
 
     _loras: LoraSet
 
@@ -191,7 +191,7 @@ class LocalPipeline(Frontend):
             )
         return hashes
 
-    def _set_plan(self, plan: MemoryPlan) -> None:
+    def _follow(self, plan: MemoryPlan) -> None:
         self._plan = plan
         self._engine.events.send(PlanChanged(plan))
         self._apply_plan(plan)
@@ -285,7 +285,7 @@ class LocalPipeline(Frontend):
             cause = diagnose_error(error, phase="replay", device=device.kind)
             entry = fallback_entry(self._stage, "", "this memory plan", remedy[1], summarise(error), cause)
             self._engine.fallbacks.note(entry, error)
-            self._set_plan(remedy[0])
+            self._follow(remedy[0])
         gc.collect()
         device.release_memory()
         return []

@@ -62,7 +62,7 @@ class Pipeline(LocalPipeline):
         self._loop = SamplingLoop(model, self._stages, engine.events, options.embeddings_dir)
         self._loras = Loras(model)
         self._update_info(self._precision("unet_step", model.unet.dtype))
-        self._set_plan(plan or MemoryPlan())
+        self._follow(plan or MemoryPlan())
         self.set_loras(options.loras)
 
     def _update_info(self, precision: str | None) -> None:

@@ -5,6 +5,7 @@ A stage is one network call that is captured as a graph. Its name appears in rep
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -123,6 +124,7 @@ class Stages:
         self._wrapped: dict[str, Dispatcher] = {}
         self._on_device: set[str] = set()
         self._plan = MemoryPlan()
+        self._is_offloading = threading.Event()  # the wrapped stages read this; a method would make a reference cycle
         self._banned_for_tiles: set[tuple[str, str]] = set()
         self.update_controlnets()
         self.update_refiner()
@@ -168,6 +170,7 @@ class Stages:
                 invariant_args=spec.invariant_args,
                 prepacks=spec.prepacks,
                 check_inputs=spec.check_inputs,
+                weights_move=self._is_offloading.is_set,
             )
             target = module if key == name else self._step(key, self._model)
             self._wrapped[key] = Dispatcher(self._engine, target, name, options, device)
@@ -218,6 +221,7 @@ class Stages:
 
     def apply_plan(self, plan: MemoryPlan) -> None:
         before, self._plan = self._plan, plan
+        (self._is_offloading.set if plan.offloads else self._is_offloading.clear)()
         limit = plan.packed_limit if plan.packs_weights else 0
         if limit is not None and (plan.packs_weights, plan.packed_limit) != (before.packs_weights, before.packed_limit):
             self._engine.limit_prepacking(limit)

@@ -9,6 +9,23 @@ from sdgraph.diagnosis.matcher import Cause
 
 
 @dataclass
+class BlockRecord:
+    """For a stage that is captured by block: the blocks of one class that run on one backend."""
+
+    name: str
+    backend: str
+    replays: int = 0
+    members: set[int] = field(default_factory=set)
+
+    def note(self, block_id: int, replayed: bool) -> None:
+        self.members.add(block_id)
+        self.replays += replayed
+
+    def as_json(self) -> dict[str, Any]:
+        return {"class": self.name, "count": len(self.members), "backend": self.backend, "replays": self.replays}
+
+
+@dataclass
 class StageRecord:
     """The report's entry for one stage (a network, such as unet_step) at one input shape."""
 
@@ -23,14 +40,17 @@ class StageRecord:
     capture_seconds: float = 0.0
     check: str | None = None  # "passed", "cached" or "unchecked"
     error_against_eager: float | None = None
-    graph: str | None = None  # "traced", "cache" or "not traced"
+    graph: str | None = None  # "traced", "cache", "resized" or "not traced"
     arithmetic: str | None = None  # the type in which its program multiplies
     recaptured_because: str | None = None  # the change that caused the latest recapture
     eager_because: str | None = None  # why calls run eagerly for now, although a faster backend hasn't failed
+    by_block_because: str | None = None
+    blocks: dict[tuple[str, str], BlockRecord] = field(default_factory=dict)  # by their class and their backend
+    captured_share: float = 0.0  # of the stage's multiplications, those that are replayed
     facts: dict[str, object] = field(default_factory=dict)
 
     def as_json(self) -> dict[str, Any]:
-        fields = dict(vars(self))
+        fields = vars(self) | {"blocks": [block.as_json() for block in list(self.blocks.values())]}
         return fields.pop("facts") | fields
 
 

@@ -8,20 +8,24 @@ import weakref
 from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from sdgraph.reporting.report import StageRecord
 
 from . import background
+from .guards.snapshot import Difference
 from .module import WrappedModule
 from .policy import EAGER, HOST, Backoff, CaptureStats
 from .program import Program, graph_mode
+from .siblings import SharedBuild
 from .signature import Call, Tensors, TreeSpec, describe_shapes, leaves, restore_outcome
 from .specialization import Specialization
 
 _MOST_ENTRIES = 1000
+_MOST_MOVES = 3
+_BLOCK_SIGNATURES_PER_GRAPH = 4  # a stage that runs by block has several kinds of block
 # These apply under a memory limit. A program's graphs take about 16 kB of Python objects for each operator.
 _MOST_OPERATORS, _PROGRAMS_OF_A_REQUEST = 4000, 5
 _WIDEST_RATIO, _MOST_CHECKED_CALLS = 4.0, 32
@@ -77,8 +81,12 @@ class Capture:
 
     def __init__(self, specialization: Specialization, backend: str, program: Program) -> None:
         self.specialization, self.backend, self.weights = specialization, backend, specialization.weights
-        self.program, self.is_closed, self.stats = program, False, CaptureStats()
-        self.may_miss_writes = specialization.device.placement.may_miss_writes or not program.follows_weights
+        self.program, self.is_closed, self.shared = program, False, specialization.shared
+        self.has_replayed = False
+        self.stats = self.shared.stats if self.shared else CaptureStats()
+        self.build_seconds, self.multiplications = 0.0, 0  # the second is counted only for a block
+        may_miss_writes = specialization.device.placement.may_miss_writes or not program.follows_weights
+        self.may_miss_writes = may_miss_writes and bool(self.weights.weights)
         self.result_spec: TreeSpec = ()
         self.arithmetic, self.check = "", "unchecked"  # as the report gives them
         self.error: float | None = None
@@ -128,11 +136,20 @@ class Capture:
             program.close()
 
 
+class Split(NamedTuple):
+    """Why a cache entry's calls run by block."""
+
+    reason: str
+    # Says whether the reason still holds. It is None after a failed capture, which `Backoff` allows to be tried again.
+    holds: Callable[[], bool] | None = None
+
+
 class State(enum.Enum):
     """Where a cache entry stands for a call that none of its programs can answer."""
 
     CAPTURABLE = enum.auto()
     BUILDING = enum.auto()  # a background thread is building its program, or has built one that isn't in use yet
+    BY_BLOCK = enum.auto()  # no graph of the whole module is to be tried
     EAGER_ONLY = enum.auto()  # every faster backend has failed
 
 
@@ -148,6 +165,9 @@ class GraphEntry:
     backoff: Backoff = field(default_factory=Backoff)
     # The backends from before a failed trace or check. They are restored when the module's structure changes.
     backends_before_failure: list[str] | None = None
+    split: Split | None = None
+    counts_work: bool = True  # the next call by block should measure `captured_share`
+    shared: SharedBuild | None = None  # for a block
     changed: str | None = None  # names what made another capture necessary
     must_be_exact: bool = False  # int16 products have failed the check
     trusts_cached_check: bool = True
@@ -158,6 +178,10 @@ class GraphEntry:
     def state(self) -> State:
         if self.backends[0] in (EAGER, HOST):
             return State.EAGER_ONLY
+        if self.split and self.split.holds:
+            return State.BY_BLOCK
+        if self.shared and self.shared.is_being_built:
+            return State.BUILDING
         return State.BUILDING if self.thread and not self.thread.has_failed else State.CAPTURABLE
 
     @property
@@ -174,7 +198,8 @@ class GraphEntry:
             if old.specialization.scalars.symbolic < capture.specialization.scalars.symbolic:
                 old.close()  # the new program takes more floats as inputs, and so replaces this one
         self.captures.append(capture)
-        self.record.backend, self.record.eager_because = self.backends[0], None
+        self.record.backend, self.record.eager_because, self.record.captured_share = self.backends[0], None, 1.0
+        self.split = self.record.by_block_because = None
         self.trusts_cached_check, self.eager_seconds = True, 0.0
 
     def note_capture(self, capture: Capture) -> None:
@@ -205,12 +230,16 @@ class EntryTable:
         self._module, self._records, self._capture_mode = module, records, capture_mode
         self.by_key: dict[Hashable, GraphEntry] = {}
         self._last_specs: dict[Hashable, TreeSpec] = {}  # by the tensors' layouts, to name the argument that differs
-        self._logged: set[str] = set()
+        self._logged: set[str] = module.options.registry.logged if module.options.registry else set()
+        self._moves_in_a_row = 0  # how often the weights were replaced before their program had a replay
         # The references are weak: without a cycle, a module's weights are freed as soon as their last user is.
-        module.changes.on_new_structure, module.changes.on_cast = _weakly(self._close_all), _weakly(self._on_cast)
+        module.changes.on_new_structure, module.changes.on_cast = (
+            _weakly(self._on_new_structure),
+            _weakly(self._on_cast),
+        )
 
     def add_for(self, call: Call, backends: list[str]) -> GraphEntry:
-        entry = self.add(call.key, describe_shapes(call.inputs), backends)
+        entry = self.add(call.key, describe_shapes(call.inputs[: call.argument_count]), backends)
         if (before := self._last_specs.get(call.layouts)) is not None:
             old, new = dict(leaves(before)), dict(leaves(call.spec))
             differing = (name for name in (*new, *old) if old.get(name) != new.get(name))
@@ -222,7 +251,15 @@ class EntryTable:
         if len(self.by_key) >= _MOST_ENTRIES:
             self.by_key.pop(min(self.by_key, key=lambda old: bool(self.by_key[old].captures))).close()
             self._last_specs.clear()
-        self._records.append(record := StageRecord(self._module.name, shape, self._module.device.name, backends[0]))
+        module, is_block = self._module, self._module.options.registry is not None
+        record = StageRecord(
+            module.name,
+            f"{type(module.owner).__name__} {shape}" if is_block else shape,
+            module.device.name,
+            backends[0],
+        )
+        if not is_block:  # the report lists a stage's blocks under that stage
+            self._records.append(record)
         entry = self.by_key[key] = GraphEntry(record, backends, self._logged)
         return entry
 
@@ -230,6 +267,18 @@ class EntryTable:
         """Close the programs, and drop every reference to the module's tensors."""
         self._close_all(changed)
         self._module.forget()
+
+    def earlier_layouts(self, call: Call) -> list[Any]:
+        """The layouts of the other calls that had this call's tree spec, and were captured or ran by block."""
+        others = (key for key, entry in self.by_key.items() if key != call.key and (entry.captures or entry.split))
+        return [key[0] for key in others if isinstance(key, tuple) and key[1:] == call.key[1:]]
+
+    def _on_new_structure(self, difference: Difference) -> None:
+        if captures := [capture for entry in self.by_key.values() for capture in entry.captures]:
+            is_wasted = difference.is_weight and not any(capture.has_replayed for capture in captures)
+            self._moves_in_a_row = self._moves_in_a_row + 1 if is_wasted else 0
+            self._module.has_moved_weights |= self._moves_in_a_row >= _MOST_MOVES
+        self._close_all(difference.name)
 
     def _close_all(self, changed: str) -> None:
         for entry in self.by_key.values():
@@ -256,11 +305,13 @@ class ProgramCache:
         self.saves_memory = False  # set under a memory limit
         self._limit, self._lock = limit, threading.RLock()
         self._used: OrderedDict[weakref.ref[Capture], None] = OrderedDict()  # the least recently used comes first
+        self._used_by_blocks: OrderedDict[weakref.ref[SharedBuild], None] = OrderedDict()
 
     def touch(self, capture: Capture) -> None:
         with self._lock:
-            self._used[key := weakref.ref(capture)] = None
-            self._used.move_to_end(key)
+            used: Any = self._used_by_blocks if capture.shared else self._used
+            used[key := weakref.ref(capture.shared or capture)] = None
+            used.move_to_end(key)
 
     def live(self) -> list[Capture]:
         with self._lock:
@@ -268,8 +319,11 @@ class ProgramCache:
             self._used = OrderedDict.fromkeys(map(weakref.ref, captures))
             return captures
 
-    def make_room(self) -> None:
+    def make_room(self, shared: SharedBuild | None = None) -> None:
         """Call this before a capture: freeing a device graph while another is being recorded breaks the recording."""
+        if shared:
+            self._make_room_for_block(shared)
+            return
         for oldest in (captures := self.live()):
             kept = [capture for capture in captures if not capture.is_closed]
             operators = sum(capture.program.facts.get("operators", 0) for capture in kept) * self.saves_memory
@@ -277,8 +331,21 @@ class ProgramCache:
                 return
             _if_free(oldest.specialization.device.lock, oldest.close)
 
+    def _make_room_for_block(self, shared: SharedBuild) -> None:
+        others = [other for other in self._live_blocks() if other is not shared]
+        for oldest in others[: max(0, len(others) + 1 - self._limit * _BLOCK_SIGNATURES_PER_GRAPH)]:
+            for capture in list(oldest.captures):
+                _if_free(capture.specialization.device.lock, capture.close)
+
+    def _live_blocks(self) -> list[SharedBuild]:
+        with self._lock:
+            builds = [shared for key in self._used_by_blocks if (shared := key())]
+            builds = [shared for shared in builds if not all(capture.is_closed for capture in shared.captures)]
+            self._used_by_blocks = OrderedDict.fromkeys(map(weakref.ref, builds))
+            return builds
+
     def close_all(self) -> None:
-        for capture in self.live():
+        for capture in [*self.live(), *(capture for shared in self._live_blocks() for capture in shared.captures)]:
             _if_free(capture.specialization.device.lock, capture.close)
 
 

@@ -14,11 +14,12 @@ from .background import Abandoned, CaptureThread
 from .cache import Capture, GraphEntry
 from .check import Check, EagerRun, MismatchError, TooCoarseError, are_identical
 from .guards.outside_world import OutsideWorld
-from .module import WrappedModule
+from .module import WrappedModule, stand_in_for
 from .program import PluginProgram, Program, graph_mode
 from .signature import Call, EditRecorder, OpaqueValueError, SideEffectError, Tensors, leaf_names
 from .specialization import Backend, NotCachedError, Specialization
 from .trace.tracing import TraceError
+from .trace.work import WorkCounter, multiplications_in
 from .validate import Validation
 from .weights.weight import poll_weights
 
@@ -30,9 +31,7 @@ class ObservedCall(EagerRun):
         super().__init__(specialization, call.inputs)
         self.call = call
         self.has_initialised_module = False  # library code added to its module, as transformers does with its hooks
-        self.has_moved_generator = (
-            False  # the random generator's state changed, though another thread may have done that
-        )
+        self.has_moved_generator = False  # the random generator's state changed, perhaps by another thread
         self._finding: Exception | None = None
 
     def expected(self) -> list[Tensor] | None:
@@ -49,9 +48,9 @@ class ObservedCall(EagerRun):
         snapshot, recorder = module.changes.snapshot, EditRecorder((call.args, call.kwargs))
         hidden_states, random_state = [read() for _, read in snapshot.hidden], device.random_state()
         on_host = device.placement.weights_on_host  # a copy on a lazy device would be compiled
-        before = [
-            (tensor.to("cpu" if on_host else None, copy=True), _shape_and_version(tensor)) for tensor in call.inputs
-        ]
+        arguments, weights = call.inputs[: call.argument_count], call.inputs[call.argument_count :]
+        before = [(t.to("cpu" if on_host else None, copy=True), _shape_and_version(t)) for t in arguments]
+        weights_before = [(id(weight), _shape_and_version(weight)) for weight in weights]
         is_user_code = self._specialization.cache_key is None
         with OutsideWorld(snapshot.native_objects) if is_user_code else contextlib.nullcontext() as world:
             result = module.run(call, on_host)
@@ -69,11 +68,15 @@ class ObservedCall(EagerRun):
         if world and world.finding:  # the first call may only be loading or announcing something
             raise SideEffectError(world.finding, may_settle=True)
         module.changes.environment |= world.environment if world else {}
-        for name, tensor, (copy, marks) in zip(leaf_names(call.spec, "tensor"), call.inputs, before, strict=True):
+        for name, tensor, (copy, marks) in zip(leaf_names(call.spec, "tensor"), arguments, before, strict=True):
             if _shape_and_version(tensor) != marks or not are_identical([copy], [tensor]):
                 raise SideEffectError(f"writes to {name} in place")
+        if weights_before != [(id(weight), _shape_and_version(weight)) for weight in module.input_weights()]:
+            raise SideEffectError("changes a weight or a buffer")
         self.result_spec = recorder.flatten_outcome(result, outputs := list[Tensor]())
         self.outputs = outputs
+        if world and (shared := self._specialization.shared):
+            shared.siblings.environment = world.environment
 
     def _effects_on_module(self) -> Iterator[SideEffectError]:
         detector = self._specialization.module.changes
@@ -86,9 +89,8 @@ class ObservedCall(EagerRun):
             yield SideEffectError(f"writes to {change.written} in place")
         for index in sorted(detector.varying - self._specialization.scalars.symbolic):
             # The next trace takes this float as an input, and can then repeat the write.
-            yield SideEffectError(
-                f"changes {detector.snapshot.name(detector.snapshot.scalar_rows[index])}", may_settle=True
-            )
+            name = detector.snapshot.name(detector.snapshot.scalar_rows[index])
+            yield SideEffectError(f"changes {name}", may_settle=True)
 
 
 class CaptureAttempt:
@@ -105,7 +107,10 @@ class CaptureAttempt:
 
     def observe_user_code(self) -> None:
         """Run the real call first, unless it is library code. Side effects must show before a clone repeats them."""
-        if self.specialization.cache_key is None:
+        shared = self.specialization.shared
+        if shared and shared.siblings.environment is not None:  # a sibling block has run the same code
+            self.specialization.module.changes.environment |= shared.siblings.environment
+        elif not (shared and shared.has_program) and self.specialization.cache_key is None:
             self._run_eagerly(self.eager)
 
     def extends(self, other: Capture) -> bool:
@@ -138,7 +143,7 @@ class CaptureAttempt:
             with phases.doing(""):  # this run answers the call, so it doesn't count as start-up time
                 outputs = capture.run_and_wait(inputs)
             assert specialization.result_spec is not None
-            capture.stats.run_seconds, capture.result_spec = time.perf_counter() - built, specialization.result_spec
+            run_seconds, capture.result_spec = time.perf_counter() - built, specialization.result_spec
             if specialization.bound is None:
                 specialization.guard_on_all_scalars()
             coarse = specialization.arithmetic
@@ -149,10 +154,21 @@ class CaptureAttempt:
                 if coarse:
                     raise TooCoarseError(coarse.name, error) from error
                 raise
+            if shared := specialization.shared:
+                shared.multiplications = capture.multiplications = shared.multiplications or self._count_work()
             on_failure.pop_all()
         specialization.release()
-        capture.stats.build_seconds = time.perf_counter() - started
+        capture.build_seconds = time.perf_counter() - started - (run_seconds if specialization.shared else 0)
+        capture.stats.run_seconds = run_seconds
+        capture.stats.build_seconds += capture.build_seconds
         return capture, outputs
+
+    def _count_work(self) -> int:
+        if self.specialization.bound:
+            return multiplications_in(self.specialization.trace(self.eager.inputs).graph)
+        with graph_mode(), WorkCounter() as counter:  # the program was recorded without a trace
+            self.specialization(self.eager.inputs)
+        return counter.multiplications
 
     def start_in_background(self, backend: Backend, entry: GraphEntry) -> bool:
         """Answer the call eagerly, and build on another thread. Return False if there is no memory to run eagerly."""
@@ -162,6 +178,8 @@ class CaptureAttempt:
         self._detach_from_caller()
         self.specialization.freeze()
         entry.thread = CaptureThread(lambda: self._build_in_background(backend, entry))
+        if self.specialization.shared:
+            self.specialization.shared.thread = entry.thread
         return True
 
     def _build_in_background(self, backend: Backend, entry: GraphEntry) -> Capture:
@@ -179,14 +197,15 @@ class CaptureAttempt:
                 raise Abandoned from None
             traceback.clear_frames(error.__traceback__)  # they hold the failed attempt's tensors
             raise
-        entry.record.capture_seconds += capture.stats.build_seconds
+        entry.record.capture_seconds += capture.build_seconds
         entry.note_capture(capture)
         return capture
 
     def _validation(self, backend: Backend, entry: GraphEntry) -> Validation:
         # A module that isn't prepacked, such as a text encoder, gains too little from int16 products.
         self.specialization.must_be_exact = entry.must_be_exact or not self.specialization.module.options.prepacks
-        self.specialization.arithmetic = None
+        self.specialization.must_be_exact |= self.specialization.weights_are_inputs  # a check wouldn't follow them
+        self.specialization.arithmetic, self.specialization.backend_name = None, backend.name
         return Validation(self.specialization, backend.name, self._check, entry.trusts_cached_check)
 
     def _run_eagerly(self, run: EagerRun | Check) -> None:
@@ -203,7 +222,9 @@ class CaptureAttempt:
             old.call.scalars = (*before.module.changes.state.scalars, *old.call.non_tensors.floats)
             self.specialization = Specialization(before.module, old.call, before.cache, before.may_trace)
         with graph_mode():
-            self.eager = EagerRun(self.specialization, [tensor.detach().clone() for tensor in old.inputs])
+            count = before.argument_count  # the inputs after these are weights, which are too large to copy
+            weights = [stand_in_for(weight, weight.detach()) for weight in old.inputs[count:]]
+            self.eager = EagerRun(self.specialization, [*(t.detach().clone() for t in old.inputs[:count]), *weights])
             self.eager.outputs = [tensor.detach().clone() for tensor in old.outputs or ()]
         self.eager.result_spec, self._check = old.result_spec, Check(self.specialization, self.eager)
 

@@ -80,8 +80,8 @@ class Check:
     @functools.cached_property
     def dtype(self) -> torch.dtype:
         """The coarsest floating-point type among the inputs, the weights and autocast."""
-        weights = [weight for weight in self._specialization.weights.tensors() if not is_only_stored(weight)]
-        dtypes = {tensor.dtype for tensor in (*self._call.inputs, *weights)} | {self._specialization.autocast}
+        tensors = (*self._call.inputs, *self._specialization.weights.tensors())
+        dtypes = {tensor.dtype for tensor in tensors if not is_only_stored(tensor)} | {self._specialization.autocast}
         return next((dtype for dtype in _COARSEST_FIRST if dtype in dtypes), torch.float32)
 
     @property
@@ -132,7 +132,8 @@ class Check:
     def perturbed(self, inputs: Tensors) -> list[Tensor]:
         """Copy inputs with other values. A program is built on those, so that a value frozen at capture shows."""
         # On a lazy device, the perturbation would join the module's graph and be compiled with it.
-        return [_perturbed(tensor.cpu() if self._on_host else tensor) for tensor in inputs]
+        count = self._specialization.argument_count  # the inputs after these are weights
+        return [*(_perturbed(tensor.cpu() if self._on_host else tensor) for tensor in inputs[:count]), *inputs[count:]]
 
     @property
     def _epsilon(self) -> float:
@@ -141,7 +142,9 @@ class Check:
 
     @property
     def _arithmetic_limit(self) -> float:
-        return self._specialization.arithmetic.tolerance if self._specialization.arithmetic else 0.0
+        """The blocks of a stage share its limit. Their errors are independent, so their squares add up."""
+        arithmetic, registry = self._specialization.arithmetic, self._specialization.module.options.registry
+        return arithmetic.tolerance / math.sqrt(registry.block_count if registry else 1) if arithmetic else 0.0
 
     @functools.cached_property
     def _check_inputs(self) -> list[Tensors]:
@@ -191,7 +194,8 @@ class Check:
 
     def _inputs_with_one_change(self) -> Iterator[Tensors]:
         yield from self._check_inputs[1:]
-        for index, tensor in enumerate([] if self._check_inputs else self.inputs[:_MOST_VARIED_INPUTS]):
+        count = 0 if self._check_inputs else min(_MOST_VARIED_INPUTS, self._specialization.argument_count)
+        for index, tensor in enumerate(self.inputs[:count]):
             yield [*self.inputs[:index], *self.perturbed([tensor]), *self.inputs[index + 1 :]]
 
     @functools.cached_property
@@ -201,7 +205,8 @@ class Check:
         return self._in_float32(run)
 
     def _in_float32(self, run: Run) -> Tensors | None:
-        inputs = [widen(tensor.cpu() if self._on_host else tensor) for tensor in self.inputs]
+        count = self._specialization.argument_count  # InFloat32 widens the weights one at a time
+        inputs = [*(widen(t.cpu() if self._on_host else t) for t in self.inputs[:count]), *self.inputs[count:]]
         try:
             with graph_mode(), InFloat32():
                 outputs = run(inputs)

@@ -51,11 +51,11 @@ class FallbackHandler:
         log.warning("%s", describe_fallback(fallback))
         self._events.send(FellBack(fallback))
 
-    def note_uncapturable(self, entry: GraphEntry, backend: str, error: Exception) -> None:
+    def note_uncapturable(self, entry: GraphEntry, backend: str, error: Exception, block: str = "") -> None:
         """For a side effect or an opaque value. It is logged once for the module, and again only after a replay."""
-        if self.strict or entry.is_first_mention(type(error).__name__):
+        if self.strict or entry.is_first_mention(str(error) if block else type(error).__name__):
             cause = diagnose_error(summarise(error), phase="capture", device=entry.record.device)
-            move = (entry.record.stage, "", backend, entry.eager_backends[0])
+            move = (entry.record.stage, block, backend, entry.eager_backends[0])
             self.note(fallback_entry(*move, summarise(error), cause), error)
 
     def note_missed_write(self, entry: GraphEntry, error: Exception) -> None:
@@ -77,7 +77,8 @@ class FallbackHandler:
             raise error
         if isinstance(error, TooCoarseError):  # stay on this backend, with exact products
             move = (record.stage, record.shape, f"{failed} in {error.arithmetic}", failed)
-            self.note(fallback_entry(*move, summarise(error), cause_of("too_coarse")), error)
+            if self.strict or not entry.shared or entry.is_first_mention("too coarse"):
+                self.note(fallback_entry(*move, summarise(error), cause_of("too_coarse")), error)
             entry.must_be_exact = True
             return
         # On Gaudi, eager goes through the same compiler, so its error wouldn't show that the module is at fault.
@@ -103,7 +104,8 @@ class FallbackHandler:
         restart = device.restart_variables if self.can_restart and rest[0] == HOST else None
         destination = "a new process" if restart else rest[0]
         fallback = fallback_entry(record.stage, record.shape, failed, destination, summarise(error), cause)
-        if self.strict or restart or entry.is_first_mention(str(fallback)) or not entry.backoff.attempts:
+        is_repeated = not entry.is_first_mention(str(fallback)) and (entry.backoff.attempts or entry.shared)
+        if self.strict or restart or not is_repeated:
             self.note(fallback, error)
         if restart:
             raise RestartNeeded(summarise(error), restart) from error
@@ -111,7 +113,9 @@ class FallbackHandler:
             entry.backends_before_failure = entry.backends_before_failure or entry.backends
         elif entry.backends_before_failure:
             entry.backends_before_failure = [name for name in entry.backends_before_failure if name != failed]
-        entry.backends, record.backend = rest, rest[0]
+        if entry.shared and not is_out_of_memory(error):
+            entry.shared.failed_backends.add(failed)
+        entry.backends, record.backend, record.captured_share = rest, rest[0], 0.0
 
 
 def _error_in_eager(error: Exception, device: Device, eager: Callable[[], EagerRun]) -> Exception | None:

@@ -1,7 +1,8 @@
 """Runs the passes over a trace, and splits the result by how often each value changes. No weight is read here."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
@@ -13,7 +14,7 @@ from .device import Device
 from .passes.hoist import hoist
 from .passes.nodes import info
 from .passes.plan import Arithmetic, ConstantKey, Pass, Plan
-from .passes.simplify import deduplicate, reads_strides, simplify
+from .passes.simplify import deduplicate, make_reinterpretations_safe, reads_strides, simplify
 from .trace.tracing import Trace
 
 
@@ -38,6 +39,8 @@ class LoweredGraph:
     arithmetic: Arithmetic | None  # that of its products, if they are coarser than its tensors
     facts: dict[str, object]  # for the report
     fingerprint: str  # a hash of the generated code
+    # What a backend makes from this graph alone, such as compiled code. The programs of sibling blocks share it.
+    shared: dict[str, Any] = field(default_factory=dict)
 
 
 def lower(trace: Trace, passes: Sequence[Pass], plan: Plan, device: Device, invariants: LoopInvariants) -> LoweredGraph:
@@ -50,7 +53,7 @@ def lower(trace: Trace, passes: Sequence[Pass], plan: Plan, device: Device, inva
     if placement.traces_on_host and not placement.weights_on_host:  # then the constants are computed on the device
         _move(graph, device.torch_device)
         literals = [device.upload(literal) for literal in literals]
-    for rewrite in () if reads_strides(graph) else (simplify, deduplicate, *passes):
+    for rewrite in () if reads_strides(graph) else (simplify, deduplicate, *passes, make_reinterpretations_safe):
         background.stop_if_abandoned()
         plan.survey(graph)
         rewrite(graph, plan)

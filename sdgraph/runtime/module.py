@@ -1,6 +1,7 @@
 """A wrapped module or function, with the state that all of its input shapes share."""
 
 import contextlib
+import os
 import threading
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
@@ -11,7 +12,9 @@ from torch import Tensor, nn
 from sdgraph.reporting.phases import Phases
 
 from .device import Device
+from .guards import hooks
 from .guards.changes import ChangeDetector
+from .siblings import BlockRegistry, SharedBuild
 from .signature import Call, EditRecorder, restore_outcome, unflatten, with_aliases
 from .weights.store import WeightStore
 
@@ -28,6 +31,10 @@ class WrapOptions:
     # Makes the inputs on which programs are checked, from a call's arguments. It returns CPU arguments of the same
     # shapes: first the ones to compare on, then variants of those that each differ in one tensor.
     check_inputs: Callable[..., list[tuple[Any, ...]]] | None = None
+    # Whether the weights get other storage between calls, as with offloading. They are then inputs of the graph.
+    weights_move: Callable[[], bool] = lambda: False
+    streams_blocks: Callable[[], bool] = lambda: False  # a block's weights are on the device only while it runs
+    registry: BlockRegistry | None = None  # given for a block, and not for a stage
 
 
 class _Nesting(threading.local):
@@ -35,6 +42,7 @@ class _Nesting(threading.local):
 
 
 nesting = _Nesting()
+_NOTHING = contextlib.nullcontext()
 
 
 @contextlib.contextmanager
@@ -53,13 +61,44 @@ class WrappedModule:
     ) -> None:
         self.target, self.name, self.options, self.device = target, name, options, device
         self.store, self.phases = store, phases
-        self.changes = ChangeDetector(target, store, options.is_private)
+        owner = getattr(target, "__self__", target)
+        self.owner = owner if isinstance(owner, nn.Module) else None  # None for a function
+        self.changes = ChangeDetector(target, store, options.is_private, is_block=options.registry is not None)
+        self.has_moved_weights = False  # they were replaced before each of several calls, by a hook that isn't known
         self._host_copies: tuple[object, list[Tensor]] | None = None  # with the weights' versions when they were copied
 
     @property
     def tensors(self) -> list[Tensor]:
         """The module's parameters, buffers and other tensors, in the order of its snapshot."""
         return self.changes.snapshot.tensors
+
+    def weights_move(self) -> bool:
+        is_hooked = self.owner is not None and "forward" in vars(self.owner) and hooks.moves_weights(self.owner)
+        return self.has_moved_weights or is_hooked or self.options.weights_move()
+
+    def input_weights(self) -> list[Tensor]:
+        return [slot.holder[slot.key] for slot in self.changes.snapshot.input_weights]
+
+    def symbolic_scalars(self, call: Call) -> set[int]:
+        """The indices into `call.scalars` of the floats that a new graph should take as inputs."""
+        snapshot, arguments = self.changes.snapshot, range(len(self.changes.state.scalars), len(call.scalars))
+        return snapshot.strengths | snapshot.layer_numbers | self.changes.varying | set(arguments)
+
+    def shared_build(self, call: Call) -> SharedBuild | None:
+        """For a block, what it shares with its siblings on such a call."""
+        if (registry := self.options.registry) is None:
+            return None
+        state, symbolic = self.changes.state, self.symbolic_scalars(call)
+        fixed = repr([None if index in symbolic else value for index, value in enumerate(call.scalars)])
+        forms = tuple(
+            (len(shape), dtype, device, kind) for shape, dtype, device, _, kind in call.layouts[: call.argument_count]
+        )
+        key = (state.structure, fixed, forms, call.layouts[call.argument_count :], *call.key[1:])
+        shared = registry.shared_build(key, call.layouts, state.identities)
+        if any(os.environ.get(name) != value for name, value in (shared.siblings.environment or {}).items()):
+            del registry.siblings[key]
+            return self.shared_build(call)
+        return shared
 
     def traced_tensors(self) -> list[Tensor]:
         """The tensors that a trace's weight inputs stand for."""
@@ -70,12 +109,13 @@ class WrappedModule:
         self._host_copies = None
         self.changes.forget()
 
-    def run(self, call: Call, on_host: bool) -> Any:
+    def run(self, call: Call, on_host: bool, inside: contextlib.AbstractContextManager[None] = _NOTHING) -> Any:
         """Run the user's code on the user's own objects. If it has already run for this call, return that result."""
         if not call.results:
             with running_module_code(), self._weights_moved_to_host() if on_host else self.device.eager_kernels():
                 must_copy = on_host and not all(tensor.is_cpu for tensor in call.inputs)
-                result = self._run_on_host_copies(call) if must_copy else self.target(*call.args, **call.kwargs)
+                with inside:
+                    result = self._run_on_host_copies(call) if must_copy else self.target(*call.args, **call.kwargs)
                 call.results.append(result)
         return call.results[0]
 

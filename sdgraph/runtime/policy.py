@@ -45,8 +45,9 @@ class Backoff:
         self._module_id: int | None = None  # as the last eager call left it
         self._steady_calls = 0  # calls in a row before which the caller didn't change the module
 
-    def note_failure(self, mode: str) -> None:
+    def note_failure(self, mode: str, is_lasting: bool = False) -> None:
         self.attempts, self._mode, self._steady_calls, self._module_id = self.attempts + 1, mode, 0, None
+        self.attempts = max(self.attempts, _LONGEST_BACKOFF.bit_length() * is_lasting)
         self.calls_left = 0 if self.attempts < _ATTEMPTS_BEFORE_BACKOFF else min(2**self.attempts, _LONGEST_BACKOFF)
 
     def is_waiting(self, mode: str, module_id: int | None) -> bool:
@@ -59,7 +60,7 @@ class Backoff:
         self.calls_left, self._module_id = self.calls_left - 1, module_id_after
 
 
-@dataclass
+@dataclass(eq=False)
 class CaptureStats:
     build_seconds: float = 0.0
     run_seconds: float = 0.0

@@ -127,6 +127,7 @@ class BoundGraph:
     def __init__(self, graph: LoweredGraph, weights: WeightSet, scalars: ScalarBinding) -> None:
         self.graph, self.main, self._weights, self._scalars = graph, graph.main, weights, scalars
         self._device, self._placement = weights.module.device, weights.module.device.placement
+        self.is_block = weights.module.options.registry is not None
         self._stored = {
             node: weights.module.store.constant(
                 weights.store_key(key),

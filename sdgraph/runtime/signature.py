@@ -26,12 +26,17 @@ Edits = list[tuple[int, list[tuple[Any, ...]]]]
 
 JSON_VALUES = (type(None), bool, int, float, str)
 _PLAIN_VALUES = (*JSON_VALUES, bytes, complex, enum.Enum, torch.dtype, torch.device, torch.memory_format, range)
+TRANSFORMERS_CACHES = "transformers.cache_utils"
 _STRENGTHS = ("scale", "conditioning_scale")  # people write these floats as the ints 0 and 1, too
 _NO_FLOATS: Iterator[Any] = iter(())
 
 
 class OpaqueValueError(TypeError):
     """An argument or result is an object that may hold anything, so no graph can be keyed on it."""
+
+    def __init__(self, message: str, kind: type = object) -> None:
+        super().__init__(message)
+        self.kind = kind
 
 
 class SideEffectError(RuntimeError):
@@ -48,19 +53,23 @@ class NonTensors:
 
     floats: list[Any] = dataclasses.field(default_factory=list)
     containers: list[Any] = dataclasses.field(default_factory=list)
+    are_arguments: bool = True
 
 
 class Call:
     """One call of a wrapped module. Making it raises OpaqueValueError if an argument can't be part of a key."""
 
-    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], device_type: str) -> None:
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], device_type: str, weights: Tensors = ()) -> None:
+        """`weights` are given if the module's weights are inputs of its graph. They come last in `inputs`."""
         self.args, self.kwargs, self.inputs, self.non_tensors = args, kwargs, list[Tensor](), NonTensors()
         self.spec = flatten((args, kwargs), self.inputs, self.non_tensors)
+        self.argument_count, tags = len(self.inputs), tuple(map(_attributes, weights))
+        self.inputs += weights
         self.autocast = torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else None
         self.aliases = _aliases(self.inputs)  # code may ask whether two arguments are the same tensor
         self.layouts = tuple(map(_layout, self.inputs))
         aliases = (self.aliases, _aliases(self.non_tensors.containers))
-        self.key = (self.spec, self.layouts, aliases, self.autocast, _global_settings())
+        self.key = (self.layouts, self.spec, tags, aliases, self.autocast, _global_settings())
         self.scalars: tuple[Any, ...] = ()  # the module's float attributes before the call, then the float arguments
         self.results: list[Any] = []  # holds the result once the user's code has run, so that it never runs twice
 
@@ -75,17 +84,17 @@ def flatten(value: Any, tensors: list[Tensor], non_tensors: NonTensors | None = 
         non_tensors.floats.append(value)
         return ("number",)
     kind = type(value := value.pinned() if type(value) is SymbolicFloat else value)
-    if isinstance(value, _PLAIN_VALUES):
+    if isinstance(value, _PLAIN_VALUES) or (isinstance(value, type) and value.__module__ == TRANSFORMERS_CACHES):
         return ("value", kind, repr(value), value)  # the repr keeps 0.0 and -0.0 apart, and the type 1, 1.0 and True
     if isinstance(value, (tuple, list)):
         form, names, pairs = "sequence", (), [(name, item) for item in value]
     elif isinstance(value, dict) and all(isinstance(key, (*_PLAIN_VALUES, tuple)) for key in value):
         form, names, pairs = "mapping", tuple(value), list(value.items())
-    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+    elif is_record_class(kind, is_argument=bool(non_tensors and non_tensors.are_arguments)):
         form, names, pairs = "record", tuple(fields := dict(_items_of(value))), list(fields.items())
     else:
         where = f"{name} is a {kind.__name__}, which" if isinstance(name, str) else f"a {kind.__name__}"
-        raise OpaqueValueError(f"{where} is neither a tensor, a plain value nor a container of them")
+        raise OpaqueValueError(f"{where} is neither a tensor, a plain value nor a container of them", kind)
     if non_tensors and not isinstance(value, tuple):
         non_tensors.containers.append(value)
     return (form, kind, names, tuple([flatten(item, tensors, non_tensors, key) for key, item in pairs]))
@@ -231,16 +240,39 @@ class ScalarBinding:
         return True
 
 
+def is_record_class(kind: type, is_argument: bool = False) -> bool:
+    """Whether such an object is only its attributes: a dataclass, or a library's cache of keys and values."""
+    if kind.__module__ == TRANSFORMERS_CACHES:  # it grows with each layer and token, so each call would need a graph
+        return not is_argument
+    is_cache = kind.__module__.startswith("diffusers.models.") and kind.__name__.endswith("Cache")
+    return is_cache or dataclasses.is_dataclass(kind)
+
+
+def _attributes(weight: Tensor) -> Hashable:
+    """A weight's own attributes, for the key. Only plain values can be part of that."""
+    if not vars(weight):
+        return None
+    spec = flatten(
+        {name: value for name, value in vars(weight).items() if "_dynamo" not in name}, tensors := list[Tensor]()
+    )
+    if tensors:
+        raise OpaqueValueError(
+            "an offloaded weight has a tensor as an attribute, which is neither a plain value nor an input"
+        )
+    return spec if spec[2] else None
+
+
 def _items_of(container: Any) -> list[tuple[Any, Any]]:
-    """The keys and items of a list, a dict or a dataclass."""
+    """The keys and items of a list, a dict or a record."""
     if isinstance(container, (list, dict)):
         return list(enumerate(container) if isinstance(container, list) else container.items())
-    fields = {field.name: getattr(container, field.name) for field in dataclasses.fields(container)}
+    declared = dataclasses.fields(container) if dataclasses.is_dataclass(container) else ()
+    fields = {field.name: getattr(container, field.name) for field in declared}
     return list((fields | getattr(container, "__dict__", {})).items())
 
 
 def _containers(value: Any) -> list[Any]:
-    flatten(value, [], found := NonTensors())
+    flatten(value, [], found := NonTensors(are_arguments=False))
     return found.containers
 
 
@@ -250,7 +282,7 @@ def _aliases(objects: list[Any]) -> tuple[int, ...] | None:
     return None if len(set(ids)) == len(ids) else tuple(map(ids.index, ids))
 
 
-def _layout(tensor: Tensor) -> Hashable:
+def _layout(tensor: Tensor) -> tuple[Any, ...]:
     strides = None if tensor.is_contiguous() else tensor.stride()
     return (tuple(tensor.shape), tensor.dtype, tensor.device, strides, type(tensor))
 

@@ -6,9 +6,11 @@ It only ever runs a clone of the module, so tracing and checking have no effect 
 from __future__ import annotations
 
 import functools
+import itertools
 import json
+import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, Protocol
 
@@ -20,15 +22,18 @@ from sdgraph.host.disk_cache import DiskCache, digest
 from . import signature
 from .guards.clone import Clone
 from .guards.scalars import ScalarUse, SymbolicFloat, expression_of, indices_in
-from .guards.snapshot import Snapshot, first_difference, is_plain_tensor
-from .lowering import LoopInvariants, lower
+from .guards.snapshot import first_difference, is_plain_tensor
+from .lowering import LoopInvariants, LoweredGraph, lower
 from .module import WrappedModule, running_module_code, stand_in_for
+from .passes.nodes import info
 from .passes.plan import Arithmetic, ConstantKey, Pass, Plan, is_random
 from .program import BoundGraph, Program, WeightSet
 from .signature import Call, OpaqueValueError, ScalarBinding, SideEffectError, Tensors, TreeSpec
 from .trace import storage
 from .trace.tracer import Tracer
 from .trace.tracing import Trace, TraceError, trace
+
+log = logging.getLogger("sdgraph")
 
 
 class Backend(Protocol):
@@ -49,12 +54,15 @@ class Specialization:
         self.module, self.device, self.cache, self.autocast = module, module.device, cache, call.autocast
         self._spec, self._aliases, self._key, self.may_trace = call.spec, call.aliases, call.key, may_trace
         self.invariants = _invariants_of(call, module)
-        self._attribute_count = count = len(call.scalars) - len(call.non_tensors.floats)
-        symbolic = module.changes.snapshot.strengths | module.changes.varying | set(range(count, len(call.scalars)))
-        self.scalars = ScalarBinding(call.scalars, symbolic, self.device.upload)
+        self._attribute_count = len(call.scalars) - len(call.non_tensors.floats)
+        self._layer_numbers = module.changes.snapshot.layer_numbers
+        self.argument_count, self.weights_are_inputs = call.argument_count, module.changes.weights_are_inputs
+        self.scalars = ScalarBinding(call.scalars, module.symbolic_scalars(call), self.device.upload)
+        self.shared, self.backend_name = module.shared_build(call), ""
+        self._structure = self.shared and module.changes.state.structure
         self.weights = WeightSet(module)
         self.result_spec: TreeSpec | None = None  # of the latest run's result, and its edits to the arguments
-        self.graph_origin = "not traced"  # or "traced", or "cache"
+        self.graph_origin = "not traced"  # or "traced", "cache", or "resized" (from a symbolic trace)
         self.must_be_exact = False  # its products may not have fewer bits than its tensors
         self.arithmetic: Arithmetic | None = None  # that of its products, if they do have fewer
         self.bound: BoundGraph | None = None  # what `lower` returned, until the program has been checked
@@ -91,8 +99,14 @@ class Specialization:
             )
 
         room, stored = (store.budget.room(), store.bytes_derived_from(weights.weights)) if options.prepacks else (0, 0)
-        plan = Plan(room, stored, store.budget.is_capped, self.must_be_exact, is_stored, is_unwatched)
-        self.bound = BoundGraph(lower(traced, passes, plan, self.device, self.invariants), weights, self.scalars)
+        known = self.shared.lowered if self.shared else {}
+        key = (id(traced), self.backend_name, self.must_be_exact, *(weight.is_watched for weight in weights.weights))
+        if key in known and _new_bytes(known[key], is_stored) > room:  # the earlier blocks have used up the budget
+            key, room, stored = (*key, "no room"), 0, 0
+        if key not in known:
+            plan = Plan(room, stored, store.budget.is_capped, self.must_be_exact, is_stored, is_unwatched)
+            known[key] = lower(traced, passes, plan, self.device, self.invariants)
+        self.bound = BoundGraph(known[key], weights, self.scalars)
         self.arithmetic = self.bound.graph.arithmetic
         return self.bound
 
@@ -100,7 +114,10 @@ class Specialization:
         """Return the module's graph, from the disk cache if it is there."""
         if self._trace is None:
             with self.module.phases.doing("trace"):
-                self._trace = self._load_trace() or self._make_trace(example)
+                self._trace = self._siblings_trace(example) or self._load_trace() or self._make_trace(example)
+            if self.shared and not any(known is self._trace for known in self.shared.traces):
+                self.shared.traces.append(self._trace)
+                self.shared.origin, self.shared.siblings.has_trace = self.graph_origin, True
             self.scalars.add(self._trace.scalars)
             for index in self._trace.outside_literals():
                 self.weights.include(index, self._trace.literals[index])
@@ -154,8 +171,46 @@ class Specialization:
         found: list[Tensors] = []
         for arguments in make(*args):
             signature.flatten(arguments, tensors := list[Tensor]())
-            found.append([t if like.is_cpu else self.device.upload(t) for t, like in zip(tensors, inputs, strict=True)])
+            placed = [t if like.is_cpu else self.device.upload(t) for t, like in zip(tensors, inputs, strict=False)]
+            found.append([*placed, *inputs[self.argument_count :]])
         return found
+
+    def _siblings_trace(self, example: Tensors) -> Trace | None:
+        """Return a sibling block's trace at this signature, or make one from a symbolic trace."""
+        if self.shared is None:
+            return None
+        for known in self.shared.traces:
+            if known.scalars.broken_guard(self.scalars.scalars) is None:
+                self.graph_origin = self.shared.origin
+                return known
+        arguments = example[: self.argument_count]
+        for symbolic in self.shared.siblings.symbolic_traces:
+            if symbolic.trace.scalars.broken_guard(self.scalars.scalars) is None and symbolic.accepts(arguments):
+                self.graph_origin = "resized"
+                return symbolic.for_inputs(arguments)
+        return None
+
+    def _trace_symbolically(self, example: Tensors) -> Trace | None:
+        """Return None unless this is a block whose sizes have been seen to vary."""
+        registry, siblings = self.module.options.registry, self.shared and self.shared.siblings
+        if not (
+            registry and siblings and siblings.may_trace_symbolically and (siblings.has_trace or registry.sizes_vary)
+        ):
+            return None
+        from .trace.sizes import SymbolicTrace  # it imports sympy and Dynamo, which takes a second
+
+        symbolic = SymbolicTrace(arguments := example[: self.argument_count])
+        try:
+            symbolic.finish(self._trace_with(self.scalars.symbolic, example, symbolic))
+            traced = symbolic.for_inputs(arguments)
+        except Exception as error:  # an ordinary trace will raise it again, unless symbolic sizes were its cause
+            log.debug("%s can't be traced with symbolic sizes: %s", self.module.name, error)
+            siblings.may_trace_symbolically = False
+            return None
+        siblings.symbolic_traces.append(symbolic)
+        if not self.weights_are_inputs and not symbolic.trace.scalars.inputs and symbolic.is_row_wise:
+            registry.row_wise[self._structure, arguments[0].dtype] = symbolic
+        return traced
 
     def _load_trace(self) -> Trace | None:
         self.graph_origin = "cache"
@@ -167,21 +222,24 @@ class Specialization:
             raise NotCachedError
         self.graph_origin = "traced"
         try:
-            traced = self._trace_with(self.scalars.symbolic, example)
+            traced = self._trace_symbolically(example) or self._trace_with(self.scalars.symbolic, example)
         except TraceError:
             if not self.scalars.symbolic:
                 raise
             traced = self._trace_with(set(), example)  # some code takes only a real float
         if self.cache_key and (data := storage.to_json(traced)) is not None:
-            label = f"{self.module.name} {signature.describe_shapes(example)} on {self.device.name}"
+            label = (
+                f"{self.module.name} {signature.describe_shapes(example[: self.argument_count])} on {self.device.name}"
+            )
             with suppress(AttributeError, KeyError):  # the result's class can't be found by its name
                 # Use the graph that a later process will load, so that the check made here holds for that process too.
                 traced = storage.from_json(json.loads(json.dumps(data)))
                 self.cache.write_json("graph", self.cache_key, data, label)
         return traced
 
-    def _trace_with(self, symbolic: set[int], example: Tensors) -> Trace:
-        tracer, use = Tracer(), ScalarUse()
+    def _trace_with(self, symbolic: set[int], example: Tensors, sizes: Any = None) -> Trace:
+        """`symbolic` has the indices of the floats to trace symbolically. `sizes` is a SymbolicTrace, or None."""
+        tracer, use = Tracer(sizes and sizes.shape_env), ScalarUse()
         device = torch.device("cpu") if self.device.placement.traces_on_host else None
         original = self._clone or self.module.changes.snapshot
         clone = Clone(original, [tracer.fake(t, device) if is_plain_tensor(t) else t for t in original.tensors])
@@ -190,18 +248,21 @@ class Specialization:
                 tracer.add_weight(tensor, index)
         if subclass := next((type(tensor) for tensor in example if not is_plain_tensor(tensor)), None):
             raise OpaqueValueError(f"a {subclass.__name__} is neither a tensor nor a plain value")
-        inputs = signature.with_aliases([tracer.fake(tensor, device) for tensor in example], self._aliases)
+        pairs = itertools.zip_longest(example, sizes.layouts if sizes else ())
+        inputs = signature.with_aliases(
+            [tracer.fake(tensor, device, layout) for tensor, layout in pairs], self._aliases
+        )
         scalars = [
             SymbolicFloat(x, ("number", i), use) if i in symbolic else x for i, x in enumerate(self.scalars.scalars)
         ]
-        before = Snapshot(clone.root)
+        before = self.module.changes.snapshot_of(clone.root)
         where = device or next((t.device for t in (*clone.tensors, *inputs) if not t.is_cpu), torch.device("cpu"))
         with self._autocasting((device or self.device.weight_device).type):
             traced = trace(tracer, lambda: self._run(clone, inputs, scalars), inputs, use, where)
         if any(map(is_random, traced.graph.nodes)):
             raise SideEffectError("draws random numbers")
         written = [slot.get() for slot in clone.scalar_slots]
-        if difference := first_difference(before, Snapshot(clone.root)):
+        if difference := first_difference(before, self.module.changes.snapshot_of(clone.root)):
             raise SideEffectError(f"changes {difference.name}")
         use.writes += [(index, expression_of(new)) for index, new in enumerate(written) if new is not scalars[index]]
         self._guard_unused_scalars(use, symbolic)
@@ -218,22 +279,36 @@ class Specialization:
         used = {index for expression in expressions for index in indices_in(expression)}
         for index in sorted(self.scalars.symbolic):
             value, itself = self.scalars.scalars[index], ("number", index)
-            is_free = index in symbolic and (index in used or index >= self._attribute_count)
+            is_free = index in symbolic and (
+                index in used or index in self._layer_numbers or index >= self._attribute_count
+            )
             use.guards.append((("kind", itself), repr(type(value).__name__)) if is_free else (itself, repr(value)))
 
     def _run(self, clone: Clone, inputs: Tensors, scalars: Sequence[Any]) -> list[Tensor]:
         clone.set_scalars(scalars)
-        tensors = iter(signature.with_aliases(list(inputs), self._aliases))
-        args, kwargs = arguments = signature.unflatten(self._spec, tensors, iter(scalars[self._attribute_count :]))
-        recorder, outputs = signature.EditRecorder(arguments), list[Tensor]()
-        with running_module_code():
-            result = clone.root(*args, **kwargs)
+        tensors, floats = signature.with_aliases(list(inputs), self._aliases), scalars[self._attribute_count :]
+        args, kwargs = arguments = signature.unflatten(self._spec, iter(tensors), iter(floats))
+        recorder, outputs, weights = signature.EditRecorder(arguments), list[Tensor](), tensors[self.argument_count :]
+        clone.set_input_weights(weights)
+        try:
+            with running_module_code():
+                result = clone.root(*args, **kwargs)
+            for slot, weight in zip(clone.input_weights, weights, strict=True):
+                if slot.get() is not weight:
+                    raise SideEffectError(f"changes {slot.key}")
+        finally:
+            clone.set_input_weights([None] * len(weights))
         self.result_spec = recorder.flatten_outcome(result, outputs)
         return outputs
 
     def _autocasting(self, device_type: str) -> AbstractContextManager[Any]:
         # With autocast's cache on, a device graph would go on reading the cached casts after they are freed.
         return torch.autocast(device_type, self.autocast, cache_enabled=False) if self.autocast else nullcontext()
+
+
+def _new_bytes(graph: LoweredGraph, is_stored: Callable[[ConstantKey], bool]) -> int:
+    """The memory that binding a graph to a module's weights would take."""
+    return sum(info(node).nbytes for node, key in graph.constants.items() if key.recipe and not is_stored(key))
 
 
 def _invariants_of(call: Call, module: WrappedModule) -> LoopInvariants:

@@ -1,6 +1,7 @@
 """When a program is checked against eager: once when it is built, unless the disk cache has the result, and again
 when the weights or the inputs change in a way that the first check says nothing about."""
 
+import functools
 import logging
 from typing import Any
 
@@ -27,18 +28,33 @@ class Validation:
     """One check of one backend's program, and its entry in the disk cache."""
 
     def __init__(self, specialization: Specialization, backend: str, check: Check, trusts_cache: bool = True) -> None:
-        self._specialization, self._check = specialization, check
-        device, key = specialization.device, specialization.cache_key
+        self._specialization, self._backend, self._check = specialization, backend, check
+        self._trusts_cache, shared = trusts_cache, specialization.shared
+        self._of_siblings = shared.passed.setdefault(backend, {}) if shared else {}
+        # By a program's fingerprint: its error, and its `CheckedRange.calls`.
+        self.passed: dict[str, Any] = self._of_siblings if trusts_cache and self._of_siblings else self._on_disk
+
+    @functools.cached_property
+    def _key(self) -> str | None:
+        specialization, device = self._specialization, self._specialization.device
+        if (key := specialization.cache_key) is None:
+            return None
         # The error of int16 products depends on the weights' values, so another checkpoint's check proves nothing.
-        may_round = key and not specialization.must_be_exact and backend == "fx" and device.coarse_products(check.dtype)
-        values = [weight.content_hash() for weight in specialization.weights.weights] if may_round else None
-        self._key = key and digest(key, backend, device.numerics, device.precision, values)
-        cached = self._key and trusts_cache and specialization.cache.read_json("verdict", self._key, dict)
-        self.passed: dict[str, Any] = cached or {}  # by a program's fingerprint: its error, and CheckedRange.calls
+        is_exact = (
+            specialization.must_be_exact or self._backend != "fx" or not device.coarse_products(self._check.dtype)
+        )
+        values = None if is_exact else [weight.content_hash() for weight in specialization.weights.weights]
+        return digest(key, self._backend, device.numerics, device.precision, values)
+
+    @functools.cached_property
+    def _on_disk(self) -> dict[str, Any]:
+        cache = self._specialization.cache
+        return (self._key and self._trusts_cache and cache.read_json("verdict", self._key, dict)) or {}
 
     def run(self, capture: Capture, inputs: Tensors, outputs: Tensors) -> None:
         """Check a program that gave these outputs for a call's inputs. Note the outcome in `capture`, or raise."""
-        check, cached = self._check, self.passed.get(capture.program.fingerprint)
+        check, fingerprint = self._check, capture.program.fingerprint
+        cached = self.passed.get(fingerprint) or self._on_disk.get(fingerprint)
         expected = None if cached else check.expected()
         if (expected is not None or capture.may_miss_writes) and check.inputs is not inputs:
             outputs = capture.run_and_wait(check.inputs)
@@ -52,6 +68,8 @@ class Validation:
                 checked.add(check.inputs, outputs, check.headroom(capture.error))
             if are_finite(expected):  # agreeing on NaN proves nothing
                 self.store(capture, checked, inputs)
+        if not is_coarse and (cached or (expected is not None and are_finite(expected))):
+            self._of_siblings[fingerprint] = [capture.error, []]  # int16 products need a check for each block
         capture.checked_range = checked if is_coarse and capture.check != "unchecked" else None
         if capture.may_miss_writes:
             _remember(capture, [tensor.clone() for tensor in check.inputs], outputs)
@@ -60,8 +78,8 @@ class Validation:
         if background.is_background_thread():  # the caller may have changed the weights during the check
             poll_weights(capture.weights.weights)
         if self._key and (fingerprint := capture.program.fingerprint) and not capture.weights.have_changed:
-            label = f"{self._specialization.module.name} {describe_shapes(inputs)} on {capture.backend}"
-            passed = self.passed | {fingerprint: [capture.error, checked.calls]}
+            label = f"{self._specialization.module.name} {describe_shapes(inputs[: self._specialization.argument_count])} on {capture.backend}"
+            passed = self._on_disk | {fingerprint: [capture.error, checked.calls]}
             self._specialization.cache.write_json("verdict", self._key, passed, label)
 
 

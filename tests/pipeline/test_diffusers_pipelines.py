@@ -136,7 +136,7 @@ def test_a_tiled_vae_is_recorded(folder):
     whole = draw(stock, **size)
     stock.vae.enable_tiling()
     asked, after = pipe("a fox", steps=3, tiled_vae=True, **size), pipe("a fox", steps=3, **size)
-    pipe._set_plan(MemoryPlan(tiles_vae=True))
+    pipe._follow(MemoryPlan(tiles_vae=True))
     rescued = pipe("a fox", steps=3, **size)
     assert_same_pictures(asked + after + rescued, draw(stock, **size) + whole + draw(stock, **size))
     assert ["Tiled VAE" in one.info["parameters"] for one in asked + after + rescued] == [True, False, True]

@@ -18,7 +18,7 @@ def load(**options):
 def peak_of(silicon, plan, request):
     """What the request needs without graphs, under this plan."""
     pipe = load(use_graph=False)
-    pipe._set_plan(plan)
+    pipe._follow(plan)
     gc.collect()
     silicon.peak = silicon.used
     pictures = pipe(**request)
@@ -52,7 +52,7 @@ def test_dropping_graphs_and_packed_weights_gives_their_memory_back(double, monk
     wanted = pipe(steps=2)
     weights = sum(t.nbytes for module in pipe._stages._modules.values() for t in module.parameters() if not t.is_cpu)
     before, packed = silicon.used, pipe.runner.report()["packed_bytes"]
-    pipe._set_plan(MemoryPlan(packs_weights=False))
+    pipe._follow(MemoryPlan(packs_weights=False))
     gc.collect()
     assert silicon.used <= min(before - packed, weights) and packed > 0 == pipe.runner.report()["packed_bytes"]
     reference.assert_same_pictures(pipe(steps=2), wanted)
@@ -88,7 +88,7 @@ def test_offloaded_stages_keep_their_graphs_rung_and_leave_nothing_behind(double
     silicon = doubles.simulate(double, monkeypatch).silicon
     pipe = load(strict=True)
     wanted, top = pipe(steps=2), pipe.runner.report()["stages"][0]["backend"]
-    pipe._set_plan(MemoryPlan(offloads=True))
+    pipe._follow(MemoryPlan(offloads=True))
     assert silicon.used == 0
     reference.assert_same_pictures(pipe(steps=2), wanted, 0, 0)
     assert pipe._model.unet.device.type == "cpu" and pipe._model.vae.device == silicon.device

@@ -15,7 +15,7 @@ from sdgraph.runtime.program import BoundGraph, GraphProgram, Program
 from sdgraph.runtime.signature import Tensors
 from sdgraph.runtime.specialization import Specialization
 
-from .device_graph import RecordedGraph, on_device
+from .device_graph import RecordedGraph, on_device, suits_recording
 
 
 class CompileBackend:
@@ -33,11 +33,15 @@ class CompileBackend:
     def build(self, specialization: Specialization, example: Tensors) -> Program:
         device, is_inductor = self._device, self._compiler == "inductor"
         # Only Inductor's kernels are known to be safe inside a device graph.
-        is_recorded = is_inductor and f"{device.kind}:plain" in device.backends
+        is_recorded = (
+            is_inductor and f"{device.kind}:plain" in device.backends and suits_recording(specialization, example)
+        )
         example = on_device(device, example) if is_recorded else example
         bound = specialization.lower(example, device.passes("compiled"), copies_weights=not is_inductor)
         options = self._options | ({"triton.cudagraphs": False} if is_recorded else {})
-        main = _compile(bound.main, self._compiler, options or None)
+        main = bound.graph.shared.get("compiled") or _compile(bound.main, self._compiler, options or None)
+        if is_inductor or specialization.weights_are_inputs or self._compiler == "hpu_backend":
+            bound.graph.shared["compiled"] = main  # another compiler may keep the first block's weights
         if is_recorded:
             return RecordedGraph(device, bound, example, main)
         program = GraphProgram(bound, main)

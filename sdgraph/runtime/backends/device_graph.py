@@ -1,10 +1,12 @@
 """Records a module as a CUDA, XPU or HPU graph, and replays it over input buffers of its own."""
 
 import gc
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
@@ -14,6 +16,7 @@ from sdgraph.runtime.program import BoundGraph, GraphProgram, InputBuffers, Prog
 from sdgraph.runtime.signature import Tensors
 from sdgraph.runtime.specialization import Specialization
 
+_LARGEST_INPUT_BYTES = 1 << 29
 _HOST_READS = frozenset(
     {"item", "tolist", "numpy", "cpu", "equal", "allclose", "is_nonzero"}
     | {"__bool__", "__int__", "__float__", "__index__", "__array__"}
@@ -52,8 +55,8 @@ class _NoHostReads(TorchFunctionMode):
 class _Replayer:
     """A device graph of `run`, and its input buffers."""
 
-    def __init__(self, device: Device, run: Callable[[Tensors], Tensors], example: Tensors, invariants: int) -> None:
-        self._inputs = InputBuffers(example, invariants)
+    def __init__(self, device: Device, run: Callable[[Tensors], Tensors], inputs: InputBuffers) -> None:
+        self._inputs = inputs
         buffers = self._inputs.buffers
         if background.is_background_thread():
             run(buffers)  # whatever compiles at its first run does so here, and doesn't hold up a caller
@@ -76,13 +79,52 @@ def on_device(device: Device, inputs: Tensors) -> list[Tensor]:
     return [tensor if tensor.device.type == kind else device.upload(tensor) for tensor in inputs]
 
 
+def suits_recording(specialization: Specialization, example: Tensors) -> bool:
+    """A device graph keeps a copy of its inputs. That is too much for offloaded weights, or a video VAE's cache."""
+    return not specialization.weights_are_inputs and sum(tensor.nbytes for tensor in example) <= _LARGEST_INPUT_BYTES
+
+
+class UnrecordedGraph(GraphProgram):
+    """The rewritten graph, launched from Python."""
+
+    def __init__(self, device: Device, bound: BoundGraph) -> None:
+        super().__init__(bound)
+        self._device, self.facts["recorded"] = device, False
+
+    def __call__(self, inputs: Tensors) -> Tensors:
+        outputs = super().__call__(inputs)
+        self._device.flush()
+        return outputs
+
+
+class _BlockBuffers:
+    """The input and output buffers that the recordings of sibling blocks share. Only one block runs at a time."""
+
+    def __init__(self, arguments: Tensors, outputs: Tensors) -> None:
+        self.inputs, self.outputs = InputBuffers(arguments, 0), [torch.empty_like(output) for output in outputs]
+
+    def keep(self, outputs: Tensors) -> Tensors:
+        return [buffer.copy_(output) for buffer, output in zip(self.outputs, outputs, strict=False)] or outputs
+
+
 class RecordedGraph(GraphProgram):
     """A device graph of the traced and rewritten module."""
 
     def __init__(self, device: Device, bound: BoundGraph, example: Tensors, main: Callable[..., Tensors] | None = None):
         super().__init__(bound, main)
         self._device, run, arguments = device, self.main, bound.arguments(example)
-        self._replay = _Replayer(device, lambda given: run(*bound.constants, *given), arguments, bound.invariant_count)
+        if not bound.is_block:
+            inputs = InputBuffers(arguments, bound.invariant_count)
+            self._replay = _Replayer(device, lambda given: run(*bound.constants, *given), inputs)
+            return
+        buffers = bound.graph.shared.get("buffers", lambda: None)()
+        if buffers is None:  # an HPU graph can only return tensors that it has made itself
+            buffers = _BlockBuffers(
+                arguments, run(*bound.constants, *arguments) if device.placement.has_addresses else ()
+            )
+            bound.graph.shared["buffers"] = weakref.ref(buffers)
+        self._buffers = buffers
+        self._replay = _Replayer(device, lambda given: buffers.keep(run(*bound.constants, *given)), buffers.inputs)
 
     def __call__(self, inputs: Tensors) -> Tensors:
         self._device.recorder.wait_for_last_replay()
@@ -117,7 +159,7 @@ class RecordedModule(Program):
                 return specialization(inputs)
 
         invariants = 0 if specialization.invariants.are_compared else len(specialization.invariants.indices)
-        self._replay = _Replayer(device, run, example, invariants)
+        self._replay = _Replayer(device, run, InputBuffers(example, invariants))
 
     def __call__(self, inputs: Tensors) -> Tensors:
         self._device.recorder.wait_for_last_replay()
@@ -141,6 +183,9 @@ class DeviceGraphBackend:
         self._device, self._is_plain = device, variant == "plain"
 
     def build(self, specialization: Specialization, example: Tensors) -> Program:
+        if not suits_recording(specialization, example):
+            bound = specialization.lower(example, self._device.passes("interpreted"), copies_weights=False)
+            return UnrecordedGraph(self._device, bound)
         example = on_device(self._device, example)
         if self._is_plain:
             return RecordedModule(specialization, example)

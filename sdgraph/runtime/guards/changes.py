@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from itertools import chain, repeat
 from operator import is_
 from typing import Any, NamedTuple
 
 import torch
+import xxhash
 from torch import Tensor
 
 from sdgraph.runtime.weights.store import WeightStore
@@ -25,11 +27,12 @@ class Change(NamedTuple):
 
 
 class ChangeDetector:
-    def __init__(self, root: Any, store: WeightStore, is_private: bool) -> None:
+    def __init__(self, root: Any, store: WeightStore, is_private: bool, is_block: bool) -> None:
         """A module `is_private` if only sdgraph can reach it. Its weights change only in ways that move a counter."""
         self._root, self._store, self.is_private = root, store, is_private
+        self.weights_are_inputs, self._is_block = False, is_block  # change the first only after `forget`
         self.on_cast: Callable[[], None] = lambda: None
-        self.on_new_structure: Callable[[str], None] = lambda name: None
+        self.on_new_structure: Callable[[Difference], None] = lambda difference: None
         self.varying: set[int] = set()  # indices of the floats that have changed before
         self.environment: dict[str, str | None] = {}  # the environment variables that the module was seen to read
         self._found_by_traces: weakref.WeakSet[Weight] = weakref.WeakSet()
@@ -68,9 +71,9 @@ class ChangeDetector:
             difference = first_difference(old.snapshot, new.snapshot)
             if replaced or variable:
                 name = old.snapshot.name_of(replaced.tensor) if replaced else f"os.environ[{variable!r}]"
-                difference = difference or Difference(name)
+                difference = difference or Difference(name, is_weight=bool(replaced))
             if difference:
-                self.on_new_structure(difference.name)  # first: after Ctrl-C the next poll must find it again
+                self.on_new_structure(difference)  # first: after Ctrl-C the next poll must find it again
                 self.varying, self.environment, self._found_by_traces = set(), {}, weakref.WeakSet()
                 self._state = new
                 return Change(difference)
@@ -85,8 +88,11 @@ class ChangeDetector:
         contents, lengths = self.state.read_contents()
         return hash((*map(id, contents), *lengths))
 
+    def snapshot_of(self, root: Any) -> Snapshot:
+        return Snapshot(root, self.weights_are_inputs, self._is_block)
+
     def _read(self) -> _State:
-        snapshot, listener = Snapshot(self._root), weakref.WeakMethod(self._pass_on_cast)
+        snapshot, listener = self.snapshot_of(self._root), weakref.WeakMethod(self._pass_on_cast)
         weights = self._store.weights_of(snapshot.tensors, watches_contents=not self.is_private)
         for weight in weights:
             weight.cast_listeners = [*(old for old in weight.cast_listeners if old() and old != listener), listener]
@@ -101,9 +107,10 @@ class _State:
 
     def __init__(self, snapshot: Snapshot, weights: list[Weight]) -> None:
         self.snapshot, self.weights = snapshot, weights
-        self._sized = [*snapshot.dicts, *snapshot.sequences]
+        self._sized = [*snapshot.dicts, *snapshot.sequences, *snapshot.weight_dicts]
         self._dicts = list(filter(None, snapshot.dicts + snapshot.namespaces))
-        self._sequences = list(filter(None, snapshot.sequences + snapshot.keyed))
+        self._sequences = list(filter(None, snapshot.sequences + snapshot.keyed + snapshot.weight_dicts))
+        self._weight_dicts = list(filter(None, snapshot.weight_dicts))
         items = [slot for slot in snapshot.variables if isinstance(slot.holder, dict) and not slot.is_attribute]
         attributes = [slot for slot in snapshot.variables if slot.is_attribute]
         # Holders and keys are kept in separate lists, so that `map` can read every variable without running Python.
@@ -117,10 +124,23 @@ class _State:
         values = iter(self._tensor_values)
         self.scalars = tuple(next(values) if type(number) is Tensor else number for number in scalars)
 
+    @functools.cached_property
+    def identities(self) -> list[Any]:
+        """The objects other than weights that count by their identity, such as classes and functions."""
+        own = [thing for _, thing in self.snapshot.identities if not isinstance(thing, Tensor)]
+        code = self.snapshot.library_code
+        return [*own, *(code[name] for name in sorted(code))]
+
+    @functools.cached_property
+    def structure(self) -> Hashable:
+        """Equal for two modules that differ only in the values of their weights and floats, within this process."""
+        return xxhash.xxh3_128_digest(repr((self.snapshot.description, *map(id, self.identities))).encode())
+
     def read_contents(self) -> tuple[list[Any], list[int]]:
         contents = [
             *chain.from_iterable(items.values() for items in self._dicts),
             *chain.from_iterable(self._sequences),
+            *map(type, chain.from_iterable(map(dict.values, self._weight_dicts))),
             *map(dict.get, *self._items, repeat(MISSING)),
         ]
         try:

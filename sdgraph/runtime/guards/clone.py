@@ -25,7 +25,14 @@ class Clone:
         self.root: Any = self._clone(original.root)
         slots: list[Slot] = original.scalar_slots
         self.scalar_slots: list[Slot] = [slot._replace(holder=self._made[id(slot.holder)]) for slot in slots]
+        slots = original.input_weights
+        self.input_weights: list[Slot] = [slot._replace(holder=self._made[id(slot.holder)]) for slot in slots]
         self.cloneable: set[int] = set(map(id, self._made.values()))
+        self.set_input_weights([None] * len(slots))
+
+    def set_input_weights(self, weights: Sequence[Tensor | None]) -> None:
+        for slot, weight in zip(self.input_weights, weights, strict=True):
+            slot.set(weight)
 
     def set_scalars(self, scalars: Sequence[Any]) -> None:
         for slot, value in zip(self.scalar_slots, scalars, strict=False):

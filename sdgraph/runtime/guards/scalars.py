@@ -118,5 +118,5 @@ for _name in (*_ARITHMETIC, *_COMPARISONS):
     setattr(SymbolicFloat, f"__{_name}__", _method(_name))
 for _name in _ARITHMETIC:
     setattr(SymbolicFloat, f"__r{_name}__", _method(_name, is_reflected=True))
-for _name in "float int hash repr str format round abs floor ceil trunc floordiv rfloordiv mod rmod".split():  # noqa: SIM905
+for _name in "float int index hash repr str format round abs floor ceil trunc floordiv rfloordiv mod rmod".split():  # noqa: SIM905
     setattr(SymbolicFloat, f"__{_name}__", _pinning(f"__{_name}__"))

@@ -23,7 +23,7 @@ import xxhash
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor
 
-from . import libraries
+from . import hooks, libraries
 from .slots import Slot, all_names, cell_slots, global_names, member_slots
 
 PLAIN = (type(None), type(...), bool, int, float, complex, str, bytes, enum.Enum, torch.dtype, torch.device, range)
@@ -35,6 +35,8 @@ _MOST_OBJECTS = 1_000_000  # comparing more on every call would cost more than a
 _GLOBAL_HOOKS = ("_global_forward_hooks", "_global_forward_pre_hooks")
 # If only a module's `forward` is wrapped, these hooks of it run outside the graph.
 _OUTER_HOOKS = [name for name in vars(nn.Module()) if name.startswith(("_forward_hooks", "_forward_pre_hooks"))]
+# Sibling blocks differ in these attributes, which most calls never read. So they are treated as floats are.
+_LAYER_NUMBERS = ("layer_idx", "layer_id", "layer_index", "block_idx", "block_id", "block_index")
 _OWN_CALLS = ("forward", "__call__")
 
 
@@ -45,8 +47,12 @@ class Snapshot:
     what a clone shares with the original: classes, the globals that their methods use, and Python modules' variables.
     """
 
-    def __init__(self, root: Any) -> None:
-        self.root = root
+    def __init__(self, root: Any, weights_are_inputs: bool = False, is_block: bool = False) -> None:
+        self.root, self._weights_are_inputs, self._is_block = root, weights_are_inputs, is_block
+        self.modules: list[nn.Module] = []
+        self.input_weights: list[Slot] = []  # with `weights_are_inputs`, the parameters and buffers; not in `tensors`
+        self.weight_dicts: list[dict[str, Any]] = []  # the dicts that hold those
+        self.layer_numbers: set[int] = set()  # indices into `scalar_slots` of a block's own position in its model
         self.description: list[tuple[int, Any, Any]] = []  # a row for each object: its depth, key and summary
         self.identities: list[tuple[int, Any]] = []  # the row and the object, for what is compared by identity
         self.tensors: list[Tensor] = []
@@ -74,8 +80,10 @@ class Snapshot:
         self._has_user_code = self._is_shared = False
         self._seen: dict[Any, int] = {}
         self._shared: list[tuple[str, Slot]] = []
+        self._hooked: dict[str, Any] | None = None  # the attributes of a module whose hooks run outside the root
         if isinstance(root, types.MethodType) and isinstance(root.__self__, nn.Module):
             self._seen |= {id(vars(root.__self__)[name]): -1 for name in _OUTER_HOOKS}
+            self._hooked = vars(root.__self__) if hooks.is_own_forward(root, root.__self__) else None
         self._visit(root, 0, "")
         self._is_shared = True
         self._shared += [("global hooks", Slot(vars(nn.modules.module), name)) for name in _GLOBAL_HOOKS]
@@ -127,8 +135,11 @@ class Snapshot:
                     self.library_code[f"{owner.__name__}.{name}"] = value
 
     def _slot(self, slot: Slot, value: Any, depth: int, key: Any, is_strength: bool = False) -> None:
-        is_scalar = isinstance(value, float) or (is_strength and _is_strength(value))
+        is_layer_number = self._is_block and key in _LAYER_NUMBERS and isinstance(value, int)
+        is_scalar = isinstance(value, float) or (is_strength and _is_strength(value)) or is_layer_number
         if is_scalar and not self._is_shared:
+            if is_layer_number:
+                self.layer_numbers.add(len(self.scalar_slots))
             if is_strength:
                 self.strengths.add(len(self.scalar_slots))
             self.scalar_slots.append(slot)
@@ -158,6 +169,9 @@ class Snapshot:
             self._seen[id(value)] = row
         if isinstance(value, Tensor):
             self._tensor(value, depth, key)
+            return
+        if self._weights_are_inputs and key in ("_parameters", "_buffers") and not self._is_shared:
+            self._input_weights(value, depth, key)
             return
         self.description.append((depth, key, type(value).__qualname__))
         depth += 1
@@ -190,6 +204,13 @@ class Snapshot:
             self._shared.append((str(key), Slot([vars(tensor)], 0)))
         else:
             self.dicts.append(vars(tensor))
+
+    def _input_weights(self, weights: dict[str, Any], depth: int, key: str) -> None:
+        names = [name for name, weight in weights.items() if weight is not None]
+        self._mark_cloneable(weights)
+        self.weight_dicts.append(weights)
+        self.input_weights += [Slot(weights, name) for name in names]
+        self.description.append((depth, key, names))
 
     def _container(self, container: Any, depth: int, is_strength: bool) -> None:
         if len(container) > _LARGE_CONTAINER and self._summarise(container, depth):
@@ -224,7 +245,8 @@ class Snapshot:
     def _items(self, items: dict[Any, Any], depth: int, is_strength: bool = False) -> None:
         self.dicts.append(items)
         for index, (key, item) in enumerate(list(items.items())):
-            if isinstance(key, PLAIN) and libraries.is_overlooked(key, item):
+            is_outer = items is self._hooked and key in hooks.OUTER_ATTRIBUTES
+            if is_outer or (isinstance(key, PLAIN) and libraries.is_overlooked(key, item)):
                 continue
             if not isinstance(key, PLAIN):
                 self._visit(key, depth, index)
@@ -295,6 +317,7 @@ class Snapshot:
             self.native_objects.add(id(value))
         if self._is_shared or _can_clone(value):
             self._mark_cloneable(value)
+            self.modules += [value] if isinstance(value, nn.Module) else []
             self.is_training |= isinstance(value, nn.Module) and getattr(value, "training", False)
             self._attributes(value, depth)
         else:
@@ -329,6 +352,7 @@ _WITHOUT_STATE = (
     *(re.Pattern, decimal.Decimal, datetime.date, datetime.timedelta, slice),
     *(type(threading.Lock()), type(threading.RLock())),
 )
+_OF_EVERY_CLASS = {"__module__", "__doc__", "__firstlineno__", "__static_attributes__"}
 _OPAQUE = (types.ModuleType, logging.Logger, threading.Thread, type(os.environ))
 _OPAQUE_PACKAGES = ("sdgraph.runtime", "torch._dynamo", "torch.fx.graph.")
 
@@ -336,6 +360,7 @@ _OPAQUE_PACKAGES = ("sdgraph.runtime", "torch._dynamo", "torch.fx.graph.")
 class Difference(NamedTuple):
     name: str  # the path to the first object that differs
     fills_a_gap: bool = False  # something was only added, as by a cache that is filled at first use
+    is_weight: bool = False  # a tensor was replaced by one like it, or got other storage
 
 
 def first_difference(before: Snapshot, after: Snapshot) -> Difference | None:
@@ -344,7 +369,8 @@ def first_difference(before: Snapshot, after: Snapshot) -> Difference | None:
             if before.library_code.get(name) != after.library_code.get(name):
                 return Difference(name, fills_a_gap=name not in before.library_code)
         pairs = zip(before.identities, after.identities, strict=True)
-        return next((Difference(after.name(new[0])) for old, new in pairs if old[1] is not new[1]), None)
+        changed = next((new for old, new in pairs if old[1] is not new[1]), None)
+        return changed and Difference(after.name(changed[0]), is_weight=isinstance(changed[1], Tensor))
     rows = zip_longest(before.description, after.description, fillvalue=(-1, None, None))
     row, old, new = next((row, old, new) for row, (old, new) in enumerate(rows) if old != new)
     if old[:2] == new[:2]:
@@ -358,8 +384,14 @@ def first_difference(before: Snapshot, after: Snapshot) -> Difference | None:
 
 def is_plain_tensor(tensor: Tensor) -> bool:
     kind = type(tensor)
-    is_known = kind in (Tensor, nn.Parameter) or libraries.package_of(kind) in libraries.trusted
+    is_known = kind in (Tensor, nn.Parameter) or libraries.package_of(kind) in libraries.trusted or _only_tags(kind)
     return is_known and tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
+
+
+def _only_tags(kind: type) -> bool:
+    """Whether a class derives from Parameter and adds nothing, so that it only marks some weights."""
+    added = (name for base in kind.__mro__[: -len(nn.Parameter.__mro__)] for name in vars(base))
+    return issubclass(kind, nn.Parameter) and set(added) <= _OF_EVERY_CLASS
 
 
 def buffer_hash(value: Any) -> tuple[Any, ...] | None:

@@ -11,12 +11,12 @@ _IDENTITIES = (aten.alias.default, aten.detach.default, aten.contiguous.default,
 _DROPOUTS = (aten.dropout.default, aten.feature_dropout.default)
 _CASTS = (aten.to.dtype, aten.type_as.default)
 _RESHAPES = (aten.reshape.default, aten.expand.default, aten.slice.Tensor)
-_STRIDE_READERS = (aten.as_strided.default, aten.view.dtype, aten.view_as_complex.default)
+REINTERPRETATIONS = (aten.view.dtype, aten.view_as_complex.default)  # they need the last axis to be dense
 
 
 def reads_strides(graph: fx.Graph) -> bool:
     """Whether results depend on memory layout, which no pass may then change."""
-    return any(calls(node, *_STRIDE_READERS) for node in graph.nodes)
+    return bool(find(graph, aten.as_strided.default))
 
 
 def simplify(graph: fx.Graph, plan: Plan) -> None:
@@ -41,6 +41,12 @@ def _returns_its_input(node: fx.Node) -> bool:
     if calls(node, aten.mul.Tensor, aten.div.Tensor):
         return isinstance(node.args[1], (int, float)) and node.args[1] == 1
     return calls(node, *_IDENTITIES, *_CASTS, *_RESHAPES)
+
+
+def make_reinterpretations_safe(graph: fx.Graph, plan: Plan) -> None:
+    """Run this after the other passes. They may have changed the strides of a tensor that is viewed as another type."""
+    for node in find(graph, *REINTERPRETATIONS):
+        node.update_arg(0, insert(node, aten.contiguous.default, node.args[0], like=info(node.args[0])))
 
 
 def deduplicate(graph: fx.Graph, plan: Plan) -> None:

@@ -10,7 +10,7 @@ from torch import fx
 
 from sdgraph.runtime.guards.scalars import ScalarUse
 from sdgraph.runtime.passes.nodes import Info
-from sdgraph.runtime.signature import JSON_VALUES, OpaqueValueError, TreeSpec, flatten
+from sdgraph.runtime.signature import JSON_VALUES, OpaqueValueError, TreeSpec, flatten, is_record_class
 
 from .tracing import Trace
 
@@ -113,6 +113,10 @@ def _spec_to_json(spec: TreeSpec) -> list[Any]:
     if spec[0] == "tensor":
         return list(spec)
     form, kind, names, content = spec
+    if isinstance(content, type):
+        return ["class", content.__module__, content.__qualname__]
+    if form == "value" and isinstance(content, (torch.dtype, torch.device)):
+        return [form, _encode(content)]
     if not all(type(value) in JSON_VALUES for value in ([content] if form == "value" else names)):
         raise OpaqueValueError(f"a {kind.__name__} can't be stored")
     if form == "value":
@@ -124,9 +128,11 @@ def _spec_from_json(data: list[Any]) -> TreeSpec:
     if data[0] == "tensor":
         return ("tensor",)
     if data[0] == "value":
-        return flatten(data[1], [])
+        return flatten(_decode(data[1], []), [])
+    if data[0] == "class":
+        return flatten(getattr(sys.modules[data[1]], data[2]), [])
     form, module, name, names, children = data
     kind = getattr(sys.modules[module], name)  # looked up, never imported
-    if not (issubclass(kind, (tuple, list, dict)) or dataclasses.is_dataclass(kind)):
+    if not (issubclass(kind, (tuple, list, dict)) or is_record_class(kind)):
         raise OpaqueValueError(f"{name} is not a container")
     return (form, kind, tuple(names), tuple(_spec_from_json(child) for child in children))

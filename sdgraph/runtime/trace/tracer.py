@@ -12,13 +12,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
+from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
+from sdgraph.runtime.guards.snapshot import is_plain_tensor
 from sdgraph.runtime.passes.nodes import Info, aten
 from sdgraph.runtime.signature import SideEffectError
 
-from .views import Memory, Value
+from .views import Memory, Value, boxed
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _TORCH_NAMESPACES = ("aten", "prim", "profiler")
@@ -41,16 +44,17 @@ def _mapped(value: Any, change: Callable[[Tensor], Any]) -> Any:
 class Tracer(TorchDispatchMode):
     """Enter this mode below autograd, where composite operators such as `linear` are not yet decomposed."""
 
-    def __init__(self) -> None:
+    def __init__(self, shape_env: Any = None) -> None:
         super().__init__()
         self.graph, self.literals = fx.Graph(), list[Tensor]()
-        self._fakes = FakeTensorMode()
+        self._fakes = FakeTensorMode(shape_env=shape_env)
         self._values: dict[int, tuple[Tensor, Value]] = {}  # by id; holding the tensor keeps its id unique
         self._weights: dict[int, tuple[Tensor, int]] = {}
         self._first: fx.Node | None = None  # the first operator; placeholders go before it
 
-    def fake(self, like: Tensor, device: torch.device | None = None) -> Tensor:
-        blank = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device="meta")
+    def fake(self, like: Tensor, device: torch.device | None = None, layout: Any = None) -> Tensor:
+        """`layout` can give the fake tensor a symbolic shape and symbolic strides."""
+        blank = torch.empty_strided(*layout or (like.shape, like.stride()), dtype=like.dtype, device="meta")
         fake = FakeTensor(self._fakes, blank, device or like.device)
         if isinstance(like, nn.Parameter):
             fake._is_param = True
@@ -82,6 +86,8 @@ class Tracer(TorchDispatchMode):
         given = tensors_in([args, list(kwargs.values())])
         is_known = all(self.value(tensor).memory.is_known for tensor in given)
         is_known &= torch.Tag.nondeterministic_seeded not in func.tags
+        if is_known and self._fakes.shape_env:
+            is_known = not any(isinstance(x, (torch.SymInt, torch.SymFloat)) for x in tree_leaves((args, kwargs)))
         if is_known:
             result, seen = func(*args, **kwargs), given
         else:
@@ -94,13 +100,18 @@ class Tracer(TorchDispatchMode):
         if not tensors_in(result) and func.namespace not in _TORCH_NAMESPACES:
             raise SideEffectError(f"runs {func}, which returns no tensor")
         if tensors_in(result):
-            node = self.graph.call_function(func, *_mapped((tuple(args), kwargs), lambda t: self.value(t).node()))
+            operands = _mapped((tuple(args), kwargs), lambda tensor: self.value(tensor).node())
+            node = self.graph.call_function(func, *boxed(operands) if self._fakes.shape_env else operands)
             self._first = self._first or node
             bases = {_storage(tensor): original for original, tensor in zip(given, seen, strict=True)}
             return self._track(result, node, bases, is_known)
         return result
 
     def _infer(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if self._fakes.shape_env:  # many of the C++ decompositions can't take symbolic sizes, and the Python ones can
+            with self._fakes, enable_python_dispatcher():
+                result = func.decompose(*args, **kwargs)
+                return func(*args, **kwargs) if result is NotImplemented else result
         with self._fakes:
             # Decompose it as the real device would. Otherwise attention's result would have other strides than there.
             if torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), _COMPOSITE):
@@ -142,7 +153,7 @@ class Tracer(TorchDispatchMode):
         return target
 
     def _outside_value(self, tensor: Tensor) -> Value:
-        if type(tensor) not in (Tensor, nn.Parameter, FakeTensor) or tensor.layout != torch.strided:
+        if not (is_plain_tensor(tensor) or type(tensor) is FakeTensor):
             raise RuntimeError(f"graph break: a {type(tensor).__name__} of layout {tensor.layout} can't be traced")
         if id(tensor) in self._weights:
             index = self._weights[id(tensor)][1]

@@ -20,6 +20,18 @@ _SCATTERS = {aten.slice.Tensor: aten.slice_scatter.default, aten.select.int: ate
 
 
 @dataclass(eq=False)
+class SymbolicSize:
+    """Holds a SymInt or a SymFloat among a node's arguments, where FX takes no bare one."""
+
+    value: Any
+
+
+def boxed(arguments: Any) -> Any:
+    is_symbolic = (torch.SymInt, torch.SymFloat, torch.SymBool)
+    return fx.node.map_aggregate(arguments, lambda x: SymbolicSize(x) if isinstance(x, is_symbolic) else x)
+
+
+@dataclass(eq=False)
 class Memory:
     """A storage, which a tensor shares with its views."""
 
@@ -88,6 +100,6 @@ def _call(like: fx.Node, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
 
 
 def _node(graph: fx.Graph, like: Info, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
-    node = graph.call_function(target, args, kwargs)
+    node = graph.call_function(target, *boxed((args, kwargs)))
     node.meta["info"] = like
     return node

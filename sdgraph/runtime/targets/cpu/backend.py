@@ -40,7 +40,12 @@ class CpuProgram(GraphProgram):
         if not operators.are_called_by(bound.main.graph):
             return
         # A tape keeps all of its activations between calls, which a memory limit doesn't allow.
-        if budget.is_capped or not _fits_a_tape(bound):
+        registry = specialization.module.options.registry
+        if (
+            budget.is_capped
+            or specialization.weights_are_inputs
+            or not _fits_a_tape(bound, registry.block_count if registry else 1)
+        ):
             self.main = Recycler(self.main, budget.may_keep_idle)
         else:
             self.main = Tape(self.main, bound.constants, bound.arguments(example), bound.invariant_count)
@@ -150,7 +155,7 @@ def _repeat(operator: Any, args: Any, kwargs: Any, results: list[Tensor]) -> Non
         kept.copy_(new)
 
 
-def _fits_a_tape(bound: BoundGraph) -> bool:
+def _fits_a_tape(bound: BoundGraph, tapes: int) -> bool:
     graph, has_addresses = bound.main.graph, not any(constant.is_mkldnn for constant in bound.constants)
     size = sum(info(node).nbytes for node in graph.nodes if node.op == "call_function" and "info" in node.meta)
-    return has_addresses and size <= _LARGEST_TAPE_BYTES and not find(graph, *_READS_OF_VALUES)
+    return has_addresses and size * tapes <= _LARGEST_TAPE_BYTES and not find(graph, *_READS_OF_VALUES)

@@ -12,6 +12,7 @@ from torch import fx
 from sdgraph._float32 import HALF_TYPES, widen
 from sdgraph.runtime.passes.nodes import Info, aten, find, info, insert
 from sdgraph.runtime.passes.plan import Plan
+from sdgraph.runtime.passes.simplify import REINTERPRETATIONS
 
 _LAYERS = (aten.conv2d.default, aten.linear.default)
 _FEWEST_MULTIPLICATIONS = 1 << 22
@@ -29,16 +30,17 @@ def widen_from_products(graph: fx.Graph, plan: Plan) -> bool:
     for node in list(graph.nodes):
         if node not in layers and not any(source in old_types for source in node.all_input_nodes):
             continue
-        is_aten = node.target is operator.getitem or getattr(node.target, "namespace", "") == "aten"
+        may_widen = node.target is operator.getitem or getattr(node.target, "namespace", "") == "aten"
+        may_widen &= node.target not in REINTERPRETATIONS  # like a custom operator, these need their original type
         for source in node.all_input_nodes:
-            if is_aten and _is_half(source):
+            if may_widen and _is_half(source):
                 wide[source] = wide.get(source) or _cast(source, node, torch.float32)
                 node.replace_input_with(source, wide[source])
-            elif not is_aten and (dtype := old_types.get(source)):
+            elif not may_widen and (dtype := old_types.get(source)):
                 node.replace_input_with(source, _cast(source, node, dtype))
-        if is_aten and ("info" not in node.meta or _is_half(node)):
+        if may_widen and ("info" not in node.meta or _is_half(node)):
             old_types[node] = info(node).dtype if "info" in node.meta else None
-        if is_aten:
+        if may_widen:
             node.args, node.kwargs = fx.node.map_aggregate((node.args, node.kwargs), widen)
         if old_types.get(node):
             node.meta["info"] = Info(info(node).shape, torch.float32)

@@ -1,0 +1,74 @@
+"""What the blocks of one stage share, so that a class of blocks is traced and checked once and not for each block.
+
+Two blocks are siblings if their snapshots are equal: they have the same code and settings, and weights of the same
+shapes. Each block still has its own cache entries and its own programs, since those hold its weights.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from .policy import CaptureStats, RecaptureThrottle
+
+if TYPE_CHECKING:
+    from .background import CaptureThread
+    from .lowering import LoweredGraph
+    from .trace.sizes import SymbolicTrace
+    from .trace.tracing import Trace
+
+
+@dataclass(eq=False)
+class Siblings:
+    """For sibling blocks that are called with the same arguments, apart from the tensors' sizes."""
+
+    identities: list[Any]  # the key of this object has their ids, so they must stay alive
+    by_layouts: weakref.WeakValueDictionary[Hashable, SharedBuild] = field(default_factory=weakref.WeakValueDictionary)
+    symbolic_traces: list[SymbolicTrace] = field(default_factory=list)
+    has_trace: bool = False  # so a further trace is for other sizes, and should be symbolic
+    may_trace_symbolically: bool = True
+    environment: dict[str, str | None] | None = None  # what a real call read; None until one was observed
+    failure: str | None = None  # why these blocks can't be captured
+    throttle: RecaptureThrottle = field(default_factory=RecaptureThrottle)
+
+
+@dataclass(eq=False)
+class SharedBuild:
+    """For sibling blocks at one signature. The limit on a runner's programs counts all of their programs as one."""
+
+    siblings: Siblings
+    traces: list[Trace] = field(default_factory=list)  # several only if a float's value changes the graph
+    origin: str = "not traced"  # of the traces, as `Specialization.graph_origin` names it
+    multiplications: int | None = None
+    lowered: dict[Hashable, LoweredGraph] = field(default_factory=dict)
+    passed: dict[str, dict[str, Any]] = field(default_factory=dict)  # for each backend, like `Validation.passed`
+    failed_backends: set[str] = field(default_factory=set)
+    thread: CaptureThread | None = None  # the background capture of the first block, which the others wait for
+    captures: weakref.WeakSet[Any] = field(default_factory=weakref.WeakSet)
+    stats: CaptureStats = field(default_factory=CaptureStats)
+
+    @property
+    def is_being_built(self) -> bool:
+        return self.thread is not None and not self.thread.outcome.done()
+
+    @property
+    def has_program(self) -> bool:
+        """If so, a program for another block takes little time to make."""
+        return self.stats.build_seconds > 0
+
+
+class BlockRegistry:
+    """One for each stage. The stage's blocks, and the blocks inside those, all refer to it."""
+
+    def __init__(self) -> None:
+        self.siblings: weakref.WeakValueDictionary[Hashable, Siblings] = weakref.WeakValueDictionary()
+        self.row_wise: dict[Hashable, SymbolicTrace] = {}  # by a block's structure; see `SymbolicTrace.is_row_wise`
+        self.logged: set[str] = set()  # so that a failure is logged for one block, and not for each
+        self.sizes_vary = False  # so even a block's first trace should be symbolic
+        self.block_count = 1  # without the blocks inside blocks
+
+    def shared_build(self, key: Hashable, layouts: Hashable, identities: list[Any]) -> SharedBuild:
+        siblings = self.siblings.get(key) or self.siblings.setdefault(key, Siblings(identities))
+        return siblings.by_layouts.get(layouts) or siblings.by_layouts.setdefault(layouts, SharedBuild(siblings))
