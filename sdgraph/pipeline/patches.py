@@ -68,7 +68,7 @@ class Around(Patch):
 
 
 class Replayer(Patch):
-    """Takes the place of a network's own `forward`. Hooks that replace `forward` stay outside it, whenever they come."""
+    """Takes the place of a network's own `forward`. Hooks that replace `forward` always stay outside it."""
 
     def __init__(
         self, module: Any, component: Any, stage: str, engine: Engine, options: WrapOptions, follows: bool

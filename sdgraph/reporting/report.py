@@ -50,7 +50,7 @@ class StageRecord:
     facts: dict[str, object] = field(default_factory=dict)
 
     def as_json(self) -> dict[str, Any]:
-        fields = vars(self) | {"blocks": [block.as_json() for block in list(self.blocks.values())]}
+        fields: dict[str, Any] = vars(self) | {"blocks": [block.as_json() for block in list(self.blocks.values())]}
         return fields.pop("facts") | fields
 
 

@@ -283,8 +283,8 @@ def _block_classes(roots: Sequence[nn.Module]) -> set[str]:
             classes.update(getattr(module, declaration, None) or ())
         if isinstance(module, (*_CONTAINERS, nn.Sequential)):
             layered = [child for child in module.children() if child._modules and _has_matrix(child)]
-            forms = Counter((type(child).__name__, *(p.shape for p in child.parameters())) for child in layered)
-            classes.update(form[0] for form, count in forms.items() if count > 1)
+            forms = Counter((type(one).__name__, tuple(p.shape for p in one.parameters())) for one in layered)
+            classes.update(name for (name, _), count in forms.items() if count > 1)
     return classes
 
 

@@ -51,9 +51,8 @@ class ObservedCall(EagerRun):
         arguments, weights = call.inputs[: call.argument_count], call.inputs[call.argument_count :]
         before = [(t.to("cpu" if on_host else None, copy=True), _shape_and_version(t)) for t in arguments]
         weights_before = [(id(weight), _shape_and_version(weight)) for weight in weights]
-        is_user_code = self._specialization.cache_key is None
-        with OutsideWorld(snapshot.native_objects) if is_user_code else contextlib.nullcontext() as world:
-            result = module.run(call, on_host)
+        world = OutsideWorld(snapshot.native_objects) if self._specialization.cache_key is None else None
+        result = world.observe(lambda: module.run(call, on_host)) if world else module.run(call, on_host)
         try:
             device.synchronize()
         except Exception:

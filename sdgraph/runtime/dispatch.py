@@ -25,6 +25,7 @@ from .cache import Capture, EntryTable, GraphEntry, Split, State
 from .capture import CaptureAttempt
 from .device import Device
 from .engine import Engine
+from .guards import hooks
 from .module import WrapOptions, WrappedModule, nesting, running_module_code
 from .policy import EAGER, HOST, Backoff, CaptureConfig, RecaptureThrottle
 from .signature import TRANSFORMERS_CACHES, Call, OpaqueValueError, SideEffectError, Tensors, leaf_names
@@ -112,7 +113,7 @@ class Dispatcher:
         module, changes = self.module, self.module.changes
         if self._building and self._engine.may_switch_backend(module.name):
             self._collect_background_captures()
-        if (weights_move := module.weights_move()) != changes.weights_are_inputs and not self._is_always_eager:
+        if (weights_move := self._weights_move()) != changes.weights_are_inputs and not self._is_always_eager:
             self._entries.drop_everything("whether the weights are offloaded")
             changes.weights_are_inputs = weights_move
         if has_polled := changes.weights_are_inputs:  # the weights must be found before the call's key is made
@@ -131,6 +132,13 @@ class Dispatcher:
         if not entry.captures:
             self._plan(entry, call)
         return self._answer_from(entry, call)
+
+    def _weights_move(self) -> bool:
+        module, owner = self.module, self.module.owner
+        if module.has_moved_weights or module.options.weights_move():
+            return True
+        # A block's own hooks are among those that its options look at.
+        return owner is not None and not self._block_class and "forward" in vars(owner) and hooks.moves_weights(owner)
 
     def _plan(self, entry: GraphEntry, call: Call) -> None:
         """For an entry without a program: see whether it should run by block, and what its sibling blocks know."""

@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from sdgraph.reporting.phases import Phases
 
 from .device import Device
-from .guards import hooks
 from .guards.changes import ChangeDetector
 from .siblings import BlockRegistry, SharedBuild
 from .signature import Call, EditRecorder, restore_outcome, unflatten, with_aliases
@@ -32,8 +31,8 @@ class WrapOptions:
     # shapes: first the ones to compare on, then variants of those that each differ in one tensor.
     check_inputs: Callable[..., list[tuple[Any, ...]]] | None = None
     # Whether the weights get other storage between calls, as with offloading. They are then inputs of the graph.
-    weights_move: Callable[[], bool] = lambda: False
-    streams_blocks: Callable[[], bool] = lambda: False  # a block's weights are on the device only while it runs
+    weights_move: Callable[[], bool] = bool
+    streams_blocks: Callable[[], bool] = bool  # a block's weights are on the device only while it runs
     registry: BlockRegistry | None = None  # given for a block, and not for a stage
 
 
@@ -71,10 +70,6 @@ class WrappedModule:
     def tensors(self) -> list[Tensor]:
         """The module's parameters, buffers and other tensors, in the order of its snapshot."""
         return self.changes.snapshot.tensors
-
-    def weights_move(self) -> bool:
-        is_hooked = self.owner is not None and "forward" in vars(self.owner) and hooks.moves_weights(self.owner)
-        return self.has_moved_weights or is_hooked or self.options.weights_move()
 
     def input_weights(self) -> list[Tensor]:
         return [slot.holder[slot.key] for slot in self.changes.snapshot.input_weights]

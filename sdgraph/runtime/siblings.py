@@ -15,7 +15,6 @@ from .policy import CaptureStats, RecaptureThrottle
 
 if TYPE_CHECKING:
     from .background import CaptureThread
-    from .lowering import LoweredGraph
     from .trace.sizes import SymbolicTrace
     from .trace.tracing import Trace
 
@@ -42,7 +41,7 @@ class SharedBuild:
     traces: list[Trace] = field(default_factory=list)  # several only if a float's value changes the graph
     origin: str = "not traced"  # of the traces, as `Specialization.graph_origin` names it
     multiplications: int | None = None
-    lowered: dict[Hashable, LoweredGraph] = field(default_factory=dict)
+    lowered: dict[Hashable, Any] = field(default_factory=dict)  # LoweredGraphs, by trace, backend and memory
     passed: dict[str, dict[str, Any]] = field(default_factory=dict)  # for each backend, like `Validation.passed`
     failed_backends: set[str] = field(default_factory=set)
     thread: CaptureThread | None = None  # the background capture of the first block, which the others wait for

@@ -78,7 +78,8 @@ class Validation:
         if background.is_background_thread():  # the caller may have changed the weights during the check
             poll_weights(capture.weights.weights)
         if self._key and (fingerprint := capture.program.fingerprint) and not capture.weights.have_changed:
-            label = f"{self._specialization.module.name} {describe_shapes(inputs[: self._specialization.argument_count])} on {capture.backend}"
+            shapes = describe_shapes(inputs[: self._specialization.argument_count])
+            label = f"{self._specialization.module.name} {shapes} on {capture.backend}"
             passed = self._on_disk | {fingerprint: [capture.error, checked.calls]}
             self._specialization.cache.write_json("verdict", self._key, passed, label)
 

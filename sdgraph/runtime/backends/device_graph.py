@@ -27,8 +27,8 @@ _HOST_READS = frozenset(
 def collector_paused() -> Iterator[None]:
     """Pause Python's garbage collector. The destructor of another device graph would break a recording."""
     collecting = gc.isenabled()
-    gc.disable()
     try:
+        gc.disable()
         yield
     finally:
         if collecting:

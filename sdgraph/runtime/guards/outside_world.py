@@ -4,15 +4,13 @@ A replay would freeze the time, a file's contents or the state of an object that
 out a `print`. So the module's first call runs under a profiling hook, which sees every call of a C function.
 """
 
-from __future__ import annotations
-
 import datetime
 import gc
 import io
 import logging
 import os
 import sys
-from collections.abc import Container
+from collections.abc import Callable, Container
 from types import FrameType
 from typing import Any
 
@@ -34,7 +32,7 @@ _PASSED_THROUGH = {*sys.stdlib_module_names, "numpy"} - {"importlib", "warnings"
 
 
 class OutsideWorld:
-    """A context manager around one call of a module. It notes the first thing that a replay could not repeat."""
+    """Observes one call of a module, and notes the first thing that a replay could not repeat."""
 
     def __init__(self, native_objects: Container[int]) -> None:
         """`native_objects` has the ids of objects whose state is kept in C, where the snapshot can't read it."""
@@ -42,22 +40,23 @@ class OutsideWorld:
         self.finding: str | None = None  # it completes the sentence "the call ..."
         self.environment: dict[str, str | None] = {}  # variables can be watched, so reading one is no finding
 
-    def __enter__(self) -> OutsideWorld:
-        self._profiler: Any = sys.getprofile()
-        self._was_collecting = gc.isenabled()
-        gc.disable()  # the finalizer of an unrelated object, such as a temporary file, would pass for the call's doing
-        if self._profiler is None or callable(self._profiler) or hasattr(self._profiler, "enable"):
-            sys.setprofile(self._observe)
-        else:  # a profiler written in C, which Python can't put back
+    def observe(self, call: Callable[[], Any]) -> Any:
+        """Run the call, and return its result."""
+        profiler: Any = sys.getprofile()
+        self._profiler, was_collecting = profiler, gc.isenabled()
+        if not (profiler is None or callable(profiler) or hasattr(profiler, "enable")):
             self.finding = "runs under a profiler, so sdgraph can't see what else it does"
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        if self._was_collecting:
-            gc.enable()
-        if sys.getprofile() == self._observe:
-            sys.setprofile(self._profiler if callable(self._profiler) else None)
-            getattr(self._profiler, "enable", lambda: None)()  # cProfile
+            return call()  # that profiler is written in C, and Python couldn't put it back
+        try:
+            gc.disable()  # an unrelated finalizer, such as a temporary file's, would pass for the call's doing
+            sys.setprofile(self._observe)
+            return call()
+        finally:
+            try:
+                sys.setprofile(profiler if callable(profiler) else None)
+            finally:
+                gc.enable() if was_collecting else None
+            getattr(profiler, "enable", bool)()  # cProfile
 
     def _observe(self, frame: FrameType, event: str, function: Any) -> None:
         if event == "c_call" and self._is_unrepeatable(function):

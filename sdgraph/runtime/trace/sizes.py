@@ -56,7 +56,8 @@ class SymbolicTrace:
             value = value.value if isinstance(value, SymbolicSize) else value
             if not isinstance(value, _SYMBOLIC):
                 return value
-            if (expression := value.node._expr) not in known:
+            expression: Any = value.node._expr
+            if expression not in known:
                 known[expression] = expression.xreplace(values)
             return value.node.pytype(known[expression])
 

@@ -27,8 +27,10 @@ class SymbolicSize:
 
 
 def boxed(arguments: Any) -> Any:
-    is_symbolic = (torch.SymInt, torch.SymFloat, torch.SymBool)
-    return fx.node.map_aggregate(arguments, lambda x: SymbolicSize(x) if isinstance(x, is_symbolic) else x)
+    def box(value: Any) -> Any:
+        return SymbolicSize(value) if isinstance(value, (torch.SymInt, torch.SymFloat, torch.SymBool)) else value
+
+    return fx.node.map_aggregate(arguments, box)
 
 
 @dataclass(eq=False)
