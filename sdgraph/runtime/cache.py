@@ -94,6 +94,8 @@ class Capture:
         self.last_checked: tuple[Tensors, Tensors] | None = None  # inputs and outputs, only if it may miss writes
 
     def run(self, inputs: Tensors) -> Tensors:
+        if not (torch.is_grad_enabled() or torch.is_inference_mode_enabled() or torch._C._is_any_autocast_enabled()):
+            return self.program(inputs)
         with graph_mode():
             return self.program(inputs)
 
@@ -190,14 +192,17 @@ class GraphEntry:
 
     def capture_for(self, call: Call) -> Capture | None:
         """Find the program that is valid for the call's floats, and give it their values."""
+        for capture in self.captures:
+            if not capture.is_closed and capture.specialization.scalars.bind(call.scalars):
+                return capture
         self.captures = [capture for capture in self.captures if not capture.is_closed]
-        return next((capture for capture in self.captures if capture.specialization.scalars.bind(call.scalars)), None)
+        return None
 
     def add(self, capture: Capture) -> None:
         for old in self.captures:
             if old.specialization.scalars.symbolic < capture.specialization.scalars.symbolic:
                 old.close()  # the new program takes more floats as inputs, and so replaces this one
-        self.captures.append(capture)
+        self.captures = [*(old for old in self.captures if not old.is_closed), capture]
         self.record.backend, self.record.eager_because, self.record.captured_share = self.backends[0], None, 1.0
         self.split = self.record.by_block_because = None
         self.trusts_cached_check, self.eager_seconds = True, 0.0
@@ -332,12 +337,12 @@ class ProgramCache:
             _if_free(oldest.specialization.device.lock, oldest.close)
 
     def _make_room_for_block(self, shared: SharedBuild) -> None:
-        others = [other for other in self._live_blocks() if other is not shared]
+        others = [other for other in self.live_blocks() if other is not shared]
         for oldest in others[: max(0, len(others) + 1 - self._limit * _BLOCK_SIGNATURES_PER_GRAPH)]:
             for capture in list(oldest.captures):
                 _if_free(capture.specialization.device.lock, capture.close)
 
-    def _live_blocks(self) -> list[SharedBuild]:
+    def live_blocks(self) -> list[SharedBuild]:
         with self._lock:
             builds = [shared for key in self._used_by_blocks if (shared := key())]
             builds = [shared for shared in builds if not all(capture.is_closed for capture in shared.captures)]
@@ -345,7 +350,7 @@ class ProgramCache:
             return builds
 
     def close_all(self) -> None:
-        for capture in [*self.live(), *(capture for shared in self._live_blocks() for capture in shared.captures)]:
+        for capture in [*self.live(), *(capture for shared in self.live_blocks() for capture in shared.captures)]:
             _if_free(capture.specialization.device.lock, capture.close)
 
 

@@ -1,6 +1,7 @@
 """What a backend builds: a program, which maps a flat list of input tensors to a flat list of output tensors."""
 
 import functools
+import operator
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -20,6 +21,8 @@ from .passes.nodes import aten, calls, info
 from .passes.plan import ConstantKey
 from .signature import ScalarBinding, Tensors
 from .weights.weight import Weight, poll_weights
+
+_VERSION = operator.attrgetter("version")
 
 
 @contextmanager
@@ -75,7 +78,7 @@ class WeightSet:
         self._salt = uuid.uuid4().hex  # literals are numbered per trace, so two traces must not share their keys
 
     def versions(self) -> list[int]:
-        return [weight.version for weight in self.weights]
+        return list(map(_VERSION, self.weights))
 
     @property
     def have_changed(self) -> bool:
@@ -160,6 +163,8 @@ class BoundGraph:
         """Return main's arguments after the constants. The prologue runs only if the loop-invariant inputs changed."""
         for clone in self._unwatched_clones:
             clone.copy_(self._weights.tensors()[self._weights.sentinel or 0])
+        if not self.graph.invariants.indices:
+            return [*self._uploaded(inputs), *self._scalars.graph_inputs()]
         invariants, others = self._split(inputs)
         are_compared, before = self.graph.invariants.are_compared, self._invariant_inputs
         is_same: Callable[[Tensor, Tensor], bool] = torch.equal if are_compared else lambda new, old: new is old
@@ -179,9 +184,9 @@ class BoundGraph:
         """Give each output its own memory, and the strides that eager gives it."""
         if not self._placement.has_addresses:
             return self.copies(outputs)
-        taken, owned = set(map(self._storage, arguments)), []
+        taken, owned = {tensor.untyped_storage()._cdata for tensor in arguments}, []
         for output, strides in zip(outputs, self.graph.output_strides, strict=True):
-            storage = self._storage(output)
+            storage = output.untyped_storage()._cdata
             is_shared = storage in taken or storage in self._constant_storages
             owned.append(copy_with_strides(output, strides) if is_shared or output.stride() != strides else output)
             taken.add(storage)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import dataclasses
 import enum
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from itertools import repeat
 from operator import is_
 from typing import Any
 
@@ -27,7 +28,9 @@ Edits = list[tuple[int, list[tuple[Any, ...]]]]
 JSON_VALUES = (type(None), bool, int, float, str)
 _PLAIN_VALUES = (*JSON_VALUES, bytes, complex, enum.Enum, torch.dtype, torch.device, torch.memory_format, range)
 TRANSFORMERS_CACHES = "transformers.cache_utils"
+_KEYS = (str, tuple, *_PLAIN_VALUES)
 _STRENGTHS = ("scale", "conditioning_scale")  # people write these floats as the ints 0 and 1, too
+_NONE: TreeSpec = ("value", type(None), "None", None)
 _NO_FLOATS: Iterator[Any] = iter(())
 
 
@@ -79,16 +82,19 @@ def flatten(value: Any, tensors: list[Tensor], non_tensors: NonTensors | None = 
     if isinstance(value, Tensor) and value.layout == torch.strided and not value.is_nested:
         tensors.append(value)
         return ("tensor",)
+    if value is None:
+        return _NONE
     is_int_strength = name in _STRENGTHS and isinstance(value, int) and not isinstance(value, (bool, enum.Enum))
     if non_tensors and (isinstance(value, float) or is_int_strength):
         non_tensors.floats.append(value)
         return ("number",)
     kind = type(value := value.pinned() if type(value) is SymbolicFloat else value)
-    if isinstance(value, _PLAIN_VALUES) or (isinstance(value, type) and value.__module__ == TRANSFORMERS_CACHES):
+    is_container = kind in (tuple, list, dict)
+    if not is_container and (isinstance(value, _PLAIN_VALUES) or _is_cache_class(value)):
         return ("value", kind, repr(value), value)  # the repr keeps 0.0 and -0.0 apart, and the type 1, 1.0 and True
     if isinstance(value, (tuple, list)):
         form, names, pairs = "sequence", (), [(name, item) for item in value]
-    elif isinstance(value, dict) and all(isinstance(key, (*_PLAIN_VALUES, tuple)) for key in value):
+    elif isinstance(value, dict) and all(map(isinstance, value, repeat(_KEYS))):
         form, names, pairs = "mapping", tuple(value), list(value.items())
     elif is_record_class(kind, is_argument=bool(non_tensors and non_tensors.are_arguments)):
         form, names, pairs = "record", tuple(fields := dict(_items_of(value))), list(fields.items())
@@ -248,6 +254,10 @@ def is_record_class(kind: type, is_argument: bool = False) -> bool:
     return is_cache or dataclasses.is_dataclass(kind)
 
 
+def _is_cache_class(value: Any) -> bool:
+    return isinstance(value, type) and value.__module__ == TRANSFORMERS_CACHES
+
+
 def _attributes(weight: Tensor) -> Hashable:
     """A weight's own attributes, for the key. Only plain values can be part of that."""
     if not vars(weight):
@@ -284,7 +294,7 @@ def _aliases(objects: list[Any]) -> tuple[int, ...] | None:
 
 def _layout(tensor: Tensor) -> tuple[Any, ...]:
     strides = None if tensor.is_contiguous() else tensor.stride()
-    return (tuple(tensor.shape), tensor.dtype, tensor.device, strides, type(tensor))
+    return (tensor.shape, tensor.dtype, tensor.device, strides, type(tensor))
 
 
 def _global_settings() -> Hashable:

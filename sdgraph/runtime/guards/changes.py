@@ -7,7 +7,7 @@ import os
 import weakref
 from collections.abc import Callable, Hashable
 from itertools import chain, repeat
-from operator import is_
+from operator import attrgetter, iadd, is_
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +15,7 @@ import xxhash
 from torch import Tensor
 
 from sdgraph.runtime.weights.store import WeightStore
-from sdgraph.runtime.weights.weight import Weight, poll_weights
+from sdgraph.runtime.weights.weight import Weight, WeightPoller, poll_weights
 
 from .slots import MISSING
 from .snapshot import Difference, Snapshot, buffer_hash, first_difference
@@ -24,6 +24,9 @@ from .snapshot import Difference, Snapshot, buffer_hash, first_difference
 class Change(NamedTuple):
     structure: Difference | None = None  # the programs must be built again
     written: str | None = None  # the name of a weight whose values changed
+
+
+_NO_CHANGE, _VERSION = Change(), attrgetter("version")
 
 
 class ChangeDetector:
@@ -61,11 +64,13 @@ class ChangeDetector:
     def poll(self, thorough: bool = False) -> Change:
         """Report what changed since the last poll. Only a thorough poll sees a new attribute of a class."""
         if (old := self._state) is None:
-            return Change()
-        weights, scalars, new = [*old.weights, *self._found_by_traces], old.scalars, old
-        poll_weights(weights)
-        replaced = next((weight for weight in weights if weight.is_replaced), None)
-        variable = next((name for name, value in self.environment.items() if os.environ.get(name) != value), None)
+            return _NO_CHANGE
+        scalars, new, replaced, variable = old.scalars, old, None, None
+        if old.poller.poll() or self._found_by_traces:
+            poll_weights(self._found_by_traces)
+            replaced = next((weight for weight in (*old.weights, *self._found_by_traces) if weight.is_replaced), None)
+        if self.environment:
+            variable = next((name for name, value in self.environment.items() if os.environ.get(name) != value), None)
         if replaced or variable or thorough or not old.follow_scalars():
             new = self._read()
             difference = first_difference(old.snapshot, new.snapshot)
@@ -81,12 +86,12 @@ class ChangeDetector:
         self._state = new
         if new.scalars is not scalars:
             self.varying |= {index for index, value in enumerate(new.scalars) if repr(value) != repr(scalars[index])}
-        return Change(written=new.snapshot.name_of(written.tensor) if written else None)
+        return Change(written=new.snapshot.name_of(written.tensor)) if written else _NO_CHANGE
 
     def structure_id(self) -> int:
         """A number that changes with the module's structure, and takes no new snapshot to compute."""
         contents, lengths = self.state.read_contents()
-        return hash((*map(id, contents), *lengths))
+        return hash((*map(id, contents), *lengths, *map(id, self.state.read_namespaces())))
 
     def snapshot_of(self, root: Any) -> Snapshot:
         return Snapshot(root, self.weights_are_inputs, self._is_block)
@@ -106,11 +111,15 @@ class _State:
     """A snapshot, and the objects that its containers and variables held when it was made."""
 
     def __init__(self, snapshot: Snapshot, weights: list[Weight]) -> None:
-        self.snapshot, self.weights = snapshot, weights
-        self._sized = [*snapshot.dicts, *snapshot.sequences, *snapshot.weight_dicts]
-        self._dicts = list(filter(None, snapshot.dicts + snapshot.namespaces))
-        self._sequences = list(filter(None, snapshot.sequences + snapshot.keyed + snapshot.weight_dicts))
-        self._weight_dicts = list(filter(None, snapshot.weight_dicts))
+        self.snapshot, self.weights, self.poller = snapshot, weights, WeightPoller(weights)
+        containers = [*snapshot.dicts, *snapshot.sequences, *snapshot.weight_dicts]
+        self._empty, self._filled = [one for one in containers if not one], list(filter(None, containers))
+        # A dict's `values()` is a live view, so it is made only once.
+        self._views = [items.values() for items in snapshot.dicts if items]
+        self._views += filter(None, snapshot.sequences + snapshot.keyed + snapshot.weight_dicts)
+        self._weight_views = [weights.values() for weights in snapshot.weight_dicts if weights]
+        self._namespace_views = [namespace.values() for namespace in snapshot.namespaces]
+        self._namespaces = self.read_namespaces()
         items = [slot for slot in snapshot.variables if isinstance(slot.holder, dict) and not slot.is_attribute]
         attributes = [slot for slot in snapshot.variables if slot.is_attribute]
         # Holders and keys are kept in separate lists, so that `map` can read every variable without running Python.
@@ -137,25 +146,34 @@ class _State:
         return xxhash.xxh3_128_digest(repr((self.snapshot.description, *map(id, self.identities))).encode())
 
     def read_contents(self) -> tuple[list[Any], list[int]]:
-        contents = [
-            *chain.from_iterable(items.values() for items in self._dicts),
-            *chain.from_iterable(self._sequences),
-            *map(type, chain.from_iterable(map(dict.values, self._weight_dicts))),
-            *map(dict.get, *self._items, repeat(MISSING)),
-        ]
+        contents: list[Any] = functools.reduce(iadd, self._views, [])
+        contents += map(type, chain.from_iterable(self._weight_views))
+        contents += map(dict.get, *self._items, repeat(MISSING))
         try:
             contents += list(map(getattr, *self._attributes, repeat(MISSING)))
         except ValueError:  # a closure's cell is empty
             contents += [slot.get() for slot in self.snapshot.variables if slot.is_attribute]
-        return contents, [*map(len, self._sized), len(contents)]
+        return contents, [*map(len, self._filled), any(self._empty), len(contents)]
+
+    def read_namespaces(self) -> list[Any]:
+        return functools.reduce(iadd, self._namespace_views, [])
+
+    def _has_same_namespaces(self) -> bool:
+        """Comparing by equality is several times faster than by identity, and is enough for functions and settings."""
+        try:
+            return self.read_namespaces() == self._namespaces
+        except (RuntimeError, ValueError):  # an array or a tensor was replaced
+            return False
 
     def follow_scalars(self) -> bool:
         """Take over the floats' new values. Return False if anything other than a float may have changed."""
         contents, lengths = self.read_contents()
         if lengths != self._lengths or self._buffer_hashes != list(map(buffer_hash, self.snapshot.buffers)):
             return False
+        if not self._has_same_namespaces():
+            return False
         if all(map(is_, contents, self._contents)):
-            return self._tensor_values == self._read_scalar_tensors()
+            return not self._scalar_tensors or self._tensor_values == self._read_scalar_tensors()
         scalars = tuple(slot.get() for slot in self.snapshot.scalar_slots)
         renewed = [new for new, old in zip(scalars, self.scalars, strict=True) if new is not old]
         changes = len(contents) - sum(map(is_, contents, self._contents))
@@ -166,7 +184,7 @@ class _State:
 
     def written(self) -> Weight | None:
         """Return a weight whose version has gone up since this method last ran."""
-        before, self._versions = self._versions, [weight.version for weight in self.weights]
+        before, self._versions = self._versions, list(map(_VERSION, self.weights))
         if before == self._versions:
             return None
         return next(weight for weight, old in zip(self.weights, before, strict=True) if weight.version != old)

@@ -11,6 +11,7 @@ import ctypes
 import functools
 import itertools
 import mmap
+import operator
 import os
 import platform
 import struct
@@ -39,6 +40,8 @@ _FAIL_IF_UNREGISTERED, _PAGE_IS_WRITTEN = 2, 2
 
 _all_ranges: weakref.WeakSet[PageRange] = weakref.WeakSet()
 _lock = threading.RLock()
+_VERSION, _CONTENTS = operator.attrgetter("_version"), operator.attrgetter("_contents")
+_READERS = (Tensor.data_ptr, Tensor.stride, Tensor.size, operator.attrgetter("dtype"))
 _serial_numbers = itertools.count()
 
 
@@ -97,7 +100,7 @@ class Weight:
     def _follow_storage(self) -> None:
         self._counter = self._read_counter()
         if not self._has_address:
-            self._storage: Callable[[], Any] = lambda: None
+            self._storage: Any = lambda: None
             return
         if self._contents:
             self._contents = HostContents(self.tensor) if self.tensor.is_cpu else DeviceContents(self.tensor)
@@ -116,6 +119,52 @@ def poll_weights(weights: Iterable[Weight]) -> None:
     with torch._C.DisableTorchFunction():  # a tensor subclass or a mode would run Python for every attribute
         for weight in weights:
             weight.poll()
+
+
+class WeightPoller:
+    """Polls one module's weights. It first reads them all at once, without running Python for each of them."""
+
+    def __init__(self, weights: list[Weight]) -> None:
+        self._weights, self._tensors = weights, [weight.tensor for weight in weights]
+        with torch._C.DisableTorchFunction():
+            self._has_fast_path = all(weight._has_address for weight in weights)
+            self._with_counters = [tensor for tensor in self._tensors if not tensor.is_inference()]
+        self._contents: list[Any] = []
+        self._forms: list[Any] | None = None
+
+    def poll(self) -> bool:
+        """Return False if no weight can have changed."""
+        if not self._has_fast_path:
+            poll_weights(self._weights)
+            return True
+        with torch._C.DisableTorchFunction():
+            forms = [*map(_VERSION, self._with_counters)]
+            for read in _READERS:
+                forms += map(read, self._tensors)
+        if (
+            forms == self._forms
+            and self._contents == list(map(_CONTENTS, self._weights))
+            and self._have_same_contents()
+        ):
+            return False
+        self._forms = None
+        poll_weights(self._weights)
+        if not any(weight.is_replaced for weight in self._weights):
+            self._contents, self._storages = list(map(_CONTENTS, self._weights)), [w._storage for w in self._weights]
+            on_host = [contents for contents in self._contents if isinstance(contents, HostContents)]
+            self._memory = [memory for contents in on_host for memory in contents.hashed]
+            self._hashes = [value for contents in on_host for value in contents.hashes]
+            self._pages = [contents.pages for contents in on_host if contents.pages]
+            self._forms = None if any(isinstance(one, DeviceContents) for one in self._contents) else forms
+        return True
+
+    def _have_same_contents(self) -> bool:
+        storages = list(map(weakref.ref.__call__, self._storages))  # these keep the memory valid while it is hashed
+        if not all(map(operator.is_not, storages, itertools.repeat(None))):
+            return False
+        return self._hashes == list(map(xxhash.xxh3_64_intdigest, self._memory)) and not any(
+            map(PageRange.was_written, self._pages)
+        )
 
 
 def _on_freed(reference: weakref.ref[Weight], _: object) -> None:
@@ -143,26 +192,26 @@ class HostContents:
 
     def __init__(self, tensor: Tensor) -> None:
         start, end = _address_range(tensor)
-        self._pages: PageRange | None = None
+        self.pages: PageRange | None = None
         # Another process can write to shared memory, and a card to pinned memory. Neither uses our page tables.
         if end - start >= _SMALLEST_PAGE_TRACKED and not (tensor.is_shared() or tensor.is_pinned()):
             with contextlib.suppress(OSError):
-                self._pages = PageRange(start, end)
-        hashed = [(start, self._pages.start), (self._pages.end, end)] if self._pages else [(start, end)]
-        self._hashed = [_memory(first, last) for first, last in hashed]
-        self._hashes = self._hash()
+                self.pages = PageRange(start, end)
+        hashed = [(start, self.pages.start), (self.pages.end, end)] if self.pages else [(start, end)]
+        self.hashed = [_memory(first, last) for first, last in hashed]
+        self.hashes = self._hash()
 
     def has_changed(self) -> bool:
         """Whether the tensor was written to since the last `reset`."""
-        return self._hash() != self._hashes or (self._pages is not None and self._pages.was_written())
+        return self._hash() != self.hashes or (self.pages is not None and self.pages.was_written())
 
     def reset(self) -> None:
-        if self._pages:
-            self._pages.reset()
-        self._hashes = self._hash()
+        if self.pages:
+            self.pages.reset()
+        self.hashes = self._hash()
 
     def _hash(self) -> list[int]:
-        return list(map(xxhash.xxh3_64_intdigest, self._hashed))
+        return list(map(xxhash.xxh3_64_intdigest, self.hashed))
 
 
 class DeviceContents:
