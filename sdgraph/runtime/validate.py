@@ -30,9 +30,12 @@ class Validation:
     def __init__(self, specialization: Specialization, backend: str, check: Check, trusts_cache: bool = True) -> None:
         self._specialization, self._backend, self._check = specialization, backend, check
         self._trusts_cache, shared = trusts_cache, specialization.shared
+        # What sibling blocks have passed. For int16 products the value is None, since each block needs its own check.
         self._of_siblings = shared.passed.setdefault(backend, {}) if shared else {}
         # By a program's fingerprint: its error, and its `CheckedRange.calls`.
-        self.passed: dict[str, Any] = self._of_siblings if trusts_cache and self._of_siblings else self._on_disk
+        self.passed: dict[str, Any] = (
+            self._of_siblings if trusts_cache and any(self._of_siblings.values()) else self._on_disk
+        )
 
     @functools.cached_property
     def _key(self) -> str | None:
@@ -63,13 +66,19 @@ class Validation:
             capture.check, (capture.error, checked.calls) = "cached", cached
         elif expected is not None:
             with graph_mode():
-                capture.check, capture.error = "passed", check.judge(capture.run_and_wait, outputs, capture.result_spec)
+                if (
+                    is_coarse and fingerprint in self._of_siblings
+                ):  # its graph is right, so only its own rounding is in question
+                    capture.check, capture.error = "passed", check.compare(outputs)
+                else:
+                    capture.check = "passed"
+                    capture.error = check.judge(capture.run_and_wait, outputs, capture.result_spec)
             if is_coarse:
                 checked.add(check.inputs, outputs, check.headroom(capture.error))
             if are_finite(expected):  # agreeing on NaN proves nothing
                 self.store(capture, checked, inputs)
-        if not is_coarse and (cached or (expected is not None and are_finite(expected))):
-            self._of_siblings[fingerprint] = [capture.error, []]  # int16 products need a check for each block
+        if cached or (expected is not None and are_finite(expected)):
+            self._of_siblings[fingerprint] = None if is_coarse else [capture.error, []]
         capture.checked_range = checked if is_coarse and capture.check != "unchecked" else None
         if capture.may_miss_writes:
             _remember(capture, [tensor.clone() for tensor in check.inputs], outputs)
