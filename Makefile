@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 # Two processes with a thread each are faster than one with two: most tests wait on Python.
 PYTEST = OMP_NUM_THREADS=1 $(1)/python -m pytest -q -n 2 --dist loadfile
+QUICK := not slow and not vendor and not simulated and not triton
 # The tests use its samplers, and none of the training tools that it requires.
 K_DIFFUSION := --no-deps k-diffusion==0.1.1.post1
 
@@ -11,7 +12,7 @@ run: .venv/.runnable
 	$(BIN)/python scripts/txt2img.py --use_graph --from-file docs/demo-prompts.txt --n_iter 1 --n_samples 8
 
 test: lint
-	$(call PYTEST,$(BIN)) -m "not slow and not vendor and not simulated and not triton"
+	$(call PYTEST,$(BIN)) -m "$(QUICK)"
 
 test-slow: .venv/.installed
 	$(call PYTEST,$(BIN)) -m "slow and not vendor"

@@ -1,6 +1,8 @@
+import gc
 import logging
 import multiprocessing
 import os
+import shutil
 import signal
 import traceback
 
@@ -8,6 +10,7 @@ import pytest
 from hypothesis import settings
 
 from sdgraph.host import logs
+from sdgraph.host.disk_cache import DiskCache
 from tests import reference
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
@@ -16,6 +19,17 @@ settings.load_profile("seeded")
 # Triton reads this at its import. These are the drivers' nodes of NVIDIA and AMD.
 if not any(map(os.path.exists, ("/dev/nvidiactl", "/dev/kfd"))):
     os.environ.setdefault("TRITON_INTERPRET", "1")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keep the garbage collector off the libraries' objects, which stay for good: each pass over them takes 0.5 s."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -29,6 +43,17 @@ def shared_cache(tmp_path_factory):
 def empty_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("SDGRAPH_CACHE_DIR", str(tmp_path / "cache"))
     return tmp_path / "cache"
+
+
+@pytest.fixture
+def cache_without_graphs(request):
+    """An empty cache but for the C kernels, which a subprocess would otherwise take several seconds to compile."""
+    kernels = [entry.path for entry in DiskCache().entries() if entry.kind == "kernels"]
+    root = request.getfixturevalue("empty_cache")
+    root.mkdir(0o700)
+    for path in kernels:
+        (folder := root / path.parent.name).mkdir(0o700, exist_ok=True)
+        shutil.copy(path, folder)
 
 
 @pytest.fixture(scope="session")
@@ -55,6 +80,7 @@ def pytest_pyfunc_call(pyfuncitem):
     if not pyfuncitem.get_closest_marker("simulated"):
         return None
     import diffusers.models.unets.unet_2d_condition  # noqa: F401  # once, and not in every fork
+    import networkx  # noqa: F401  # torch.compile imports it at its first use
     import open_clip  # noqa: F401
     import torch
 
@@ -66,6 +92,7 @@ def pytest_pyfunc_call(pyfuncitem):
     reader, writer = context.Pipe(duplex=False)
 
     def run():
+        gc.freeze()  # or a collection would copy the parent's memory, page by page
         torch.set_num_threads(1)  # OpenMP's threads don't survive a fork
         try:
             with torch.no_grad():

@@ -108,9 +108,9 @@ def _step(name):
     spec, side = read_config(config_of(name)).unet, MODELS[name][1]
     with torch.device("meta"):
         denoiser = Denoiser(build_unet(spec).half()).eval()
-        held = [torch.empty(2, 77, spec.context_dim), torch.empty(1, 1, 1, 1)]
-        held += [torch.empty(2, denoiser.unet.add_embedding.linear_1.in_features)] if name == "sdxl" else []
-        return denoiser, [*held, torch.empty(1, 4, side, side), torch.empty(32)], len(held)
+        invariant = [torch.empty(2, 77, spec.context_dim), torch.empty(1, 1, 1, 1)]
+        invariant += [torch.empty(2, denoiser.unet.add_embedding.linear_1.in_features)] if name == "sdxl" else []
+        return denoiser, [*invariant, torch.empty(1, 4, side, side), torch.empty(32)], len(invariant)
 
 
 def _run(denoiser, weights, inputs):
@@ -128,8 +128,8 @@ def _trace(denoiser, inputs):
 
 @torch.no_grad()
 def count(name):
-    """The stock step, the graph without tuning, and the graph where every fusion wins."""
-    denoiser, inputs, held = _step(name)
+    """Diffusers' own step, the graph without tuning, and the graph where every fusion wins."""
+    denoiser, inputs, invariant_count = _step(name)
     trace, counts = _trace(denoiser, inputs), [Count(), Count(), Count()]
     card = mock.MagicMock(untimed_passes=GpuDevice.untimed_passes)
     pass_lists = (
@@ -137,7 +137,7 @@ def count(name):
         [*GpuDevice.untimed_passes, functools.partial(tune.tune, device=card)],
     )
     with mock.patch.object(tune, "Tuner", FusionsWin):
-        lowered = [_rewritten(trace, passes, held) for passes in pass_lists]
+        lowered = [_rewritten(trace, passes, invariant_count) for passes in pass_lists]
     with FakeTensorMode(allow_non_fake_inputs=True), FlashAttention():
         weights, inputs, literals = (
             [torch.empty(tensor.shape, dtype=tensor.dtype, device=CARD) for tensor in part]
@@ -147,21 +147,21 @@ def count(name):
             _run(denoiser, weights, inputs)
         for parts, tally in zip(lowered, counts[1:], strict=True):
             constants = [program._evaluate(node, weights, literals, {}) for node in parts.constants]
-            values = fx.GraphModule(nn.Module(), parts.prologue).forward(*constants, *inputs[:held])
+            values = fx.GraphModule(nn.Module(), parts.prologue).forward(*constants, *inputs[:invariant_count])
             main = fx.GraphModule(nn.Module(), parts.main).forward
             with mock.patch.object(launching, "launch", lambda _, __, *given, to=tally, **___: to.add(given)), tally:
-                main(*constants, *values, *inputs[held:])
+                main(*constants, *values, *inputs[invariant_count:])
     return counts
 
 
-def _rewritten(trace, passes, held):
+def _rewritten(trace, passes, invariant_count):
     graph, plan = fx.Graph(), Plan(1 << 40)
     graph.output(graph.graph_copy(trace.graph, {}))
     lowering._move(graph, CARD)
     for rewrite in (simplify, deduplicate, *passes):
         plan.survey(graph)
         rewrite(graph, plan)
-    return hoist(graph, plan, range(held))
+    return hoist(graph, plan, range(invariant_count))
 
 
 def rows(name, counts):

@@ -1,4 +1,4 @@
-"""Stock diffusers pipelines with the reference models' weights: the independent side of a comparison."""
+"""Diffusers' own pipelines with the reference models' weights: the independent side of a comparison."""
 
 import functools
 import gzip

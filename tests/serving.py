@@ -48,9 +48,9 @@ def decoded(text):
 
 
 @contextlib.contextmanager
-def painted_server(devices=("cpu",), shapes=(), key=None, folders=None, options=None, held=False, **limits):
+def painted_server(devices=("cpu",), shapes=(), key=None, folders=None, options=None, paused=False, **limits):
     studio, store = Studio(), ModelStore(ModelOptions(**options or {}), Folders(**folders or {}))
-    if held:
+    if paused:
         studio.open.clear()
     with (
         mock.patch("sdgraph.serve.model_worker.CardWorker", studio),
@@ -64,7 +64,7 @@ def painted_server(devices=("cpu",), shapes=(), key=None, folders=None, options=
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         service.start(on_failure=lambda: None)
         thread.start()
-        until(lambda: server.started and (held or service.status()["status"] == "ready"))
+        until(lambda: server.started and (paused or service.status()["status"] == "ready"))
         studio.requests.clear()
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         try:

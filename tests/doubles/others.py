@@ -61,7 +61,6 @@ def tt(monkeypatch):
     made = {name: types.SimpleNamespace(**members) for name, members in modules.items()}
     # Only the device sees these: torch and diffusers act on any torch_xla that they find.
     monkeypatch.setattr("sdgraph.runtime.targets.lazy.xla.import_module", made.__getitem__)
-    monkeypatch.setattr("sdgraph.runtime.targets.lazy.xla.import_module", made.__getitem__)
     for name in ("TT_METAL_OPERATION_TIMEOUT_SECONDS", "TT_RUNTIME_TRACE_REGION_SIZE", "XLA_PERSISTENT_CACHE_PATH"):
         monkeypatch.setenv(name, "")
         monkeypatch.delenv(name)

@@ -23,6 +23,9 @@ class QuickWorker(worker._Worker):
         if request.items[0].prompt == "crash in the capture" and not self._banned:
             self._send(events.CaptureStarted("unet_step", "", "fx", "eager"))
             os.kill(os.getpid(), signal.SIGKILL)
+        if request.items[0].prompt == "hang in every capture":
+            self._send(events.CaptureStarted("unet_step", "", "fx", "eager"))
+            signal.pause()
         for done in range(request.settings.steps):
             self._pass_on(events.StepsDone(done, request.settings.steps))
             time.sleep(0.002)

@@ -1,5 +1,6 @@
 """ControlNets and IP-Adapters, against diffusers' pipelines."""
 
+import functools
 from dataclasses import replace
 
 import diffusers
@@ -137,31 +138,38 @@ def test_an_ip_adapter_on_sdxl(checkpoint, files, tmp_path):
     assert_same_pictures(draw_ours(pipe, ip_image=HINT, **XL), draw(stock, ip_adapter_image=HINT))
 
 
-def check_graphs(checkpoint, files, backend, mean=0.05, most=1, **options):
-    add = {"controlnet": files / "canny", "ip_adapter": files / "plain.bin"}
-    live, eager = oracle.load_ours(checkpoint, use_graph=True, **add, **options), oracle.load_ours(checkpoint, **add)
-    for prompt, hint, scale in (("a BREAK b BREAK c", HINT, 1.0), ("d BREAK e BREAK f", OTHER, 0.4)):
-        request = {"control_image": hint, "control_scale": scale, "ip_image": hint, "ip_scale": scale, "ip_end": 0.5}
-        request |= {"prompt": prompt, "prompt_syntax": "a1111", "guidance_rescale": scale, "steps": 2}
-        assert_same_pictures(draw_ours(live, **request), draw_ours(eager, **request), mean, most)
-    assert oracle.captures(live, backend) == [
-        "control_hint",
-        "image_encoder",
-        "text_encoder",
-        "unet_step",
-        "vae_decode",
-    ]
+def with_add_ons(checkpoint, files, controlnet="canny", **options):
+    return oracle.load_ours(checkpoint, controlnet=files / controlnet, ip_adapter=files / "plain.bin", **options)
+
+
+def request_for(prompt, hint, scale):
+    images = {"control_image": hint, "control_scale": scale, "ip_image": hint, "ip_scale": scale, "ip_end": 0.5}
+    return images | {"prompt": prompt, "prompt_syntax": "a1111", "guidance_rescale": scale, "steps": 2}
+
+
+REQUESTS = [request_for("a BREAK b BREAK c", HINT, 1.0), request_for("d BREAK e BREAK f", OTHER, 0.4)]
+STAGES = ["control_hint", "image_encoder", "text_encoder", "unet_step", "vae_decode"]
 
 
 @pytest.mark.slow
 def test_a_new_strength_picture_or_prompt_captures_nothing(checkpoint, files):
-    check_graphs(checkpoint, files, "fx")
+    live, eager = (with_add_ons(checkpoint, files, use_graph=use_graph) for use_graph in (True, False))
+    for options in REQUESTS:
+        assert_same_pictures(draw_ours(live, **options), draw_ours(eager, **options))
+    assert oracle.captures(live) == STAGES
 
 
 @pytest.mark.simulated
 def test_on_a_card_in_half_precision(checkpoint, files, monkeypatch):
     doubles.simulate("hpu", monkeypatch)
-    check_graphs(checkpoint, files, "hpu", 8, 255, device="hpu", precision="auto")
+    load = functools.partial(with_add_ons, checkpoint, files, device="hpu", precision="auto")
+    live, eager, other_network = load(use_graph=True), load(), load("depth.safetensors")
+    mean, most = 3, 25  # levels; the graphs round in other places than eager mode, which comes to 1.7 and 13
+    for options in REQUESTS:
+        assert_same_pictures(ours := draw_ours(live, **options), draw_ours(eager, **options), mean, most)
+    for wrong in (draw_ours(other_network, **options), draw_ours(eager, **options | {"control_scale": 0})):
+        assert reference.levels_apart(ours[0], wrong[0]).mean() > 2 * mean
+    assert oracle.captures(live, "hpu") == STAGES and live._model.unet.dtype == torch.bfloat16
 
 
 def test_loading_a_controlnet_keeps_the_plain_steps_graph_and_shares_its_packed_weights(checkpoint, files):

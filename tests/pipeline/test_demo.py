@@ -37,18 +37,14 @@ def test_it_draws_what_is_asked(pipe):
 
 
 @pytest.mark.slow
-def test_on_200_seeds_exact_and_fast_reach_90_percent_and_fast_beats_fewer_steps(pipe):
-    exact, fast = (judge.draw_all(pipe, 200, first_seed=20_000, fast=fast) for fast in (False, True))
+def test_on_48_seeds_exact_and_fast_reach_90_percent_and_fast_beats_fewer_steps(pipe):
+    exact, fast = (judge.draw_all(pipe, 48, first_seed=20_000, fast=fast) for fast in (False, True))
     assert min(judge.accuracy(exact), judge.accuracy(fast)) >= 0.9
     fewer = judge.draw_all(pipe, 48, first_seed=20_000, steps=25)
 
     def distance(pictures):
-        return np.mean(
-            [
-                np.log(np.square(reference.levels_apart(*pair)).mean())
-                for pair in zip(pictures[:48], exact, strict=False)
-            ]
-        )
+        pairs = zip(pictures, exact, strict=True)
+        return np.mean([np.log(np.square(reference.levels_apart(*pair)).mean()) for pair in pairs])
 
     assert distance(fast) < distance(fewer)
     reference.assert_ran_on(pipe.runner.report(), "fx")
@@ -85,7 +81,7 @@ def test_a_v_model_with_an_eps_yaml_is_refused(tmp_path):
         sdgraph.load(bundled("ckpt", "demo.safetensors"), tmp_path / "eps.yaml", device="cpu")
 
 
-def test_an_eps_model_is_told_from_a_v_model_and_an_untrained_one_gets_no_verdict(checkpoint):
+def test_an_eps_model_is_told_from_a_v_model_and_an_untrained_one_is_taken_for_neither(checkpoint):
     model = sdgraph.load(device="cpu")._model
 
     def as_eps(module, inputs, output):

@@ -54,10 +54,10 @@ def test_reference_pictures_with_no_host_sync_in_the_loop(load, double, backend,
     draw(pipe, "ddim-prompt")
     loop = type(pipe._loop).sample
 
-    def watched_loop(sampler, rows, held, x, noise):
+    def watched_loop(sampler, rows, conditioning, x, noise):
         card.events.clear()
         with card.watching_host_reads():
-            result = loop(sampler, rows, held, x, noise)
+            result = loop(sampler, rows, conditioning, x, noise)
         events.extend(card.events)
         return result
 

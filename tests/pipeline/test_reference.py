@@ -82,10 +82,10 @@ def test_components(pipelines, name):
         for encoder, key in zip(model.text_encoders, ("tokens", "tokens_2"), strict=False):
             ids = tokenizer.frame(tokenizer.encode(prompt), encoder.padding)
             assert ids == wanted[f"text.{label}.{key}"].flatten().tolist()
-        held = Prompts(
+        conditioning = Prompts(
             [Item(prompt, 0, scale=1)], settings, model.spec, Vocabulary(model, None), stages.encode_text
         ).at(0)
-        for key, tensor in held._asdict().items():
+        for key, tensor in conditioning._asdict().items():
             if isinstance(tensor, torch.Tensor):
                 errors[f"{label} {key}"] = reference.error(tensor, wanted[f"text.{label}.{key}"])
     extra = {"text_embeds": wanted["unet.y"], "time_ids": wanted["unet.y"][:, :0]} if "unet.y" in wanted else None

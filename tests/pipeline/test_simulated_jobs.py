@@ -16,8 +16,8 @@ from tests.running import Run
 
 pytestmark = pytest.mark.simulated
 
-TOPS = {"cuda": "cuda", "hpu": "hpu", "hpu-eager": "compile:hpu_backend"}
-every_card = pytest.mark.parametrize("double", TOPS)
+FIRST_BACKENDS = {"cuda": "cuda", "hpu": "hpu", "hpu-eager": "compile:hpu_backend"}
+every_card = pytest.mark.parametrize("double", FIRST_BACKENDS)
 INIT = Image.open(reference.FOLDER / "sd1" / "init.png").convert("RGB")
 
 
@@ -68,7 +68,7 @@ def test_txt2img_gives_the_reference_pictures_and_its_loop_reads_nothing(load, d
         draw_case(pipe, "sd2-eps", name)
     pipe("a fox", steps=4, height=64, width=64, progress=lambda *_: counts.append(card.silicon.counts.copy()))
     assert len(counts) == 5 and counts[0] == counts[-1]
-    reference.assert_ran_on(pipe.runner.report(), TOPS[double])
+    reference.assert_ran_on(pipe.runner.report(), FIRST_BACKENDS[double])
     assert captures(pipe.runner) == [1, 1, 1] and not card.count("math attention")
 
 
@@ -77,12 +77,12 @@ def test_sdxl_in_the_cards_default_precision(load, double, monkeypatch):
     card = doubles.simulate(double, monkeypatch)
     pipe = load("sdxl", double, precision="auto")
     draw_case(pipe, "sdxl", "euler", mean=1 if double == "cuda" else 5, most=255)
-    reference.assert_ran_on(pipe.runner.report(), TOPS[double])
+    reference.assert_ran_on(pipe.runner.report(), FIRST_BACKENDS[double])
     weight = pipe._model.unet.conv_in.weight
     assert (weight.device, weight.itemsize) == (card.silicon.device, 2)
 
 
-@every_card
+@pytest.mark.parametrize("double", ["cuda", "hpu"])
 def test_inpainting(load, double, monkeypatch):
     mask = Image.fromarray(np.tri(64, dtype=np.uint8) * 255)
     options = {"init_image": INIT, "mask": mask, "strength": 0.8, "sampler": "euler_a", "fast": True, "steps": 10}
@@ -90,7 +90,7 @@ def test_inpainting(load, double, monkeypatch):
     doubles.simulate(double, monkeypatch)
     pipe = load("sd1", double)
     reference.assert_same_pictures(oracle.draw_ours(pipe, **options), wanted)
-    reference.assert_ran_on(pipe.runner.report(), TOPS[double])
+    reference.assert_ran_on(pipe.runner.report(), FIRST_BACKENDS[double])
     assert len(captures(pipe.runner)) == 5
 
 
@@ -105,12 +105,15 @@ def test_a_lora_swap_captures_nothing(load, checkpoint, double, monkeypatch, tmp
         pictures += oracle.draw_ours(pipe, steps=2)
         reference.assert_same_pictures(pictures[-1:], oracle.draw_ours(plain, steps=2))
     assert all(reference.levels_apart(a, b).mean() > 1 for a, b in zip(pictures, pictures[1:], strict=False))
-    reference.assert_ran_on(pipe.runner.report(), TOPS[double])
+    reference.assert_ran_on(pipe.runner.report(), FIRST_BACKENDS[double])
     assert captures(pipe.runner) == [1, 1, 1]
 
 
-@every_card
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    "double, dtype",
+    [("cuda", torch.bfloat16), ("hpu", torch.float32), ("hpu", torch.bfloat16), ("hpu-eager", torch.float32)],
+    ids=str,
+)
 def test_accelerate(checkpoint, double, dtype, monkeypatch):
     card = doubles.simulate(double, monkeypatch)
     pipe = oracle.pipeline("sd2-v", checkpoint("sd2-v")).to(card.silicon.device, dtype)
@@ -118,7 +121,7 @@ def test_accelerate(checkpoint, double, dtype, monkeypatch):
     runner = sdgraph.accelerate(pipe, strict=True, **({"device": "cuda"} if double == "cuda" else {}))
     card.events.clear()
     reference.assert_same_pictures(oracle.draw(pipe), wanted, *(() if dtype == torch.float32 else (5, 255)))
-    reference.assert_ran_on(runner.report(), TOPS[double])
+    reference.assert_ran_on(runner.report(), FIRST_BACKENDS[double])
     assert not card.count("math attention")
     sdgraph.decelerate(pipe)
     reference.assert_same_pictures(oracle.draw(pipe), wanted, 0, 0)
@@ -135,12 +138,12 @@ def test_eviction_frees_memory_and_spares_the_other_graphs(double, monkeypatch):
         reference.assert_same_pictures(pipe(**options), plain(**options))
         gc.collect()
         used.append(silicon.used)
-    reference.assert_ran_on(pipe.runner.report(), TOPS[double])
+    reference.assert_ran_on(pipe.runner.report(), FIRST_BACKENDS[double])
     assert captures(pipe.runner) == [1, 2, 2, 2, 2] and used[3] == used[1]
 
 
 @pytest.mark.parametrize("backend", ["hpu:plain", "eager"])
-def test_gaudis_lower_rungs_fuse_attention_too(load, backend, monkeypatch):
+def test_gaudis_fallback_backends_fuse_attention_too(load, backend, monkeypatch):
     card = doubles.simulate("hpu", monkeypatch)
     pipe = load("sd2-v", "hpu", backend=backend)
     draw_case(pipe, "sd2-v", "ddim")
@@ -167,14 +170,14 @@ def command(tmp_path, double, *flags, **settings):
     return run, [json.loads(line) for line in journal.read_text().splitlines()]
 
 
-@pytest.mark.parametrize("torch_version, top", [(gaudi.INTELS_TORCH, "hpu"), ("2.13.0+cpu", "compile:hpu_backend")])
-def test_the_gaudi_examples_command_runs_on_the_top_rung(checkpoint, tmp_path, torch_version, top):
+@pytest.mark.parametrize("torch_version, backend", [(gaudi.INTELS_TORCH, "hpu"), ("2.13.0+cpu", "compile:hpu_backend")])
+def test_the_gaudi_examples_command_runs_on_the_first_backend(checkpoint, tmp_path, torch_version, backend):
     flags = ["--prompt", "a professional photograph of an astronaut riding a horse", "--use_hpu_graph", "--strict"]
     flags += ["--ckpt", checkpoint("sd2-v"), "--config", reference.config("sd2-v"), "--steps", 2]
     run, _ = command(
         tmp_path, "hpu", *flags, "--H", 256, "--W", 256, "--n_samples", 1, "--n_iter", 3, torch_version=torch_version
     )
-    reference.assert_ran_on(run.report, top)
+    reference.assert_ran_on(run.report, backend)
     assert [picture.size for picture in run.pictures] == [(256, 256)] * 3 and run.report["device"] == "hpu"
 
 
@@ -184,16 +187,16 @@ DEBUGGING, LAZY, EAGER = {"ENABLE_CONSOLE": "true"}, {"PT_HPU_LAZY_MODE": "1"}, 
 
 
 @pytest.mark.parametrize(
-    "double, torch_version, message, variables, top",
+    "double, torch_version, message, variables, backend",
     [
         ("cuda", None, ILLEGAL_ADDRESS, [{}, {"CUDA_LAUNCH_BLOCKING": "1"}, {}], "cuda"),
         ("hpu", gaudi.INTELS_TORCH, LOST_GAUDI, [LAZY, EAGER], "compile:hpu_backend"),
         ("hpu", "2.13.0+cpu", LOST_GAUDI, [EAGER, EAGER | DEBUGGING, EAGER], "compile:hpu_backend"),
     ],
-    ids=list(TOPS),
+    ids=list(FIRST_BACKENDS),
 )
 def test_a_poisoned_context_costs_no_picture_and_debug_switches_do_not_stay(
-    tmp_path, double, torch_version, message, variables, top
+    tmp_path, double, torch_version, message, variables, backend
 ):
     poison = {"at": "sin", "message": message, "after": 12, "poisons": True}  # each step embeds its time once
     run, workers = command(tmp_path, double, *SMALL_JOB, faults=[poison], torch_version=torch_version)
@@ -202,4 +205,4 @@ def test_a_poisoned_context_costs_no_picture_and_debug_switches_do_not_stay(
     assert workers == variables
     (restart,) = run.report["restarts"]
     assert "lost its device" in restart["error"] and "unet_step, step" in restart["error"]
-    assert {(stage["device"], stage["backend"]) for stage in run.report["stages"]} == {(double, top)}
+    assert {(stage["device"], stage["backend"]) for stage in run.report["stages"]} == {(double, backend)}

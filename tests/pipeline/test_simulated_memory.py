@@ -8,7 +8,11 @@ import sdgraph
 from sdgraph.host.memory_plan import MemoryPlan
 from tests import doubles, reference
 
-pytestmark = [pytest.mark.simulated, pytest.mark.parametrize("double", ["cuda", "hpu", "hpu-eager"])]
+pytestmark = pytest.mark.simulated
+
+# Each backend frees its graphs in its own way, so those tests run on every card. The choice of a remedy is shared
+# code, so each card takes some of the remedies.
+every_card = pytest.mark.parametrize("double", ["cuda", "hpu", "hpu-eager"])
 
 
 def load(**options):
@@ -46,6 +50,7 @@ def squeeze(silicon, request, without, helped):
     return remedies(pipe)
 
 
+@every_card
 def test_dropping_graphs_and_packed_weights_gives_their_memory_back(double, monkeypatch):
     silicon = doubles.simulate(double, monkeypatch).silicon
     pipe = load(strict=True)
@@ -58,12 +63,14 @@ def test_dropping_graphs_and_packed_weights_gives_their_memory_back(double, monk
     reference.assert_same_pictures(pipe(steps=2), wanted)
 
 
+@pytest.mark.parametrize("double", ["cuda", "hpu-eager"])
 def test_splitting_the_batch(double, monkeypatch):
     silicon = doubles.simulate(double, monkeypatch).silicon
     request = {"steps": 1, "n_samples": 32, "height": 64, "width": 64}
     assert squeeze(silicon, request, MemoryPlan(), MemoryPlan(batch_limit=16)) == ["dropping", "splitting"]
 
 
+@pytest.mark.parametrize("double", ["cuda", "hpu"])
 def test_slicing_attention(double, monkeypatch):
     card = doubles.simulate(double, monkeypatch)
     request = {"steps": 1, "height": 512, "width": 512}
@@ -79,12 +86,13 @@ def test_slicing_attention(double, monkeypatch):
     assert not card.count("math attention")
 
 
-def test_moving_idle_stages_off_the_device(double, monkeypatch):
-    silicon = doubles.simulate(double, monkeypatch).silicon
+def test_moving_idle_stages_off_the_device(monkeypatch):
+    silicon = doubles.simulate("cuda", monkeypatch).silicon
     assert squeeze(silicon, {"steps": 2}, MemoryPlan(), MemoryPlan(offloads=True)) == ["dropping", "slicing", "moving"]
 
 
-def test_offloaded_stages_keep_their_graphs_rung_and_leave_nothing_behind(double, monkeypatch):
+@every_card
+def test_offloaded_stages_keep_their_backend_and_leave_nothing_behind(double, monkeypatch):
     silicon = doubles.simulate(double, monkeypatch).silicon
     pipe = load(strict=True)
     wanted, top = pipe(steps=2), pipe.runner.report()["stages"][0]["backend"]
@@ -95,8 +103,8 @@ def test_offloaded_stages_keep_their_graphs_rung_and_leave_nothing_behind(double
     reference.assert_ran_on(pipe.runner.report(), top)
 
 
-def test_tiling_the_vae(double, monkeypatch):
-    silicon = doubles.simulate(double, monkeypatch).silicon
+def test_tiling_the_vae(monkeypatch):
+    silicon = doubles.simulate("hpu", monkeypatch).silicon
     frugal = {"slices_attention": True, "offloads": True}
     request = {"steps": 1, "height": 384, "width": 384}
     taken = squeeze(silicon, request, MemoryPlan(**frugal), MemoryPlan(**frugal, tiles_vae=True))

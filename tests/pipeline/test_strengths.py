@@ -1,4 +1,4 @@
-"""A new strength gives stock's picture and captures nothing. What does need a capture is named."""
+"""A new strength gives unwrapped's picture and captures nothing. What does need a capture is named."""
 
 import copy
 import gc
@@ -13,12 +13,12 @@ from tests.census import survey, unets
 
 
 def twins(name, **options):
-    stock, fast = survey.build(name), survey.build(name)
-    return stock, fast, sdgraph.accelerate(fast[0], strict=True, **options)
+    unwrapped, fast = survey.build(name), survey.build(name)
+    return unwrapped, fast, sdgraph.accelerate(fast[0], strict=True, **options)
 
 
-def assert_same(fast, stock, **changes):
-    expected = survey.draw(*stock, **changes)
+def assert_same(fast, unwrapped, **changes):
+    expected = survey.draw(*unwrapped, **changes)
     torch.testing.assert_close(survey.draw(*fast, **changes), expected, rtol=0, atol=1e-3)
     return expected
 
@@ -39,29 +39,29 @@ SLIDERS = {
 @pytest.mark.parametrize("slider", SLIDERS)
 def test_a_slider(slider):
     name, move = SLIDERS[slider]
-    stock, fast, runner = twins(
+    unwrapped, fast, runner = twins(
         name, components=["transformer" if "FLUX" in name else "unet", *["controlnet"] * ("Control" in name)]
     )
     pictures, counts = [], []
     for value in (1.0, 0.6, 0, 0.35, 1, -0.5, 0.0):
-        move(stock[0], value)
-        pictures.append(assert_same(fast, stock, **move(fast[0], value) or {}))
+        move(unwrapped[0], value)
+        pictures.append(assert_same(fast, unwrapped, **move(fast[0], value) or {}))
         counts.append(captures(runner))
     assert (pictures[1] - pictures[3]).abs().max() > 5e-3
     assert counts[1] == counts[0] and counts[-1] <= counts[0] + 1  # at 0 an adapter may be skipped
 
 
 def test_a_hot_swapped_lora():
-    stock, fast, runner = twins("Stable Diffusion", components=["unet"])
-    first, second = (unets.lora_weights(stock[0].unet) for _ in range(2))
+    unwrapped, fast, runner = twins("Stable Diffusion", components=["unet"])
+    first, second = (unets.lora_weights(unwrapped[0].unet) for _ in range(2))
     changes = [
         lambda pipe: (pipe.enable_lora_hotswap(target_rank=4), pipe.load_lora_weights(dict(first), adapter_name="a")),
         lambda pipe: pipe.load_lora_weights(dict(second), adapter_name="a", hotswap=True),
         lambda pipe: pipe.set_adapters(["a"], [0.5]),
     ]
     for change in changes:
-        change(stock[0]), change(fast[0])
-        assert_same(fast, stock)
+        change(unwrapped[0]), change(fast[0])
+        assert_same(fast, unwrapped)
     assert captures(runner) == 1
 
 
@@ -82,32 +82,32 @@ def test_any_float_attribute_is_an_input_after_one_more_capture(caplog):
 
 
 def test_a_replaced_component_is_picked_up_and_the_old_one_freed():
-    stock, fast, runner = twins("Stable Diffusion", components="unet")
-    assert_same(fast, stock)
+    unwrapped, fast, runner = twins("Stable Diffusion", components="unet")
+    assert_same(fast, unwrapped)
     old, other = weakref.ref(fast[0].unet), unets.unet().eval()
-    stock[0].unet, fast[0].unet = other, copy.deepcopy(other)
+    unwrapped[0].unet, fast[0].unet = other, copy.deepcopy(other)
     gc.collect()
     assert old() is None
-    assert_same(fast, stock)
+    assert_same(fast, unwrapped)
     assert [(stage["stage"], stage["replays"]) for stage in runner.report()["stages"]] == [("unet_step", 2)] * 2
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda pipe: pickle.loads(pickle.dumps(pipe))])
-def test_a_copy_is_a_stock_pipeline_of_its_own(duplicate):
-    stock, fast, runner = twins("DDIM, unconditional")
-    assert_same(fast, stock)
+def test_a_copy_is_an_unwrapped_pipeline_of_its_own(duplicate):
+    unwrapped, fast, runner = twins("DDIM, unconditional")
+    assert_same(fast, unwrapped)
     other, before = duplicate(fast[0]), runner.report()
     fast[0].unet.conv_out.bias.data += 1
-    assert torch.equal(survey.draw(other, {}), survey.draw(*stock)) and runner.report() == before
+    assert torch.equal(survey.draw(other, {}), survey.draw(*unwrapped)) and runner.report() == before
 
 
 def test_a_patch_on_top_survives_decelerate():
-    stock, fast, runner = twins("DDIM, unconditional")
-    for pipe in (stock[0], fast[0]):
+    unwrapped, fast, runner = twins("DDIM, unconditional")
+    for pipe in (unwrapped[0], fast[0]):
         pipe.unet.forward = lambda x, t, inner=pipe.unet.forward: inner(x * 0.9, t)
-    assert_same(fast, stock)
+    assert_same(fast, unwrapped)
     sdgraph.decelerate(fast[0])
-    assert torch.equal(survey.draw(*fast), survey.draw(*stock)) and runner.report()["stages"][0]["replays"] == 2
+    assert torch.equal(survey.draw(*fast), survey.draw(*unwrapped)) and runner.report()["stages"][0]["replays"] == 2
 
 
 @pytest.mark.parametrize(

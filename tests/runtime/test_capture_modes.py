@@ -96,7 +96,7 @@ def test_a_change_during_the_build_is_followed(change, calls_meanwhile, gate):
     assert counts(runner)[0][1] >= 1
 
 
-def test_a_failure_aside_is_a_fallback_of_the_next_call(monkeypatch):
+def test_a_failure_in_the_background_is_a_fallback_of_the_next_call(monkeypatch):
     monkeypatch.setattr(CpuBackend, "build", lambda *arguments: 1 / 0)
     runner = sdgraph.GraphRunner("cpu", capture="background")
     fast = runner.wrap(network())
@@ -156,11 +156,11 @@ def test_load_takes_a_mode(capture):
 def test_lengths_that_keep_changing_stop_capturing_until_one_stays(monkeypatch, caplog):
     monkeypatch.setattr(policy.CaptureStats, "has_paid_off", False)
     monkeypatch.setattr(policy, "_CAPTURED_ANYWAY_AT", 1e9)
-    (pipe, options), stock = survey.build("Qwen-Image"), survey.build("Qwen-Image")[0]
+    (pipe, options), unwrapped = survey.build("Qwen-Image"), survey.build("Qwen-Image")[0]
     runner = sdgraph.accelerate(pipe, components=["transformer"])
     for length in range(3, 13):
         options |= {"prompt_embeds": torch.randn(1, length, 16), "prompt_embeds_mask": torch.ones(1, length).long()}
-        torch.testing.assert_close(survey.draw(pipe, options), survey.draw(stock, options), rtol=0, atol=1e-3)
+        torch.testing.assert_close(survey.draw(pipe, options), survey.draw(unwrapped, options), rtol=0, atol=1e-3)
     assert [captures for captures, _, _ in counts(runner)] == [1] * 6 + [0] * 4 and "too often" in caplog.text
     survey.draw(pipe, options, num_inference_steps=140)
     assert counts(runner)[-1][0] == 1

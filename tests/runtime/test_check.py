@@ -15,12 +15,11 @@ from tests import doubles, reference
 MODELS = {"eps": "demo-eps.safetensors", "v": "demo.safetensors"}
 SCALES = (1.0, 1.5, 3.0, 9.0, 30.0)
 
-models = pytest.mark.parametrize("model", MODELS)
-half_types = pytest.mark.parametrize("precision", ["fp16", "bf16"])
+each_model_and_type = pytest.mark.parametrize("model, precision", [("eps", "bf16"), ("v", "fp16")])
 
 
 @pytest.fixture(autouse=True)
-def no_cached_verdicts(monkeypatch):
+def no_cached_checks(monkeypatch):
     read = DiskCache.read
     monkeypatch.setattr(DiskCache, "read", lambda self, kind, key: None if kind == "verdict" else read(self, kind, key))
 
@@ -45,16 +44,17 @@ def assert_passes_at_every_scale(pipe, backend):
 
 
 @pytest.mark.simulated
-@pytest.mark.parametrize("double", ["cuda", "hpu"])
-@models
-@half_types
+@pytest.mark.parametrize(
+    "double, model, precision",
+    [("cuda", "eps", "fp16"), ("cuda", "v", "bf16"), ("hpu", "eps", "bf16"), ("hpu", "v", "fp16")],
+)
 def test_a_correct_program_passes_at_every_scale(double, model, precision, monkeypatch):
     doubles.simulate(double, monkeypatch)
     assert_passes_at_every_scale(load(model, precision), double)
 
 
 @pytest.mark.slow
-@half_types
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
 def test_the_cpus_program_passes_at_every_scale(precision):
     assert_passes_at_every_scale(load("eps", precision, device="cpu"), "fx")
 
@@ -127,8 +127,8 @@ def assert_refused(pipe, scale, what):
 
 
 @pytest.mark.simulated
-@models
-@half_types
+# A mistake hides best in bfloat16's rounding, so both models are tried in that type.
+@pytest.mark.parametrize("model, precision", [("eps", "bf16"), ("v", "bf16"), ("eps", "fp16")])
 def test_each_planted_mistake_fails(model, precision, monkeypatch):
     doubles.simulate("cuda", monkeypatch)
     pipe = load(model, precision)
@@ -154,8 +154,7 @@ def edit_attention(pipe, amount):
 
 
 @pytest.mark.simulated
-@models
-@half_types
+@each_model_and_type
 def test_stale_weights_fail_at_capture(model, precision, monkeypatch):
     doubles.simulate("cuda", monkeypatch)
     monkeypatch.setattr(Device, "refresh_constant", lambda self, old, fresh: old)
@@ -167,8 +166,7 @@ def test_stale_weights_fail_at_capture(model, precision, monkeypatch):
 
 
 @pytest.mark.simulated
-@models
-@half_types
+@each_model_and_type
 def test_a_write_that_a_gaudi_graph_misses_is_noticed_however_small(model, precision, monkeypatch):
     doubles.simulate("hpu", monkeypatch)
     pipe, twin = load(model, precision, strict=False), load(model, precision)

@@ -25,7 +25,7 @@ def network():
 
 @torch.no_grad()
 def first_call(module):
-    """Return where a new runner's graph and verdict came from."""
+    """Return where a new runner's graph and check came from."""
     runner, x = sdgraph.GraphRunner("cpu", strict=True), torch.randn(1, 4, 8, 8)
     torch.testing.assert_close(runner.wrap(module)(x), module(x), rtol=1e-4, atol=1e-4)
     (stage,) = runner.report()["stages"]

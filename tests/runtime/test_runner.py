@@ -225,12 +225,12 @@ def test_strict_makes_a_fallback_an_error_every_time(runner):
             fast(torch.ones(2))
 
 
-@pytest.mark.parametrize("stock", [True, False])
+@pytest.mark.parametrize("is_library_code", [True, False])
 @pytest.mark.parametrize("strict", [True, False])
-def test_the_modules_own_error_is_no_fallback(stock, strict):
+def test_the_modules_own_error_is_no_fallback(is_library_code, strict):
     runner, module = sdgraph.GraphRunner("cpu", strict=strict), network()
     with pytest.raises(RuntimeError, match="to have 4 channels") as raised:
-        runner.wrap(module if stock else lambda x: module(x))(torch.ones(1, 3, 8, 8))
+        runner.wrap(module if is_library_code else lambda x: module(x))(torch.ones(1, 3, 8, 8))
     assert type(raised.value) is RuntimeError and runner.report()["fallbacks"] == []
 
 

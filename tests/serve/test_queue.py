@@ -36,7 +36,7 @@ def seeds(replies):
 
 
 def test_health_waits_for_the_warm_up_and_early_requests_are_kept(pool):
-    with painted_server(shapes=[(64, 64, 1), (64, 64, 2)], held=True) as server:
+    with painted_server(shapes=[(64, 64, 1), (64, 64, 2)], paused=True) as server:
         early = pool.submit(server.http.post, TXT2IMG, json={"seed": 3})
         until(server.service.scheduler.tasks)
         assert server.http.get("/health").status_code == 503

@@ -18,6 +18,8 @@ pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reas
 
 # In float32, since a stage that has moved down is compared with its graph.
 FLAGS = ["--use_graph", "--precision", "full", "--steps", 40, "--n_samples", 1, "--n_iter", 6]
+# Each case starts two workers. SIGKILL has cheaper tests, further down and in test_supervisor.py.
+crash_or_hang = pytest.mark.parametrize("number", [signal.SIGSEGV, signal.SIGSTOP], ids=["crash", "hang"])
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +42,7 @@ def assert_gone(process):
     assert not alive
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSEGV, signal.SIGSTOP])
+@crash_or_hang
 def test_a_signal_in_mid_run_costs_no_picture(tmp_path, undisturbed, number):
     run = Run(tmp_path / "out", *FLAGS, "--step_timeout", 4 if number == signal.SIGSTOP else 900)
     run.until(lambda: saved(run) >= 2)
@@ -50,14 +52,16 @@ def test_a_signal_in_mid_run_costs_no_picture(tmp_path, undisturbed, number):
     reference.assert_ran_on(run.report, "fx")
     (restart,) = run.report["restarts"]
     assert ("hung" if number == signal.SIGSTOP else number.name) in restart["error"] and restart["error"] in run.log
-    assert number == signal.SIGKILL or "most recent call first" in failure_reports(run)[0]
+    assert "most recent call first" in failure_reports(run)[0]
     assert_gone(worker)
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSEGV, signal.SIGSTOP])
-def test_a_signal_in_a_capture_moves_that_stage_one_rung_down(tmp_path, undisturbed, empty_cache, number):
+@crash_or_hang
+def test_a_signal_in_a_capture_moves_that_stage_to_the_next_backend(
+    tmp_path, undisturbed, cache_without_graphs, number
+):
     run = Run(
-        tmp_path / "out", *FLAGS, "--n_iter", 2, "--debug", "--capture_timeout", 45 if number == signal.SIGSTOP else 900
+        tmp_path / "out", *FLAGS, "--n_iter", 2, "--debug", "--capture_timeout", 15 if number == signal.SIGSTOP else 900
     )
     run.until(lambda: "capturing unet_step" in run.log)
     run.worker().send_signal(number)
@@ -77,11 +81,6 @@ def test_a_second_crash_in_a_stage_moves_it_down(undisturbed):
         report = pipe.runner.report()
     assert [(entry["stage"], entry["to"]) for entry in report["fallbacks"]] == [("unet_step", "eager")]
     assert all("unet_step, step " in restart["error"] for restart in report["restarts"])
-
-
-def test_restarts_are_bounded(tmp_path):
-    run = Run(tmp_path / "out", *FLAGS, "--capture_timeout", 0.05).finish(1)
-    assert "giving up after 5 restarts" in run.log and "--capture_timeout" in run.log
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])

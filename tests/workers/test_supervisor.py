@@ -8,6 +8,7 @@ import time
 
 import pytest
 
+from sdgraph import SdgraphError
 from sdgraph.api.options import ModelOptions
 from sdgraph.api.request import Item, Request, Settings
 from sdgraph.workers.supervision import Supervision
@@ -86,6 +87,12 @@ def test_a_cause_rests_on_what_is_known(supervised, caplog, device, number, kind
     assert draw(worker, 7, 200, once_at(0, lambda: os.kill(worker.pid, number))) == 7
     assert [restart["kind"] for restart in worker.report()["restarts"]] == [kind]
     assert said in caplog.text and unsaid not in caplog.text
+
+
+def test_restarts_are_bounded(supervised):
+    with pytest.raises(SdgraphError, match="giving up after 5 restarts") as failure:
+        draw(supervised(capture_timeout=0.05), 1, prompt="hang in every capture")
+    assert "--capture_timeout" in str(failure.value)
 
 
 def test_a_stage_that_was_moved_down_gets_another_try_ever_more_seldom(supervised, monkeypatch):

@@ -272,9 +272,11 @@ def test_hoist_splits_by_how_often_values_change(room, constants, per_call):
     parts = hoist(graph, Plan(room), [0])
     assert [node.op if room == 0 else node.name for node in parts.constants] == [constants]
     constant = weight.exp() if room else weight
-    held = fx.GraphModule(nn.Module(), parts.prologue)(constant, context)
-    assert torch.equal(held[0], context.sin().cos())
-    assert torch.equal(fx.GraphModule(nn.Module(), parts.main)(constant, *held, x)[0], held[0] * x + weight.exp())
+    invariant = fx.GraphModule(nn.Module(), parts.prologue)(constant, context)
+    assert torch.equal(invariant[0], context.sin().cos())
+    assert torch.equal(
+        fx.GraphModule(nn.Module(), parts.main)(constant, *invariant, x)[0], invariant[0] * x + weight.exp()
+    )
     assert sum(node.op == "call_function" for node in parts.main.nodes) == per_call
 
 

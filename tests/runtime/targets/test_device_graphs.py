@@ -114,7 +114,7 @@ def test_a_host_read_is_named_even_where_the_vendor_would_freeze_it(double, monk
     runner = sdgraph.GraphRunner(doubles.device_of(double), f"{doubles.device_of(double)}:plain")
     fast = runner.wrap(lambda x, count: x * int(count))
     assert [fast(torch.ones(()), torch.tensor(count)).item() for count in (2, 3)] == [2, 3]
-    below = ["graph_break"] if double == "xpu" else []  # its `fx` rung
+    below = ["graph_break"] if double == "xpu" else []  # its `fx` backend
     assert [entry["kind"] for entry in runner.report()["fallbacks"]] == ["capture_unsupported_op", *below]
 
 
@@ -167,18 +167,18 @@ def test_the_collector_cannot_cut_a_gaudi_capture_short(monkeypatch):
 
 
 @pytest.mark.parametrize("backend", ["cuda", "cuda:plain", "compile"])
-def test_held_values_are_copied_once_per_request(backend, monkeypatch):
+def test_loop_invariant_values_are_copied_once_per_request(backend, monkeypatch):
     doubles.install("cuda", monkeypatch)
     layer, x = nn.Linear(8, 8).eval(), torch.randn(8)
     engine = sdgraph.GraphRunner("cuda", backend, strict=True)._engine
-    fast = Dispatcher(engine, lambda held, x: layer(held) * x, "step", WrapOptions(invariant_args=1))
+    fast = Dispatcher(engine, lambda invariant, x: layer(invariant) * x, "step", WrapOptions(invariant_args=1))
     first, second = torch.randn(2, 5, 8).unbind()
     fast(first, x)
     copied, copy = [], torch.Tensor.copy_
     monkeypatch.setattr(torch.Tensor, "copy_", lambda self, other: copied.append(self.shape) or copy(self, other))
     monkeypatch.setattr("tests.doubles.card.Tape.replay", without_counting(copied))
-    for held in (first, second, second, second):
-        torch.testing.assert_close(fast(held, x), layer(held) * x)
+    for invariant in (first, second, second, second):
+        torch.testing.assert_close(fast(invariant, x), layer(invariant) * x)
     assert (copied.count((5, 8)), copied.count((8,))) == (1, 4)
     layer.weight.mul_(2)
     torch.testing.assert_close(fast(second, x), layer(second) * x)

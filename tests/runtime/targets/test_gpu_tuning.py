@@ -278,7 +278,7 @@ def test_a_cached_winner_that_no_longer_builds_is_left_out(monkeypatch):
 
 
 @pytest.mark.triton
-@pytest.mark.parametrize("name, case", [("sd1", "ddim-7"), ("sd2-v", "ddim-7"), ("sdxl", "euler-7")])
+@pytest.mark.parametrize("name, case", [("sd1", "ddim-7"), ("sdxl", "euler-7")])  # SD 2 has no other kind of layer
 def test_reference_pictures_through_the_kernels(name, case, checkpoint, monkeypatch):
     from sdgraph.runtime.targets.gpu.kernels import group_norm, rows
 
@@ -305,7 +305,7 @@ def test_reference_pictures_through_the_kernels(name, case, checkpoint, monkeypa
 @pytest.mark.triton
 @pytest.mark.parametrize("name", launches.MODELS)
 def test_full_size_steps_launch_two_fifths_fewer_kernels(name):
-    stock, _, fused = counts = launches.count(name)
-    assert fused.launches <= 0.6 * stock.launches and fused.bytes < stock.bytes
+    eager, _, fused = counts = launches.count(name)
+    assert fused.launches <= 0.6 * eager.launches and fused.bytes < eager.bytes
     assert not [before for before in fused.layout_copies if 0 < before < fused.convolutions]
     assert "\n".join(launches.rows(name, counts)) in (ROOT / "docs" / "gpu.md").read_text(encoding="utf-8")

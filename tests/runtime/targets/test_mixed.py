@@ -146,7 +146,7 @@ def test_a_half_module_gets_the_kernels_and_is_no_less_accurate(dtype):
 
 
 @needs_int16
-def test_a_stage_that_int16_is_too_coarse_for_stays_on_its_rung_in_float32():
+def test_a_stage_that_int16_is_too_coarse_for_stays_on_its_backend_in_float32():
     net, x, runner = block(), torch.randn(2, 64, 32, 32), sdgraph.GraphRunner("cpu", precision="mixed")
 
     def residue(x):

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import sdgraph
+from tests import reference
 
 VIEWS = [
     lambda t: t[1:],
@@ -57,26 +58,45 @@ def test_any_mix_of_views_and_writes(seed):
     assert runner.report()["stages"][0]["replays"] == 1
 
 
+NUMBERS = (0.75, 0.25, 0.0, 1.0, 0.75, 0.3)  # five different values
+every_type = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64, torch.int64], ids=str)
+# Each use of a number, and how many graphs NUMBERS need: first where the number can be a float32 input of the graph,
+# and then for float64 and int64 tensors, where it is compiled in. Values that give the same graph share a capture.
+USES = {
+    "factor": (lambda x, s: x * s, 1, 5),
+    "arithmetic": (lambda x, s: (1 - s) * x + s**2, 1, 5),
+    "numerator": (lambda x, s: s / (x + 9), 1, 5),
+    "branch": (lambda x, s: x * s if s else x, 2, 5),
+    "keyword": (lambda x, s: x.clamp(max=s), 5, 5),
+    "size": (lambda x, s: x[: int(s * 4)], 4, 4),
+    "factor of a scalar tensor": (lambda x, s: x.sum() * s, 5, 5),
+    "max": (lambda x, s: x * max(s, 0.5), 2, 3),
+    "new tensor": (lambda x, s: x * torch.tensor(s), 5, 5),
+    "text": (lambda x, s: x * len(f"{s}"), 2, 2),
+    "result": (lambda x, s: (x * isinstance(s, float), s * 2), 5, 5),
+}
+
+
 @torch.no_grad()
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64, torch.int64])
-@pytest.mark.parametrize(
-    "use",
-    [
-        lambda x, s: x * s,
-        lambda x, s: (1 - s) * x + s**2,
-        lambda x, s: s / (x + 9),
-        lambda x, s: x * s if s else x,
-        lambda x, s: x.clamp(max=s),
-        lambda x, s: x[: int(s * 4)],
-        lambda x, s: x.sum() * s,
-        lambda x, s: x * max(s, 0.5),
-        lambda x, s: x * torch.tensor(s),
-        lambda x, s: x * len(f"{s}"),
-        lambda x, s: x * (2 if type(s) is float else 3),
-        lambda x, s: (x * isinstance(s, float), s * 2),
-    ],
-)
-def test_whatever_code_does_with_a_number(use, dtype):
-    fast, x = sdgraph.GraphRunner("cpu").wrap(use), torch.arange(8).to(dtype)
-    for number in (0.75, 0.25, 0.0, 1.0, 0.75, 0.3):
+def report_after_every_number(use, dtype):
+    runner, x = sdgraph.GraphRunner("cpu"), torch.arange(8).to(dtype)
+    fast = runner.wrap(use)
+    for number in NUMBERS:
         torch.testing.assert_close(fast(x, number), use(x, number))
+    return runner.report()
+
+
+@every_type
+@pytest.mark.parametrize("use, as_input, compiled_in", USES.values(), ids=USES)
+def test_whatever_code_does_with_a_number(use, as_input, compiled_in, dtype):
+    report = report_after_every_number(use, dtype)
+    reference.assert_ran_on(report, "fx")
+    (stage,), captures = report["stages"], as_input if dtype in (torch.float32, torch.bfloat16) else compiled_in
+    assert (stage["captures"], stage["replays"]) == (captures, len(NUMBERS) - captures)
+
+
+@every_type
+def test_code_that_asks_for_a_numbers_exact_type_fails_the_check_and_runs_eagerly(dtype):
+    report = report_after_every_number(lambda x, s: x * (2 if type(s) is float else 3), dtype)
+    assert [(entry["to"], entry["kind"]) for entry in report["fallbacks"]] == [("eager", "result_mismatch")]
+    assert [(stage["replays"], stage["eager_calls"]) for stage in report["stages"]] == [(0, len(NUMBERS))]
