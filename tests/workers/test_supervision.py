@@ -83,6 +83,15 @@ def test_a_second_crash_in_a_stage_moves_it_down(undisturbed):
     assert all("unet_step, step " in restart["error"] for restart in report["restarts"])
 
 
+@pytest.fixture
+def interruptible():
+    """A shell starts a background job with SIGINT ignored, which pytest's subprocesses would inherit."""
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, handler)
+
+
+@pytest.mark.usefixtures("interruptible")
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_stopping_the_parent_leaves_whole_files_and_no_process_and_resumes(tmp_path, undisturbed, number):
     run = Run(tmp_path / "out", *FLAGS)
