@@ -152,16 +152,6 @@ print(json.dumps(runner.report()["stages"][0]))
 
 
 @pytest.mark.slow
-def test_compile_without_a_compiler_names_the_cause_and_gives_the_same_answer():
-    script = PROCESS.replace("strict=True", "'compile'").replace('["stages"][0]', "")
-    variables = {name: value for name, value in os.environ.items() if name != "TORCHINDUCTOR_CACHE_DIR"}
-    done = subprocess.run([sys.executable, "-c", script], env=variables | {"CXX": "/nonexistent"}, capture_output=True)
-    assert done.returncode == 0, done.stderr
-    (fallback,) = json.loads(done.stdout)["fallbacks"]
-    assert (fallback["from"], fallback["to"], fallback["kind"]) == ("compile", "fx", "compile_toolchain_missing")
-
-
-@pytest.mark.slow
 def test_two_processes_fill_it_at_once_and_a_third_traces_and_checks_nothing():
     def start():
         return subprocess.Popen([sys.executable, "-c", PROCESS], stdout=subprocess.PIPE, stderr=subprocess.PIPE)

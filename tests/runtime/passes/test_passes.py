@@ -38,6 +38,8 @@ batches, flags, layouts = st.integers(1, 3), st.booleans(), st.sampled_from(["de
 )
 def kernels(request):
     """This processor's kernels, and those of narrower and wider vectors, which the compiler emulates."""
+    if request.param == f"-DLANES={library.load().panel // 2}":  # a panel is two vectors wide
+        pytest.skip("the case without a flag tests this processor's own width")
     operators.use(library.load(*request.param.split()))
     threads = torch.get_num_threads()
     torch.set_num_threads(3)  # so that work is split, and unevenly
