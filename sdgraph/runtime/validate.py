@@ -30,7 +30,7 @@ class Validation:
     def __init__(self, specialization: Specialization, backend: str, check: Check, trusts_cache: bool = True) -> None:
         self._specialization, self._backend, self._check = specialization, backend, check
         self._trusts_cache, shared = trusts_cache, specialization.shared
-        # What sibling blocks have passed. For int16 products the value is None, since each block needs its own check.
+        # What sibling blocks have passed. None means that this block needs a check too, as with int16 products.
         self._of_siblings = shared.passed.setdefault(backend, {}) if shared else {}
         # By a program's fingerprint: its error, and its `CheckedRange.calls`.
         self.passed: dict[str, Any] = (
@@ -78,7 +78,9 @@ class Validation:
             if are_finite(expected):  # agreeing on NaN proves nothing
                 self.store(capture, checked, inputs)
         if cached or (expected is not None and are_finite(expected)):
-            self._of_siblings[fingerprint] = None if is_coarse else [capture.error, []]
+            # A compiler that keeps copies of weights might give every block the first one's, so two are checked.
+            is_proven = not is_coarse and (not capture.may_miss_writes or fingerprint in self._of_siblings)
+            self._of_siblings[fingerprint] = [capture.error, []] if is_proven else None
         capture.checked_range = checked if is_coarse and capture.check != "unchecked" else None
         if capture.may_miss_writes:
             _remember(capture, [tensor.clone() for tensor in check.inputs], outputs)

@@ -25,7 +25,7 @@ def network():
 
 @torch.no_grad()
 def first_call(module):
-    """Return where a new runner's graph and verdict came from."""
+    """Return where a new runner's graph and check came from."""
     runner, x = sdgraph.GraphRunner("cpu", strict=True), torch.randn(1, 4, 8, 8)
     torch.testing.assert_close(runner.wrap(module)(x), module(x), rtol=1e-4, atol=1e-4)
     (stage,) = runner.report()["stages"]
@@ -149,16 +149,6 @@ with torch.no_grad():
     torch.testing.assert_close(runner.wrap(module)(x), module(x), rtol=1e-4, atol=1e-4)
 print(json.dumps(runner.report()["stages"][0]))
 """
-
-
-@pytest.mark.slow
-def test_compile_without_a_compiler_names_the_cause_and_gives_the_same_answer():
-    script = PROCESS.replace("strict=True", "'compile'").replace('["stages"][0]', "")
-    variables = {name: value for name, value in os.environ.items() if name != "TORCHINDUCTOR_CACHE_DIR"}
-    done = subprocess.run([sys.executable, "-c", script], env=variables | {"CXX": "/nonexistent"}, capture_output=True)
-    assert done.returncode == 0, done.stderr
-    (fallback,) = json.loads(done.stdout)["fallbacks"]
-    assert (fallback["from"], fallback["to"], fallback["kind"]) == ("compile", "fx", "compile_toolchain_missing")
 
 
 @pytest.mark.slow

@@ -38,6 +38,8 @@ batches, flags, layouts = st.integers(1, 3), st.booleans(), st.sampled_from(["de
 )
 def kernels(request):
     """This processor's kernels, and those of narrower and wider vectors, which the compiler emulates."""
+    if request.param == f"-DLANES={library.load().panel // 2}":  # a panel is two vectors wide
+        pytest.skip("the case without a flag tests this processor's own width")
     operators.use(library.load(*request.param.split()))
     threads = torch.get_num_threads()
     torch.set_num_threads(3)  # so that work is split, and unevenly
@@ -272,9 +274,11 @@ def test_hoist_splits_by_how_often_values_change(room, constants, per_call):
     parts = hoist(graph, Plan(room), [0])
     assert [node.op if room == 0 else node.name for node in parts.constants] == [constants]
     constant = weight.exp() if room else weight
-    held = fx.GraphModule(nn.Module(), parts.prologue)(constant, context)
-    assert torch.equal(held[0], context.sin().cos())
-    assert torch.equal(fx.GraphModule(nn.Module(), parts.main)(constant, *held, x)[0], held[0] * x + weight.exp())
+    invariant = fx.GraphModule(nn.Module(), parts.prologue)(constant, context)
+    assert torch.equal(invariant[0], context.sin().cos())
+    assert torch.equal(
+        fx.GraphModule(nn.Module(), parts.main)(constant, *invariant, x)[0], invariant[0] * x + weight.exp()
+    )
     assert sum(node.op == "call_function" for node in parts.main.nodes) == per_call
 
 

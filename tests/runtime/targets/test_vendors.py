@@ -11,6 +11,7 @@ from torch import nn
 
 import sdgraph
 from tests import reference
+from tests.runtime import test_blocks
 
 pytestmark = pytest.mark.vendor
 needs_xla = pytest.mark.skipif(not importlib.util.find_spec("torch_xla"), reason="pip install torch_xla")
@@ -68,6 +69,16 @@ def test_the_lazy_device_is_refused_beside_xla_rather_than_crash():
 def test_iree_draws_the_reference_pictures(checkpoint):
     stages = draw_reference_pictures(checkpoint, "cpu", "iree")["stages"]
     assert all(stage["dispatches"] > 10 and stage["binary_bytes"] > 10_000 for stage in stages)
+
+
+@pytest.mark.parametrize(
+    ("device", "backend"), [pytest.param("xla", "xla", marks=needs_xla), pytest.param("cpu", "iree", marks=needs_iree)]
+)
+@torch.no_grad()
+def test_a_model_that_cannot_be_traced_is_replayed_by_block(device, backend):
+    runner, fast, unwrapped = test_blocks.wrapped(test_blocks.Branching(), device, backend)
+    test_blocks.call_both(fast, unwrapped)
+    assert test_blocks.rows(runner) == {("Layer", backend): (test_blocks.DEPTH, test_blocks.DEPTH)}
 
 
 def first_call(backend, dtype=torch.float32):
