@@ -8,7 +8,7 @@ from typing import Any
 
 from sdgraph._errors import InputError
 from sdgraph.formats.locate import Located
-from sdgraph.host.memory_plan import REMEDIES, MemoryPlan, StageRole
+from sdgraph.host.memory_plan import REMEDIES, STREAM_BLOCKS, MemoryPlan, StageRole
 from sdgraph.sampling.samplers import SAMPLERS
 
 from .number_lists import A1111_UNIFORM
@@ -62,12 +62,12 @@ class Capabilities:
 DIFFUSERS = Capabilities(
     title="diffusers' own pipeline",
     settings=frozenset({"prompt_syntax"}),
-    add_ons=frozenset(),
+    add_ons=frozenset({"text_device", "vae_device", "max_memory"}),
     samplers=("euler",),
     follows_markup=False,
     suits_a1111_defaults=False,
     swaps_weights=False,
-    memory_remedies=REMEDIES - {"slice attention", "offload"},
+    memory_remedies=REMEDIES - {"slice attention"} | {STREAM_BLOCKS},
 )
 
 

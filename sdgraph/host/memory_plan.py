@@ -7,6 +7,8 @@ import sys
 from dataclasses import dataclass, replace
 
 REMEDIES = frozenset({"drop prepacked weights", "split batch", "slice attention", "offload", "tile VAE"})
+STREAM_BLOCKS = "stream blocks"  # a further remedy, which only diffusers' own pipelines have
+_RESIDENT_SHARE_STEP = 0.25
 
 
 class StageRole(enum.Enum):
@@ -25,6 +27,9 @@ class MemoryPlan:
     batch_limit: int = sys.maxsize
     slices_attention: bool = False
     offloads: bool = False
+    resident_share: float = (
+        1.0  # of the denoiser's weights that are estimated to fit on the device; the rest is streamed
+    )
     tiles_vae: bool = False
     packed_limit: int | None = None  # the most bytes of prepacked weights
 
@@ -44,6 +49,9 @@ class MemoryPlan:
             return replace(self, slices_attention=True), "slicing attention"
         if "offload" in remedies and not on_host and not self.offloads:
             return replace(self, offloads=True), "moving idle stages off the device"
+        if STREAM_BLOCKS in remedies and not on_host and self.resident_share > 0:
+            share = self.resident_share - _RESIDENT_SHARE_STEP
+            return replace(self, resident_share=share), f"streaming more blocks, to keep {share:.0%} as many resident"
         if "tile VAE" in remedies and is_vae and not self.tiles_vae:
             return replace(self, tiles_vae=True), "tiling the VAE, which changes the picture slightly"
         return None

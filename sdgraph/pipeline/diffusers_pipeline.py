@@ -23,16 +23,18 @@ from sdgraph.api.request import Item, Request, Settings
 from sdgraph.formats.locate import locate
 from sdgraph.formats.lora_folder import LoraUse
 from sdgraph.formats.spec import Defaults
-from sdgraph.host.memory_plan import MemoryPlan, StageRole
+from sdgraph.host.memory_plan import STREAM_BLOCKS, MemoryPlan, StageRole
 from sdgraph.models.diffusers_folder import load_diffusers_pipeline
 from sdgraph.models.diffusers_loras import DiffusersLoras
 from sdgraph.reporting.events import Events, StepsDone
 from sdgraph.runtime.runner import GraphRunner
 
-from .accelerate import attach, is_usual
+from .diffusers_budget import DiffusersBudget
 from .loading import chosen_dtype, load_model
 from .local_pipeline import LocalPipeline
+from .memory_budget import warn_of_tiling
 from .pixels import require_finite
+from .placement import Layout, Network, NetworkPlacer, networks_of
 
 # diffusers' keyword for each of sdgraph's settings.
 _KEYWORDS = {
@@ -45,6 +47,7 @@ _KEYWORDS = {
 }
 _TRUE_SCALE, _LENGTH = "true_cfg_scale", "max_sequence_length"
 _LENGTH_STEP = 64  # a longer prompt is padded to a multiple of this many tokens, since each length has its own graph
+_TYPICAL_LENGTH = 512  # tokens, for the memory estimate of a pipeline that has no usual length
 _UNCUT = {"truncation": False, "padding": False, "max_length": None, "return_tensors": None, "verbose": False}
 
 
@@ -59,15 +62,26 @@ class DiffusersPipeline(LocalPipeline):
         self._dtype = chosen_dtype(options, device)
         if self._dtype == torch.float16 and options.precision != "fp16" and device.has_bfloat16:
             self._dtype = torch.bfloat16  # these models were trained in bfloat16, and several overflow in float16
-        self._pipeline = pipeline = load_diffusers_pipeline(path, self._dtype).to(device.weight_device)
+        self._pipeline = pipeline = load_diffusers_pipeline(path, self._dtype)
+        text_device, vae_device = (
+            self._engine.open(name) if name else device for name in (options.text_device, options.vae_device)
+        )
+        networks = networks_of(pipeline, device, text_device, vae_device)
+        for network in networks:  # most CPUs have no fast convolutions in half precision
+            if network.role is StageRole.VAE and vae_device.is_host and not device.is_host:
+                network.module.float()
         self._truncation, self._needs_whole_prompt = _TruncationWatcher(pipeline), False
         length = inspect.signature(pipeline.__call__).parameters.get(_LENGTH)
         self._usual_length: int | None = length.default if length and isinstance(length.default, int) else None
         pipeline.progress_bar = self._progress_bar
-        attach(pipeline, runner, is_usual)
         self._keyword_names, scale = _keywords_and_scale(pipeline)
-        info = _info_of(pipeline, path, _capabilities_of(pipeline, self._keyword_names), scale)
+        info = _info_of(pipeline, path, _capabilities_of(pipeline, self._keyword_names, networks), scale)
         self._info = replace(info, precision=self._precision("transformer", self._dtype))
+        self._placer = NetworkPlacer(pipeline, runner, networks)
+        tokens = info.factor**2, self._usual_length or _TYPICAL_LENGTH
+        self._budget = DiffusersBudget(networks, device, options.max_memory, *tokens)
+        self._layout: Layout = {}
+        self._packed_limit: int | None = None
         self._loras = DiffusersLoras(pipeline)
         self._follow(plan or MemoryPlan())
         self.set_loras(options.loras)
@@ -132,7 +146,8 @@ class DiffusersPipeline(LocalPipeline):
         generators = [torch.Generator().manual_seed(int(item.seed)) for item in items]
         self._truncation.reset()
         try:
-            made = self._pipeline(generator=generators, output_type="pt", **keywords).images
+            with self._placer.running(self._layout):
+                made = self._pipeline(generator=generators, output_type="pt", **keywords).images
         except ValueError as error:  # diffusers' input checks raise this
             if isinstance(error, SdgraphError):
                 raise
@@ -166,13 +181,30 @@ class DiffusersPipeline(LocalPipeline):
         return {"prompt": prompts} | {names[name]: value for name, value in values.items() if name in names}
 
     def _apply_plan(self, plan: MemoryPlan) -> None:
-        if not plan.packs_weights:
-            self._engine.limit_prepacking(0)
+        """The networks are moved later, in `_run`, where a lack of memory gets a remedy."""
+        limit = plan.packed_limit if plan.packs_weights else 0
+        if limit is not None and limit != self._packed_limit:
+            self._engine.limit_prepacking(limit)
+            self._packed_limit = limit
         self._tile(plan.tiles_vae)
 
     def _plan_for(self, request: Request) -> MemoryPlan:
-        self._tile((plan := self._requested_plan(request)).tiles_vae)
+        requested = self._requested_plan(request)
+        plan, self._layout = self._budget.fit(requested, *request.settings.size, request.batch_size)
+        self._plan = replace(self._plan, offloads=plan.offloads)  # so that this isn't tried again as a remedy
+        if plan.tiles_vae and not (requested.tiles_vae or self._pipeline.vae.use_tiling):
+            warn_of_tiling(self._options.max_memory)
+        self._apply_plan(plan)
         return plan
+
+    def _can_capture_in_background(self) -> bool:
+        """A capture thread would read a streamed block's buffer after the next block has taken it."""
+        return not self._plan.offloads and super()._can_capture_in_background()
+
+    def _change_loras(self, loras: Sequence[LoraUse], **attributes: Any) -> None:
+        self._placer.expect_writes()
+        self._budget.forget_sizes()
+        super()._change_loras(loras, **attributes)
 
     def _tile(self, tiles: bool) -> None:
         if _can_tile(vae := getattr(self._pipeline, "vae", None)) and vae and vae.use_tiling != tiles:
@@ -205,20 +237,18 @@ def _keywords_and_scale(pipeline: Any) -> tuple[dict[str, str], Any]:
     return keywords, scale
 
 
-def _capabilities_of(pipeline: Any, settings: Iterable[str]) -> Capabilities:
+def _capabilities_of(pipeline: Any, settings: Iterable[str], networks: list[Network]) -> Capabilities:
     scheduler = type(pipeline.scheduler).__name__
     tiling = ["tiled_vae"] if _can_tile(getattr(pipeline, "vae", None)) else []
-    # These are the names that `attach` gives to the stages.
-    roles = {"unet_step": StageRole.DENOISER, "vae_encode": StageRole.VAE, "vae_decode": StageRole.VAE}
-    for prefix, role in (("transformer", StageRole.DENOISER), ("text_encoder", StageRole.TEXT_ENCODER)):
-        roles |= {name: role for name in pipeline.components if name.startswith(prefix)}
+    useless = set() if any(network.can_leave_device for network in networks) else {"offload", STREAM_BLOCKS}
     return replace(
         DIFFUSERS,
         title=f"diffusers' {type(pipeline).__name__}",
         settings=frozenset({"prompt_syntax", *settings, *tiling}),
         samplers=("euler",) if scheduler.endswith("EulerDiscreteScheduler") else (),
         scheduler=scheduler,
-        stage_roles=roles,
+        memory_remedies=DIFFUSERS.memory_remedies - useless,
+        stage_roles={stage: network.role for network in networks for stage in network.stages},
     )
 
 

@@ -260,13 +260,15 @@ class LocalPipeline(Frontend):
             groups[request_loras, keys[index]].append(index)
         return groups
 
+    def _can_capture_in_background(self) -> bool:
+        """Eager mode can't multiply in int16, and would draw a different picture. On a CPU, waiting is faster too."""
+        return _INT16 not in str(self._info.precision)
+
     def _try_batch(self, request: Request, indices: list[int], batch: int) -> list[Image.Image]:
         """Draw one batch. After an overflow or a lack of memory, apply a remedy and return no pictures."""
         device = self._engine.device
-        # Eager mode can't multiply in int16 and would draw a different picture, so wait for the graph. On a CPU,
-        # waiting is usually faster too.
-        has_int16 = self._engine.config.mode == "background" and _INT16 in str(self._info.precision)
-        waits, is_half = request.waits_for_graphs or has_int16, self._tensor_type != "float32"
+        must_wait = self._engine.config.mode == "background" and not self._can_capture_in_background()
+        waits, is_half = request.waits_for_graphs or must_wait, self._tensor_type != "float32"
         try:
             with self._engine.drawing_batch(waits_for_graphs=waits, keeps_backends=is_half) as arithmetics:
                 pictures = self._draw(request, indices + indices[-1:] * (batch - len(indices)), len(indices))

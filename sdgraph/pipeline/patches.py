@@ -105,7 +105,7 @@ class Replayer(Patch):
     def _device_name(self) -> str:
         weight = next(self._owner.parameters(), None) if self._follows else None
         if weight is None:
-            return self._engine.device.name
+            return self._options.device_name or self._engine.device.name
         parts = (
             (self._component, *self._owner.modules()) if weight.is_meta or weight.is_cpu and self._is_hooked() else ()
         )

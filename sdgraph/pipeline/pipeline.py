@@ -33,7 +33,7 @@ from sdgraph.runtime.runner import GraphRunner
 from .denoising_pass import plan_passes
 from .loading import load_controlnets, load_image_adapters, load_model, load_refiner
 from .local_pipeline import LocalPipeline
-from .memory_budget import MemoryBudget
+from .memory_budget import MemoryBudget, warn_of_tiling
 from .pixels import with_kept_pixels
 from .prompts import Prompts, is_short_prose
 from .sampler import SamplingLoop
@@ -170,9 +170,7 @@ class Pipeline(LocalPipeline):
         if self._budget:
             plan = self._budget.fit(requested, *request.settings.final_size(self._info.factor), request.batch_size)
         if plan.tiles_vae and not (requested.tiles_vae or self._model.vae.use_tiling):
-            log.warning(
-                "to fit in %g GB the VAE works in tiles, which changes pictures slightly", self._options.max_memory
-            )
+            warn_of_tiling(self._options.max_memory)
         self._stages.apply_plan(plan)
         return plan
 

@@ -242,6 +242,11 @@ class Blocks:
         return next((module for module in inside if hooks.uncapturable_hook(module, self._is_block)), None)
 
 
+def find_blocks(root: nn.Module) -> list[nn.Module]:
+    """The submodules that are captured one by one when `root` runs by block, in the order of their registration."""
+    return list(dict.fromkeys(path[-1] for path in _topmost((root,), _block_classes([root]), False)))
+
+
 def _context() -> object:
     return (
         threading.get_ident(),

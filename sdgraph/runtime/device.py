@@ -169,6 +169,25 @@ class Device:
         """Copy a CPU tensor to the device, without waiting for work that is already queued."""
         return tensor.to(self.torch_device)
 
+    def pin(self, tensor: Tensor) -> Tensor:
+        """Return a CPU tensor's values in host memory from which the device can copy while the host goes on."""
+        return tensor
+
+    def start_copies(self, copies: Sequence[tuple[Tensor, Tensor]]) -> object:
+        """For each pair, copy the second tensor from the host into the first. Return an event for `wait_for_copies`.
+
+        The copies begin after the work that is already queued, and may run beside the work that is queued later.
+        """
+        for target, source in copies:
+            target.copy_(source)
+        return None
+
+    def wait_for_copies(self, event: object) -> None:
+        """Order the work that is queued from now on after the copies that gave this event. The host doesn't wait."""
+
+    def wait_for_all_copies(self) -> None:
+        """Like `wait_for_copies`, for every copy that was started."""
+
     def flush(self) -> None:
         """Start any work that a lazy device has recorded but not yet launched."""
 

@@ -33,6 +33,7 @@ class WrapOptions:
     # Whether the weights get other storage between calls, as with offloading. They are then inputs of the graph.
     weights_move: Callable[[], bool] = bool
     streams_blocks: Callable[[], bool] = bool  # a block's weights are on the device only while it runs
+    device_name: str | None = None  # for `attach`: where the network runs, if not on the runner's device
     registry: BlockRegistry | None = None  # given for a block, and not for a stage
 
 

@@ -34,6 +34,7 @@ class Tape(TorchDispatchMode):
     def __init__(self, card, on_sync):
         super().__init__()
         self.card, self.on_sync, self.steps, self.made = card, on_sync, [], []
+        self.made_bytes = 0
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         if func in _SYNCING_OPERATORS:
@@ -54,6 +55,7 @@ class Tape(TorchDispatchMode):
         if fresh or writes:
             self.steps.append((function, *frozen, fresh))
             self.made += [tensor for _, tensor in fresh]
+            self.made_bytes += sum(tensor.nbytes for _, tensor in fresh if not tensor.is_cpu)
         return result
 
     def replay(self):
@@ -129,6 +131,19 @@ class Card:
 
     def admit(self, operator, tensors):
         """Called for each kernel on the simulated device."""
+
+    def on_use(self, tensors):
+        """Called with the operands of each kernel and each copy on the simulated device."""
+
+    def on_upload(self, target, non_blocking):
+        """Called for each copy from the host to the simulated device."""
+
+    def on_free(self, address):
+        """Called when memory of the simulated device is freed."""
+
+    def overlapping_bytes(self):
+        """Each tape keeps its own intermediate results. This is how many of those bytes real graphs would share."""
+        return 0
 
     def memory(self):
         """Bytes in use, at most so far, and in all."""

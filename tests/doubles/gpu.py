@@ -1,5 +1,6 @@
 """torch.cuda and torch.xpu, with the faults of the oldest torch that has graphs."""
 
+import collections
 import contextlib
 import itertools
 import threading
@@ -22,10 +23,23 @@ class Workspace:
 
 
 class Stream:
+    """Work runs at once here. A vector clock says which work of other streams a real card would have finished."""
+
     def __init__(self, card):
         self.card, self.workspace = card, None
+        self.clock = collections.Counter()  # for each stream, how many of its operations come before this one's next
+
+    def record_event(self):
+        return self.clock.copy()
+
+    def wait_event(self, event):
+        self.clock |= event
+
+    def follows(self, other, time):
+        return max(self.clock[other], self.card.finished[other]) >= time
 
     def wait_stream(self, other):
+        self.wait_event(other.record_event())
         if self.card.last_replay_stream is other:
             self.card.last_replay_stream = None
 
@@ -105,6 +119,10 @@ class GpuDevice(Card):
         self.last_replay_stream, self.last_replayed = None, lambda: None
         self.generator_is_capturing, self.chip = False, {"major": 7, "gcnArchName": "gfx1030"}
         self.streams, self.cards, self.current, self.opened = [], 1, 0, set()
+        self.finished = collections.Counter()  # the clock of the last `synchronize`
+        self.last_uses = {}  # for memory that a side stream has uploaded to, the time of each stream's last use
+        self.races = []
+        self.idle_in_pool = 0  # bytes that the graphs' pool has reserved, and no tensor takes
         self.CUDAGraph = self.XPUGraph = lambda: Graph(self)
         vendor = {"cuda": "CUDA", "rocm": "HIP", "xpu": "XPU"}[name]
         self.out_of_memory = f"{vendor} out of memory. Tried to allocate 2.50 GiB. GPU 0 has a total capacity of 16 GiB"
@@ -118,6 +136,29 @@ class GpuDevice(Card):
             stream = self.current_stream()
             tape.workspace = stream.workspace = stream.workspace or Workspace(self.routed_to)
 
+    def on_upload(self, target, non_blocking):
+        if non_blocking and self.current_stream() is not self.default_stream:
+            self.last_uses.setdefault(target.untyped_storage().data_ptr(), {})
+
+    def on_use(self, tensors):
+        """Two streams may use an uploaded buffer only one after the other. A capture runs nothing."""
+        stream = self.current_stream()
+        for tensor in tensors if self.last_uses and self.tape is None else ():
+            if (uses := self.last_uses.get(tensor.untyped_storage().data_ptr())) is not None:
+                if not all(stream.follows(*use) for use in uses.items()):
+                    is_compute = stream is self.default_stream
+                    self.races.append("read before its copy ended" if is_compute else "overwritten while in use")
+                stream.clock[stream] += 1
+                uses[stream] = stream.clock[stream]
+
+    def on_free(self, address):
+        if not all(self.default_stream.follows(*use) for use in self.last_uses.pop(address, {}).items()):
+            self.races.append("freed during a copy")
+
+    def overlapping_bytes(self):
+        pools = ([graph.tape.made_bytes for graph in graphs if graph.tape] for graphs in self.pools.values())
+        return sum(sum(sizes) - max(sizes, default=0) for sizes in pools)
+
     def drop_workspaces(self):
         for stream in self.streams:
             stream.workspace = None
@@ -127,7 +168,7 @@ class GpuDevice(Card):
         return sum(map(len, self.pools.values()))
 
     def assert_clean(self):
-        assert self.tape is None and self.routed_to is None
+        assert self.tape is None and self.routed_to is None and not self.races, set(self.races)
         assert self.current_stream() is self.default_stream
 
     def is_available(self):
@@ -187,6 +228,8 @@ class GpuDevice(Card):
         if self.on_sync:
             self.on_sync()
         self.events.append("sync")
+        for stream in (self.default_stream, *self.streams):
+            self.finished |= stream.clock
         self.last_replay_stream = None
         self.trip("sync")
 
@@ -205,12 +248,23 @@ class GpuDevice(Card):
 
     def mem_get_info(self, device):
         used, _, total = self.memory()
-        return total - used, total
+        return total - used - self.idle_in_pool, total
 
     def memory_reserved(self, device):
+        return self.memory()[0] + self.idle_in_pool
+
+    def memory_allocated(self, device):
         return self.memory()[0]
 
-    memory_allocated = memory_reserved
+    def get_allocator_backend(self):
+        return "native"
+
+    def memory_snapshot(self):
+        used = self.memory()[0]
+        return [
+            {"device": 0, "segment_pool_id": (0, 0), "total_size": used, "allocated_size": used},
+            {"device": 0, "segment_pool_id": (0, 1), "total_size": self.idle_in_pool, "allocated_size": 0},
+        ]
 
     def max_memory_allocated(self, device):
         return self.memory()[1]

@@ -55,7 +55,12 @@ class Silicon:
     def __init__(self, device):
         self.device, self.card = device, None
         self.counts = collections.Counter()  # "uploads", "downloads" and "host reads"
-        self.used, self.peak, self.capacity = 0, 0, 16 << 30
+        self.uploads_from = collections.Counter()  # by the address on the host
+        self._allocated, self.peak, self.capacity = 0, 0, 16 << 30
+
+    @property
+    def used(self):
+        return self._allocated - self.card.overlapping_bytes()
 
     def run(self, operator, *args, **kwargs):
         with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
@@ -75,32 +80,44 @@ class Silicon:
         self.card.trip("kernel")
         self.card.trip(name)
         self.card.admit(name, given.values())
+        self.card.on_use(given.values())
         self.counts["host reads"] += name in _HOST_READS
         if "device" in kwargs:
             kwargs["device"] = _CPU
         is_half_product = name in _PRODUCTS and "out" not in kwargs and args[0].itemsize == 2
         results = _summed_in_float32(operator, args, kwargs) if is_half_product else operator(*args, **kwargs)
-        return _map_tensors(lambda t: given[id(t)] if id(t) in given else self._allocate(t), results)
+        return _map_tensors(lambda t: self._written(given[id(t)], t) if id(t) in given else self._allocate(t), results)
+
+    def _written(self, tensor, result):
+        """torch makes some operators, such as `abs`, of a kernel that resizes an empty `out` tensor."""
+        if tensor.shape == result.shape:
+            return tensor
+        return _viewing(self._allocate(result.clone()).untyped_storage(), result, tensor)
 
     def _allocate(self, result):
         on_host = result.untyped_storage()
         size = on_host.nbytes()
         if self.used + size > self.capacity:
             raise self.card.error(self.card.out_of_memory)
-        self.used += size
+        self._allocated += size
         self.peak = max(self.peak, self.used)
-        weakref.finalize(on_host, self._free, size).atexit = False
+        weakref.finalize(on_host, self._free, size, on_host.data_ptr()).atexit = False
         storage = torch._C._construct_storage_from_data_pointer(on_host.data_ptr(), self.device, size)
         storage.on_host = on_host
         return _viewing(storage, result, torch._C._acc.create_empty_tensor((0,), result.dtype))
 
-    def _free(self, size):
-        self.used -= size
+    def _free(self, size, address):
+        self._allocated -= size
+        self.card.on_free(address)
 
     def copy(self, target, source, non_blocking=False):
         with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
             self.counts["uploads"] += source.is_cpu
             self.counts["downloads"] += target.is_cpu
+            if source.is_cpu:
+                self.uploads_from[source.data_ptr()] += 1
+                self.card.on_upload(target, non_blocking)
+            self.card.on_use(tensor for tensor in (target, source) if not tensor.is_cpu)
             _on_host(target).copy_(_on_host(source))
         return target
 

@@ -1,5 +1,7 @@
 """What CUDA, ROCm and XPU share: torch gives them the same streams, graphs and allocator."""
 
+import functools
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -12,6 +14,8 @@ from sdgraph.runtime.passes.fuse_projections import fuse_projections, fuse_time_
 from sdgraph.runtime.passes.plan import Pass
 from sdgraph.runtime.passes.share_halves import share_halves
 from sdgraph.runtime.passes.simplify import channels_last
+
+_DEFAULT_POOL = (0, 0)
 
 
 class GpuDevice(Device):
@@ -44,6 +48,11 @@ class GpuDevice(Device):
         """Whether the convolution library can time its own algorithms quickly."""
         return False
 
+    @property
+    def has_memory_snapshot(self) -> bool:
+        """Whether torch's allocator can list its segments, and the pool of each."""
+        return False
+
     def selected(self) -> AbstractContextManager[Any]:
         """Make this card the current one. Otherwise torch's calls that name no card would open card 0."""
         return self.api.device(self.ordinal)
@@ -59,10 +68,30 @@ class GpuDevice(Device):
 
     def upload(self, tensor: Tensor) -> Tensor:
         # A copy from pageable memory would wait for everything queued before it.
-        if tensor.is_cpu:
-            with self.selected():
-                tensor = tensor.contiguous().pin_memory()
-        return tensor.to(self.torch_device, non_blocking=True)
+        return (self.pin(tensor) if tensor.is_cpu else tensor).to(self.torch_device, non_blocking=True)
+
+    def pin(self, tensor: Tensor) -> Tensor:
+        with self.selected():
+            return tensor.contiguous().pin_memory()
+
+    @functools.cached_property
+    def _copy_stream(self) -> Any:
+        return self.api.Stream(self.ordinal)
+
+    def start_copies(self, copies: Sequence[tuple[Tensor, Tensor]]) -> object:
+        with self.selected():
+            self._copy_stream.wait_stream(self.api.current_stream(self.ordinal))
+            with self.api.stream(self._copy_stream):
+                for target, source in copies:
+                    target.copy_(source, non_blocking=True)
+            return self._copy_stream.record_event()
+
+    def wait_for_copies(self, event: object) -> None:
+        self.api.current_stream(self.ordinal).wait_event(event)
+
+    def wait_for_all_copies(self) -> None:
+        with self.selected():
+            self.api.current_stream(self.ordinal).wait_stream(self._copy_stream)
 
     def synchronize(self) -> None:
         self.api.synchronize(self.ordinal)
@@ -81,7 +110,16 @@ class GpuDevice(Device):
             free = self.api.mem_get_info(self.ordinal)[0]
         except RuntimeError:  # some Intel GPUs can't say
             free = total - reserved
-        return free + reserved - self.api.memory_allocated(self.ordinal), total
+        return free + reserved - self.api.memory_allocated(self.ordinal) - self._idle_in_graph_pools(), total
+
+    def _idle_in_graph_pools(self) -> int:
+        """torch counts these bytes as reserved and not allocated, but only a device graph can use them."""
+        segments = self.api.memory_snapshot() if self.has_memory_snapshot else ()
+        return sum(
+            segment["total_size"] - segment["allocated_size"]
+            for segment in segments
+            if segment["device"] == self.ordinal and tuple(segment["segment_pool_id"]) != _DEFAULT_POOL
+        )
 
     def peak_memory(self) -> int:
         return self.api.max_memory_allocated(self.ordinal)

@@ -46,6 +46,10 @@ class CudaDevice(RecordingGpuDevice):
         cudnn = torch.backends.cudnn
         return not torch.version.hip and cudnn.enabled and not (cudnn.benchmark or cudnn.deterministic)
 
+    @property
+    def has_memory_snapshot(self) -> bool:
+        return self.api.get_allocator_backend() == "native"  # cudaMallocAsync has no pools of torch's
+
     def new_graph(self) -> Any:
         return self.api.CUDAGraph()
 
@@ -77,6 +81,10 @@ class XpuDevice(RecordingGpuDevice):
     @property
     def has_bfloat16(self) -> bool:
         return getattr(self.api.get_device_properties(self.ordinal), "has_bfloat16_conversions", False)
+
+    @property
+    def has_memory_snapshot(self) -> bool:
+        return "xpu" in self.backends  # snapshots came with graphs, in torch 2.11
 
     def fallback_chain(self, backend: str) -> list[str]:
         if backend.startswith("xpu") and backend not in self.backends:
