@@ -74,6 +74,7 @@ class Block:
             else:
                 result = self.dispatcher.answer(args, kwargs)
         run.answers.append((self, self.dispatcher.latest))
+        self.dispatcher.latest = Answer(None)
         return result
 
     def _padded(self, rows: Any) -> Tensor | None:

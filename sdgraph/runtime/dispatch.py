@@ -214,7 +214,8 @@ class Dispatcher:
                 outputs = validate.check_rounding_again(capture, call.inputs, outputs)
             entry.record.check, entry.record.error_against_eager = capture.check, capture.error
         self._engine.arithmetics_used.add((self.module.name, capture.arithmetic))
-        self.latest = Answer(capture.backend, capture, was_built)
+        if self._block_class:  # its `Block` takes this away at once, since a capture keeps the old weights alive
+            self.latest = Answer(capture.backend, capture, was_built)
         return capture.finish_call(call, outputs)
 
     def _build(self, entry: GraphEntry, call: Call, attempt: Callable[[], CaptureAttempt]) -> Built | None:
