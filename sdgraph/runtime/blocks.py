@@ -74,6 +74,7 @@ class Block:
             else:
                 result = self.dispatcher.answer(args, kwargs)
         run.answers.append((self, self.dispatcher.latest))
+        self.dispatcher.latest = Answer(None)
         return result
 
     def _padded(self, rows: Any) -> Tensor | None:
@@ -240,6 +241,11 @@ class Blocks:
         outside = self._module.owner if self._module.owner is not self._module.target else None
         inside = (module for root in self._roots() for module in root.modules() if module is not outside)
         return next((module for module in inside if hooks.uncapturable_hook(module, self._is_block)), None)
+
+
+def find_blocks(root: nn.Module) -> list[nn.Module]:
+    """The submodules that are captured one by one when `root` runs by block, in the order of their registration."""
+    return list(dict.fromkeys(path[-1] for path in _topmost((root,), _block_classes([root]), False)))
 
 
 def _context() -> object:
