@@ -98,7 +98,9 @@ def test_offloaded_stages_keep_their_backend_and_leave_nothing_behind(double, mo
     wanted, top = pipe(steps=2), pipe.runner.report()["stages"][0]["backend"]
     pipe._follow(MemoryPlan(offloads=True))
     assert silicon.used == 0
-    reference.assert_same_pictures(pipe(steps=2), wanted, 0, 0)
+    # Offloaded weights are graph inputs, so they get no fused projections, and the sums are rounded in another order.
+    reference.assert_same_pictures(offloaded := pipe(steps=2), wanted)
+    reference.assert_same_pictures(pipe(steps=2), offloaded, 0, 0)
     assert pipe._model.unet.device.type == "cpu" and pipe._model.vae.device == silicon.device
     reference.assert_ran_on(pipe.runner.report(), top)
 
