@@ -13,12 +13,14 @@ from sdgraph.runtime.runner import GraphRunner, engine_of
 from .patches import Around, Patch, Replayer
 
 _STATE = "_sdgraph_acceleration"
-_RUN_ONCE = ("text_encoder", "image_encoder", "connectors")  # too seldom to pay for prepacked weights
+# These run too seldom to pay for prepacked weights.
+_RUN_ONCE = ("text_encoder", "text_conditioner", "image_encoder", "connectors")
 _USUAL_COMPONENTS = (*_RUN_ONCE, "unet", "transformer", "controlnet", "vae", "audio_vae", "vocoder")
 # These edit weights through `.data` and can leave no other trace.
 _WEIGHT_EDITORS = ("fuse_lora", "unfuse_lora")
 # A pipeline's own `__call__` can't be patched, but each calls one of these before its denoiser.
 _FIRST_STEPS = ("check_inputs", "progress_bar")
+_REGISTER = "register_components"  # a modular pipeline has no such methods, and gets every network through this one
 
 
 def accelerate(
@@ -91,6 +93,8 @@ class _Acceleration:
             *(Around(pipeline, name, after=runner.refresh) for name in _WEIGHT_EDITORS if hasattr(pipeline, name)),
             *(Around(pipeline, name, before=self.follow) for name in _FIRST_STEPS if hasattr(pipeline, name)),
         ]
+        if hasattr(pipeline, _REGISTER):
+            self._methods.append(Around(pipeline, _REGISTER, after=self.follow))
         self.follow()
 
     def follow(self) -> None:
@@ -128,7 +132,8 @@ def _execution_device(pipeline: Any) -> Any:
 
 
 def _checked_names(pipeline: Any, components: Iterable[str] | None) -> Callable[[str], bool]:
-    if not any(_networks(pipeline, is_usual if components is None else lambda name: True)):
+    has_networks = any(_networks(pipeline, is_usual if components is None else lambda name: True))
+    if not (has_networks or hasattr(pipeline, _REGISTER)):  # a modular pipeline may load its networks later
         raise InputError(
             f"accelerate takes a diffusers pipeline, not a {type(pipeline).__name__}; see GraphRunner.wrap"
         )
@@ -152,3 +157,6 @@ def _networks(pipeline: Any, is_wanted: Callable[[str], bool]) -> Iterator[tuple
             yield from ((stage, component, half) for stage, half in halves if hasattr(half, "parameters"))
         else:
             yield "unet_step" if name == "unet" else name, component, component
+            # MiniMax H3 calls its language model without the head. A call of the whole model includes this one.
+            if hasattr(component, "lm_head") and hasattr(body := getattr(component, "model", None), "parameters"):
+                yield name, component, body

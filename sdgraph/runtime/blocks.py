@@ -25,7 +25,7 @@ from sdgraph.reporting.report import BlockRecord, StageRecord
 from .cache import Capture, Split
 from .guards import hooks
 from .module import WrapOptions, WrappedModule, nesting
-from .siblings import BlockRegistry
+from .siblings import BlockRegistry, row_wise_key
 from .signature import Call
 from .trace.work import WorkCounter
 
@@ -82,7 +82,9 @@ class Block:
             return None
         module = self.dispatcher.module
         module.changes.poll()
-        if (trace := module.options.registry.row_wise.get((module.changes.state.structure, rows.dtype))) is None:
+        if (trace := module.options.registry.row_wise.get((row_wise_key(module.changes), rows.dtype))) is None:
+            return None
+        if trace.trace.scalars.broken_guard(module.changes.state.scalars) is not None:
             return None
         step = max(_FEWEST_PADDED_ROWS, (1 << len(rows).bit_length()) // (2 * _BUCKETS_PER_DOUBLING))
         padded = nn.functional.pad(rows, (0, 0, 0, -len(rows) % step))

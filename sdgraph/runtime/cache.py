@@ -118,6 +118,8 @@ class Capture:
         module = self.specialization.module
         if module.device.placement.weights_on_host and all(tensor.is_cpu for tensor in call.inputs):
             outputs = [tensor.cpu() for tensor in outputs]
+        if self.specialization.output_aliases:
+            outputs = self.specialization.with_output_aliases(call.inputs, outputs)
         result = restore_outcome(self.result_spec, iter(outputs), call)
         for index, value in self.specialization.scalars.writes:
             module.changes.snapshot.scalar_slots[index].set(value)

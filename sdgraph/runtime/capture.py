@@ -75,7 +75,7 @@ class ObservedCall(EagerRun):
         self.result_spec = recorder.flatten_outcome(result, outputs := list[Tensor]())
         self.outputs = outputs
         if world and (shared := self._specialization.shared):
-            shared.siblings.environment = world.environment
+            shared.siblings.environment = (shared.siblings.environment or {}) | world.environment
 
     def _effects_on_module(self) -> Iterator[SideEffectError]:
         detector = self._specialization.module.changes
@@ -107,9 +107,9 @@ class CaptureAttempt:
     def observe_user_code(self) -> None:
         """Run the real call first, unless it is library code. Side effects must show before a clone repeats them."""
         shared = self.specialization.shared
-        if shared and shared.siblings.environment is not None:  # a sibling block has run the same code
-            self.specialization.module.changes.environment |= shared.siblings.environment
-        elif not (shared and shared.has_program) and self.specialization.cache_key is None:
+        if shared and self.specialization.takes_a_siblings_path(self.eager.inputs):
+            self.specialization.module.changes.environment |= shared.siblings.environment or {}
+        elif self.specialization.cache_key is None:
             self._run_eagerly(self.eager)
 
     def extends(self, other: Capture) -> bool:

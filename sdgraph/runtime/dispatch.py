@@ -75,6 +75,8 @@ def decide(
         return Action.BUILD, None
     if config.mode == "background" and background_captures >= _MOST_BACKGROUND_CAPTURES:
         return Action.EAGER, _BUILDING
+    if entry.shared and entry.shared.is_cheap:
+        return Action.BUILD, None
     if config.throttles and throttle.refuses(id(entry.shared or entry), entry.eager_seconds):
         return Action.EAGER, _THROTTLED
     return Action.BUILD, None
@@ -154,6 +156,7 @@ class Dispatcher:
             assert shared is not None
             *faster, last = entry.backends
             entry.backends = [*(backend for backend in faster if backend not in shared.failed_backends), last]
+            shared.note_cost(call.inputs[: call.argument_count], entry.backends[0])
             if shared.siblings.failure:
                 self._give_up_for_now(entry, shared.siblings.failure, is_lasting=True)
 

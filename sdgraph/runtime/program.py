@@ -203,13 +203,13 @@ class BoundGraph:
     def _compute(self, node: fx.Node) -> Tensor:
         background.stop_if_abandoned()
         weights, sentinel = self._weights.tensors(), self._weights.sentinel
-        value = _evaluate(node, weights, self.graph.literals, {})
+        value = _evaluate(node, weights, self.graph.literals)
         if not (self._placement.has_addresses or self._placement.weights_on_host):
             # A lazy graph follows the very tensor that it was given. So a weight must stay the same object.
             return value if "weight" in node.meta else value.clone(memory_format=torch.contiguous_format)
         if sentinel is not None and not value.is_mkldnn and _storage_id(value) == _storage_id(weights[sentinel]):
             cloned = [*weights[:sentinel], weights[sentinel].clone(), *weights[sentinel + 1 :]]
-            value = _evaluate(node, cloned, self.graph.literals, {})
+            value = _evaluate(node, cloned, self.graph.literals)
         value = value.detach()
         if not value.is_mkldnn and 0 in value.stride():
             value = value.contiguous()  # an expanded tensor can't be refreshed in place
@@ -269,15 +269,18 @@ def _storage_id(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
-def _evaluate(node: fx.Node, weights: list[Tensor], literals: list[Tensor], known: dict[fx.Node, Any]) -> Any:
-    if node.op == "placeholder":
-        return weights[node.meta["weight"]] if "weight" in node.meta else literals[node.meta["literal"]]
-    if node not in known:
-        args, kwargs = fx.map_arg(
-            (node.args, node.kwargs), lambda operand: _evaluate(operand, weights, literals, known)
-        )
-        known[node] = node.target(*args, **kwargs)  # type: ignore[operator]
-    return known[node]
+def _evaluate(result: fx.Node, weights: list[Tensor], literals: list[Tensor]) -> Any:
+    """This doesn't recurse, since a mask that is filled row by row is a very long chain of nodes."""
+    known, pending = dict[fx.Node, Any](), [result]
+    while pending:
+        if (node := pending.pop()).op == "placeholder":
+            known[node] = weights[node.meta["weight"]] if "weight" in node.meta else literals[node.meta["literal"]]
+        elif missing := [operand for operand in node.all_input_nodes if operand not in known]:
+            pending += [node, *missing]
+        elif node not in known:
+            args, kwargs = fx.map_arg((node.args, node.kwargs), known.__getitem__)
+            known[node] = node.target(*args, **kwargs)  # type: ignore[operator]
+    return known[result]
 
 
 def _is_unrounded(node: fx.Node) -> bool:

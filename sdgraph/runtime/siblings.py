@@ -7,16 +7,21 @@ shapes. Each block still has its own cache entries and its own programs, since t
 from __future__ import annotations
 
 import weakref
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from .policy import CaptureStats, RecaptureThrottle
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from .background import CaptureThread
+    from .guards.changes import ChangeDetector
     from .trace.sizes import SymbolicTrace
     from .trace.tracing import Trace
+
+_WITHOUT_COMPILER = ("fx", "cuda", "xpu")
 
 
 @dataclass(eq=False)
@@ -41,12 +46,17 @@ class SharedBuild:
     traces: list[Trace] = field(default_factory=list)  # several only if a float's value changes the graph
     origin: str = "not traced"  # of the traces, as `Specialization.graph_origin` names it
     multiplications: int | None = None
+    is_cheap: bool = False  # it needs neither a trace nor a compiler, so `RecaptureThrottle` doesn't apply
     lowered: dict[Hashable, Any] = field(default_factory=dict)  # LoweredGraphs, by trace, backend and memory
     passed: dict[str, dict[str, Any]] = field(default_factory=dict)  # for each backend, like `Validation.passed`
     failed_backends: set[str] = field(default_factory=set)
     thread: CaptureThread | None = None  # the background capture of the first block, which the others wait for
     captures: weakref.WeakSet[Any] = field(default_factory=weakref.WeakSet)
     stats: CaptureStats = field(default_factory=CaptureStats)
+
+    def note_cost(self, arguments: Sequence[Tensor], backend: str) -> None:
+        traces = self.siblings.symbolic_traces if backend in _WITHOUT_COMPILER else ()
+        self.is_cheap = any(trace.accepts(arguments) for trace in traces)
 
     @property
     def is_being_built(self) -> bool:
@@ -63,7 +73,7 @@ class BlockRegistry:
 
     def __init__(self) -> None:
         self.siblings: weakref.WeakValueDictionary[Hashable, Siblings] = weakref.WeakValueDictionary()
-        self.row_wise: dict[Hashable, SymbolicTrace] = {}  # by a block's structure; see `SymbolicTrace.is_row_wise`
+        self.row_wise: dict[Hashable, SymbolicTrace] = {}  # by `row_wise_key` and type; see `SymbolicTrace.is_row_wise`
         self.logged: set[str] = set()  # so that a failure is logged for one block, and not for each
         self.sizes_vary = False  # so even a block's first trace should be symbolic
         self.block_count = 1  # without the blocks inside blocks
@@ -71,3 +81,9 @@ class BlockRegistry:
     def shared_build(self, key: Hashable, layouts: Hashable, identities: list[Any]) -> SharedBuild:
         siblings = self.siblings.get(key) or self.siblings.setdefault(key, Siblings(identities))
         return siblings.by_layouts.get(layouts) or siblings.by_layouts.setdefault(layouts, SharedBuild(siblings))
+
+
+def row_wise_key(changes: ChangeDetector) -> Hashable:
+    """A block's structure and floats, since a branch on a float may mix rows. The trace guards on layer numbers."""
+    state, numbers = changes.state, changes.snapshot.layer_numbers
+    return state.structure, tuple(value for index, value in enumerate(state.scalars) if index not in numbers)

@@ -12,10 +12,11 @@ import logging
 import re
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
 
 from sdgraph.host.disk_cache import DiskCache, digest
 
@@ -28,10 +29,14 @@ from .module import WrappedModule, running_module_code, stand_in_for
 from .passes.nodes import info
 from .passes.plan import Arithmetic, ConstantKey, Pass, Plan, is_random
 from .program import BoundGraph, Program, WeightSet
+from .siblings import row_wise_key
 from .signature import Call, OpaqueValueError, ScalarBinding, SideEffectError, Tensors, TreeSpec
 from .trace import storage
-from .trace.tracer import Tracer
+from .trace.tracer import Tracer, storage_id
 from .trace.tracing import Trace, TraceError, trace
+
+if TYPE_CHECKING:
+    from .trace.sizes import SymbolicTrace
 
 log = logging.getLogger("sdgraph")
 
@@ -59,9 +64,11 @@ class Specialization:
         self.argument_count, self.weights_are_inputs = call.argument_count, module.changes.weights_are_inputs
         self.scalars = ScalarBinding(call.scalars, module.symbolic_scalars(call), self.device.upload)
         self.shared, self.backend_name = module.shared_build(call), ""
-        self._structure = self.shared and module.changes.state.structure
+        self._row_wise_key = self.shared and row_wise_key(module.changes)
         self.weights = WeightSet(module)
         self.result_spec: TreeSpec | None = None  # of the latest run's result, and its edits to the arguments
+        # For a block that returns an argument, or one tensor twice: each output's first index in (arguments, outputs).
+        self.output_aliases: tuple[int, ...] = ()
         self.graph_origin = "not traced"  # or "traced", "cache", or "resized" (from a symbolic trace)
         self.must_be_exact = False  # its products may not have fewer bits than its tensors
         self.arithmetic: Arithmetic | None = None  # that of its products, if they do have fewer
@@ -121,8 +128,20 @@ class Specialization:
             self.scalars.add(self._trace.scalars)
             for index in self._trace.outside_literals():
                 self.weights.include(index, self._trace.literals[index])
-        self.result_spec = self._trace.result
+        self.result_spec, self.output_aliases = self._trace.result, self._trace.aliases
         return self._trace
+
+    def with_output_aliases(self, inputs: Tensors, outputs: Tensors) -> Tensors:
+        """A program's outputs have memory of their own. A block's caller may write to one, and then read its alias."""
+        tensors = [*inputs[: self.argument_count], *outputs]
+        return [tensors[index] for index in self.output_aliases] or outputs
+
+    def takes_a_siblings_path(self, example: Tensors) -> bool:
+        """Whether a sibling block is known to have run the same lines of code as this call will."""
+        if self.shared is None:
+            return False
+        was_not_traced = self.shared.has_program and not self.shared.traces and not self._layer_numbers
+        return was_not_traced or bool(self._siblings_trace_at_this_size() or self._symbolic_trace(example))
 
     @functools.cached_property
     def cache_key(self) -> str | None:
@@ -131,7 +150,7 @@ class Specialization:
         if (sources := snapshot.library_sources()) is None or snapshot.is_training:
             return None
         fixed = [None if index in symbolic else value for index, value in enumerate(self.scalars.scalars)]
-        return digest(snapshot.description, fixed, sources, self._key, self.device.description)
+        return digest(snapshot.description, fixed, sources, self._key, self.device.description, bool(self.shared))
 
     def freeze(self) -> None:
         """Clone the module now, for a background capture. Until `release`, the user may change the module freely."""
@@ -177,18 +196,23 @@ class Specialization:
 
     def _siblings_trace(self, example: Tensors) -> Trace | None:
         """Return a sibling block's trace at this signature, or make one from a symbolic trace."""
-        if self.shared is None:
-            return None
-        for known in self.shared.traces:
-            if known.scalars.broken_guard(self.scalars.scalars) is None:
-                self.graph_origin = self.shared.origin
-                return known
-        arguments = example[: self.argument_count]
-        for symbolic in self.shared.siblings.symbolic_traces:
-            if symbolic.trace.scalars.broken_guard(self.scalars.scalars) is None and symbolic.accepts(arguments):
-                self.graph_origin = "resized"
-                return symbolic.for_inputs(arguments)
+        if self.shared and (known := self._siblings_trace_at_this_size()):
+            self.graph_origin = self.shared.origin
+            return known
+        if symbolic := self._symbolic_trace(example):
+            self.graph_origin = "resized"
+            return symbolic.for_inputs(example[: self.argument_count])
         return None
+
+    def _siblings_trace_at_this_size(self) -> Trace | None:
+        return next(filter(self._accepts_scalars, self.shared.traces if self.shared else ()), None)
+
+    def _symbolic_trace(self, example: Tensors) -> SymbolicTrace | None:
+        known, arguments = self.shared.siblings.symbolic_traces if self.shared else (), example[: self.argument_count]
+        return next((one for one in known if self._accepts_scalars(one.trace) and one.accepts(arguments)), None)
+
+    def _accepts_scalars(self, traced: Trace) -> bool:
+        return traced.scalars.broken_guard(self.scalars.scalars) is None
 
     def _trace_symbolically(self, example: Tensors) -> Trace | None:
         """Return None unless this is a block whose sizes have been seen to vary."""
@@ -209,13 +233,13 @@ class Specialization:
             return None
         siblings.symbolic_traces.append(symbolic)
         if not self.weights_are_inputs and not symbolic.trace.scalars.inputs and symbolic.is_row_wise:
-            registry.row_wise[self._structure, arguments[0].dtype] = symbolic
+            registry.row_wise[self._row_wise_key, arguments[0].dtype] = symbolic
         return traced
 
     def _load_trace(self) -> Trace | None:
         self.graph_origin = "cache"
         loaded = self.cache.read_json("graph", self.cache_key, storage.from_json) if self.cache_key else None
-        return loaded if loaded and loaded.scalars.broken_guard(self.scalars.scalars) is None else None
+        return loaded if loaded and self._accepts_scalars(loaded) else None
 
     def _make_trace(self, example: Tensors) -> Trace:
         if not self.may_trace:
@@ -267,7 +291,7 @@ class Specialization:
         use.writes += [(index, expression_of(new)) for index, new in enumerate(written) if new is not scalars[index]]
         self._guard_unused_scalars(use, symbolic)
         assert self.result_spec is not None
-        traced.result = self.result_spec
+        traced.result, traced.aliases = self.result_spec, self.output_aliases
         return traced
 
     def _guard_unused_scalars(self, use: ScalarUse, symbolic: set[int]) -> None:
@@ -299,7 +323,18 @@ class Specialization:
         finally:
             clone.set_input_weights([None] * len(weights))
         self.result_spec = recorder.flatten_outcome(result, outputs)
+        if self.shared:
+            self.output_aliases = self._find_aliases(tensors[: self.argument_count], outputs)
         return outputs
+
+    def _find_aliases(self, arguments: Tensors, outputs: Tensors) -> tuple[int, ...]:
+        ids, count = [*map(id, arguments), *map(id, outputs)], len(arguments)
+        firsts = tuple(map(ids.index, ids[count:]))
+        if self.device.placement.has_addresses or any(isinstance(tensor, FakeTensor) for tensor in arguments):
+            given = set(map(storage_id, arguments))
+            if any(first >= count and storage_id(one) in given for one, first in zip(outputs, firsts, strict=True)):
+                raise SideEffectError("returns a view of an argument")
+        return () if firsts == tuple(range(count, len(ids))) else firsts
 
     def _autocasting(self, device_type: str) -> AbstractContextManager[Any]:
         # With autocast's cache on, a device graph would go on reading the cached casts after they are freed.

@@ -28,3 +28,68 @@ def vae(**options):
 
 def picture(size=16):
     return torch.rand(1, 3, size, size)
+
+
+def chat_tokenizer(length=16):
+    chat = transformers.ByT5Tokenizer(model_max_length=length)
+    chat.chat_template = "{{ messages[-1]['content'] | string | truncate(200, true, '') }}"
+    return chat
+
+
+def _decoder(width, depth=2):
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": width // 2}
+    tokens = {"vocab_size": 400, "pad_token_id": 0, "bos_token_id": 2, "eos_token_id": 1}
+    return {"hidden_size": width, "intermediate_size": 3 * width, "num_hidden_layers": depth} | heads | tokens
+
+
+def _qwen_vl_text(width):
+    rope = {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [width // 16, width // 16, width // 8]}
+    return _decoder(width) | {"rope_parameters": rope}
+
+
+def qwen_vl(width=16):
+    vision = {"depth": 2, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": width}
+    config = transformers.Qwen2_5_VLConfig(text_config=_qwen_vl_text(width), vision_config=vision)
+    return transformers.Qwen2_5_VLForConditionalGeneration(config)
+
+
+def qwen_vl_text(width=16):
+    return transformers.Qwen2_5_VLTextModel(transformers.Qwen2_5_VLTextConfig(**_qwen_vl_text(width)))
+
+
+def qwen3_vl(width=16, depth=2):
+    text = _qwen_vl_text(width) | {"num_hidden_layers": depth}
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": width}
+    vision |= {"num_position_embeddings": 16, "deepstack_visual_indexes": [0]}
+    config = transformers.Qwen3VLConfig(text_config=text, vision_config=vision)
+    return transformers.Qwen3VLForConditionalGeneration(config)
+
+
+def qwen3_processor():
+    words = chat_tokenizer()
+    images, videos = transformers.Qwen2VLImageProcessor(), transformers.Qwen3VLVideoProcessor()
+    return transformers.Qwen3VLProcessor(images, words, videos, chat_template=words.chat_template)
+
+
+def qwen3(kind=transformers.Qwen3Model, width=16):
+    return kind(transformers.Qwen3Config(**_decoder(width)))
+
+
+def gemma2(width=16):
+    return transformers.Gemma2Model(transformers.Gemma2Config(sliding_window=8, **_decoder(width)))
+
+
+def gemma3(width=16):
+    text = _decoder(width) | {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.Gemma3Config(text_config=text, vision_config=vision | {"image_size": 32, "patch_size": 16})
+    config.mm_tokens_per_image = 4
+    return transformers.Gemma3ForConditionalGeneration(config)
+
+
+def llama(width=16):
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(**_decoder(width)))
+
+
+def mistral(width=16):
+    return transformers.MistralForCausalLM(transformers.MistralConfig(sliding_window=8, **_decoder(width)))

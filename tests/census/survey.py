@@ -1,22 +1,28 @@
 """Runs one pipeline against its stock twin, and says what was captured."""
 
-import re
-
 import torch
 
 import sdgraph
-from tests.census import transformers, unets
+from tests.census import large, setups, transformers, unets
 
-PIPELINES = unets.PIPELINES | transformers.PIPELINES | transformers.WITH_CACHES
+BUILDERS = unets.PIPELINES | transformers.PIPELINES | large.PIPELINES
+NAMES = [*BUILDERS, *setups.SETUPS]
+DENOISERS = ("unet_step", "transformer")
 
 
 def build(name):
+    builder, change = setups.SETUPS.get(name) or (BUILDERS[name], lambda pipe: None)
+    pipe, options = seeded(builder)
+    change(pipe)
+    return pipe, options
+
+
+def seeded(builder):
     torch.manual_seed(0)
-    pipe, options = PIPELINES[name]()
+    pipe, options = builder()
     pipe.set_progress_bar_config(disable=True)
-    for component in pipe.components.values():
-        if isinstance(component, torch.nn.Module):
-            wake(component.eval())
+    for network in setups.networks(pipe):
+        wake(network.eval())
     return pipe, options
 
 
@@ -28,34 +34,56 @@ def wake(module):
 
 
 def draw(pipe, options, seed=0, **changes):
+    """Return the pictures, and the sound if there is any."""
     torch.manual_seed(seed)
     settings = {"num_inference_steps": 3, "output_type": "np", "generator": torch.Generator().manual_seed(seed)}
-    return torch.as_tensor(pipe(**settings | options | changes)[0])
+    return [torch.as_tensor(part).cpu() for part in pipe(**settings | options | changes).values()]
+
+
+def compare(fast, stock, seed=0, **changes):
+    """Each of `fast` and `stock` is a pipeline with the arguments of a request."""
+    expected = draw(*stock, seed, **changes)
+    assert expected[0].std() > 0.01
+    torch.testing.assert_close(draw(*fast, seed, **changes), expected, rtol=0, atol=1e-3)
 
 
 def run(name):
-    """Return the report, after two pictures that equal stock's, and a third after `decelerate`."""
-    stock, fast = build(name), build(name)
+    """Return the reports after each of three requests. Their pictures equal stock's, as do those after `decelerate`."""
+    stock, fast, reports = build(name), build(name), []
     runner = sdgraph.accelerate(fast[0])
-    for seed in (1, 2):
-        expected = draw(*stock, seed)
-        assert expected.std() > 0.01
-        torch.testing.assert_close(draw(*fast, seed), expected, rtol=0, atol=1e-3)
+    for seed in (1, 2, 3):
+        compare(fast, stock, seed)
+        reports.append(runner.report())
     sdgraph.decelerate(fast[0])
-    assert torch.equal(draw(*fast, 3), draw(*stock, 3))
-    return runner.report()
+    torch.testing.assert_close(draw(*fast), draw(*stock), rtol=0, atol=0)
+    return reports
 
 
-def captured(report):
-    """The stages that were captured, and have no shape which stays eager."""
-    eager = {fallback["stage"] for fallback in report["fallbacks"]}
-    return list(dict.fromkeys(s["stage"] for s in report["stages"] if s["captures"] and s["stage"] not in eager))
+def total(report, key, stage=None):
+    return sum(entry[key] for entry in report["stages"] if stage in (None, entry["stage"]))
+
+
+def stages(report):
+    return list(dict.fromkeys(entry["stage"] for entry in report["stages"]))
+
+
+def replayed(before, after):
+    """The stages whose every call between two reports was a replay."""
+    return [
+        stage
+        for stage in stages(after)
+        if total(after, "replays", stage) > total(before, "replays", stage)
+        and all(total(after, key, stage) == total(before, key, stage) for key in ("captures", "eager_calls"))
+    ]
+
+
+def share(report, stages=DENOISERS):
+    """The lowest captured share among these stages' shapes."""
+    return min(entry["captured_share"] for entry in report["stages"] if entry["stage"] in stages)
 
 
 def row(name, report):
-    reasons = {}
-    for fallback in report["fallbacks"]:
-        reason = re.sub(r"^\w+: (graph break: )?|,( which is data-dependent,)? at \S+:\d+: .*", "", fallback["error"])
-        reasons.setdefault(fallback["stage"], re.sub(r"changes \S*?(\w+)(\[\d+\])?$", r"changes `\1`", reason))
-    eager = "; ".join(f"{stage}: {reason}" for stage, reason in reasons.items())
-    return f"| {name} | {', '.join(captured(report))} | {eager} |"
+    by_block = list(dict.fromkeys(entry["stage"] for entry in report["stages"] if entry["by_block_because"]))
+    whole = [stage for stage in stages(report) if stage not in by_block]
+    failed = sorted({fallback["shape"] or fallback["stage"] for fallback in report["fallbacks"]})
+    return f"| {name} | {', '.join(whole)} | {', '.join(by_block)} | {share(report):.2f} | {', '.join(failed)} |"

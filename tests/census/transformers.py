@@ -20,8 +20,8 @@ FLUX = HEADS | {
 }
 
 
-def embeddings(mask="prompt_attention_mask", length=7):
-    return {"prompt_embeds": torch.randn(1, length, 16), mask: torch.ones(1, length, dtype=torch.long)}
+def embeddings():
+    return {"prompt_embeds": torch.randn(1, 7, 16), "prompt_attention_mask": torch.ones(1, 7, dtype=torch.long)}
 
 
 def sd3():
@@ -31,25 +31,14 @@ def sd3():
     return diffusers.StableDiffusion3Pipeline(model, Flow(), vae(shift_factor=0.06), *clips, t5(32), tokenizer()), SIZED
 
 
-def flux(kind=diffusers.FluxPipeline, *more):
-    model = diffusers.FluxTransformer2DModel(**FLUX)
+def flux(kind=diffusers.FluxPipeline, *more, **sizes):
+    model = diffusers.FluxTransformer2DModel(**FLUX | sizes)
     return kind(Flow(), vae(shift_factor=0.1), clip(), tokenizer(), t5(), tokenizer(), model, *more), SIZED
 
 
 def flux_with_controlnet():
     pipe, options = flux(diffusers.FluxControlNetPipeline, diffusers.FluxControlNetModel(**FLUX))
     return pipe, options | {"control_image": picture(), "controlnet_conditioning_scale": 0.7}
-
-
-def qwen_image():
-    sizes = {"in_channels": 16, "out_channels": 4, "joint_attention_dim": 16, "axes_dims_rope": (2, 2, 4)}
-    model = diffusers.QwenImageTransformer2DModel(num_layers=1, **HEADS | sizes)
-    statistics = {"latents_mean": [0.0] * 4, "latents_std": [1.0] * 4}
-    decoder = diffusers.AutoencoderKLQwenImage(
-        base_dim=4, z_dim=4, dim_mult=[1, 1], num_res_blocks=1, temperal_downsample=[False], **statistics
-    )
-    pipe = diffusers.QwenImagePipeline(Flow(), decoder, None, None, model)
-    return pipe, SIZE | embeddings("prompt_embeds_mask") | {"true_cfg_scale": 1.0}
 
 
 def pixart():
@@ -85,15 +74,6 @@ def auraflow():
     return diffusers.AuraFlowPipeline(tokenizer(), t5(), vae(), model, Flow()), SIZED
 
 
-def lumina2():
-    sizes = {"hidden_size": 24, "num_attention_heads": 2, "num_kv_heads": 1, "multiple_of": 16, "cap_feat_dim": 16}
-    model = diffusers.Lumina2Transformer2DModel(
-        8, in_channels=4, num_layers=1, num_refiner_layers=1, axes_dim_rope=(4, 4, 4), **sizes
-    )
-    pipe = diffusers.Lumina2Pipeline(model, Flow(), vae(shift_factor=0.1), None, None)
-    return pipe, {"height": 32, "width": 32, "guidance_scale": 1.0} | embeddings()
-
-
 def dit():
     model = diffusers.DiTTransformer2DModel(sample_size=8, num_layers=1, out_channels=8, **HEADS)
     return diffusers.DiTPipeline(model, vae(), diffusers.DDIMScheduler()), {"class_labels": [1]}
@@ -109,10 +89,10 @@ def wan():
     return pipe, SIZED | {"num_frames": 13}
 
 
-def cogvideox():
+def cogvideox(num_layers=1):
     sizes = {"in_channels": 4, "out_channels": 4, "time_embed_dim": 4, "text_embed_dim": 16, "max_text_seq_length": 16}
     sample = {"sample_width": 2, "sample_height": 2, "sample_frames": 17}
-    model = diffusers.CogVideoXTransformer3DModel(num_layers=1, **HEADS | sizes | sample)
+    model = diffusers.CogVideoXTransformer3DModel(num_layers=num_layers, **HEADS | sizes | sample)
     decoder = diffusers.AutoencoderKLCogVideoX(
         block_out_channels=(8,) * 4, latent_channels=4, layers_per_block=1, norm_num_groups=2
     )
@@ -130,42 +110,15 @@ def ltx():
     return pipe, SIZED | {"height": 32, "width": 32, "num_frames": 9}
 
 
-def cached(build, config):
-    def with_cache():
-        pipe, options = build()
-        pipe.transformer.enable_cache(config(lambda: pipe.current_timestep))
-        return pipe, options | {"num_inference_steps": 6}
-
-    return with_cache
-
-
 PIPELINES = {
     "SD3": sd3,
     "FLUX": flux,
     "FLUX + ControlNet": flux_with_controlnet,
-    "Qwen-Image": qwen_image,
     "PixArt-Sigma": pixart,
     "Sana": sana,
     "AuraFlow": auraflow,
-    "Lumina 2": lumina2,
     "DiT": dit,
     "Wan": wan,
     "CogVideoX": cogvideox,
     "LTX-Video": ltx,
-}
-WITH_CACHES = {
-    "FLUX + first-block cache": cached(flux, lambda now: diffusers.FirstBlockCacheConfig(threshold=0.5)),
-    "FLUX + TaylorSeer": cached(
-        flux,
-        lambda now: diffusers.TaylorSeerCacheConfig(2, disable_cache_before_step=2, taylor_factors_dtype=torch.float32),
-    ),
-    "CogVideoX + attention broadcast": cached(
-        cogvideox, lambda now: diffusers.PyramidAttentionBroadcastConfig(2, current_timestep_callback=now)
-    ),
-    "CogVideoX + FasterCache": cached(
-        cogvideox,
-        lambda now: diffusers.FasterCacheConfig(
-            current_timestep_callback=now, attention_weight_callback=lambda _: 0.5, tensor_format="BFCHW"
-        ),
-    ),
 }

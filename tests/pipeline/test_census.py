@@ -8,23 +8,35 @@ import torch
 
 import sdgraph
 from tests import reference
-from tests.census import survey, transformers
+from tests.census import setups, survey
 
 pytestmark = pytest.mark.usefixtures("empty_cache")
 
 ROWS = (Path(__file__).parents[2] / "docs/library.md").read_text(encoding="utf-8").splitlines()
+# H3's audio VAE assigns its normalised weights on every call, and HiDream's blocks count their experts' tokens.
+FALLBACKS = {"MiniMax H3, modular": ["audio_vae_decode"], "HiDream": ["transformer"]}
+# Each layer has a hook of its own, so attention lies between the captured layers.
+BY_LAYER = [name for name in setups.SETUPS if "sequential" in name or "leaf" in name]
+OTHER_STAGES = {
+    "LTX-2": {"connectors", "audio_vae_decode", "vocoder"},
+    "Wan image to video": {"image_encoder"},
+    "MiniMax H3, modular": {"text_encoder", "vae_decode"},
+    "FLUX 3, modular": {"text_encoder", "vae_decode"},
+}
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", survey.PIPELINES)
-def test_it_equals_stock_and_the_table_is_current(name):
-    assert survey.row(name, survey.run(name)) in ROWS, "run: python -m tests.census"
-
-
-def test_the_table_shows_twenty_captured_denoisers():
-    captured = {cells[0]: cells[1].split(", ") for row in ROWS if len(cells := row[2:].split(" | ")) > 2}
-    stateless = set(survey.PIPELINES) - set(transformers.WITH_CACHES)
-    assert sum(bool({"unet_step", "transformer"} & set(captured[name])) for name in stateless) >= 20
+@pytest.mark.parametrize("name", survey.NAMES)
+def test_it_equals_stock_is_replayed_and_the_table_is_current(name):
+    _, before, after = survey.run(name)
+    failed, replayed = [fallback["stage"] for fallback in after["fallbacks"]], set(survey.replayed(before, after))
+    assert failed == FALLBACKS.get(name, [])
+    assert replayed >= set(survey.stages(after)) - set(failed) and replayed >= OTHER_STAGES.get(name, set())
+    (denoiser,) = set(survey.DENOISERS) & set(survey.stages(after))
+    assert survey.total(after, "replays", denoiser) > survey.total(before, "replays", denoiser)
+    assert survey.total(after, "eager_calls", denoiser) == survey.total(before, "eager_calls", denoiser)
+    assert survey.share(after) >= (0.7 if name in BY_LAYER else 0.9)
+    assert survey.row(name, after) in ROWS, "run: python -m tests.census"
 
 
 @pytest.mark.slow

@@ -3,6 +3,7 @@
 import copy
 import logging
 import threading
+import types
 
 import pytest
 import torch
@@ -394,3 +395,130 @@ def test_max_graphs_counts_sibling_blocks_as_one():
     runner, fast, twin = wrapped(Branching(lambda n: Layer(n)), max_graphs=1)
     call_both(fast, twin, 4)
     assert stage_of(runner)["captures"] == 1
+
+
+class Returning(Layer):
+    def forward(self, x, prompt):
+        x = super().forward(x, prompt)
+        return x, x, prompt
+
+
+class WritingToResults(Transformer):
+    def forward(self, x, prompt):
+        prompt = prompt * (1 + (x.sum().item() > 0))
+        for layer in self.layers:
+            x, same_x, same_prompt = layer(x, prompt)
+            same_x.mul_(0.5), same_prompt.neg_()
+        return self.out(x)
+
+
+@pytest.mark.parametrize(("double", "backend"), [("cpu", "fx"), ("cuda", "cuda"), ("cuda", "cuda:plain")])
+def test_a_block_that_returns_its_argument_or_one_tensor_twice_still_does(double, backend, monkeypatch):
+    if double != "cpu":
+        doubles.install(double, monkeypatch)
+    runner, fast, twin = wrapped(WritingToResults(Returning), double, backend)
+    for tokens in (5, 7, 9):
+        call_both(fast, twin, tokens=tokens)
+    assert all(stage["replays"] and stage["captured_share"] > 0.99 for stage in runner.report()["stages"])
+
+
+class ReturningAView(Layer):
+    def forward(self, x, prompt):
+        x = super().forward(x, prompt)
+        return x, x, prompt[:, :2]
+
+
+class WritingToItsArgument(Returning):
+    def forward(self, x, prompt):
+        return super().forward(x, prompt.add_(self.layer_idx))
+
+
+@pytest.mark.parametrize(("layer", "cause"), [(ReturningAView, "a view"), (WritingToItsArgument, "in place")])
+def test_a_block_that_shares_memory_with_its_caller_is_split(layer, cause):
+    runner, fast, twin = wrapped(WritingToResults(layer), strict=False)
+    call_both(fast, twin, 5)
+    (fallback,) = runner.report()["fallbacks"]
+    assert cause in fallback["error"] and rows(runner)["FeedForward", "fx"][1] >= DEPTH
+
+
+@pytest.mark.parametrize("kind", [float, int, torch.tensor])
+@pytest.mark.parametrize("holder", [types.SimpleNamespace, threading.local])
+def test_state_that_the_parent_sets_between_blocks_is_followed(holder, kind):
+    state = holder()
+    state.gain = kind(0)
+
+    class Reading(Layer):
+        def forward(self, x, prompt):
+            return super().forward(x, prompt) * state.gain
+
+    class Setting(Transformer):
+        def forward(self, x, prompt):
+            for layer in self.layers:
+                state.gain = kind(1 - 2 * (x[0, 0, 0].item() > 0))
+                x = layer(x, prompt)
+            return self.out(x)
+
+    runner, fast, twin = wrapped(Setting(Reading), strict=False)
+    call_both(fast, twin, 8)
+    assert stage_of(runner)["blocks"]
+
+
+def test_siblings_that_a_table_tells_apart_by_their_id_are_not_confused():
+    gains = {}
+
+    class LookingUp(Layer):
+        def forward(self, x, prompt):
+            return super().forward(x, prompt) * gains.get(id(self), 1)
+
+    runner, fast, twin = wrapped(model := Branching(LookingUp), strict=False)
+    gains.update({id(one.layers[2]): -1 for one in (model, twin)})
+    call_both(fast, twin, 4)
+    assert rows(runner)["LookingUp", "fx"][0] == DEPTH - 1
+
+
+def test_a_side_effect_of_one_sibling_is_kept(capsys):
+    class Printing(Layer):
+        def forward(self, x, prompt):
+            if self.layer_idx == 2:
+                print("third")
+            return super().forward(x, prompt)
+
+    runner, fast, _ = wrapped(Branching(Printing), strict=False)
+    for _ in range(8):
+        fast(*inputs())
+    assert capsys.readouterr().out.count("third") == 8 and stage_of(runner)["captured_share"] > 0.99
+
+
+def test_weights_that_are_tied_in_one_block_or_between_two():
+    model = Branching()
+    model.layers[3].ff = model.layers[0].ff
+    model.layers[1].norm.bias = model.layers[1].norm.weight
+    runner, fast, twin = wrapped(model)
+    call_both(fast, twin)
+    for one in (model, twin):
+        one.layers[0].ff.up.weight.mul_(-1), one.layers[1].norm.weight.mul_(2)
+    call_both(fast, twin)
+    assert rows(runner) == {("Layer", "fx"): (DEPTH, 4 * DEPTH)}
+
+
+@pytest.mark.parametrize("in_tuple", [False, True])
+def test_only_an_expert_that_maps_rows_to_rows_is_padded(in_tuple):
+    class Expert(FeedForward):
+        def forward(self, x):
+            x = super().forward(x - self.centring * x.mean(0) if self.centring else x)
+            return (x,) if in_tuple else x
+
+    class Mixture(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.experts = nn.ModuleList(Expert() for _ in range(3))
+            for expert, centring in zip(self.experts, (0.0, 0.0, 1.0), strict=True):
+                expert.centring = centring
+
+        def forward(self, x, prompt):
+            results = [expert(x[x[..., number] > 0]) for number, expert in enumerate(self.experts)]
+            return torch.cat([result[0] if in_tuple else result for result in results])
+
+    runner, fast, twin = wrapped(Mixture())
+    call_both(fast, twin, 10)
+    assert rows(runner)["Expert", "fx"][1] > 5

@@ -38,6 +38,11 @@ def is_overlooked(name: object, value: Any) -> bool:
     return name in _overlooked_names or (type(value) is types.FunctionType and package_of(value) in trusted)
 
 
+def is_training(module: nn.Module) -> bool:
+    """transformers wraps some functions in modules that it doesn't register, so `eval` never reaches those."""
+    return getattr(module, "training", False) and not type(module).__qualname__.startswith("_create_func_module.")
+
+
 def package_of(thing: Any) -> str:
     if isinstance(thing, types.ModuleType):
         return thing.__name__.partition(".")[0]

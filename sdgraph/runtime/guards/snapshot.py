@@ -273,6 +273,8 @@ class Snapshot:
             for name in global_names(code.__code__):
                 self._variable(Slot(code.__globals__, name), depth, name)
             self._modules_named_by(code)
+            if self._is_block and "id" in global_names(code.__code__):  # a table by `id` can tell siblings apart
+                self._opaque(self.root, depth)
             for part in (code.__defaults__, code.__kwdefaults__, vars(code)):
                 self._visit(part, depth, "")
 
@@ -318,7 +320,7 @@ class Snapshot:
         if self._is_shared or _can_clone(value):
             self._mark_cloneable(value)
             self.modules += [value] if isinstance(value, nn.Module) else []
-            self.is_training |= isinstance(value, nn.Module) and getattr(value, "training", False)
+            self.is_training |= isinstance(value, nn.Module) and libraries.is_training(value)
             self._attributes(value, depth)
         else:
             self._opaque(value, depth)

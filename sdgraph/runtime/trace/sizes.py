@@ -71,7 +71,7 @@ class SymbolicTrace:
             if "info" in node.meta:
                 new.meta["info"] = Info(tuple(map(concrete, node.meta["info"].shape)), node.meta["info"].dtype)
         strides = [tuple(map(concrete, output)) for output in old.output_strides]
-        return Trace(graph, old.literals, strides, old.scalars, old.result)
+        return Trace(graph, old.literals, strides, old.scalars, old.result, old.aliases)
 
     @property
     def trace(self) -> Trace:
@@ -82,6 +82,8 @@ class SymbolicTrace:
         """Whether the graph maps each row of one matrix to a row of another, as an expert's feed-forward layers do."""
         nodes = list(self._trace.graph.nodes)
         if len(self.layouts) != 1 or len(self.layouts[0][0]) != 2 or len(nodes[-1].args[0]) != 1:
+            return False
+        if self._trace.result[3][0] != ("tensor",):  # the matrix is returned inside a container
             return False
         with_rows = {node for node in nodes if node.meta.get("input") == 0}
         for node in nodes[:-1]:

@@ -29,6 +29,7 @@ def to_json(trace: Trace) -> dict[str, Any] | None:
             "output_strides": trace.output_strides,
             "scalars": dataclasses.asdict(trace.scalars),
             "result": _spec_to_json(trace.result),
+            "aliases": trace.aliases,
         }
     except TypeError:
         return None
@@ -38,7 +39,8 @@ def from_json(data: dict[str, Any]) -> Trace:
     parts = [_decode(literal, []) for literal in data["literals"]]
     literals = [torch.tensor(values, dtype=dtype, device=device) for values, dtype, device in parts]
     strides, scalars = list(map(tuple, data["output_strides"])), ScalarUse(**data["scalars"])
-    return Trace(_graph_from_json(data["nodes"]), literals, strides, scalars, _spec_from_json(data["result"]))
+    result, aliases = _spec_from_json(data["result"]), tuple(data["aliases"])
+    return Trace(_graph_from_json(data["nodes"]), literals, strides, scalars, result, aliases)
 
 
 def _encode(value: Any, positions: dict[fx.Node, int] | None = None) -> Any:

@@ -103,7 +103,7 @@ class Tracer(TorchDispatchMode):
             operands = _mapped((tuple(args), kwargs), lambda tensor: self.value(tensor).node())
             node = self.graph.call_function(func, *boxed(operands) if self._fakes.shape_env else operands)
             self._first = self._first or node
-            bases = {_storage(tensor): original for original, tensor in zip(given, seen, strict=True)}
+            bases = {storage_id(tensor): original for original, tensor in zip(given, seen, strict=True)}
             return self._track(result, node, bases, is_known)
         return result
 
@@ -125,7 +125,7 @@ class Tracer(TorchDispatchMode):
                     self._track(item, self.graph.call_function(operator.getitem, (node, index)), bases, is_known)
             return result
         node.meta["info"] = Info(tuple(result.shape), result.dtype)
-        base = self.value(bases[_storage(result)]) if _storage(result) in bases else None
+        base = self.value(bases[storage_id(result)]) if storage_id(result) in bases else None
         value = Value(node, base.memory if base else Memory(is_known=is_known), base)
         self._values.setdefault(id(result), (result, value))
         return result
@@ -174,7 +174,7 @@ class Tracer(TorchDispatchMode):
         return node
 
 
-def _storage(tensor: Tensor) -> int:
+def storage_id(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 

@@ -42,6 +42,7 @@ class Trace:
     output_strides: list[tuple[int, ...]]
     scalars: ScalarUse
     result: TreeSpec = ()
+    aliases: tuple[int, ...] = ()  # see `Specialization.output_aliases`
 
     def outside_literals(self) -> list[int]:
         """The indices of the literals that the traced code found somewhere, and did not make itself."""
@@ -50,7 +51,7 @@ class Trace:
     def has_graph_of(self, other: Trace) -> bool:
         """Whether the two traces differ only in their guards, and in what the host computes from floats."""
         forms = [
-            (trace.result, trace.output_strides, [(n.format_node(), n.meta) for n in trace.graph.nodes])
+            (trace.result, trace.aliases, trace.output_strides, [(n.format_node(), n.meta) for n in trace.graph.nodes])
             for trace in (self, other)
         ]
         return forms[0] == forms[1] and all(map(torch.equal, self.literals, other.literals))

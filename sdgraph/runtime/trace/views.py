@@ -17,6 +17,7 @@ _RESHAPES = (
     *(aten.squeeze, aten.unsqueeze, aten.alias, aten.detach),
 )
 _SCATTERS = {aten.slice.Tensor: aten.slice_scatter.default, aten.select.int: aten.select_scatter.default}
+_MOST_PARTIAL_WRITES = 256  # in a graph, each of them copies the whole tensor
 
 
 @dataclass(eq=False)
@@ -58,6 +59,8 @@ class Value:
 
     def write(self, new: fx.Node) -> None:
         if self._base:
+            if self.memory.writes >= _MOST_PARTIAL_WRITES:
+                raise RuntimeError(f"graph break: it fills a tensor in more than {_MOST_PARTIAL_WRITES} pieces")
             self._base.write(self._scattered(self._base.node(), new))
         else:
             self.memory.writes += 1
