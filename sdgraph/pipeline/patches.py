@@ -18,6 +18,9 @@ _PER_REQUEST = ("encoder_hidden_states", "added_cond_kwargs", "pooled_projection
 
 
 class Patch:
+    # Hooks copy the `__dict__` of a method that they wrap. With the runner in it, the module couldn't be copied.
+    __slots__ = ("__dict__", "__weakref__", "_is_active", "_name", "_original", "_owner", "_was_own")
+
     def __init__(self, owner: Any, name: str, slot: Slot | None = None) -> None:
         """`slot` is where a hook keeps the method. Without it, the patch becomes an attribute of `owner`."""
         self._original = slot.get() if slot else getattr(owner, name)
@@ -53,6 +56,8 @@ class Patch:
 
 
 class Around(Patch):
+    __slots__ = ("_after", "_before")
+
     def __init__(
         self, owner: Any, name: str, before: Callable[[], None] = lambda: None, after: Callable[[], None] = lambda: None
     ) -> None:
@@ -69,6 +74,8 @@ class Around(Patch):
 
 class Replayer(Patch):
     """Takes the place of a network's own `forward`. Hooks that replace `forward` always stay outside it."""
+
+    __slots__ = ("_component", "_dispatchers", "_engine", "_follows", "_options", "_stage")
 
     def __init__(
         self, module: Any, component: Any, stage: str, engine: Engine, options: WrapOptions, follows: bool

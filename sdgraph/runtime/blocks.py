@@ -320,6 +320,8 @@ def _describe(record: StageRecord, built: list[Capture]) -> None:
     )
     record.check = _first_of(("unchecked", "passed", "cached"), [capture.check for capture in built])
     record.arithmetic = next((c.arithmetic for c in built if c.specialization.arithmetic), built[0].arithmetic)
+    if any(capture.program.facts.get("recorded") is False for capture in built):
+        record.facts["recorded"] = False
     record.error_against_eager = max((capture.error for capture in built if capture.error is not None), default=None)
 
 

@@ -28,6 +28,7 @@ JSON_VALUES = (type(None), bool, int, float, str)
 _PLAIN_VALUES = (*JSON_VALUES, bytes, complex, enum.Enum, torch.dtype, torch.device, torch.memory_format, range)
 TRANSFORMERS_CACHES = "transformers.cache_utils"
 _STRENGTHS = ("scale", "conditioning_scale")  # people write these floats as the ints 0 and 1, too
+_BUFFER_MARKS = ("_is_buffer", "persistent", "_is_hf_initialized")  # a buffer loses these when it is first moved
 _NO_FLOATS: Iterator[Any] = iter(())
 
 
@@ -252,9 +253,8 @@ def _attributes(weight: Tensor) -> Hashable:
     """A weight's own attributes, for the key. Only plain values can be part of that."""
     if not vars(weight):
         return None
-    spec = flatten(
-        {name: value for name, value in vars(weight).items() if "_dynamo" not in name}, tensors := list[Tensor]()
-    )
+    kept = {name: value for name, value in vars(weight).items() if "_dynamo" not in name and name not in _BUFFER_MARKS}
+    spec = flatten(kept, tensors := list[Tensor]())
     if tensors:
         raise OpaqueValueError(
             "an offloaded weight has a tensor as an attribute, which is neither a plain value nor an input"

@@ -140,7 +140,9 @@ def wan_image_to_video():
         vae=diffusers.AutoencoderKLWan(base_dim=3, dim_mult=[1, 1, 1, 1], num_res_blocks=1),
         scheduler=Flow(),
         image_processor=transformers.CLIPImageProcessor(crop_size=16, size=16),
-        image_encoder=transformers.CLIPVisionModel(transformers.CLIPVisionConfig(image_size=16, patch_size=4, **vision)),
+        image_encoder=transformers.CLIPVisionModel(
+            transformers.CLIPVisionConfig(image_size=16, patch_size=4, **vision)
+        ),
         transformer=model,
     )
     return pipe, SIZED | {"image": photo(16), "num_frames": 5}

@@ -32,7 +32,7 @@ def picture(size=16):
 
 def chat_tokenizer(length=16):
     chat = transformers.ByT5Tokenizer(model_max_length=length)
-    chat.chat_template = "{{ messages[-1]['content'] | string | truncate(200, true, '') }}"
+    chat.chat_template = "{{ messages[-1]['content'] }}"
     return chat
 
 
@@ -82,7 +82,7 @@ def gemma2(width=16):
 def gemma3(width=16):
     text = _decoder(width) | {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
     vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
-    config = transformers.Gemma3Config(text_config=text, vision_config=vision | {"image_size": 32, "patch_size": 16})
+    config = transformers.Gemma3Config(text_config=text, vision_config=vision | {"image_size": 8, "patch_size": 4})
     config.mm_tokens_per_image = 4
     return transformers.Gemma3ForConditionalGeneration(config)
 

@@ -39,7 +39,9 @@ def _in_groups(to_disk=False, **options):
 
 
 def deep_flux():
-    pipe, options = transformers.flux(num_layers=2, num_single_layers=4, attention_head_dim=16, axes_dims_rope=(4, 6, 6))
+    pipe, options = transformers.flux(
+        num_layers=2, num_single_layers=4, attention_head_dim=16, axes_dims_rope=(4, 6, 6)
+    )
     return pipe, options | {"height": 32, "width": 32, "num_inference_steps": 8}
 
 
@@ -49,7 +51,7 @@ def deep_cogvideox():
 
 
 FLUX_CACHES = {
-    "first-block cache": _cache(lambda now: diffusers.FirstBlockCacheConfig(threshold=0.2)),
+    "first-block cache": _cache(lambda now: diffusers.FirstBlockCacheConfig(threshold=0.6)),
     "TaylorSeer": _cache(
         lambda now: diffusers.TaylorSeerCacheConfig(2, disable_cache_before_step=2, taylor_factors_dtype=torch.float32)
     ),

@@ -84,6 +84,6 @@ def share(report, stages=DENOISERS):
 
 def row(name, report):
     by_block = list(dict.fromkeys(entry["stage"] for entry in report["stages"] if entry["by_block_because"]))
-    whole = [stage for stage in stages(report) if stage not in by_block]
+    whole = [stage for stage in stages(report) if stage not in by_block and total(report, "replays", stage)]
     failed = sorted({fallback["shape"] or fallback["stage"] for fallback in report["fallbacks"]})
     return f"| {name} | {', '.join(whole)} | {', '.join(by_block)} | {share(report):.2f} | {', '.join(failed)} |"

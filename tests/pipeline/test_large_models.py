@@ -13,9 +13,9 @@ from sdgraph.runtime import blocks
 from sdgraph.runtime.specialization import Specialization
 from sdgraph.runtime.targets.cpu.backend import CpuProgram
 from sdgraph.runtime.targets.cpu.kernels import operators
-from tests import doubles
 from tests.census import large, parts, setups, survey
 from tests.census.transformers import flux
+from tests.doubles.offloading import simulate_card
 
 
 def twins(builder):
@@ -25,7 +25,8 @@ def twins(builder):
 def assert_only_replays(runner, fast, stock, stages, **changes):
     before = runner.report()
     survey.compare(fast, stock, 7, **changes)
-    assert set(survey.replayed(before, runner.report())) == set(stages) and not runner.report()["fallbacks"]
+    after = runner.report()
+    assert set(survey.replayed(before, after)) == set(stages) and not after["fallbacks"]
 
 
 FLUX_STAGES = ("text_encoder", "text_encoder_2", "transformer", "vae_decode")
@@ -106,7 +107,7 @@ def test_offloading_with_a_language_model(kind):
 @pytest.mark.parametrize("when", WHEN[:2])
 @pytest.mark.parametrize("kind", setups.OFFLOADING)
 def test_offloading_on_a_card(kind, when, monkeypatch):
-    doubles.simulate("cuda", monkeypatch)
+    simulate_card(monkeypatch)
     check_offloading(kind, when, "card:0")
 
 
@@ -123,7 +124,9 @@ def lora_for(transformer):
 @pytest.mark.slow
 @pytest.mark.parametrize("when", WHEN[:2])
 @pytest.mark.parametrize("kind", ["model offloading", "group offloading", "leaf offloading"])
-def test_loras_copies_and_removing_the_hooks_with_offloading(kind, when):
+def test_loras_copies_and_removing_the_hooks_with_offloading(kind, when, monkeypatch):
+    # After loading a LoRA, diffusers turns offloading on again, for the accelerator that it finds.
+    monkeypatch.setattr(diffusers.pipelines.pipeline_utils, "get_device", lambda: "cpu:0")
     fast, stock = twins(flux)
     if when == "after":
         runner = sdgraph.accelerate(fast[0], strict=True)
@@ -142,16 +145,17 @@ def test_loras_copies_and_removing_the_hooks_with_offloading(kind, when):
         pipe.transformer.transformer_blocks[1].attn.to_v.set_scale("style", -2.0)
     survey.compare(fast, stock, joint_attention_kwargs={"scale": 0.5})
     assert_only_replays(runner, fast, stock, FLUX_STAGES, joint_attention_kwargs={"scale": 0.8})
-    assert_only_replays(runner, (copy.deepcopy(fast[0]), fast[1]), stock, ())
+    if kind == "model offloading":  # diffusers' hooks for groups can't be copied
+        assert_only_replays(runner, (copy.deepcopy(fast[0]), fast[1]), stock, ())
     fast[0].remove_all_hooks()
     survey.compare(fast, stock)
     assert_only_replays(runner, fast, stock, FLUX_STAGES)
 
 
 def contents(output):
-    cache = output.past_key_values
-    layers = cache and [(type(layer).__name__ == "DynamicLayer", layer.keys, layer.values) for layer in cache.layers]
-    return {**output, "past_key_values": layers and (layers, cache.get_seq_length())}
+    cache = output.get("cache")
+    layers = cache and [(layer.is_sliding, layer.keys, layer.values) for layer in cache.layers]
+    return {**output, "cache": layers and (layers, cache.get_seq_length())}
 
 
 LANGUAGE_MODELS = [parts.qwen_vl, parts.qwen3, parts.qwen3_vl, parts.gemma2, parts.gemma3, parts.llama, parts.mistral]
@@ -166,7 +170,7 @@ def test_a_language_model_returns_what_stock_does(builder, by_block, monkeypatch
         monkeypatch.setattr(blocks, "_DEEP_BLOCKS", 2)
         monkeypatch.setattr(blocks, "_DEEP_PARAMETERS", 1)
     torch.manual_seed(0)
-    twin = copy.deepcopy(model := builder(64).eval())
+    twin = copy.deepcopy(model := builder(width=64).eval())
     runner = sdgraph.GraphRunner("cpu", strict=True)
     fast, hidden = runner.wrap(model), {"output_hidden_states": True}
     for asked in ({}, hidden, hidden | {"use_cache": False}, hidden | {"output_attentions": True}):
@@ -184,8 +188,8 @@ def test_a_language_model_returns_what_stock_does(builder, by_block, monkeypatch
     assert len(result.attentions) == 2
     # The returned cache serves the next token.
     token = {"input_ids": torch.tensor([[5]])}
-    result = fast(**token, past_key_values=result.past_key_values)
-    expected = twin(**token, past_key_values=expected.past_key_values)
+    result = fast(**token, cache=result.cache)
+    expected = twin(**token, cache=expected.cache)
     torch.testing.assert_close(contents(result), contents(expected), rtol=1e-4, atol=1e-4)
 
 
@@ -198,8 +202,8 @@ def test_prompts_of_many_lengths_take_few_traces(builder, monkeypatch, empty_cac
     )
     fast, stock = twins(builder)
     runner = sdgraph.accelerate(fast[0])
-    for length in torch.linspace(3, 250, count).int().tolist():
-        survey.compare(fast, stock, length, prompt="a lamp " * (length // 7) + "x" * (length % 7), max_sequence_length=256)
+    for length in torch.linspace(4, 250, count).int().tolist():
+        survey.compare(fast, stock, length, prompt=("lamp" * 70)[:length], max_sequence_length=256)
     stages = [stage for stage in runner.report()["stages"] if stage["stage"] == "transformer"]
     assert traced.count("transformer") <= 4 and len(stages) == count and not runner.report()["fallbacks"]
     assert all(stage["replays"] >= 2 and stage["captured_share"] > 0.9 for stage in stages)

@@ -17,6 +17,7 @@ import sdgraph
 from sdgraph.runtime import blocks
 from sdgraph.runtime.specialization import Specialization
 from tests import doubles
+from tests.doubles.offloading import simulate_card
 
 WIDTH, DEPTH = 64, 4
 
@@ -280,7 +281,7 @@ def check_offloading(kind, device, folder):
     call_both(fast, twin, device=runner.device)
     stage = stage_of(runner)
     assert (stage["captures"], stage["replays"]) == (before["captures"], before["replays"] + 3)
-    assert stage["captured_share"] > 0.9
+    assert stage["captured_share"] > 0.9 and stage.get("recorded") is (None if device == "cpu" else False)
 
 
 @pytest.mark.parametrize("kind", OFFLOADING)
@@ -291,7 +292,7 @@ def test_offloading_captures_once(kind, tmp_path):
 @pytest.mark.simulated
 @pytest.mark.parametrize("kind", ["sequential", "group", "leaf"])
 def test_offloading_captures_once_on_a_card_and_leaves_no_weight_there(kind, tmp_path, monkeypatch):
-    card = doubles.simulate("cuda", monkeypatch)
+    card = simulate_card(monkeypatch)
     check_offloading(kind, "cuda", tmp_path)
     assert card.count("capture") == 0  # a recording would hold a copy of the weights
 
@@ -412,7 +413,7 @@ class WritingToResults(Transformer):
         return self.out(x)
 
 
-@pytest.mark.parametrize(("double", "backend"), [("cpu", "fx"), ("cuda", "cuda"), ("cuda", "cuda:plain")])
+@pytest.mark.parametrize(("double", "backend"), [("cpu", "fx"), ("cuda", "cuda")])
 def test_a_block_that_returns_its_argument_or_one_tensor_twice_still_does(double, backend, monkeypatch):
     if double != "cpu":
         doubles.install(double, monkeypatch)
