@@ -25,7 +25,7 @@ from sdgraph.reporting.report import BlockRecord, StageRecord
 from .cache import Capture, Split
 from .guards import hooks
 from .module import WrapOptions, WrappedModule, nesting
-from .siblings import BlockRegistry
+from .siblings import BlockRegistry, row_wise_key
 from .signature import Call
 from .trace.work import WorkCounter
 
@@ -83,7 +83,9 @@ class Block:
             return None
         module = self.dispatcher.module
         module.changes.poll()
-        if (trace := module.options.registry.row_wise.get((module.changes.state.structure, rows.dtype))) is None:
+        if (trace := module.options.registry.row_wise.get((row_wise_key(module.changes), rows.dtype))) is None:
+            return None
+        if trace.trace.scalars.broken_guard(module.changes.state.scalars) is not None:
             return None
         step = max(_FEWEST_PADDED_ROWS, (1 << len(rows).bit_length()) // (2 * _BUCKETS_PER_DOUBLING))
         padded = nn.functional.pad(rows, (0, 0, 0, -len(rows) % step))
@@ -226,6 +228,7 @@ class Blocks:
             self._blocks = {key: block for key, block in self._blocks.items() if key in kept}
             if not self._is_block:
                 self.registry.block_count = max(len(self._paths), 1)
+                self.registry.weight_bytes = sum(w.nbytes for path in self._paths for w in path[-1].parameters())
         return self._paths
 
     def _roots(self) -> list[nn.Module]:
@@ -324,6 +327,8 @@ def _describe(record: StageRecord, built: list[Capture]) -> None:
     )
     record.check = _first_of(("unchecked", "passed", "cached"), [capture.check for capture in built])
     record.arithmetic = next((c.arithmetic for c in built if c.specialization.arithmetic), built[0].arithmetic)
+    if any(capture.program.facts.get("recorded") is False for capture in built):
+        record.facts["recorded"] = False
     record.error_against_eager = max((capture.error for capture in built if capture.error is not None), default=None)
 
 
