@@ -382,8 +382,8 @@ def test_int16_products_are_checked_for_each_block(monkeypatch):
 
     if CpuDevice().coarse_products(torch.float16) is None:
         pytest.skip("this processor has no int16 products")
-    judged, judge = [], Check.judge
-    monkeypatch.setattr(Check, "judge", lambda *arguments: judged.append(1) or judge(*arguments))
+    judged, compare = [], Check.compare
+    monkeypatch.setattr(Check, "compare", lambda *arguments: judged.append(1) or compare(*arguments))
     for precision, checks in (("full", 1), ("mixed", DEPTH)):
         judged.clear()
         runner, fast, twin = wrapped(Branching(), precision=precision)

@@ -21,6 +21,8 @@ _known = {*LIBRARIES, *_HELPERS, "peft", "accelerate", "numpy", *sys.stdlib_modu
 trusted: set[str] = set()
 # These attributes differ between fine-tunes, and change no result.
 _overlooked_names = {"_name_or_path", "name_or_path", "_commit_hash", "_use_default_values"}
+# A module's hooks for the backward pass and for its state dict don't run in a call without gradients.
+_overlooked_names |= {name for name in vars(nn.Module()) if "backward" in name or "state_dict" in name}
 
 
 def trust(package: str, attributes: tuple[str, ...]) -> None:

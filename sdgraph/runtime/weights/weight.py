@@ -24,6 +24,7 @@ from typing import Any
 import torch
 import xxhash
 from torch import Tensor, nn
+from torch._C._dynamo.guards import TensorGuards
 
 from sdgraph.host.mapped_pages import release_mapped_pages
 from sdgraph.runtime.background import is_background_thread
@@ -41,7 +42,6 @@ _FAIL_IF_UNREGISTERED, _PAGE_IS_WRITTEN = 2, 2
 _all_ranges: weakref.WeakSet[PageRange] = weakref.WeakSet()
 _lock = threading.RLock()
 _VERSION, _CONTENTS = operator.attrgetter("_version"), operator.attrgetter("_contents")
-_READERS = (Tensor.data_ptr, Tensor.stride, Tensor.size, operator.attrgetter("dtype"))
 _serial_numbers = itertools.count()
 
 
@@ -127,10 +127,14 @@ class WeightPoller:
     def __init__(self, weights: list[Weight]) -> None:
         self._weights, self._tensors = weights, [weight.tensor for weight in weights]
         with torch._C.DisableTorchFunction():
-            self._has_fast_path = all(weight._has_address for weight in weights)
+            self._has_fast_path = all(weight._has_address for weight in weights) and set(map(type, self._tensors)) <= {
+                Tensor,
+                nn.Parameter,
+            }
             self._with_counters = [tensor for tensor in self._tensors if not tensor.is_inference()]
         self._contents: list[Any] = []
-        self._forms: list[Any] | None = None
+        self._marks: list[int] | None = None  # the version counters and addresses, at the last full poll
+        self._guards: Any = None
 
     def poll(self) -> bool:
         """Return False if no weight can have changed."""
@@ -138,16 +142,15 @@ class WeightPoller:
             poll_weights(self._weights)
             return True
         with torch._C.DisableTorchFunction():
-            forms = [*map(_VERSION, self._with_counters)]
-            for read in _READERS:
-                forms += map(read, self._tensors)
-        if (
-            forms == self._forms
-            and self._contents == list(map(_CONTENTS, self._weights))
-            and self._have_same_contents()
-        ):
-            return False
-        self._forms = None
+            marks = [*map(_VERSION, self._with_counters), *map(Tensor.data_ptr, self._tensors)]
+            is_same = marks == self._marks and self._guards.check(*self._tensors)
+            if is_same and self._contents == list(map(_CONTENTS, self._weights)) and self._have_same_contents():
+                return False
+            # Dynamo's guards compare the types, shapes and strides of many tensors in one call.
+            self._marks, self._guards = (
+                None,
+                TensorGuards(*self._tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None),
+            )
         poll_weights(self._weights)
         if not any(weight.is_replaced for weight in self._weights):
             self._contents, self._storages = list(map(_CONTENTS, self._weights)), [w._storage for w in self._weights]
@@ -155,7 +158,7 @@ class WeightPoller:
             self._memory = [memory for contents in on_host for memory in contents.hashed]
             self._hashes = [value for contents in on_host for value in contents.hashes]
             self._pages = [contents.pages for contents in on_host if contents.pages]
-            self._forms = None if any(isinstance(one, DeviceContents) for one in self._contents) else forms
+            self._marks = None if any(isinstance(one, DeviceContents) for one in self._contents) else marks
         return True
 
     def _have_same_contents(self) -> bool:
