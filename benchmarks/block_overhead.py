@@ -15,7 +15,7 @@ import torch
 
 import sdgraph
 from sdgraph.host.processor import processor_name
-from sdgraph.runtime import blocks
+from sdgraph.runtime.blocks import finding
 from sdgraph.runtime.runner import engine_of
 from sdgraph.runtime.weights.store import WeightStore
 
@@ -43,7 +43,7 @@ def measure(watches_contents):
         torch.ones(1),
         *torch.zeros(6, 3).split([4, 2]),
     )
-    blocks._DEEP_PARAMETERS = 0
+    finding._DEEP_PARAMETERS = 0
     runner = sdgraph.GraphRunner("cpu", strict=True)
     wrapped, layers = runner.wrap(model), [*model.transformer_blocks, *model.single_transformer_blocks]
     wrapped(*call), wrapped(*call)

@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_all_only, tree_map_only
 
 from sdgraph.host.memory_plan import StageRole
 from sdgraph.reporting.events import StageEntered
-from sdgraph.runtime.blocks import find_blocks
+from sdgraph.runtime.blocks.finding import find_blocks
 from sdgraph.runtime.device import Device
 from sdgraph.runtime.module import WrapOptions
 from sdgraph.runtime.runner import GraphRunner, engine_of

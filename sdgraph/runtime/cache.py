@@ -17,7 +17,7 @@ from sdgraph.reporting.report import StageRecord
 from . import background
 from .guards.snapshot import Difference
 from .module import WrappedModule
-from .policy import EAGER, HOST, Backoff, CaptureStats
+from .policy import EAGER, HOST, Backoff, CaptureStats, RecaptureThrottle
 from .program import Program, graph_mode
 from .siblings import SharedBuild
 from .signature import Call, Tensors, TreeSpec, describe_shapes, leaves, restore_outcome
@@ -164,6 +164,7 @@ class GraphEntry:
     record: StageRecord  # its entry in the report
     backends: list[str]  # the backend in use, then those that are left to fall back to
     logged: set[str]  # the messages that were logged for this module; all of its entries share the set
+    throttle: RecaptureThrottle  # shared by the module's entries, or by those of sibling blocks
     captures: list[Capture] = field(default_factory=list)  # several only if a float's value changes the graph
     thread: background.CaptureThread | None = None
     backoff: Backoff = field(default_factory=Backoff)
@@ -238,6 +239,7 @@ class EntryTable:
         self.by_key: dict[Hashable, GraphEntry] = {}
         self._last_specs: dict[Hashable, TreeSpec] = {}  # by the tensors' layouts, to name the argument that differs
         self._logged: set[str] = module.options.registry.logged if module.options.registry else set()
+        self._throttle = RecaptureThrottle()
         self._moves_in_a_row = 0  # how often the weights were replaced before their program had a replay
         # The references are weak: without a cycle, a module's weights are freed as soon as their last user is.
         module.changes.on_new_structure, module.changes.on_cast = (
@@ -267,7 +269,7 @@ class EntryTable:
         )
         if not is_block:  # the report lists a stage's blocks under that stage
             self._records.append(record)
-        entry = self.by_key[key] = GraphEntry(record, backends, self._logged)
+        entry = self.by_key[key] = GraphEntry(record, backends, self._logged, self._throttle)
         return entry
 
     def drop_everything(self, changed: str) -> None:

@@ -20,24 +20,21 @@ from sdgraph.diagnosis.matcher import is_out_of_memory
 from sdgraph.reporting.events import BuildingInBackground
 
 from . import background, validate
-from .blocks import Answer, Blocks, StageRun, running
+from .blocks.interception import Blocks
+from .blocks.report import Answer, StageRun, running
+from .building import ProgramBuilder
 from .cache import Capture, EntryTable, GraphEntry, Split, State
 from .capture import CaptureAttempt
 from .device import Device
 from .engine import Engine
 from .guards import hooks
 from .module import WrapOptions, WrappedModule, nesting, running_module_code
-from .policy import EAGER, HOST, Backoff, CaptureConfig, RecaptureThrottle
-from .signature import TRANSFORMERS_CACHES, Call, OpaqueValueError, SideEffectError, Tensors, leaf_names
-from .specialization import NotCachedError
-from .trace.tracing import TraceError
+from .policy import EAGER, HOST, Backoff, CaptureConfig
+from .signature import TRANSFORMERS_CACHES, Call, OpaqueValueError, SideEffectError, Tensors
 
 log = logging.getLogger("sdgraph")
 
-Built = tuple[Capture, Tensors]  # a new program, and its outputs for the call that built it
-
 _MOST_BACKGROUND_CAPTURES = 4
-_CAPTURES_BEFORE_ADVICE = 16
 _NO_OPTIONS = WrapOptions()
 _BUILDING = "its program is being built"
 _THROTTLED = "its shapes or settings change too often for captures to pay"
@@ -47,7 +44,7 @@ class Action(enum.Enum):
     REPLAY = enum.auto()
     RECHECK = enum.auto()  # the weights have changed under a program that may miss that
     BUILD = enum.auto()
-    BY_BLOCK = enum.auto()  # run the module's Python, with its blocks captured (blocks.py)
+    BY_BLOCK = enum.auto()  # run the module's Python, with its blocks captured (see blocks/)
     EAGER = enum.auto()
 
 
@@ -55,19 +52,22 @@ def decide(
     entry: GraphEntry,
     capture: Capture | None,
     config: CaptureConfig,
-    throttle: RecaptureThrottle,
     has_tried_to_build: bool,
     background_captures: int,
     module_id: int | None,
 ) -> tuple[Action, str | None]:
-    """Return what a call does next, and a new reason for the report if it runs eagerly. This changes nothing."""
+    """Return what a call does next, and a new reason for the report if it runs eagerly. This changes nothing.
+
+    `capture` is the entry's program for this call, if it has one. `has_tried_to_build` is about this call alone.
+    `module_id` changes with the module's structure, which ends a backoff.
+    """
     if entry.state is State.EAGER_ONLY:
         return Action.EAGER, None
     if capture:
         return Action.RECHECK if capture.may_miss_writes and capture.weights.have_changed else Action.REPLAY, None
     if entry.state is State.BY_BLOCK:
         return Action.BY_BLOCK, None
-    if config.mode == "background" and (entry.state is State.BUILDING or has_tried_to_build and entry.thread):
+    if config.mode == "background" and (entry.state is State.BUILDING or (has_tried_to_build and entry.thread)):
         return Action.EAGER, _BUILDING
     if has_tried_to_build or entry.backoff.is_waiting(config.mode, module_id):
         return Action.BY_BLOCK if entry.split else Action.EAGER, None
@@ -77,7 +77,7 @@ def decide(
         return Action.EAGER, _BUILDING
     if entry.shared and entry.shared.is_cheap:
         return Action.BUILD, None
-    if config.throttles and throttle.refuses(id(entry.shared or entry), entry.eager_seconds):
+    if config.throttles and entry.throttle.refuses(id(entry.shared or entry), entry.eager_seconds):
         return Action.EAGER, _THROTTLED
     return Action.BUILD, None
 
@@ -91,13 +91,12 @@ class Dispatcher:
         self._engine, self._device = engine, (device := device or engine.device)
         self.module = WrappedModule(target, name, options, device, engine.store_for(device), engine.phases)
         self._entries = EntryTable(self.module, engine.records, lambda: engine.config.mode)
-        self._device_type, self._throttle = device.weight_device.type, RecaptureThrottle()
+        self._device_type = device.weight_device.type
         self._is_always_eager = engine.fallback_chain(name, device)[0] == EAGER
-        self._building: list[GraphEntry] = []  # the entries that have started a background capture
-        self._polls_each_call, self._captures_in_a_row = True, 0
+        self._polls_each_call = True
         self._blocks = Blocks(self.module, functools.partial(Dispatcher, engine, device=device))
-        self._block_class = type(self.module.owner).__name__ if options.registry else ""  # "" for a stage
-        self.latest = Answer(None)
+        self._builder = ProgramBuilder(engine, self.module, self._entries, self._blocks.finder)
+        self.latest = Answer(None)  # for a block: how its latest call was answered, until the `Block` has read that
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         module, device = self.module, self._device
@@ -113,8 +112,8 @@ class Dispatcher:
     def answer(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The caller holds the device's lock."""
         module, changes = self.module, self.module.changes
-        if self._building and self._engine.may_switch_backend(module.name):
-            self._collect_background_captures()
+        if self._builder.in_background and self._engine.may_switch_backend(module.name):
+            self._builder.collect_background_captures()
         if (weights_move := self._weights_move()) != changes.weights_are_inputs and not self._is_always_eager:
             self._entries.drop_everything("whether the weights are offloaded")
             changes.weights_are_inputs = weights_move
@@ -132,7 +131,7 @@ class Dispatcher:
                 changes.poll()  # closes the programs if the module's structure has changed
             call.scalars = (*changes.state.scalars, *call.non_tensors.floats)
         if not entry.captures:
-            self._plan(entry, call)
+            self._builder.plan(entry, call)
         return self._answer_from(entry, call)
 
     def _weights_move(self) -> bool:
@@ -140,25 +139,12 @@ class Dispatcher:
         if module.has_moved_weights or module.options.weights_move():
             return True
         # A block's own hooks are among those that its options look at.
-        return owner is not None and not self._block_class and "forward" in vars(owner) and hooks.moves_weights(owner)
-
-    def _plan(self, entry: GraphEntry, call: Call) -> None:
-        """For an entry without a program: see whether it should run by block, and what its sibling blocks know."""
-        if entry.split and entry.split.holds and not entry.split.holds():
-            entry.split = None
-        if entry.state is not State.CAPTURABLE and not entry.shared or entry.backoff.calls_left or entry.split:
-            return
-        entry.split = self._blocks.planned_split(call, self._entries.earlier_layouts(call))
-        if self._block_class and not entry.split:
-            self.module.changes.poll()
-            call.scalars = (*self.module.changes.state.scalars, *call.non_tensors.floats)
-            shared = entry.shared = self.module.shared_build(call)
-            assert shared is not None
-            *faster, last = entry.backends
-            entry.backends = [*(backend for backend in faster if backend not in shared.failed_backends), last]
-            shared.note_cost(call.inputs[: call.argument_count], entry.backends[0])
-            if shared.siblings.failure:
-                self._give_up_for_now(entry, shared.siblings.failure, is_lasting=True)
+        return (
+            owner is not None
+            and not self.module.block_class
+            and "forward" in vars(owner)
+            and hooks.moves_weights(owner)
+        )
 
     def _answer_from(self, entry: GraphEntry, call: Call) -> Any:
         engine, module, first_backends, has_tried_to_build = self._engine, self.module, entry.backends, False
@@ -170,23 +156,23 @@ class Dispatcher:
             return attempts[0]
 
         while True:
-            capture, throttle = entry.capture_for(call), self._throttle_of(entry)
+            capture, config = entry.capture_for(call), engine.block_config if module.block_class else engine.config
             module_id = module.changes.structure_id() if entry.backoff.calls_left and not capture else None
-            building = len(self._building)
-            action, reason = decide(entry, capture, engine.config, throttle, has_tried_to_build, building, module_id)
+            building = len(self._builder.in_background)
+            action, reason = decide(entry, capture, config, has_tried_to_build, building, module_id)
             try:
                 if action is Action.EAGER:
                     return self._run_eagerly(entry, call, reason)
                 if action is Action.BY_BLOCK:
                     return self._run_by_block(entry, functools.partial(self._run_module, entry, call))
                 if capture is None:
-                    if built := self._build(entry, call, attempt):
+                    if built := self._builder.build(entry, call, attempt):
                         return self._finish(entry, call, *built, was_built=True)
                     has_tried_to_build = True
                 elif action is Action.REPLAY:
                     return self._replay(entry, call, capture)
                 else:
-                    self._recheck(entry, capture)
+                    self._builder.recheck(entry, capture)
             except Exception as error:
                 backends = entry.eager_backends if action in (Action.EAGER, Action.BY_BLOCK) else entry.backends
                 if len(backends) == 1:
@@ -203,7 +189,7 @@ class Dispatcher:
         self._engine.programs.touch(capture)
         entry.record.replays += 1
         capture.stats.replays += 1
-        self._captures_in_a_row, capture.has_replayed = 0, True
+        self._builder.captures_in_a_row, capture.has_replayed = 0, True
         if entry.backoff.attempts:  # the module's side effects have ended, so new ones are worth a message again
             entry.backoff = Backoff()
             entry.logged -= {SideEffectError.__name__, OpaqueValueError.__name__}
@@ -217,71 +203,16 @@ class Dispatcher:
                 outputs = validate.check_rounding_again(capture, call.inputs, outputs)
             entry.record.check, entry.record.error_against_eager = capture.check, capture.error
         self._engine.arithmetics_used.add((self.module.name, capture.arithmetic))
-        if self._block_class:  # its `Block` takes this away at once, since a capture keeps the old weights alive
+        if self.module.block_class:
             self.latest = Answer(capture.backend, capture, was_built)
         return capture.finish_call(call, outputs)
-
-    def _build(self, entry: GraphEntry, call: Call, attempt: Callable[[], CaptureAttempt]) -> Built | None:
-        """Return None if the call must be answered in another way."""
-        entry.backoff.calls_left, throttle = 0, self._throttle_of(entry)
-        if throttle.is_frequent(id(entry.shared or entry)):
-            throttle.refused.clear()
-        try:
-            if entry.thread and entry.thread.has_failed:
-                thread, entry.thread = entry.thread, None
-                if not thread.outcome.cancelled():
-                    thread.outcome.result()  # raises the error of a background capture, which causes the fallback
-            return self._build_on_backend(entry, call, attempt())
-        except NotCachedError:
-            entry.record.eager_because = 'capture is "never", and it is not in the cache'
-            entry.backoff.note_failure(self._engine.config.mode)
-        except (SideEffectError, OpaqueValueError, TraceError) as error:
-            has_blocks = self._blocks.exist()
-            if isinstance(error, TraceError) and not has_blocks:
-                raise  # a backend that needs no trace may still do
-            is_lasting = not (getattr(error, "may_settle", False) and entry.backoff.attempts < 2)
-            if is_lasting and (self._block_class or not has_blocks):  # a stage loses little by running by block
-                self._engine.fallbacks.note_uncapturable(entry, entry.backends[0], error, self._block_class)
-            if is_lasting and entry.shared:
-                entry.shared.siblings.failure = str(error)
-            self._give_up_for_now(entry, str(error), is_lasting)
-        return None
-
-    def _give_up_for_now(self, entry: GraphEntry, reason: str, is_lasting: bool) -> None:
-        entry.record.eager_because, entry.split = reason, Split(reason) if is_lasting and self._blocks.exist() else None
-        entry.backoff.note_failure(self._engine.config.mode, is_lasting and bool(entry.split or entry.shared))
-
-    def _build_on_backend(self, entry: GraphEntry, call: Call, attempt: CaptureAttempt) -> Built | None:
-        backend = self._engine.backend(entry.backends[0], self._device)
-        changed = self._changed_float(entry, call) or entry.changed
-        if self._engine.config.mode == "background" and not (entry.shared and entry.shared.has_program):
-            self._building.append(entry)
-            if attempt.start_in_background(backend, entry):
-                self._log_recapture(entry, changed)
-                return None
-        if entry.thread:  # it was started before the capture mode changed
-            entry.close()
-        with self._engine.fallbacks.capturing(entry):
-            started = time.perf_counter()
-            try:
-                attempt.observe_user_code()
-                if any(attempt.extends(old) and entry.capture_for(call) for old in entry.captures):
-                    return None  # an existing program now accepts this call's floats
-                self._engine.programs.make_room(entry.shared)
-                capture, outputs = attempt.build(backend, entry)
-            finally:
-                entry.record.capture_seconds += time.perf_counter() - started
-        self._log_recapture(entry, changed)
-        entry.note_capture(capture)
-        self._keep(entry, capture)
-        return capture, outputs
 
     def _run_eagerly(self, entry: GraphEntry, call: Call, reason: str | None) -> Any:
         entry.record.eager_because = reason or entry.record.eager_because
         if reason == _BUILDING:
             self._engine.events.send(BuildingInBackground())
         elif reason == _THROTTLED:
-            self._throttle_of(entry).refused.append(id(entry.shared or entry))
+            entry.throttle.refused.append(id(entry.shared or entry))
             if entry.is_first_mention(reason):
                 log.warning("%s: %s, so new ones run eagerly until they recur", self.module.name, reason)
         started = time.perf_counter()
@@ -293,13 +224,13 @@ class Dispatcher:
     def _run_by_block(self, entry: GraphEntry, run_module: Callable[[AbstractContextManager[Any]], Any]) -> Any:
         """`run_module` runs the module's own code inside the context that it is given."""
         assert entry.split is not None
-        if not self._block_class and entry.record.by_block_because != entry.split.reason:
+        if not self.module.block_class and entry.record.by_block_because != entry.split.reason:
             entry.record.by_block_because = entry.split.reason
             if entry.is_first_mention("by block"):
                 log.info("%s is captured by block: %s", self.module.name, entry.split.reason)
-        run = (self._block_class and running.run) or StageRun(self._blocks.registry, entry.counts_work)
+        run = (self.module.block_class and running.run) or StageRun(self._blocks.finder.registry, entry.counts_work)
         result = run_module(self._blocks.intercepting(run))
-        if not self._block_class:
+        if not self.module.block_class:
             entry.counts_work = run.report_to(entry.record)
         self.latest = Answer(None)
         return result
@@ -328,65 +259,7 @@ class Dispatcher:
 
     def _counting_work(self) -> AbstractContextManager[Any]:
         """What an eager block computes counts as not captured."""
-        return (self._block_class and running.run and running.run.counter) or nullcontext()
-
-    def _throttle_of(self, entry: GraphEntry) -> RecaptureThrottle:
-        return entry.shared.siblings.throttle if entry.shared else self._throttle
-
-    def _recheck(self, entry: GraphEntry, capture: Capture) -> None:
-        """Keep the program if it has followed the new weights. Otherwise close it, so that it is built again."""
-        try:
-            with self._engine.fallbacks.capturing(entry):
-                if validate.refresh_and_check(capture):
-                    return
-            missed = None
-        except validate.MissedWriteError as error:
-            missed = error
-        capture.close()
-        self.module.store.forget_constants(capture.weights.weights)
-        entry.trusts_cached_check = False
-        entry.record.rebuilds += 1
-        if missed:
-            self._engine.fallbacks.note_missed_write(entry, missed)
-
-    def _collect_background_captures(self) -> None:
-        """A thread that failed stays with its entry, and the entry's next call raises its error."""
-        for entry in [entry for entry in self._building if not entry.thread or entry.thread.outcome.done()]:
-            if entry.thread and not entry.thread.has_failed:
-                capture, entry.thread = entry.thread.outcome.result(), None
-                self._engine.programs.make_room(entry.shared)
-                self._keep(entry, capture)
-            self._building.remove(entry)
-
-    def _keep(self, entry: GraphEntry, capture: Capture) -> None:
-        name, shape = self.module.name, entry.record.shape
-        entry.add(capture)
-        self._engine.programs.touch(capture)
-        if capture.shared:
-            capture.shared.captures.add(capture)
-        if capture.stats not in (throttle := self._throttle_of(entry)).captures:
-            throttle.captures.append(capture.stats)
-        log.debug("%s [%s] is ready after %.1f s", name, shape, capture.build_seconds)
-        if capture.check == "unchecked":
-            log.warning("%s [%s] is unchecked: there is no memory to run it eagerly", name, shape)
-        self._captures_in_a_row += 1
-        if self._captures_in_a_row == _CAPTURES_BEFORE_ADVICE and not self._block_class:
-            advice = "Pass numbers that change as tensors, and keep shapes fixed."
-            log.warning("%s was captured on %d calls in a row. %s", name, _CAPTURES_BEFORE_ADVICE, advice)
-
-    def _changed_float(self, entry: GraphEntry, call: Call) -> str | None:
-        """Name a float that the entry's latest program is not valid for."""
-        index = entry.captures[-1].specialization.scalars.invalid_scalar(call.scalars) if entry.captures else None
-        snapshot = self.module.changes.snapshot
-        if index is not None and index >= len(snapshot.scalar_rows):
-            return leaf_names(call.spec, "number")[index - len(snapshot.scalar_rows)]
-        return None if index is None else snapshot.name(snapshot.scalar_rows[index])
-
-    def _log_recapture(self, entry: GraphEntry, changed: str | None) -> None:
-        if changed:
-            entry.record.recaptured_because, entry.changed = f"{changed} changed", None
-            if entry.is_first_mention(changed):
-                log.warning("%s needs another capture, because %s changed", self.module.name, changed)
+        return (self.module.block_class and running.run and running.run.counter) or nullcontext()
 
     def _needs_gradients(self, call: Call) -> bool:
         if self._is_always_eager:
@@ -400,11 +273,13 @@ class Dispatcher:
         """Run a call that has no signature, or that needs gradients. The report counts it under `why`."""
         entry, best = self._entries.by_key.get(why) or self._entries.add(why, why, [EAGER]), self._fallback_chain()[0]
         if not entry.has_run_eagerly and best not in (EAGER, HOST):
-            entry.split = Split(str(error)) if error and self._blocks.exist() else None
+            entry.split = Split(str(error)) if error and self._blocks.finder.exist() else None
             # A language model's layers are always given a cache, and their submodules are then the blocks.
-            is_usual = entry.split and error and (not self._block_class or error.kind.__module__ == TRANSFORMERS_CACHES)
+            is_usual = (
+                entry.split and error and (not self.module.block_class or error.kind.__module__ == TRANSFORMERS_CACHES)
+            )
             if error and not is_usual:
-                self._engine.fallbacks.note_uncapturable(entry, best, error, self._block_class)
+                self._engine.fallbacks.note_uncapturable(entry, best, error, self.module.block_class)
             elif not error:
                 log.warning("%s needs gradients and so runs eagerly; call it under torch.no_grad()", self.module.name)
             entry.record.eager_because = str(error or "the call needs gradients")

@@ -25,7 +25,8 @@ _MOST_RECORDS = 1000
 
 class Engine:
     def __init__(self, device: str, backend: str, config: CaptureConfig, max_graphs: int, precision: str) -> None:
-        self.config, self._backend_name, self._precision = config, backend, precision
+        self.config = self.block_config = config
+        self._backend_name, self._precision = backend, precision
         self.events, self.disk, self.programs = Events(), DiskCache(), ProgramCache(max_graphs)
         self.phases = Phases(self.events)
         self.fallbacks = FallbackHandler(config.strict, self.events, free_memory=self.programs.close_all)
@@ -41,7 +42,10 @@ class Engine:
         selection.check_installed(self._backend_name, self.device)
 
     def configure(self, **changes: Any) -> None:
-        self.config = replace(self.config, **changes)
+        self.config = self.block_config = replace(self.config, **changes)
+        if self._keeps_backends and self.config.mode == "background":
+            # The blocks' programs would become ready one by one, and each mix of them rounds in its own way.
+            self.block_config = replace(self.config, mode="blocking")
 
     def open(self, name: str) -> Device:
         """Open a device and try a tiny computation on it. If it can't compute at all, fall back to the CPU."""

@@ -63,6 +63,7 @@ class WrappedModule:
         self.store, self.phases = store, phases
         owner = getattr(target, "__self__", target)
         self.owner = owner if isinstance(owner, nn.Module) else None  # None for a function
+        self.block_class = type(self.owner).__name__ if options.registry else ""  # "" for a stage
         self.changes = ChangeDetector(target, store, options.is_private, is_block=options.registry is not None)
         self.has_moved_weights = False  # they were replaced before each of several calls, by a hook that isn't known
         self._host_copies: tuple[object, list[Tensor]] | None = None  # with the weights' versions when they were copied

@@ -9,7 +9,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import sdgraph
-from sdgraph.runtime import blocks
+from sdgraph.runtime.blocks import finding
 from sdgraph.runtime.specialization import Specialization
 from sdgraph.runtime.targets.cpu.backend import CpuProgram
 from sdgraph.runtime.targets.cpu.kernels import operators
@@ -167,8 +167,8 @@ LANGUAGE_MODELS = [parts.qwen_vl, parts.qwen3, parts.qwen3_vl, parts.gemma2, par
 @torch.no_grad()
 def test_a_language_model_returns_what_stock_does(builder, by_block, monkeypatch):
     if by_block:
-        monkeypatch.setattr(blocks, "_DEEP_BLOCKS", 2)
-        monkeypatch.setattr(blocks, "_DEEP_PARAMETERS", 1)
+        monkeypatch.setattr(finding, "_DEEP_BLOCKS", 2)
+        monkeypatch.setattr(finding, "_DEEP_PARAMETERS", 1)
     torch.manual_seed(0)
     twin = copy.deepcopy(model := builder(width=64).eval())
     runner = sdgraph.GraphRunner("cpu", strict=True)

@@ -14,7 +14,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 import sdgraph
-from sdgraph.runtime import blocks
+from sdgraph.runtime.blocks import finding
 from sdgraph.runtime.specialization import Specialization
 from tests import doubles
 from tests.doubles.offloading import simulate_card
@@ -146,8 +146,8 @@ def test_the_modules_objects_are_as_they_were_after_a_call_and_after_an_error():
 
 
 def test_a_deep_transformer_starts_by_block_and_a_convolutional_network_does_not(traces, monkeypatch):
-    monkeypatch.setattr(blocks, "_DEEP_BLOCKS", DEPTH)
-    monkeypatch.setattr(blocks, "_DEEP_PARAMETERS", 1000)
+    monkeypatch.setattr(finding, "_DEEP_BLOCKS", DEPTH)
+    monkeypatch.setattr(finding, "_DEEP_PARAMETERS", 1000)
     runner, fast, twin = wrapped(Transformer())
     call_both(fast, twin)
     assert traces == ["Layer"] and stage_of(runner)["eager_calls"] == 0
@@ -374,6 +374,15 @@ def test_blocks_are_captured_in_the_background(traces):
         [thread.join() for thread in threading.enumerate() if thread.name == "sdgraph capture"]
     assert traces.count("Layer") == 1 and rows(runner)["Layer", "fx"][0] == DEPTH
     assert stage_of(runner)["captured_share"] > 0.99
+
+
+def test_a_batch_that_must_keep_its_rounding_waits_for_its_blocks(monkeypatch):
+    monkeypatch.setattr(finding, "_DEEP_BLOCKS", DEPTH)
+    monkeypatch.setattr(finding, "_DEEP_PARAMETERS", 1000)
+    runner, fast, twin = wrapped(Transformer(), capture="background")
+    with runner._engine.drawing_batch(waits_for_graphs=False, keeps_backends=True):
+        call_both(fast, twin, 2)
+    assert rows(runner) == {("Layer", "fx"): (DEPTH, DEPTH)}
 
 
 def test_int16_products_are_checked_for_each_block(monkeypatch):

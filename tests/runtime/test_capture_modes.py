@@ -156,7 +156,7 @@ def test_load_takes_a_mode(capture):
 def test_lengths_that_keep_changing_stop_capturing_until_one_stays(monkeypatch, caplog):
     monkeypatch.setattr(policy.CaptureStats, "has_paid_off", False)
     monkeypatch.setattr(policy, "_CAPTURED_ANYWAY_AT", 1e9)
-    monkeypatch.setattr("sdgraph.runtime.blocks.Blocks.planned_split", lambda *arguments: None)  # as without blocks
+    monkeypatch.setattr("sdgraph.runtime.blocks.finding.BlockFinder.planned_split", lambda *arguments: None)
     (pipe, options), unwrapped = survey.build("Qwen-Image"), survey.build("Qwen-Image")[0]
     runner = sdgraph.accelerate(pipe, components=["transformer"])
     for length in range(3, 13):

@@ -47,14 +47,14 @@ def program(may_miss_writes, have_changed):
     ],
 )
 def test_decide_chooses_and_changes_nothing(backends, capture, mode, is_building, has_tried, action):
-    entry, throttle = GraphEntry(StageRecord("step", "1", "cpu", backends[0]), backends, set()), RecaptureThrottle()
+    entry = GraphEntry(StageRecord("step", "1", "cpu", backends[0]), backends, set(), throttle := RecaptureThrottle())
     entry.thread = SimpleNamespace(has_failed=False) if is_building else None
 
     def state():
         return copy.deepcopy([entry.record, entry.backends, entry.logged, vars(entry.backoff), vars(throttle)])
 
     before = state()
-    assert decide(entry, capture, CaptureConfig(mode), throttle, has_tried, 0, None)[0] is action
+    assert decide(entry, capture, CaptureConfig(mode), has_tried, 0, None)[0] is action
     assert state() == before
 
 
