@@ -52,7 +52,7 @@ class _Sizes:
             pixels = min(pixels, side**2) if side else pixels
         return self._fixed + batch * (self._per_pixel * pixels + self._per_prompt)
 
-    def held(self, streamed: tuple[int, ...]) -> int:
+    def resident_bytes(self, streamed: tuple[int, ...]) -> int:
         """The bytes of its resident weights, and of the buffers for the streamed ones."""
         sizes = [self.blocks[index] for index in streamed]
         return self.weights - sum(sizes) + BUFFER_COUNT * max(sizes, default=0)
@@ -64,7 +64,7 @@ class _Sizes:
         """
         total = len(self.blocks)
         choices = [tuple((step + 1) * total // count - 1 for step in range(count)) for count in range(total + 1)]
-        return min(choices, key=lambda streamed: max(self.held(streamed), room))
+        return min(choices, key=lambda streamed: max(self.resident_bytes(streamed), room))
 
 
 Working = dict[str, float]  # each network's working memory, by its name
@@ -100,8 +100,8 @@ class DiffusersBudget:
         for name, nbytes in self._working(pixels, 1, plan.tiles_vae).items():
             self._reserved[name] = max(self._reserved[name], nbytes)
         layout: dict[str, Residency] = {}
-        for place, group in self._sizes.items():
-            layout |= _lay_out(group, self._reserved, self._room(place, group[0].network), plan)
+        for device_key, group in self._sizes.items():
+            layout |= _lay_out(group, self._reserved, self._room(device_key, group[0].network), plan)
         if any(residency != Residency() for residency in layout.values()):
             plan = replace(plan, offloads=True, packed_limit=0)
         if not self._gigabytes:
@@ -129,13 +129,13 @@ class DiffusersBudget:
     def _working(self, pixels: int, batch: int, tiles: bool) -> Working:
         return {one.network.name: one.working(pixels, batch, tiles) for group in self._sizes.values() for one in group}
 
-    def _room(self, place: object, network: Network) -> float:
+    def _room(self, device_key: object, network: Network) -> float:
         if not network.can_leave_device:
             return float("inf")
-        if place not in self._free:
-            self._free[place] = network.device.memory()[0]
-        limit = self._gigabytes * 1e9 if self._gigabytes and place == self._device.weight_device else float("inf")
-        return min(self._free[place], limit) * _USABLE_SHARE
+        if device_key not in self._free:
+            self._free[device_key] = network.device.memory()[0]
+        limit = self._gigabytes * 1e9 if self._gigabytes and device_key == self._device.weight_device else float("inf")
+        return min(self._free[device_key], limit) * _USABLE_SHARE
 
     def _need(self, layout: Layout, working: Working) -> float:
         """The peak on the main device, as `--max_memory` counts it."""
@@ -155,23 +155,23 @@ def _lay_out(group: list[_Sizes], working: Working, room: float, plan: MemoryPla
     layout |= {one.network.name: Residency(True, one.streamed_for(0)) for one in idle}
     total = sum(one.weights for one in staying)
     left = min(total, room - (_peak(group, layout, working) - total)) * plan.resident_share
-    least = [one.held(one.streamed_for(0)) for one in staying]
+    least = [one.resident_bytes(one.streamed_for(0)) for one in staying]
     for one, floor in zip(staying, least, strict=True):  # each gets the same share of what it could stream
         share = (left - sum(least)) / max(total - sum(least), 1)
         layout[one.network.name] = Residency(False, one.streamed_for(floor + share * (one.weights - floor)))
     for one in idle if plan.resident_share == 1 else ():
-        if _peak(group, whole := layout | {one.network.name: Residency(True)}, working) <= room:
-            layout = whole
+        if _peak(group, unstreamed := layout | {one.network.name: Residency(True)}, working) <= room:
+            layout = unstreamed
     return layout
 
 
 def _peak(group: list[_Sizes], layout: Layout, working: Working) -> float:
     """The graphs of the networks that stay share one pool of working memory, which an offloaded network can't use."""
-    held, pool, offloaded = 0, 0.0, 0.0
+    resident, pool, offloaded = 0, 0.0, 0.0
     for one in group:
         residency, own = layout[one.network.name], working[one.network.name]
         if residency.is_offloaded:
-            offloaded = max(offloaded, one.held(residency.streamed) + own)
+            offloaded = max(offloaded, one.resident_bytes(residency.streamed) + own)
         else:
-            held, pool = held + one.held(residency.streamed), max(pool, own)
-    return held + pool + offloaded
+            resident, pool = resident + one.resident_bytes(residency.streamed), max(pool, own)
+    return resident + pool + offloaded

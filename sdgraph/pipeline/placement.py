@@ -224,14 +224,14 @@ def _weight_uses(module: nn.Module) -> Counter[int]:
 @contextlib.contextmanager
 def _detached(blocks: list[nn.Module], root: nn.Module) -> Iterator[None]:
     """Inside this, `root.to(...)` doesn't reach these blocks."""
-    places = [(part._modules, name, child) for part in root.modules() for name, child in part._modules.items()]
-    places = [place for place in places if place[2] in blocks]
+    slots = [(part._modules, name, child) for part in root.modules() for name, child in part._modules.items()]
+    slots = [slot for slot in slots if slot[2] in blocks]
     try:
-        for children, name, _ in places:
+        for children, name, _ in slots:
             children[name] = None
         yield
     finally:
-        for children, name, block in places:
+        for children, name, block in slots:
             children[name] = block
 
 

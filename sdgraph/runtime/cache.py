@@ -27,7 +27,8 @@ _MOST_ENTRIES = 1000
 _MOST_MOVES = 3
 _BLOCK_SIGNATURES_PER_GRAPH = 4  # a stage that runs by block has several kinds of block
 # These apply under a memory limit. A program's graphs take about 16 kB of Python objects for each operator.
-_MOST_OPERATORS, _PROGRAMS_OF_A_REQUEST = 4000, 5
+_MOST_OPERATORS = 4000
+_PROGRAMS_OF_A_REQUEST = 5  # this many are kept in any case, since one picture may need them all
 _WIDEST_RATIO, _MOST_CHECKED_CALLS = 4.0, 32
 _FEWEST_VALUES = 32  # a smaller input is a timestep or a scale, and no operand of a matrix product
 
@@ -141,7 +142,7 @@ class Capture:
 
 
 class Split(NamedTuple):
-    """Why a cache entry's calls run by block."""
+    """Why a cache entry's calls are split into blocks, and not captured as one graph."""
 
     reason: str
     # Says whether the reason still holds. It is None after a failed capture, which `Backoff` allows to be tried again.

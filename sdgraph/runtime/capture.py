@@ -46,7 +46,7 @@ class ObservedCall(EagerRun):
     def _run(self) -> None:
         call, module, device = self.call, self._specialization.module, self._specialization.device
         snapshot, recorder = module.changes.snapshot, EditRecorder((call.args, call.kwargs))
-        hidden_states, random_state = [read() for _, read in snapshot.hidden], device.random_state()
+        generator_states, random_state = [read() for _, read in snapshot.hidden], device.random_state()
         on_host = device.placement.weights_on_host  # a copy on a lazy device would be compiled
         arguments, weights = call.inputs[: call.argument_count], call.inputs[call.argument_count :]
         before = [(t.to("cpu" if on_host else None, copy=True), _shape_and_version(t)) for t in arguments]
@@ -61,10 +61,10 @@ class ObservedCall(EagerRun):
         self.has_moved_generator = not torch.equal(random_state, device.random_state())
         for effect in self._effects_on_module():
             raise effect
-        for (row, read), state in zip(snapshot.hidden, hidden_states, strict=True):
+        for (row, read), state in zip(snapshot.hidden, generator_states, strict=True):
             if read() != state:
                 raise SideEffectError(f"uses {snapshot.name(row)}, which has a state of its own")
-        if world and world.finding:  # the first call may only be loading or announcing something
+        if world and world.finding:  # the first call may only be loading a file, or printing a notice
             raise SideEffectError(world.finding, may_settle=True)
         module.changes.environment |= world.environment if world else {}
         for name, tensor, (copy, marks) in zip(leaf_names(call.spec, "tensor"), arguments, before, strict=True):

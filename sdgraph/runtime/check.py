@@ -190,7 +190,9 @@ class Check:
             changed = EagerRun(self._specialization, inputs).expected()
             reaction = max(relative_errors(changed, self.expected() or ()), default=0.0) if changed else 0.0
             if reaction > max(self._epsilon / 4, EXACT_TOLERANCE):
-                raise MismatchError(f"the output differs from eager: it ignores an input worth {reaction:.2g} of it")
+                raise MismatchError(
+                    f"the output differs from eager: it ignores an input that moves eager's by {reaction:.2g}"
+                )
 
     def _inputs_with_one_change(self) -> Iterator[Tensors]:
         yield from self._check_inputs[1:]

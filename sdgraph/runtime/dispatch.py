@@ -42,7 +42,7 @@ _THROTTLED = "its shapes or settings change too often for captures to pay"
 
 class Action(enum.Enum):
     REPLAY = enum.auto()
-    RECHECK = enum.auto()  # the weights have changed under a program that may miss that
+    RECHECK = enum.auto()  # the weights have changed, and the program may hold stale copies of them
     BUILD = enum.auto()
     BY_BLOCK = enum.auto()  # run the module's Python, with its blocks captured (see blocks/)
     EAGER = enum.auto()
@@ -54,12 +54,13 @@ def decide(
     config: CaptureConfig,
     has_tried_to_build: bool,
     background_captures: int,
-    module_id: int | None,
+    structure_id: int | None,
 ) -> tuple[Action, str | None]:
     """Return what a call does next, and a new reason for the report if it runs eagerly. This changes nothing.
 
     `capture` is the entry's program for this call, if it has one. `has_tried_to_build` is about this call alone.
-    `module_id` changes with the module's structure, which ends a backoff.
+    After a failed capture, the entry waits before it tries again (`Backoff`). `structure_id` changes when the caller
+    changes the module, which ends that wait. `entry.split` is set if the entry has a reason to run by block.
     """
     if entry.state is State.EAGER_ONLY:
         return Action.EAGER, None
@@ -69,7 +70,7 @@ def decide(
         return Action.BY_BLOCK, None
     if config.mode == "background" and (entry.state is State.BUILDING or (has_tried_to_build and entry.thread)):
         return Action.EAGER, _BUILDING
-    if has_tried_to_build or entry.backoff.is_waiting(config.mode, module_id):
+    if has_tried_to_build or entry.backoff.is_waiting(config.mode, structure_id):
         return Action.BY_BLOCK if entry.split else Action.EAGER, None
     if entry.shared and entry.shared.has_program:
         return Action.BUILD, None
@@ -105,7 +106,7 @@ class Dispatcher:
         if device.process_id != os.getpid():
             device.follow_fork()
         with device.lock:
-            if not device.turns.empty():
+            if not device.turns.empty():  # a background capture has queued work that must run on a caller's thread
                 background.serve_turns(device.turns)
             return self.answer(args, kwargs)
 
@@ -117,17 +118,18 @@ class Dispatcher:
         if (weights_move := self._weights_move()) != changes.weights_are_inputs and not self._is_always_eager:
             self._entries.drop_everything("whether the weights are offloaded")
             changes.weights_are_inputs = weights_move
-        if has_polled := changes.weights_are_inputs:  # the weights must be found before the call's key is made
+        if changes.weights_are_inputs:  # offloaded weights are passed like arguments, so they must be found first
             changes.poll()
         try:
-            call = Call(args, kwargs, self._device_type, module.input_weights() if has_polled else ())
+            call = Call(args, kwargs, self._device_type, module.input_weights() if changes.weights_are_inputs else ())
         except OpaqueValueError as error:
-            return self._run_without_entry("opaque arguments", args, kwargs, error)
+            return self._run_without_signature("opaque arguments", args, kwargs, error)
         if torch.is_grad_enabled() and self._needs_gradients(call):
-            return self._run_without_entry("with gradients", args, kwargs)
+            return self._run_without_signature("with gradients", args, kwargs)
         entry = self._entries.by_key.get(call.key) or self._entries.add_for(call, self._fallback_chain())
+        # Changes matter to a program, to a failure that they may cure, and to the CPU's copies of a device's weights.
         if entry.captures or entry.thread or entry.backends_before_failure or entry.eager_backends == [HOST]:
-            if self._polls_each_call and not has_polled:
+            if self._polls_each_call and not changes.weights_are_inputs:
                 changes.poll()  # closes the programs if the module's structure has changed
             call.scalars = (*changes.state.scalars, *call.non_tensors.floats)
         if not entry.captures:
@@ -135,10 +137,11 @@ class Dispatcher:
         return self._answer_from(entry, call)
 
     def _weights_move(self) -> bool:
+        """Whether the module's weights get other storage between calls, as with offloading."""
         module, owner = self.module, self.module.owner
         if module.has_moved_weights or module.options.weights_move():
             return True
-        # A block's own hooks are among those that its options look at.
+        # For a block, `options.weights_move` has already looked at the block's hooks.
         return (
             owner is not None
             and not self.module.block_class
@@ -157,9 +160,9 @@ class Dispatcher:
 
         while True:
             capture, config = entry.capture_for(call), engine.block_config if module.block_class else engine.config
-            module_id = module.changes.structure_id() if entry.backoff.calls_left and not capture else None
+            structure_id = module.changes.structure_id() if entry.backoff.calls_left and not capture else None
             building = len(self._builder.in_background)
-            action, reason = decide(entry, capture, config, has_tried_to_build, building, module_id)
+            action, reason = decide(entry, capture, config, has_tried_to_build, building, structure_id)
             try:
                 if action is Action.EAGER:
                     return self._run_eagerly(entry, call, reason)
@@ -190,7 +193,7 @@ class Dispatcher:
         entry.record.replays += 1
         capture.stats.replays += 1
         self._builder.captures_in_a_row, capture.has_replayed = 0, True
-        if entry.backoff.attempts:  # the module's side effects have ended, so new ones are worth a message again
+        if entry.backoff.attempts:  # whatever prevented a capture has ended, so a new obstacle gets a new message
             entry.backoff = Backoff()
             entry.logged -= {SideEffectError.__name__, OpaqueValueError.__name__}
         return result
@@ -228,6 +231,7 @@ class Dispatcher:
             entry.record.by_block_because = entry.split.reason
             if entry.is_first_mention("by block"):
                 log.info("%s is captured by block: %s", self.module.name, entry.split.reason)
+        # A block inside a block joins the call of its stage.
         run = (self.module.block_class and running.run) or StageRun(self._blocks.finder.registry, entry.counts_work)
         result = run_module(self._blocks.intercepting(run))
         if not self.module.block_class:
@@ -237,7 +241,7 @@ class Dispatcher:
 
     def _run_module(self, entry: GraphEntry, call: Call, inside: AbstractContextManager[Any]) -> Any:
         on_host = entry.eager_backends[0] == HOST
-        module_id = self.module.changes.structure_id() if entry.backoff.calls_left else None
+        structure_id = self.module.changes.structure_id() if entry.backoff.calls_left else None
         try:
             result = self.module.run(call, on_host, inside)
             if not on_host:
@@ -247,8 +251,8 @@ class Dispatcher:
         except Exception:
             call.results.clear()
             raise
-        if module_id is not None:
-            entry.backoff.note_eager_call(module_id, self.module.changes.structure_id())
+        if structure_id is not None:
+            entry.backoff.note_eager_call(structure_id, self.module.changes.structure_id())
         return result
 
     def _note_eager_call(self, entry: GraphEntry) -> None:
@@ -258,7 +262,7 @@ class Dispatcher:
         self.latest = Answer(entry.eager_backends[0])
 
     def _counting_work(self) -> AbstractContextManager[Any]:
-        """What an eager block computes counts as not captured."""
+        """If the stage that this block belongs to is measuring `captured_share`, return its counter of eager work."""
         return (self.module.block_class and running.run and running.run.counter) or nullcontext()
 
     def _needs_gradients(self, call: Call) -> bool:
@@ -267,18 +271,18 @@ class Dispatcher:
         self.module.changes.poll()
         return any(tensor.requires_grad for tensor in (*call.inputs, *self.module.tensors))
 
-    def _run_without_entry(
+    def _run_without_signature(
         self, why: str, args: Any, kwargs: dict[str, Any], error: OpaqueValueError | None = None
     ) -> Any:
-        """Run a call that has no signature, or that needs gradients. The report counts it under `why`."""
+        """Run a call whose arguments can't be a key, or that needs gradients. The report counts it under `why`."""
         entry, best = self._entries.by_key.get(why) or self._entries.add(why, why, [EAGER]), self._fallback_chain()[0]
         if not entry.has_run_eagerly and best not in (EAGER, HOST):
             entry.split = Split(str(error)) if error and self._blocks.finder.exist() else None
-            # A language model's layers are always given a cache, and their submodules are then the blocks.
-            is_usual = (
+            # It is no fallback if a stage runs by block, or a language model's layer does because of its cache.
+            is_expected = (
                 entry.split and error and (not self.module.block_class or error.kind.__module__ == TRANSFORMERS_CACHES)
             )
-            if error and not is_usual:
+            if error and not is_expected:
                 self._engine.fallbacks.note_uncapturable(entry, best, error, self.module.block_class)
             elif not error:
                 log.warning("%s needs gradients and so runs eagerly; call it under torch.no_grad()", self.module.name)

@@ -31,7 +31,7 @@ class WrapOptions:
     # shapes: first the ones to compare on, then variants of those that each differ in one tensor.
     check_inputs: Callable[..., list[tuple[Any, ...]]] | None = None
     # Whether the weights get other storage between calls, as with offloading. They are then inputs of the graph.
-    weights_move: Callable[[], bool] = bool
+    weights_move: Callable[[], bool] = bool  # `bool()` is False
     streams_blocks: Callable[[], bool] = bool  # a block's weights are on the device only while it runs
     device_name: str | None = None  # for `attach`: where the network runs, if not on the runner's device
     registry: BlockRegistry | None = None  # given for a block, and not for a stage

@@ -21,19 +21,22 @@ if TYPE_CHECKING:
     from .trace.sizes import SymbolicTrace
     from .trace.tracing import Trace
 
-_WITHOUT_COMPILER = ("fx", "cuda", "xpu")
+_WITHOUT_COMPILER = ("fx", "cuda", "xpu")  # these backends build a program for a new size in moments
 
 
 @dataclass(eq=False)
 class Siblings:
     """For sibling blocks that are called with the same arguments, apart from the tensors' sizes."""
 
-    identities: list[Any]  # the key of this object has their ids, so they must stay alive
+    identities: list[
+        Any
+    ]  # the classes and functions whose ids are in this object's key, kept alive so that no id recurs
     by_layouts: weakref.WeakValueDictionary[Hashable, SharedBuild] = field(default_factory=weakref.WeakValueDictionary)
     symbolic_traces: list[SymbolicTrace] = field(default_factory=list)
     has_trace: bool = False  # so a further trace is for other sizes, and should be symbolic
     may_trace_symbolically: bool = True
-    environment: dict[str, str | None] | None = None  # what a real call read; None until one was observed
+    # The environment variables that a block's real call has read, or None until such a call was observed.
+    environment: dict[str, str | None] | None = None
     failure: str | None = None  # why these blocks can't be captured
     throttle: RecaptureThrottle = field(default_factory=RecaptureThrottle)
 
@@ -49,6 +52,7 @@ class SharedBuild:
     is_cheap: bool = False  # it needs neither a trace nor a compiler, so `RecaptureThrottle` doesn't apply
     lowered: dict[Hashable, Any] = field(default_factory=dict)  # LoweredGraphs, by trace, backend and memory
     passed: dict[str, dict[str, Any]] = field(default_factory=dict)  # for each backend, like `Validation.passed`
+    checked_once: set[tuple[str, str]] = field(default_factory=set)  # backends and fingerprints that a block has passed
     failed_backends: set[str] = field(default_factory=set)
     thread: CaptureThread | None = None  # the background capture of the first block, which the others wait for
     captures: weakref.WeakSet[Any] = field(default_factory=weakref.WeakSet)
@@ -91,6 +95,10 @@ class BlockRegistry:
 
 
 def row_wise_key(changes: ChangeDetector) -> Hashable:
-    """A block's structure and floats, since a branch on a float may mix rows. The trace guards on layer numbers."""
+    """The key under which `BlockRegistry.row_wise` says that a block treats each token by itself.
+
+    It has the block's float attributes, since they may select other code. It leaves out the block's position in the
+    model, so that siblings have one key; the trace has a guard on that position if it matters.
+    """
     state, numbers = changes.state, changes.snapshot.layer_numbers
     return state.structure, tuple(value for index, value in enumerate(state.scalars) if index not in numbers)

@@ -70,8 +70,8 @@ class Specialization:
         # For a block that returns an argument, or one tensor twice: each output's first index in (arguments, outputs).
         self.output_aliases: tuple[int, ...] = ()
         self.graph_origin = "not traced"  # or "traced", "cache", or "resized" (from a symbolic trace)
-        self.must_be_exact = False  # its products may not have fewer bits than its tensors
-        self.arithmetic: Arithmetic | None = None  # that of its products, if they do have fewer
+        self.must_be_exact = False  # forbids matrix products that round their operands, such as int16 ones
+        self.arithmetic: Arithmetic | None = None  # set if the lowered graph has such products
         self.bound: BoundGraph | None = None  # what `lower` returned, until the program has been checked
         self._trace: Trace | None = None
         self._clone: Clone | None = None

@@ -1,7 +1,9 @@
 """Runs blocks whose weights stay in host memory, for a network that is larger than its device.
 
-Forward hooks bring a block's weights to the device for the time of its call. They run outside the block's graph. These
-classes belong to the runtime because a module's snapshot doesn't look inside the runtime's objects.
+Forward hooks bring a block's weights to the device for the time of its call. They run outside the block's graph.
+Unlike a user's offloading hooks, they can give a block the same addresses on every call, so its device graph stays valid.
+
+This file is in `sdgraph.runtime` because change detection skips that package's objects, and a streamer keeps changing.
 """
 
 from __future__ import annotations
@@ -127,9 +129,11 @@ class _StreamedWeights:
             self.copies.append((view.data, weight))
         self.on_device = [stand_ins[id(weight)] for weight in self.on_host]
 
-    def put(self, tensors: list[Tensor]) -> None:
-        for slot, tensor in zip(self.slots, tensors, strict=True):
-            slot.set(tensor)
+    def swap(self, old: list[Tensor], new: list[Tensor]) -> None:
+        """A slot that the block has assigned another tensor to keeps that tensor."""
+        for slot, expected, tensor in zip(self.slots, old, new, strict=True):
+            if slot.get() is expected:
+                slot.set(tensor)
 
 
 class _BufferedStreamer(BlockStreamer):
@@ -141,6 +145,7 @@ class _BufferedStreamer(BlockStreamer):
     def __init__(self, blocks: Sequence[nn.Module], device: Device, repeats: bool) -> None:
         super().__init__(blocks, device)
         self._repeats = repeats
+        self._version: int | None = None  # of the running block's buffer, whose views all share that counter
         sizes = [max(map(weight_bytes, blocks[first::BUFFER_COUNT]), default=0) for first in range(BUFFER_COUNT)]
         self._buffers = [_Buffer(torch.empty(size, dtype=torch.uint8, device=device.weight_device)) for size in sizes]
         self._weights = [_StreamedWeights(block, self._buffer(index).memory) for index, block in enumerate(blocks)]
@@ -164,10 +169,16 @@ class _BufferedStreamer(BlockStreamer):
         for wanted in range(index, min(index + BUFFER_COUNT, len(self._blocks))):
             self._start_copy(wanted)
         self._device.wait_for_copies(self._buffer(index).copied)
-        self._weights[index].put(self._weights[index].on_device)
+        weights, self._version = self._weights[index], self._buffer(index).memory._version
+        weights.swap(weights.on_host, weights.on_device)
 
     def _swap_out(self, index: int) -> None:
-        self._weights[index].put(self._weights[index].on_host)
+        weights = self._weights[index]
+        if self._version not in (None, self._buffer(index).memory._version):  # the block wrote to one of its tensors
+            for on_device, on_host in weights.copies:
+                on_host.data.copy_(on_device)
+        self._version = None
+        weights.swap(weights.on_device, weights.on_host)
 
     def _after_call(self, index: int, *_: object) -> None:
         """The block's work is queued, so its buffer can be given to the next block that uses it."""

@@ -1,5 +1,9 @@
-"""When a program is checked against eager: once when it is built, unless the disk cache has the result, and again
-when the weights or the inputs change in a way that the first check says nothing about."""
+"""When a program is checked against eager: once when it is built, unless the disk cache or a sibling block has the
+result, and again when the weights or the inputs change in a way that the first check says nothing about.
+
+A program has *coarse* products if it rounds the operands of matrix products, as the CPU's int16 kernels do. Its error
+then depends on the values of its weights and inputs.
+"""
 
 import functools
 import logging
@@ -30,12 +34,9 @@ class Validation:
     def __init__(self, specialization: Specialization, backend: str, check: Check, trusts_cache: bool = True) -> None:
         self._specialization, self._backend, self._check = specialization, backend, check
         self._trusts_cache, shared = trusts_cache, specialization.shared
-        # What sibling blocks have passed. None means that this block needs a check too, as with int16 products.
-        self._of_siblings = shared.passed.setdefault(backend, {}) if shared else {}
-        # By a program's fingerprint: its error, and its `CheckedRange.calls`.
-        self.passed: dict[str, Any] = (
-            self._of_siblings if trusts_cache and any(self._of_siblings.values()) else self._on_disk
-        )
+        self._of_siblings = shared.passed.setdefault(backend, {}) if shared and trusts_cache else {}
+        # The checks that needn't be repeated. For each program's fingerprint: its error, and its `CheckedRange.calls`.
+        self.passed: dict[str, Any] = self._of_siblings or self._on_disk
 
     @functools.cached_property
     def _key(self) -> str | None:
@@ -43,10 +44,9 @@ class Validation:
         if (key := specialization.cache_key) is None:
             return None
         # The error of int16 products depends on the weights' values, so another checkpoint's check proves nothing.
-        is_exact = (
-            specialization.must_be_exact or self._backend != "fx" or not device.coarse_products(self._check.dtype)
-        )
-        values = None if is_exact else [weight.content_hash() for weight in specialization.weights.weights]
+        may_be_coarse = not specialization.must_be_exact and self._backend == "fx"
+        is_coarse = may_be_coarse and device.coarse_products(self._check.dtype)
+        values = [weight.content_hash() for weight in specialization.weights.weights] if is_coarse else None
         return digest(key, self._backend, device.numerics, device.precision, values)
 
     @functools.cached_property
@@ -62,25 +62,28 @@ class Validation:
         if (expected is not None or capture.may_miss_writes) and check.inputs is not inputs:
             outputs = capture.run_and_wait(check.inputs)
         checked, is_coarse = CheckedRange(capture.weights.seen_versions), self._specialization.arithmetic is not None
+        shared, code = self._specialization.shared, (self._backend, fingerprint)
+        has_checked_sibling = shared is not None and code in shared.checked_once
+        # A compiler that keeps copies of weights might give every block the first one's. So two blocks are checked.
+        awaits_second_block = shared is not None and capture.may_miss_writes and not has_checked_sibling
         if cached:
             capture.check, (capture.error, checked.calls) = "cached", cached
         elif expected is not None:
             with graph_mode():
-                if (
-                    is_coarse and fingerprint in self._of_siblings
-                ):  # its graph is right, so only its own rounding is in question
-                    capture.check, capture.error = "passed", check.compare(outputs)
+                if is_coarse and has_checked_sibling:  # the graph is right, so only this block's rounding is in doubt
+                    error = check.compare(outputs)
                 else:
-                    capture.check = "passed"
-                    capture.error = check.judge(capture.run_and_wait, outputs, capture.result_spec)
+                    error = check.judge(capture.run_and_wait, outputs, capture.result_spec)
+            capture.check, capture.error = "passed", error
             if is_coarse:
-                checked.add(check.inputs, outputs, check.headroom(capture.error))
-            if are_finite(expected):  # agreeing on NaN proves nothing
-                self.store(capture, checked, inputs)
-        if cached or (expected is not None and are_finite(expected)):
-            # A compiler that keeps copies of weights might give every block the first one's, so two are checked.
-            is_proven = not is_coarse and (not capture.may_miss_writes or fingerprint in self._of_siblings)
-            self._of_siblings[fingerprint] = [capture.error, []] if is_proven else None
+                checked.add(check.inputs, outputs, check.headroom(error))
+        is_proven = bool(cached) or (expected is not None and are_finite(expected))  # agreeing on NaN proves nothing
+        if is_proven and not (cached or awaits_second_block):
+            self.store(capture, checked, inputs)
+        if is_proven and shared:
+            shared.checked_once.add(code)
+            if not is_coarse and (cached or not awaits_second_block):
+                self._of_siblings[fingerprint] = [capture.error, []]
         capture.checked_range = checked if is_coarse and capture.check != "unchecked" else None
         if capture.may_miss_writes:
             _remember(capture, [tensor.clone() for tensor in check.inputs], outputs)
@@ -136,7 +139,8 @@ def refresh_and_check(capture: Capture) -> bool:
                 check.compare(after)
             except MismatchError as error:
                 raise MissedWriteError(f"after a change of weights, {error}") from error
-        # A small edit hides in the rounding, so passing the comparison is not enough to keep the program.
+        # After a small edit, the old weights would pass that comparison too. So a device graph must also equal its own
+        # kernels launched one by one, and any other program's outputs must have changed.
         if (unrecorded := capture.program.run_unrecorded(inputs)) is not None:
             is_current = are_identical(after, unrecorded)
         else:

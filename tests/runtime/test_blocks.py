@@ -414,6 +414,21 @@ def test_the_blocks_share_a_small_budget_for_prepacked_weights_evenly(monkeypatc
     assert len(shared.lowered) == 1 and len(shared.captures) == DEPTH and runner.report()["packed_bytes"] > 1 << 19
 
 
+def test_two_blocks_are_checked_where_a_program_may_keep_weights(empty_cache, monkeypatch):
+    from sdgraph.runtime.check import Check
+
+    judged, judge = [], Check.judge
+    monkeypatch.setattr(Check, "judge", lambda *arguments: judged.append(1) or judge(*arguments))
+    monkeypatch.setattr(finding, "_DEEP_BLOCKS", DEPTH)
+    monkeypatch.setattr(finding, "_DEEP_PARAMETERS", 1000)
+    doubles.install("hpu", monkeypatch)
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Tanh()) for _ in range(DEPTH)))
+    for checks in (2, 2):  # the second runner finds the result in the disk cache
+        runner, fast, twin = wrapped(model, "hpu")
+        torch.testing.assert_close(fast(x := inputs()[0]), twin(x))
+        assert len(judged) == checks and rows(runner) == {("Sequential", "hpu"): (DEPTH, 0)}
+
+
 def test_max_graphs_counts_sibling_blocks_as_one():
     runner, fast, twin = wrapped(Branching(lambda n: Layer(n)), max_graphs=1)
     call_both(fast, twin, 4)

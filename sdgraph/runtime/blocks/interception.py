@@ -42,6 +42,7 @@ class Block:
         # A torch mode that the model's code has entered may change what the block computes.
         if run is None or self._owner.context != _context():
             return self._forward(*args, **kwargs)
+        # The counter of eager work is a dispatch mode, which must not see a trace or a replay.
         with _pop_mode_temporarily() if run.counter else contextlib.nullcontext():
             may_pad = run.registry.row_wise and len(args) == 1 and not kwargs
             if may_pad and (padded := self._padded(args[0])) is not None:
@@ -49,7 +50,7 @@ class Block:
             else:
                 result = self.dispatcher.answer(args, kwargs)
         run.answers.append((self.module, self.dispatcher.latest))
-        self.dispatcher.latest = Answer(None)  # its program would keep offloaded weights alive
+        self.dispatcher.latest = Answer(None)  # the old answer refers to a program, and so to its weights
         return result
 
     def _padded(self, rows: Any) -> Tensor | None:
@@ -116,7 +117,7 @@ class Blocks:
         module, block = path[-1], self._blocks.get(id(path[-1]))
         if block is None or block.sdgraph_target.__func__ is not type(module).forward:  # type: ignore[attr-defined]
             outer = self._module.options
-            options = dataclasses.replace(
+            options = dataclasses.replace(  # the first three describe the stage's arguments, which a block doesn't get
                 outer,
                 invariant_args=0,
                 invariant_keywords=(),

@@ -46,14 +46,14 @@ _serial_numbers = itertools.count()
 
 
 class Weight:
-    """A parameter, buffer or other tensor that a wrapped module reads. It doesn't keep the tensor's storage alive."""
+    """A parameter, buffer or other tensor of a wrapped module. After `.data = x`, its old storage can be freed."""
 
     def __init__(self, tensor: Tensor, lazy_device_type: str | None) -> None:
         self.tensor = tensor
         self.key = next(_serial_numbers)
         self.version = 0  # goes up when `poll` finds that the values have changed
         self.is_replaced = False  # programs that read the tensor's old storage must be built again
-        self.cast_listeners: list[weakref.WeakMethod[Callable[[], None]]] = []  # told when a cast frees the storage
+        self.cast_listeners: list[weakref.WeakMethod[Callable[[], None]]] = []  # called when `.to()` frees the storage
         self._has_address = _has_storage(tensor) and tensor.device.type not in ("meta", lazy_device_type)
         self._contents: HostContents | DeviceContents | None = None
         self._hash = (-1, 0)  # a version, and the hash of the values at that version
@@ -280,6 +280,7 @@ class PageRange:
 
     def _scan(self) -> bool:
         found = (ctypes.c_uint64 * 3)()  # room for one struct page_region
+        # struct pm_scan_arg: its size, flags, start, end, walk_end, vec, vec_len, max_pages; then four masks of pages.
         where = (96, _FAIL_IF_UNREGISTERED, self.start, self.end, 0, ctypes.addressof(found), 1, 1)
         try:
             pagemap = _open_files(os.getpid())[1]

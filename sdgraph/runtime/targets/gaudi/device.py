@@ -91,7 +91,7 @@ class GaudiDevice(Device):
         except (AssertionError, ImportError, OSError) as error:  # it asserts that torch is the one it was built for
             raise InputError(
                 f"Gaudi's bridge refused to load: {error}. Install the torch that came with it; "
-                "with a stock torch, set PT_HPU_LAZY_MODE=0."
+                "with the ordinary torch, set PT_HPU_LAZY_MODE=0."
             ) from error
         if not self.api.is_available():
             raise InputError("Gaudi's software finds no card; see `hl-smi`, or choose --device cpu")
