@@ -1,7 +1,7 @@
 """Runs blocks whose weights stay in host memory, for a network that is larger than its device.
 
 Forward hooks bring a block's weights to the device for the time of its call. They run outside the block's graph.
-Unlike a user's offloading hooks, they can give a block the same addresses on every call, so its device graph stays valid.
+Unlike a user's offloading hooks, they can give a block fixed addresses, so its device graph stays valid.
 
 This file is in `sdgraph.runtime` because change detection skips that package's objects, and a streamer keeps changing.
 """
