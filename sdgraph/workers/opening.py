@@ -28,14 +28,19 @@ def open_runner(options: ModelOptions) -> GraphRunner:
     return runner
 
 
-def load_pipeline(options: ModelOptions, runner: GraphRunner, plan: MemoryPlan | None = None) -> LocalPipeline:
-    phases = engine_of(runner).phases
-    with phases.doing("import"):
+def import_networks(runner: GraphRunner) -> None:
+    """Import diffusers and transformers, which takes seconds."""
+    with engine_of(runner).phases.doing("import"):
         from sdgraph.models.networks import import_libraries
+
+        import_libraries()
+
+
+def load_pipeline(options: ModelOptions, runner: GraphRunner, plan: MemoryPlan | None = None) -> LocalPipeline:
+    import_networks(runner)
+    with engine_of(runner).phases.doing("load"):
         from sdgraph.pipeline.diffusers_pipeline import DiffusersPipeline
         from sdgraph.pipeline.pipeline import Pipeline
 
-        import_libraries()
-    with phases.doing("load"):
         kind = Pipeline if locate(options.ckpt, options.config).is_native else DiffusersPipeline
         return kind(options, runner, plan)

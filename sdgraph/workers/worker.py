@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import faulthandler
+import gc
 import logging
 import os
 import queue
@@ -25,7 +26,7 @@ from sdgraph.reporting.report import summarise
 from sdgraph.runtime.policy import EAGER
 
 from .messages import CANCEL, Done, Failed, Message, Outcome, Report, WorkerCall
-from .opening import load_pipeline, open_runner
+from .opening import import_networks, load_pipeline, open_runner
 from .preflight import cheap_checks
 
 log = logging.getLogger("sdgraph")
@@ -66,6 +67,7 @@ class _Worker:
         for finding in cheap_checks(options.device):
             if finding.status != "ok":
                 log.warning("%s: %s %s", finding.name, finding.detail, finding.fix)
+        gc.disable()  # the imports make millions of lasting objects, and scanning them takes a fifth of the start
         runner = open_runner(options)
         self._engine = engine = engine_of(runner)
         engine.device.make_default()
@@ -75,6 +77,9 @@ class _Worker:
         engine.fallbacks.has_flags = has_flags
         engine.events.add(self._pass_on)
         self._send(DeviceOpened(engine.device.name))
+        import_networks(runner)
+        gc.freeze()
+        gc.enable()
         self._pipe = load_pipeline(options, runner, plan)
         return self._pipe._info
 

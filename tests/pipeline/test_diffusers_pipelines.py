@@ -18,6 +18,7 @@ from sdgraph.bench.comparison import compare
 from sdgraph.bench.measure import Workload
 from sdgraph.host.memory_plan import MemoryPlan
 from tests import oracle, reference
+from tests.census import large
 from tests.census import transformers as builders
 from tests.reference import assert_same_pictures
 from tests.running import Run
@@ -26,8 +27,8 @@ SIZE = {"height": 32, "width": 32}
 
 
 def qwen_image():
-    """The census leaves its text encoder out."""
-    pipe, _ = builders.qwen_image()
+    """The census gives it a tokenizer of another class, which a saved folder can't have."""
+    pipe, _ = large.qwen_image()
     rope = {"rope_type": "default", "mrope_section": [1, 1, 2], "rope_theta": 1e4}
     heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "rope_parameters": rope}
     text = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "vocab_size": 300, **heads}
