@@ -146,7 +146,7 @@ def count(name):
         with counts[0]:
             _run(denoiser, weights, inputs)
         for parts, tally in zip(lowered, counts[1:], strict=True):
-            constants = [program._evaluate(node, weights, literals, {}) for node in parts.constants]
+            constants = [program._evaluate(node, weights, literals) for node in parts.constants]
             values = fx.GraphModule(nn.Module(), parts.prologue).forward(*constants, *inputs[:invariant_count])
             main = fx.GraphModule(nn.Module(), parts.main).forward
             with mock.patch.object(launching, "launch", lambda _, __, *given, to=tally, **___: to.add(given)), tally:

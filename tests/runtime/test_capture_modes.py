@@ -160,7 +160,8 @@ def test_lengths_that_keep_changing_stop_capturing_until_one_stays(monkeypatch, 
     (pipe, options), unwrapped = survey.build("Qwen-Image"), survey.build("Qwen-Image")[0]
     runner = sdgraph.accelerate(pipe, components=["transformer"])
     for length in range(3, 13):
-        options |= {"prompt_embeds": torch.randn(1, length, 16), "prompt_embeds_mask": torch.ones(1, length).long()}
+        mask = torch.ones(1, length).long()
+        options |= {"prompt": None, "prompt_embeds": torch.randn(1, length, 16), "prompt_embeds_mask": mask}
         torch.testing.assert_close(survey.draw(pipe, options), survey.draw(unwrapped, options), rtol=0, atol=1e-3)
     assert [captures for captures, _, _ in counts(runner)] == [1] * 6 + [0] * 4 and "too often" in caplog.text
     survey.draw(pipe, options, num_inference_steps=140)

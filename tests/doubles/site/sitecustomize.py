@@ -56,7 +56,7 @@ class AfterImport:
 
 
 if SETTING:
-    device_module = f"sdgraph.runtime.targets.{'gaudi.device' if SETTING['device'] == 'hpu' else 'gpu.cuda'}"
+    device_module = f"sdgraph.runtime.targets.{'gaudi.device' if SETTING['device'] == 'hpu' else 'gpu.vendors'}"
     sys.meta_path.insert(
         0, AfterImport({device_module: install_double, "sdgraph.runtime.targets.gaudi.platform": set_kernel_place})
     )
