@@ -6,6 +6,9 @@ QUICK := not slow and not vendor and not simulated and not triton
 # The tests use its samplers, and none of the training tools that it requires.
 K_DIFFUSION := --no-deps k-diffusion==0.1.1.post1
 
+# diffusers imports torchao if it is installed, which takes seconds in every process. So it goes to a folder of its own.
+TORCHAO := --no-deps --upgrade --target .venv/aside torchao==0.18.0
+
 .PHONY: run test test-slow test-simulated test-triton lint demo-model
 
 run: .venv/.runnable
@@ -40,6 +43,7 @@ demo-model: .venv/.installed
 .venv/.installed: .venv/.runnable
 	$(BIN)/python -m pip install -e ".[dev,train,serve,ray]"
 	$(BIN)/python -m pip install $(K_DIFFUSION)
+	$(BIN)/python -m pip install $(TORCHAO)
 	touch $@
 
 include vendors.mk

@@ -20,6 +20,7 @@ _COMMANDS = {
     "serve": "serve",
     "warmup": "cache",
     "cache": "cache",
+    "quantize": "quantize",
     "bench": "bench",
     "doctor": "doctor",
     "explain": "explain",

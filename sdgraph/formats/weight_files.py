@@ -10,9 +10,9 @@ from typing import Literal
 
 from sdgraph._errors import InputError
 
-Format = Literal["safetensors", "zip", "pickle"]
+Format = Literal["safetensors", "gguf", "zip", "pickle"]
 
-SUFFIXES = (".safetensors", ".ckpt", ".pt", ".pth", ".bin")
+SUFFIXES = (".safetensors", ".ckpt", ".pt", ".pth", ".bin", ".gguf")
 
 _LARGEST_HEADER = 100_000_000
 _LEGACY_MAGIC = bytes.fromhex("8a0a6cfc9c46f9206aa85019")
@@ -32,6 +32,11 @@ def sniff(path: Path) -> Format:
         raise InputError(f"{path} is empty; {_AGAIN}")
     if head.startswith(b"version https://git-lfs"):
         raise InputError(f"{path} is a git-LFS pointer, not the weights; run `git lfs pull`, or download the file")
+    if head.startswith(b"GGUF"):
+        from .gguf_header import read_header  # it imports numpy
+
+        read_header(path)
+        return "gguf"
     if head[8:9] == b"{" and int.from_bytes(head[:8], "little") <= _LARGEST_HEADER:
         _check_safetensors(path, size)
         return "safetensors"
@@ -42,7 +47,7 @@ def sniff(path: Path) -> Format:
         return "pickle"
     if head.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"<"):
         raise InputError(f"{path} is an HTML page, not a checkpoint; download the raw file, logged in if need be")
-    raise InputError(f"{path} is neither a PyTorch checkpoint nor a safetensors file; {_AGAIN}")
+    raise InputError(f"{path} is neither a PyTorch checkpoint nor a safetensors file, nor GGUF; {_AGAIN}")
 
 
 def files_under(folder: Path) -> list[Path]:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import os
 import uuid
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 
@@ -52,10 +53,17 @@ def write_over(path: Path, content: str | bytes, mode: int = 0o666) -> None:
     if path.is_symlink() or (path.exists() and not path.is_file()):  # such as /dev/stdout
         path.write_bytes(data)
         return
+    with replacing(path, mode) as partial:
+        partial.write_bytes(data)
+
+
+@contextlib.contextmanager
+def replacing(path: Path, mode: int = 0o666) -> Iterator[Path]:
+    """Give a temporary file to write to. It takes the place of `path` only if the block ends without an error."""
     partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         partial.touch(mode)
-        partial.write_bytes(data)
+        yield partial
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)

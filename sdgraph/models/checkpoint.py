@@ -20,6 +20,8 @@ from sdgraph.diagnosis.matcher import is_out_of_memory
 from sdgraph.formats.diffusers_index import INDEX, read_json
 from sdgraph.formats.weight_files import sniff
 
+from .quantized_files import join_comfy_parts, read_gguf
+
 Weights = dict[str, Tensor]
 
 _TENSOR_BUILDERS = ("_rebuild_tensor", "_rebuild_tensor_v2", "_rebuild_tensor_v3", "_rebuild_parameter")
@@ -66,7 +68,13 @@ _RESTRICTED_PICKLE = types.SimpleNamespace(
 
 
 def read_weights(path: Path) -> Weights:
-    kind = sniff(path)
+    """A quantised matrix comes as one `QuantizedWeight`, without the keys of its scales."""
+    if (kind := sniff(path)) == "gguf":
+        return read_gguf(path)
+    return join_comfy_parts(path, _read_tensors(path, kind))
+
+
+def _read_tensors(path: Path, kind: str) -> Weights:
     try:
         if kind == "safetensors":
             return safetensors.torch.load_file(path)

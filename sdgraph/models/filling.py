@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from sdgraph._errors import InputError
+from sdgraph.quantized.tensor import QuantizedWeight
 
 from .checkpoint import count_numbered
 from .mapped_layers import keep_mapped
@@ -53,6 +54,8 @@ def fill(
             continue
         if value.shape != wanted.shape and value.squeeze().shape != wanted.squeeze().shape:  # 1x1 conv or linear
             raise mismatch(path, f"{name} has shape {list(value.shape)}, not {list(wanted.shape)}", fix)
+        # These networks are small, and their LoRAs are merged into the weights. So a quantised file is unpacked.
+        value = value.dequantize(storage.dtype) if isinstance(value, QuantizedWeight) else value
         state[key] = value.reshape(wanted.shape)
     if absent := [name for name, value in found.values() if value is None]:
         raise missing(path, absent, fix)

@@ -8,6 +8,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
+from sdgraph._errors import InputError
+from sdgraph.runtime.guards.subclasses import is_plain_tensor
+
 from .lora_math import Update
 from .mapped_layers import widen_before_edit
 
@@ -25,6 +28,8 @@ class MergedWeights:
     @torch.no_grad()
     def write(self, updates: Updates) -> None:
         """Make these the only updates. The result is right even if an earlier call was interrupted at any point."""
+        if any(_is_quantized(module.get_parameter(name)) for module, name in updates):
+            raise InputError("this kind of LoRA must be merged, which would round it into the quantised weights")
         for target in dict.fromkeys([*updates, *self._originals]):
             wanted, weight = updates.get(target), target[0].get_parameter(target[1])
             if wanted and self._written.get(target) is wanted:
@@ -49,3 +54,7 @@ class MergedWeights:
         """Call this when the weights are replaced, since the kept originals then belong to the old ones."""
         self._written.clear()
         self._originals.clear()
+
+
+def _is_quantized(weight: Tensor) -> bool:
+    return weight.element_size() == 1 or not is_plain_tensor(weight)

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
+import xxhash
 
 from sdgraph.reporting.report import StageRecord
 
@@ -30,6 +31,7 @@ _BLOCK_SIGNATURES_PER_GRAPH = 4  # a stage that runs by block has several kinds 
 _MOST_OPERATORS = 4000
 _PROGRAMS_OF_A_REQUEST = 5  # this many are kept in any case, since one picture may need them all
 _WIDEST_RATIO, _MOST_CHECKED_CALLS = 4.0, 32
+_SAMPLED_VALUES = 256
 _FEWEST_VALUES = 32  # a smaller input is a timestep or a scale, and no operand of a matrix product
 
 
@@ -42,7 +44,7 @@ class CheckedRange:
     holds only for the same weights, and for calls whose tensors have about the same magnitudes.
     """
 
-    weight_versions: list[int]
+    weight_marks: list[int]  # see `Capture.weight_marks`
     calls: list[Any] = field(default_factory=list)  # each checked call's magnitudes, and how far outputs may shrink
     failures: int = 0  # calls that were too far from eager
 
@@ -57,6 +59,15 @@ class CheckedRange:
             _are_near(of_inputs, old_inputs, _WIDEST_RATIO) and _are_near(of_outputs, old_outputs, headroom)
             for old_inputs, old_outputs, headroom in self.calls
         )
+
+
+def samples_of(weights: Tensors) -> list[int]:
+    """Hash a few values of each offloaded CPU weight. That shows another checkpoint or a merged LoRA, and is quick.
+
+    A program reads such weights afresh on every call. So a missed edit only means that no new check is made.
+    """
+    samples = (weight.detach().flatten()[:: weight.numel() // _SAMPLED_VALUES | 1] for weight in weights)
+    return [xxhash.xxh3_64_intdigest(sample.clone().view(torch.uint8).numpy()) for sample in samples]
 
 
 def _magnitudes(inputs: Tensors, outputs: Tensors) -> tuple[list[float], list[float]]:
@@ -111,10 +122,19 @@ class Capture:
     def needs_new_check(self, inputs: Tensors, outputs: Tensors) -> bool:
         if self.checked_range is None:
             return False
-        if self.checked_range.weight_versions != self.weights.seen_versions:
+        if self.checked_range.weight_marks != self.weight_marks(inputs):
             return True
         # The sampler step has check inputs of its own. A sampler gives it only latents with the noise that it expects.
-        return self.weights.module.options.check_inputs is None and not self.checked_range.covers(inputs, outputs)
+        has_check_inputs = self.weights.module.options.check_inputs is not None
+        return not has_check_inputs and not self.checked_range.covers(self.arguments(inputs), outputs)
+
+    def arguments(self, inputs: Tensors) -> Tensors:
+        """The inputs without the offloaded weights."""
+        return inputs[: self.specialization.argument_count]
+
+    def weight_marks(self, inputs: Tensors) -> list[int]:
+        """Numbers that change with the weights' values."""
+        return [*self.weights.seen_versions, *samples_of(inputs[self.specialization.argument_count :])]
 
     def finish_call(self, call: Call, outputs: Tensors) -> Any:
         """Return the call's result, and repeat the module's writes to its arguments and to its float attributes."""

@@ -48,7 +48,7 @@ class ObservedCall(EagerRun):
         snapshot, recorder = module.changes.snapshot, EditRecorder((call.args, call.kwargs))
         generator_states, random_state = [read() for _, read in snapshot.hidden], device.random_state()
         on_host = device.placement.weights_on_host  # a copy on a lazy device would be compiled
-        arguments, weights = call.inputs[: call.argument_count], call.inputs[call.argument_count :]
+        arguments, weights = call.inputs[: call.argument_count], module.input_weights()
         before = [(t.to("cpu" if on_host else None, copy=True), _shape_and_version(t)) for t in arguments]
         weights_before = [(id(weight), _shape_and_version(weight)) for weight in weights]
         world = OutsideWorld(snapshot.native_objects) if self._specialization.cache_key is None else None
@@ -203,7 +203,6 @@ class CaptureAttempt:
     def _validation(self, backend: Backend, entry: GraphEntry) -> Validation:
         # A module that isn't prepacked, such as a text encoder, gains too little from int16 products.
         self.specialization.must_be_exact = entry.must_be_exact or not self.specialization.module.options.prepacks
-        self.specialization.must_be_exact |= self.specialization.weights_are_inputs  # a check wouldn't follow them
         self.specialization.arithmetic, self.specialization.backend_name = None, backend.name
         return Validation(self.specialization, backend.name, self._check, entry.trusts_cached_check)
 

@@ -8,10 +8,12 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from sdgraph._float32 import HALF_TYPES, InFloat32, is_only_stored, widen
+from sdgraph._float32 import HALF_TYPES, is_only_stored, widen
 from sdgraph.diagnosis.matcher import is_out_of_memory, needs_new_process
+from sdgraph.quantized.operators import Unrounded
 
 from .device import EXACT_TOLERANCE
+from .guards.subclasses import is_plain_tensor
 from .program import BoundGraph, graph_mode
 from .signature import OpaqueValueError, SideEffectError, Tensors, TreeSpec
 from .specialization import Specialization
@@ -24,6 +26,7 @@ _SURELY_ROUNDING = 0.5  # an error of up to this many epsilons of a half type ne
 _FIXED_LIMIT = 16  # in epsilons; it applies where eager's own rounding can't be measured
 _FEWEST_VALUES = 64  # with fewer values, eager may be close to float32 by luck
 _MOST_VARIED_INPUTS = 4
+_NEAR_SIBLING = 1.5
 _COARSEST_FIRST = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 
@@ -88,6 +91,10 @@ class Check:
     def inputs(self) -> Tensors:
         return self._check_inputs[0] if self._check_inputs else self._call.inputs
 
+    @property
+    def call_inputs(self) -> Tensors:
+        return self._call.inputs
+
     def expected(self) -> list[Tensor] | None:
         """Return eager's outputs for `inputs`, or None if there is no memory to run eagerly."""
         expected = self._eager.expected()
@@ -103,24 +110,32 @@ class Check:
         error = self.compare(outputs)
         if self._epsilon or error > max(EXACT_TOLERANCE, self._arithmetic_limit):  # a frozen input could hide in it
             self._require_reactions(program, outputs)
-        if self._epsilon and error and self._specialization.bound:  # with no error at all, the graph is right too
+        # With no error at all, the graph is right too. A graph with int8 products can't be run without their rounding.
+        if self._epsilon and error and self._specialization.bound and not self._specialization.rounds_activations:
             self._compare_graph_in_float32(self._specialization.bound)
         return error
 
-    def compare(self, outputs: Tensors) -> float:
-        """The distance test. Return the worst relative error against eager, or raise if rounding can't explain it."""
+    def compare(self, outputs: Tensors, siblings_error: float = 0.0) -> float:
+        """The distance test. Return the worst relative error against eager, or raise if rounding can't explain it.
+
+        In half precision, most of that error is eager's own rounding, which takes a run in float32 to measure. That
+        run is left out for a block whose error is near that of a sibling that has passed.
+        """
         expected = self.expected()
         assert expected is not None
         for index, (got, wanted) in enumerate(zip(outputs, expected, strict=True)):
             if got.shape != wanted.shape or got.dtype != wanted.dtype:
                 forms = (f"{tensor.dtype} {tuple(tensor.shape)}" for tensor in (got, wanted))
                 raise MismatchError("output {} is {}; eager gives {}".format(index, *forms))
+            if is_plain_tensor(got) and not is_plain_tensor(wanted):
+                raise MismatchError(f"output {index} is a plain tensor; eager gives a {type(wanted).__name__}")
             if got.device != wanted.device and not self._on_host:
                 raise MismatchError("the outputs are not on the devices where eager leaves them")
         errors = relative_errors(outputs, expected)
         for index, error in enumerate(errors):
             if self._epsilon:
-                self._require_half_rounding(index, error, outputs[index], expected[index])
+                if not error <= _NEAR_SIBLING * siblings_error:
+                    self._require_half_rounding(index, error, outputs[index], expected[index])
             elif not error <= (limit := max(self._device.float32_tolerance, self._arithmetic_limit)):
                 raise _mismatch(index, error, f"limit {limit:g}")
         return max(errors, default=0.0)
@@ -137,7 +152,9 @@ class Check:
 
     @property
     def _epsilon(self) -> float:
-        """That of the half type in use, or 0 if none is."""
+        """That of the half type in use, or 0 if none is. Rounding activations to int8 is about as coarse as bfloat16."""
+        if self._specialization.rounds_activations:
+            return torch.finfo(torch.bfloat16).eps
         return torch.finfo(self.dtype).eps if self.dtype in HALF_TYPES else 0.0
 
     @property
@@ -207,10 +224,10 @@ class Check:
         return self._in_float32(run)
 
     def _in_float32(self, run: Run) -> Tensors | None:
-        count = self._specialization.argument_count  # InFloat32 widens the weights one at a time
+        count = self._specialization.argument_count  # `Unrounded` widens the weights one at a time
         inputs = [*(widen(t.cpu() if self._on_host else t) for t in self.inputs[:count]), *self.inputs[count:]]
         try:
-            with graph_mode(), InFloat32():
+            with graph_mode(), Unrounded():
                 outputs = run(inputs)
             self._device.synchronize()
             outputs = [tensor.cpu() for tensor in outputs]

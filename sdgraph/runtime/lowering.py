@@ -14,6 +14,7 @@ from .device import Device
 from .passes.hoist import hoist
 from .passes.nodes import info
 from .passes.plan import Arithmetic, ConstantKey, Pass, Plan
+from .passes.quantized import recognise_quantized
 from .passes.simplify import deduplicate, make_reinterpretations_safe, reads_strides, simplify
 from .trace.tracing import Trace
 
@@ -50,6 +51,9 @@ def lower(trace: Trace, passes: Sequence[Pass], plan: Plan, device: Device, inva
     may_compare = placement.has_addresses and not reads_strides(graph)
     if not placement.has_prologue or (invariants.are_compared and not may_compare):
         invariants = LoopInvariants()
+    if device.weight_device.type == "cpu" and not reads_strides(graph):
+        plan.literals = literals
+        recognise_quantized(graph, plan)
     if placement.traces_on_host and not placement.weights_on_host:  # then the constants are computed on the device
         _move(graph, device.torch_device)
         literals = [device.upload(literal) for literal in literals]

@@ -13,7 +13,7 @@ from torch import Tensor, fx, nn
 from sdgraph._float32 import HALF_TYPES
 
 from . import background
-from .guards.snapshot import is_plain_tensor
+from .guards.subclasses import as_plain, is_plain_tensor
 from .lowering import LoweredGraph
 from .module import WrappedModule
 from .passes.hoist import VIEWS
@@ -279,7 +279,8 @@ def _evaluate(result: fx.Node, weights: list[Tensor], literals: list[Tensor]) ->
     known, pending = dict[fx.Node, Any](), [result]
     while pending:
         if (node := pending.pop()).op == "placeholder":
-            known[node] = weights[node.meta["weight"]] if "weight" in node.meta else literals[node.meta["literal"]]
+            is_weight = "weight" in node.meta
+            known[node] = as_plain(weights[node.meta["weight"]]) if is_weight else literals[node.meta["literal"]]
         elif missing := [operand for operand in node.all_input_nodes if operand not in known]:
             pending += [node, *missing]
         elif node not in known:

@@ -52,7 +52,8 @@ class SharedBuild:
     is_cheap: bool = False  # it needs neither a trace nor a compiler, so `RecaptureThrottle` doesn't apply
     lowered: dict[Hashable, Any] = field(default_factory=dict)  # LoweredGraphs, by trace, backend and memory
     passed: dict[str, dict[str, Any]] = field(default_factory=dict)  # for each backend, like `Validation.passed`
-    checked_once: set[tuple[str, str]] = field(default_factory=set)  # backends and fingerprints that a block has passed
+    # For each backend and fingerprint that a block has passed with: the first such block's error against eager.
+    checked_once: dict[tuple[str, str], float] = field(default_factory=dict)
     failed_backends: set[str] = field(default_factory=set)
     thread: CaptureThread | None = None  # the background capture of the first block, which the others wait for
     captures: weakref.WeakSet[Any] = field(default_factory=weakref.WeakSet)

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from .guards.scalars import ScalarUse, SymbolicFloat, evaluate, indices_in
+from .guards.subclasses import Form, as_plain, is_plain_tensor, is_strided, is_wrapper
 
 # ("tensor",), ("number",), ("value", type, repr, value), or a container's (kind, type, keys, children).
 TreeSpec = tuple[Any, ...]
@@ -67,13 +68,13 @@ class Call:
         """`weights` are given if the module's weights are inputs of its graph. They come last in `inputs`."""
         self.args, self.kwargs, self.inputs, self.non_tensors = args, kwargs, list[Tensor](), NonTensors()
         self.spec = flatten((args, kwargs), self.inputs, self.non_tensors)
-        self.argument_count, tags = len(self.inputs), tuple(map(_attributes, weights))
-        self.inputs += weights
+        self.argument_count = len(self.inputs)
+        self.weight_forms = tuple([_flatten_weight(weight, self.inputs) for weight in weights])
         self.autocast = torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else None
         self.aliases = _aliases(self.inputs)  # code may ask whether two arguments are the same tensor
         self.layouts = tuple(map(_layout, self.inputs))
         aliases = (self.aliases, _aliases(self.non_tensors.containers))
-        self.key = (self.layouts, self.spec, tags, aliases, self.autocast, _global_settings())
+        self.key = (self.layouts, self.spec, self.weight_forms, aliases, self.autocast, _global_settings())
         self.scalars: tuple[Any, ...] = ()  # the module's float attributes before the call, then the float arguments
         self.results: list[Any] = []  # holds the result once the user's code has run, so that it never runs twice
 
@@ -257,6 +258,22 @@ def is_record_class(kind: type, is_argument: bool = False) -> bool:
 
 def _is_cache_class(value: Any) -> bool:
     return isinstance(value, type) and value.__module__ == TRANSFORMERS_CACHES
+
+
+def _flatten_weight(weight: Any, tensors: list[Tensor]) -> Hashable:
+    """Append the plain tensors behind an offloaded weight. Return a `Form` for a subclass, and else its attributes."""
+    if type(weight) in (Tensor, torch.nn.Parameter) or is_plain_tensor(weight) or not is_strided(weight):
+        tensors.append(weight)
+        return _attributes(weight)
+    if not is_wrapper(weight):
+        tensors.append(as_plain(weight))
+        return Form(type(weight), None, _attributes(weight), dict(vars(weight)))
+    if not hasattr(weight, "__tensor_flatten__"):
+        raise OpaqueValueError(f"an offloaded {type(weight).__name__} has no __tensor_flatten__")
+    names, context = weight.__tensor_flatten__()
+    tensors += [getattr(weight, name) for name in names]
+    context = (context, weight.shape, weight.stride())
+    return Form(type(weight), tuple(names), repr((context, weight.dtype)), context)
 
 
 def _attributes(weight: Tensor) -> Hashable:

@@ -23,11 +23,13 @@ from sdgraph.host.disk_cache import DiskCache, digest
 from . import signature
 from .guards.clone import Clone
 from .guards.scalars import ScalarUse, SymbolicFloat, expression_of, indices_in
-from .guards.snapshot import first_difference, is_plain_tensor
+from .guards.snapshot import first_difference
+from .guards.subclasses import Form, is_plain_tensor
 from .lowering import LoopInvariants, LoweredGraph, lower
 from .module import WrappedModule, running_module_code, stand_in_for
 from .passes.nodes import info
 from .passes.plan import Arithmetic, ConstantKey, Pass, Plan, is_random
+from .passes.quantized import rounds_activations
 from .program import BoundGraph, Program, WeightSet
 from .siblings import row_wise_key
 from .signature import Call, OpaqueValueError, ScalarBinding, SideEffectError, Tensors, TreeSpec
@@ -58,6 +60,7 @@ class Specialization:
     def __init__(self, module: WrappedModule, call: Call, cache: DiskCache, may_trace: bool) -> None:
         self.module, self.device, self.cache, self.autocast = module, module.device, cache, call.autocast
         self._spec, self._aliases, self._key, self.may_trace = call.spec, call.aliases, call.key, may_trace
+        self._weight_forms = call.weight_forms
         self.invariants = _invariants_of(call, module)
         self._attribute_count = len(call.scalars) - len(call.non_tensors.floats)
         self._layer_numbers = module.changes.snapshot.layer_numbers
@@ -133,6 +136,11 @@ class Specialization:
                 self.weights.include(index, self._trace.literals[index])
         self.result_spec, self.output_aliases = self._trace.result, self._trace.aliases
         return self._trace
+
+    @property
+    def rounds_activations(self) -> bool:
+        """Whether the module has products of 8-bit activations. It is False until the module was traced."""
+        return self._trace is not None and rounds_activations(self._trace.graph)
 
     def with_output_aliases(self, inputs: Tensors, outputs: Tensors) -> Tensors:
         """A program's outputs have memory of their own. A block's caller may write to one, and then read its alias."""
@@ -266,26 +274,30 @@ class Specialization:
 
     def _trace_with(self, symbolic: set[int], example: Tensors, sizes: Any = None) -> Trace:
         """`symbolic` has the indices of the floats to trace symbolically. `sizes` is a SymbolicTrace, or None."""
-        tracer, use = Tracer(sizes and sizes.shape_env), ScalarUse()
         device = torch.device("cpu") if self.device.placement.traces_on_host else None
+        tracer, use = Tracer(sizes and sizes.shape_env, device), ScalarUse()
         original = self._clone or self.module.changes.snapshot
-        clone = Clone(original, [tracer.fake(t, device) if is_plain_tensor(t) else t for t in original.tensors])
+        clone = Clone(original, [tracer.fake(t) if is_plain_tensor(t) else t for t in original.tensors])
         for tensors in (clone.tensors, self.weights.originals()):  # a class's methods may reach the original weights
             for index, tensor in enumerate(tensors):
                 tracer.add_weight(tensor, index)
         if subclass := next((type(tensor) for tensor in example if not is_plain_tensor(tensor)), None):
             raise OpaqueValueError(f"a {subclass.__name__} is neither a tensor nor a plain value")
-        pairs = itertools.zip_longest(example, sizes.layouts if sizes else ())
-        inputs = signature.with_aliases(
-            [tracer.fake(tensor, device, layout) for tensor, layout in pairs], self._aliases
-        )
+        # A tensor subclass can't be made from a fake tensor, so the parts of such a weight stay real.
+        are_real = [False] * self.argument_count
+        for form in self._weight_forms:
+            are_real += [True] * form.count if isinstance(form, Form) else [False]
+        forms = itertools.zip_longest(example, are_real, sizes.layouts if sizes else ())
+        inputs = [tensor if is_real else tracer.fake(tensor, None, layout) for tensor, is_real, layout in forms]
+        inputs = signature.with_aliases(inputs, self._aliases)
         scalars = [
             SymbolicFloat(x, ("number", i), use) if i in symbolic else x for i, x in enumerate(self.scalars.scalars)
         ]
         before = self.module.changes.snapshot_of(clone.root)
         where = device or next((t.device for t in (*clone.tensors, *inputs) if not t.is_cpu), torch.device("cpu"))
         with self._autocasting((device or self.device.weight_device).type):
-            traced = trace(tracer, lambda: self._run(clone, inputs, scalars), inputs, use, where)
+            weight_count = len(inputs) - self.argument_count
+            traced = trace(tracer, lambda: self._run(clone, inputs, scalars), inputs, use, where, weight_count)
         if any(map(is_random, traced.graph.nodes)):
             raise SideEffectError("draws random numbers")
         written = [slot.get() for slot in clone.scalar_slots]
@@ -315,7 +327,12 @@ class Specialization:
         clone.set_scalars(scalars)
         tensors, floats = signature.with_aliases(list(inputs), self._aliases), scalars[self._attribute_count :]
         args, kwargs = arguments = signature.unflatten(self._spec, iter(tensors), iter(floats))
-        recorder, outputs, weights = signature.EditRecorder(arguments), list[Tensor](), tensors[self.argument_count :]
+        recorder, outputs, parts = (
+            signature.EditRecorder(arguments),
+            list[Tensor](),
+            iter(tensors[self.argument_count :]),
+        )
+        weights = [form.rebuild(parts) if isinstance(form, Form) else next(parts) for form in self._weight_forms]
         clone.set_input_weights(weights)
         try:
             with running_module_code():

@@ -12,7 +12,7 @@ from typing import Any
 from sdgraph.host.disk_cache import digest
 
 from . import background
-from .cache import Capture, CheckedRange
+from .cache import Capture, CheckedRange, samples_of
 from .check import Check, EagerRun, MismatchError, TooCoarseError, are_finite, are_identical
 from .program import graph_mode
 from .signature import Tensors, describe_shapes
@@ -47,7 +47,8 @@ class Validation:
         may_be_coarse = not specialization.must_be_exact and self._backend == "fx"
         is_coarse = may_be_coarse and device.coarse_products(self._check.dtype)
         values = [weight.content_hash() for weight in specialization.weights.weights] if is_coarse else None
-        return digest(key, self._backend, device.numerics, device.precision, values)
+        offloaded = samples_of(self._check.call_inputs[specialization.argument_count :]) if is_coarse else None
+        return digest(key, self._backend, device.numerics, device.precision, values, offloaded)
 
     @functools.cached_property
     def _on_disk(self) -> dict[str, Any]:
@@ -61,7 +62,8 @@ class Validation:
         expected = None if cached else check.expected()
         if (expected is not None or capture.may_miss_writes) and check.inputs is not inputs:
             outputs = capture.run_and_wait(check.inputs)
-        checked, is_coarse = CheckedRange(capture.weights.seen_versions), self._specialization.arithmetic is not None
+        is_coarse = self._specialization.arithmetic is not None
+        checked = CheckedRange(capture.weight_marks(inputs) if is_coarse else [])
         shared, code = self._specialization.shared, (self._backend, fingerprint)
         has_checked_sibling = shared is not None and code in shared.checked_once
         # A compiler that keeps copies of weights might give every block the first one's. So two blocks are checked.
@@ -70,18 +72,18 @@ class Validation:
             capture.check, (capture.error, checked.calls) = "cached", cached
         elif expected is not None:
             with graph_mode():
-                if is_coarse and has_checked_sibling:  # the graph is right, so only this block's rounding is in doubt
-                    error = check.compare(outputs)
+                if is_coarse and shared and has_checked_sibling:  # the graph is right; only the rounding is in doubt
+                    error = check.compare(outputs, shared.checked_once[code])
                 else:
                     error = check.judge(capture.run_and_wait, outputs, capture.result_spec)
             capture.check, capture.error = "passed", error
             if is_coarse:
-                checked.add(check.inputs, outputs, check.headroom(error))
+                checked.add(capture.arguments(check.inputs), outputs, check.headroom(error))
         is_proven = bool(cached) or (expected is not None and are_finite(expected))  # agreeing on NaN proves nothing
         if is_proven and not (cached or awaits_second_block):
             self.store(capture, checked, inputs)
         if is_proven and shared:
-            shared.checked_once.add(code)
+            shared.checked_once.setdefault(code, capture.error or 0.0)
             if not is_coarse and (cached or not awaits_second_block):
                 self._of_siblings[fingerprint] = [capture.error, []]
         capture.checked_range = checked if is_coarse and capture.check != "unchecked" else None
@@ -104,14 +106,14 @@ def check_rounding_again(capture: Capture, inputs: Tensors, outputs: Tensors) ->
     assert capture.checked_range and specialization.arithmetic
     check, arithmetic = Check(specialization, EagerRun(specialization, inputs)), specialization.arithmetic.name
     validation = Validation(specialization, capture.backend, check)
-    has_new_weights = capture.checked_range.weight_versions != capture.weights.seen_versions
+    has_new_weights = capture.checked_range.weight_marks != capture.weight_marks(inputs)
     try:
         if has_new_weights:
             validation.run(capture, inputs, outputs)
             has_new_weights = False
         with graph_mode():
             if capture.needs_new_check(inputs, outputs) and check.expected() is not None:
-                capture.checked_range.add(inputs, outputs, check.headroom(check.compare(outputs)))
+                capture.checked_range.add(capture.arguments(inputs), outputs, check.headroom(check.compare(outputs)))
                 validation.store(capture, capture.checked_range, inputs)
         return outputs
     except MismatchError as error:

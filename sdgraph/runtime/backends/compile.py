@@ -10,6 +10,7 @@ import torch
 from torch import fx, nn
 
 from sdgraph.runtime.device import Device
+from sdgraph.runtime.passes.quantized import unpack_in_graph
 from sdgraph.runtime.policy import AUTOTUNE
 from sdgraph.runtime.program import BoundGraph, GraphProgram, Program
 from sdgraph.runtime.signature import Tensors
@@ -37,7 +38,8 @@ class CompileBackend:
             is_inductor and f"{device.kind}:plain" in device.backends and suits_recording(specialization, example)
         )
         example = on_device(device, example) if is_recorded else example
-        bound = specialization.lower(example, device.passes("compiled"), copies_weights=not is_inductor)
+        passes = [unpack_in_graph, *device.passes("compiled")]
+        bound = specialization.lower(example, passes, copies_weights=not is_inductor)
         options = self._options | ({"triton.cudagraphs": False} if is_recorded else {})
         main = bound.graph.shared.get("compiled") or _compile(bound.main, self._compiler, options or None)
         if is_inductor or specialization.weights_are_inputs or self._compiler == "hpu_backend":
@@ -59,7 +61,7 @@ class FoldingBackend:
         self.name, self._device, self._compiler = f"compile:{compiler}", device, compiler
 
     def build(self, specialization: Specialization, example: Tensors) -> Program:
-        bound = specialization.lower(example, self._device.passes("compiled"))
+        bound = specialization.lower(example, [unpack_in_graph, *self._device.passes("compiled")])
         program = _FoldedProgram(bound, self._device, self._compiler)
         for _ in range(self.warm_up_runs):
             program(example)

@@ -116,13 +116,15 @@ class Blocks:
     def _block_at(self, path: Path) -> Block:
         module, block = path[-1], self._blocks.get(id(path[-1]))
         if block is None or block.sdgraph_target.__func__ is not type(module).forward:  # type: ignore[attr-defined]
-            outer = self._module.options
+            outer, layers = self._module.options, list(map(vars, module.modules()))
             options = dataclasses.replace(  # the first three describe the stage's arguments, which a block doesn't get
                 outer,
                 invariant_args=0,
                 invariant_keywords=(),
                 check_inputs=None,
-                weights_move=lambda: outer.weights_move() or any(map(hooks.moves_weights, path)),
+                weights_move=lambda: (
+                    outer.weights_move() or any(map(hooks.moves_weights, path)) or hooks.casts_weights(layers)
+                ),
                 registry=self.finder.registry,
             )
             dispatcher = self._make_dispatcher(

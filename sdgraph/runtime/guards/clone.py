@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
-from . import libraries
+from . import hooks, libraries
 from .slots import MISSING, Slot, cell_slots, global_names, member_slots
 from .snapshot import PLAIN, Snapshot, wrapped_parts
 
@@ -79,7 +79,7 @@ class Clone:
         cells = [slot for _, slot in cell_slots(function)]
         is_user_code, names = libraries.is_user_code(function), function.__globals__
         if not (cells or is_user_code):
-            return function
+            return hooks.for_clone(function)
         unfilled = [slot for slot in cells if id(slot.holder) not in self._made]
         closure = tuple(self._once(slot.holder, types.CellType) for slot in cells)
         own_names = self._once(names, names.copy) if is_user_code else names

@@ -25,6 +25,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 
 from . import hooks, libraries
 from .slots import Slot, all_names, cell_slots, global_names, member_slots
+from .subclasses import is_plain_tensor
 
 PLAIN = (type(None), type(...), bool, int, float, complex, str, bytes, enum.Enum, torch.dtype, torch.device, range)
 _STRENGTHS = ("scaling", "scale")  # peft's layers and IP-Adapter's processors keep theirs in containers of these names
@@ -194,14 +195,17 @@ class Snapshot:
     def _tensor(self, tensor: Tensor, depth: int, key: Any) -> None:
         self.tensors.append(tensor)
         self.identities.append((len(self.description), tensor))
-        self._has_user_code |= not is_plain_tensor(tensor)
-        strides = None if not is_plain_tensor(tensor) or tensor.is_contiguous() else tensor.stride()
-        self.description.append((depth, key, (tuple(tensor.shape), str(tensor.dtype), str(tensor.device), strides)))
+        if is_plain_tensor(tensor) or isinstance(tensor, FakeTensor):
+            layout: Any = None if tensor.is_contiguous() else tensor.stride()
+        else:
+            layout = type(tensor).__qualname__
+            self._has_user_code |= libraries.package_of(type(tensor)) not in libraries.LIBRARIES or tensor.is_sparse
+        self.description.append((depth, key, (tuple(tensor.shape), str(tensor.dtype), str(tensor.device), layout)))
         if isinstance(tensor, FakeTensor) or libraries.package_of(type(tensor)) in libraries.trusted:
             return
         # A quantised weight keeps its scales and its format in attributes.
         if not all(libraries.is_overlooked(*item) for item in vars(tensor).items()):
-            self._shared.append((str(key), Slot([vars(tensor)], 0)))
+            self._shared.append((str(key), Slot(tensor, "__dict__", True)))
         else:
             self.dicts.append(vars(tensor))
 
@@ -354,7 +358,6 @@ _WITHOUT_STATE = (
     *(re.Pattern, decimal.Decimal, datetime.date, datetime.timedelta, slice),
     *(type(threading.Lock()), type(threading.RLock())),
 )
-_OF_EVERY_CLASS = {"__module__", "__doc__", "__firstlineno__", "__static_attributes__"}
 _OPAQUE = (types.ModuleType, logging.Logger, threading.Thread, type(os.environ))
 _OPAQUE_PACKAGES = ("sdgraph.runtime", "torch._dynamo", "torch.fx.graph.")
 
@@ -382,18 +385,6 @@ def first_difference(before: Snapshot, after: Snapshot) -> Difference | None:
     row = min(row, len(after.description) - 1)
     parent = next((above for level, _, above in after.description[row::-1] if level < new[0]), None)
     return Difference(after.name(row), fills_a_gap=parent not in ("list", "deque", "set"))
-
-
-def is_plain_tensor(tensor: Tensor) -> bool:
-    kind = type(tensor)
-    is_known = kind in (Tensor, nn.Parameter) or libraries.package_of(kind) in libraries.trusted or _only_tags(kind)
-    return is_known and tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
-
-
-def _only_tags(kind: type) -> bool:
-    """Whether a class derives from Parameter and adds nothing, so that it only marks some weights."""
-    added = (name for base in kind.__mro__[: -len(nn.Parameter.__mro__)] for name in vars(base))
-    return issubclass(kind, nn.Parameter) and set(added) <= _OF_EVERY_CLASS
 
 
 def buffer_hash(value: Any) -> tuple[Any, ...] | None:

@@ -4,12 +4,18 @@ import enum
 from collections.abc import Container
 from dataclasses import dataclass
 
-from torch import fx
+import torch
+from torch import Tensor, fx
 
 from .nodes import aten, calls
 from .plan import Plan, is_random
 
 VIEWS = (aten.t.default, aten.transpose.int, aten.permute.default, aten.slice.Tensor, aten.unsqueeze.default)
+
+
+def as_bytes(weight: Tensor) -> Tensor:
+    """View an fp8 weight as uint8. This is done before the weight is uploaded, since few devices have fp8 types."""
+    return weight.view(torch.uint8)
 
 
 class _Changes(enum.IntEnum):
@@ -32,7 +38,7 @@ def hoist(graph: fx.Graph, plan: Plan, invariant_inputs: Container[int]) -> Hois
     for node in nodes:
         if "input" in node.meta:
             changes[node] = _Changes.PER_REQUEST if node.meta["input"] in invariant_inputs else _Changes.PER_CALL
-        elif is_random(node) or (node.op != "placeholder" and plan.reads_unwatched_weights(node)):
+        elif is_random(node) or (node.op != "placeholder" and not calls(node, as_bytes) and plan.is_never_kept(node)):
             changes[node] = _Changes.PER_CALL
         else:
             changes[node] = max((changes[source] for source in node.all_input_nodes), default=_Changes.WITH_WEIGHTS)
@@ -40,7 +46,7 @@ def hoist(graph: fx.Graph, plan: Plan, invariant_inputs: Container[int]) -> Hois
     for node in reversed(nodes):
         needed = max((changes[user] for user in node.users), default=_Changes.WITH_WEIGHTS)
         if node.op == "call_function" and changes[node] == _Changes.WITH_WEIGHTS and needed > changes[node]:
-            is_free = calls(node, *VIEWS) and node.all_input_nodes[0].op == "placeholder"
+            is_free = calls(node, *VIEWS, as_bytes) and node.all_input_nodes[0].op == "placeholder"
             if not ("info" in node.meta and (is_free or plan.keep(node))):
                 _demote(node, changes)
 

@@ -76,3 +76,27 @@ def discard(node: fx.Node) -> None:
         node.graph.erase_node(node)
         for source in inputs:
             discard(source)
+
+
+def ancestors(result: fx.Node, is_allowed: Callable[[fx.Node], bool], stop_at: fx.Node | None = None) -> list[fx.Node]:
+    """The nodes that a result depends on, with itself, in the graph's order. Empty if one of them isn't allowed."""
+    found, pending = {result}, [result]
+    while pending:
+        if not is_allowed(node := pending.pop()):
+            return []
+        pending += (
+            sources := [source for source in node.all_input_nodes if node is not stop_at and source not in found]
+        )
+        found.update(sources)
+    return sorted(found)
+
+
+def run_nodes(nodes: list[fx.Node], given: dict[fx.Node, Any]) -> Any:
+    """Compute the last of these nodes, from the values that are given for some of them."""
+    values, last_users = dict(given), {source: node for node in nodes for source in node.all_input_nodes}
+    for node in (node for node in nodes if node not in given):
+        args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
+        values[node] = node.target(*args, **kwargs)  # type: ignore[operator]
+        for source in (source for source in node.all_input_nodes if last_users[source] is node):
+            del values[source]
+    return values[nodes[-1]]

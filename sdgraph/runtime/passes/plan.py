@@ -1,12 +1,12 @@
 """What a pass may know besides the graph: which values are constant, and how much memory is left for them."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from torch import fx
+from torch import Tensor, fx
 
 from .nodes import aten, info
 
@@ -36,6 +36,7 @@ class Plan:
     must_be_exact: bool = False  # products may not have fewer bits than their tensors
     is_stored: Callable[[ConstantKey], bool] = lambda key: False  # whether the weight store has a constant
     is_unwatched: Callable[[fx.Node], bool] = lambda placeholder: False  # whether a weight can change unnoticed
+    literals: Sequence[Tensor] = ()  # the trace's
 
     def __post_init__(self) -> None:
         self.arithmetic: Arithmetic | None = None  # set by a pass that makes products coarser than their tensors
@@ -49,9 +50,13 @@ class Plan:
             self._keys[node] = self._compute_key(node)
         return self._keys[node]
 
-    def reads_unwatched_weights(self, node: fx.Node) -> bool:
-        """Whether a constant depends on a weight that can change unnoticed. It is then computed on every call."""
-        return (key := self.key(node)) is not None and any(map(self.is_unwatched, key.leaves))
+    def is_never_kept(self, node: fx.Node) -> bool:
+        """Whether a constant is computed on every call, however much memory there is.
+
+        That is so if it depends on a weight that can change unnoticed, or on one that was quantised to save memory.
+        """
+        leaves = key.leaves if (key := self.key(node)) else ()
+        return any(self.is_unwatched(leaf) or is_quantized_weight(leaf) for leaf in leaves)
 
     def is_constant(self, *nodes: Any) -> bool:
         return all(node is None or self.key(node) is not None for node in nodes)
@@ -62,7 +67,7 @@ class Plan:
     def keep(self, node: fx.Node) -> bool:
         """Reserve memory to compute a constant once rather than on every call. Return False if that isn't possible."""
         key, nbytes = self.key(node), info(node).nbytes
-        if key is None or self.reads_unwatched_weights(node):
+        if key is None or self.is_never_kept(node):
             return False
         if nbytes <= _ALWAYS_KEPT_BYTES or key in self._granted or self.is_stored(key):
             return True
@@ -88,6 +93,16 @@ class Plan:
         """Compute every node's key in order, so that `key` never recurses deeply."""
         for node in graph.nodes:
             self.key(node)
+
+
+def is_weight(node: fx.Node) -> bool:
+    """Whether it is a weight's placeholder. An offloaded weight is an input of the graph."""
+    return "weight" in node.meta or "offloaded" in node.meta
+
+
+def is_quantized_weight(node: fx.Node) -> bool:
+    is_matrix = is_weight(node) and len(info(node).shape) > 1
+    return is_matrix and info(node).dtype.itemsize == 1 and info(node).dtype != torch.bool
 
 
 def is_random(node: fx.Node) -> bool:

@@ -7,7 +7,7 @@ computed for real, so code may branch on it, and a cache that stores it holds a 
 import contextlib
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from sdgraph.runtime.guards.snapshot import is_plain_tensor
+from sdgraph.runtime.guards.subclasses import is_plain_tensor, is_strided, is_wrapper
 from sdgraph.runtime.passes.nodes import Info, aten
 from sdgraph.runtime.signature import SideEffectError
 
@@ -44,18 +44,21 @@ def _mapped(value: Any, change: Callable[[Tensor], Any]) -> Any:
 class Tracer(TorchDispatchMode):
     """Enter this mode below autograd, where composite operators such as `linear` are not yet decomposed."""
 
-    def __init__(self, shape_env: Any = None) -> None:
+    def __init__(self, shape_env: Any = None, device: torch.device | None = None) -> None:
+        """If a `device` is given, every fake tensor claims to be on it."""
         super().__init__()
+        self._device, self.has_subclass_weights = device, False
         self.graph, self.literals = fx.Graph(), list[Tensor]()
         self._fakes = FakeTensorMode(shape_env=shape_env)
         self._values: dict[int, tuple[Tensor, Value]] = {}  # by id; holding the tensor keeps its id unique
         self._weights: dict[int, tuple[Tensor, int]] = {}
+        self._by_memory: dict[Hashable, Tensor] = {}  # the real weights, which a subclass may wrap in new objects
         self._first: fx.Node | None = None  # the first operator; placeholders go before it
 
     def fake(self, like: Tensor, device: torch.device | None = None, layout: Any = None) -> Tensor:
         """`layout` can give the fake tensor a symbolic shape and symbolic strides."""
         blank = torch.empty_strided(*layout or (like.shape, like.stride()), dtype=like.dtype, device="meta")
-        fake = FakeTensor(self._fakes, blank, device or like.device)
+        fake = FakeTensor(self._fakes, blank, device or self._device or like.device)
         if isinstance(like, nn.Parameter):
             fake._is_param = True
         vars(fake).update({name: value for name, value in vars(like).items() if name not in vars(fake)})
@@ -63,9 +66,15 @@ class Tracer(TorchDispatchMode):
 
     def add_weight(self, tensor: Tensor, index: int) -> None:
         self._weights[id(tensor)] = (tensor, index)
+        if not isinstance(tensor, FakeTensor) and not is_plain_tensor(tensor):
+            self.has_subclass_weights = True
+            self._by_memory[_memory_of(tensor)] = tensor
 
-    def add_input(self, tensor: Tensor, index: int) -> fx.Node:
-        node = self._placeholder(tensor, input=index)
+    def add_input(self, tensor: Tensor, index: int, is_weight: bool = False) -> fx.Node:
+        """An input is a fake tensor, unless it belongs to an offloaded weight of a tensor subclass."""
+        node = self._placeholder(tensor, input=index, **({"offloaded": True} if is_weight else {}))
+        if not isinstance(tensor, FakeTensor):
+            self.has_subclass_weights, self._by_memory[_memory_of(tensor)] = True, tensor
         self._values.setdefault(id(tensor), (tensor, Value(node, Memory("an input"))))
         return node
 
@@ -77,10 +86,19 @@ class Tracer(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func.namespace in ("prim", "profiler"):
             return func(*args, **kwargs or {})
+        if self.has_subclass_weights and any(map(is_wrapper, tensors_in([args, list((kwargs or {}).values())]))):
+            return self._pass_to_wrapper(func, args, kwargs or {})
         if func is aten.lift_fresh.default and id(args[0]) not in self._values:  # from torch.tensor()
             self._values[id(args[0])] = (args[0], self._literal(args[0].clone(), None))
             return args[0]
         return (self._write if func._schema.is_mutable else self._record)(func, args, kwargs or {})
+
+    def _pass_to_wrapper(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """The wrapper's own code runs, and this mode sees what that does with the inner tensors."""
+        if func._schema.is_mutable and is_wrapper(args[0]):
+            raise SideEffectError(f"writes to a {type(args[0]).__name__} in place")
+        with self:  # as in an eager call, the wrapper gets a composite operator's parts
+            return func.decompose(*args, **kwargs)  # NotImplemented, if there are none, makes torch call the wrapper
 
     def _record(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         given = tensors_in([args, list(kwargs.values())])
@@ -153,7 +171,10 @@ class Tracer(TorchDispatchMode):
         return target
 
     def _outside_value(self, tensor: Tensor) -> Value:
-        if not (is_plain_tensor(tensor) or type(tensor) is FakeTensor):
+        original = self._by_memory.get(_memory_of(tensor)) if self._by_memory else None
+        if original is not None and original is not tensor and _memory_of(tensor):
+            return self.value(original)
+        if not (is_plain_tensor(tensor) or type(tensor) is FakeTensor or (original is tensor and _memory_of(tensor))):
             raise RuntimeError(f"graph break: a {type(tensor).__name__} of layout {tensor.layout} can't be traced")
         if id(tensor) in self._weights:
             index = self._weights[id(tensor)][1]
@@ -172,6 +193,14 @@ class Tracer(TorchDispatchMode):
             node = self.graph.placeholder(f"p{len(self.graph.nodes)}")
         node.meta = {**role, "info": Info(tuple(like.shape), like.dtype)}
         return node
+
+
+def _memory_of(tensor: Tensor) -> Hashable:
+    """Equal for two tensors that show the same values. None for a tensor without memory of its own."""
+    if isinstance(tensor, FakeTensor) or is_wrapper(tensor) or not is_strided(tensor):
+        return None
+    with torch._C.DisableTorchFunction():
+        return storage_id(tensor), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
 
 
 def storage_id(tensor: Tensor) -> int:

@@ -58,11 +58,19 @@ class Trace:
 
 
 def trace(
-    tracer: Tracer, run: Callable[[], list[Tensor]], inputs: list[Tensor], use: ScalarUse, device: torch.device
+    tracer: Tracer,
+    run: Callable[[], list[Tensor]],
+    inputs: list[Tensor],
+    use: ScalarUse,
+    device: torch.device,
+    weight_count: int = 0,
 ) -> Trace:
-    """Record `run`, which works on the fake `inputs`, on the tracer's weights, and on floats that report to `use`."""
+    """Record `run`, which works on the fake `inputs`, on the tracer's weights, and on floats that report to `use`.
+
+    The last `weight_count` inputs are offloaded weights.
+    """
     for index, tensor in enumerate(inputs):
-        tracer.add_input(tensor, index)
+        tracer.add_input(tensor, index, is_weight=index >= len(inputs) - weight_count)
     calls = ScalarMode(tracer, use, len(inputs), device)
     try:
         with torch._C._AutoDispatchBelowAutograd(), tracer, calls:
@@ -119,6 +127,9 @@ class ScalarMode(TorchFunctionMode):
             args = (self._as_input(*args), self._as_input(*args[::-1]))
         if name != "__get__" and _has_scalars([args, list(kwargs.values())]):
             args, kwargs = fx.node.map_aggregate((args, kwargs), real_value)
+        if self._tracer.has_subclass_weights and types and all(map(_only_keeps_its_class, types)):
+            with torch._C.DisableTorchFunctionSubclass():  # a fake tensor can't be given that class
+                return func(*args, **kwargs)
         return func(*args, **kwargs)
 
     def _as_input(self, scalar: Any, other: Any) -> Any:
@@ -129,6 +140,11 @@ class ScalarMode(TorchFunctionMode):
             return scalar
         self._use.inputs.append(scalar.expression)
         return self._vector[len(self._use.inputs) - 1]
+
+
+def _only_keeps_its_class(kind: Any) -> bool:
+    """Whether a subclass has torch's default `__torch_function__`, which only gives each result the same class."""
+    return getattr(kind.__torch_function__, "__func__", None) is vars(Tensor)["__torch_function__"].__func__
 
 
 def _has_scalars(value: Any) -> bool:

@@ -9,7 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from sdgraph.runtime.passes.nodes import info
 
-_LEFT_OPERAND = {"linear": 0, "matmul": 0, "mm": 0, "bmm": 0, "_scaled_mm": 0, "addmm": 1, "baddbmm": 1}
+_LEFT_OPERAND = dict.fromkeys(("linear", "int8_linear", "matmul", "mm", "bmm", "_int_mm", "_scaled_mm"), 0)
+_LEFT_OPERAND |= {"addmm": 1, "baddbmm": 1}
 
 
 def multiplications_in(graph: fx.Graph) -> int:

@@ -26,6 +26,7 @@ NATIVE = [
     products.linear,
     products.patch_conv,
     products.attention,
+    fusion.fuse_gates,
     fusion.norms,
     fusion.fuse_neighbours,
 ]

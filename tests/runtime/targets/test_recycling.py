@@ -52,8 +52,8 @@ def test_two_blocks_serve_every_layer_and_call_and_results_are_the_callers(block
 
 def test_a_block_is_not_reused_while_a_view_of_it_lives(blocks):
     def graph():
-        view = operators._empty(2000).fill_(1)[5:].t()
-        operators._empty(2000).fill_(2)
+        view = operators.empty(2000).fill_(1)[5:].t()
+        operators.empty(2000).fill_(2)
         return [view]
 
     assert backend.Recycler(graph, lambda nbytes: True)()[0].eq(1).all() and len(blocks) == 2

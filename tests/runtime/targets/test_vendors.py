@@ -11,7 +11,7 @@ from torch import nn
 
 import sdgraph
 from tests import reference
-from tests.runtime import test_blocks
+from tests.runtime import test_blocks, test_quantized
 
 pytestmark = pytest.mark.vendor
 needs_xla = pytest.mark.skipif(not importlib.util.find_spec("torch_xla"), reason="pip install torch_xla")
@@ -135,3 +135,12 @@ def test_a_tuning_spec_must_name_its_chip(monkeypatch):
     monkeypatch.setenv("SDGRAPH_IREE_TUNING_SPEC", __file__)
     with pytest.raises(sdgraph.InputError, match="gfx942=spec.mlir"):
         sdgraph.GraphRunner("cpu", "iree:gfx942")
+
+
+@pytest.mark.parametrize("library, format", [("diffusers", "q4_k"), ("kitchen", "nvfp4"), ("sdgraph", "int8_convrot")])
+@pytest.mark.parametrize(
+    ("device", "backend"), [pytest.param("xla", "xla", marks=needs_xla), pytest.param("cpu", "iree", marks=needs_iree)]
+)
+@torch.no_grad()
+def test_quantised_weights_are_unpacked_in_the_graph(library, format, device, backend):
+    test_quantized.unpacked_in_the_graph(library, format, device, backend)

@@ -15,12 +15,19 @@ from sdgraph.runtime.passes.plan import Pass, Plan
 from sdgraph.runtime.passes.simplify import channels_last, simplify
 
 from .kernels import calibration, library, operators
-from .kernels.arithmetics import ARITHMETICS, FLOAT32, CpuArithmetic
-from .passes import fusion, onednn, products
+from .kernels.arithmetics import FLOAT32, FOR_FLOAT_LAYERS, CpuArithmetic
+from .passes import fusion, onednn, products, rows, stored
 from .passes.widen import widen_from_products
 
-_PRODUCTS = (products.winograd, products.linear, products.patch_conv, products.attention)
-_AFTER_PRODUCTS = (fusion.norms, fusion.fuse_neighbours, channels_last)
+_PRODUCTS = (
+    stored.quantized_and_wide_layers,
+    products.winograd,
+    products.linear,
+    stored.remaining_layers,
+    products.patch_conv,
+    products.attention,
+)
+_AFTER_PRODUCTS = (fusion.fuse_gates, rows.fuse_rows, fusion.norms, fusion.fuse_neighbours, channels_last)
 
 
 class CpuDevice(Device):
@@ -51,7 +58,7 @@ class CpuDevice(Device):
         may_round = dtype in HALF_TYPES or (self.precision == "mixed" and dtype == torch.float32)
         if not (may_round and (kernels := _kernels())):
             return FLOAT32
-        fastest = next(arithmetic for arithmetic in ARITHMETICS.values() if arithmetic.is_fast(kernels))
+        fastest = next(arithmetic for arithmetic in FOR_FLOAT_LAYERS if arithmetic.is_fast(kernels))
         return FLOAT32 if dtype == torch.bfloat16 and calibration.bfloat16_wins(kernels) else fastest
 
     def _use_kernels(self, graph: fx.Graph, plan: Plan) -> None:
@@ -60,7 +67,7 @@ class CpuDevice(Device):
         passes, arithmetic = _float32_passes(), FLOAT32 if plan.must_be_exact else self._arithmetic(coarsest)
         if arithmetic is not FLOAT32 and (widen_from_products(graph, plan) or self.precision == "mixed"):
             passes = [simplify, *(functools.partial(one, allowed=arithmetic) for one in _PRODUCTS), *_AFTER_PRODUCTS]
-        for rewrite in passes:
+        for rewrite in [*passes, stored.fast_dequantize] if _kernels() else passes:
             plan.survey(graph)
             rewrite(graph, plan)
 

@@ -15,6 +15,7 @@ from torch import Tensor
 from sdgraph._errors import InputError
 from sdgraph.host.disk_cache import DiskCache, digest
 from sdgraph.runtime.device import Device
+from sdgraph.runtime.passes.quantized import unpack_in_graph
 from sdgraph.runtime.program import BoundGraph, Program, copy_with_strides
 from sdgraph.runtime.signature import Tensors, describe_shapes
 from sdgraph.runtime.specialization import Specialization
@@ -85,7 +86,7 @@ class IreeBackend:
         self._device, self._chip, self._spec = device, chip, _tuning_spec(chip)
 
     def build(self, specialization: Specialization, example: Tensors) -> Program:
-        bound = specialization.lower(example)
+        bound = specialization.lower(example, [unpack_in_graph])
         arguments = [*bound.constants, *bound.arguments(example)]
         if any(argument.dtype == torch.bfloat16 for argument in arguments):
             raise RuntimeError("the IREE backend has not implemented bfloat16; use --precision fp16 or fp32")

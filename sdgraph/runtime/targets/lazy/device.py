@@ -11,6 +11,7 @@ from torch import Tensor
 from sdgraph._errors import InputError
 from sdgraph.runtime.device import Device, GraphUse, Placement
 from sdgraph.runtime.passes.plan import Pass
+from sdgraph.runtime.passes.quantized import unpack_in_graph
 from sdgraph.runtime.policy import HOST
 from sdgraph.runtime.program import BoundGraph, GraphProgram, Program
 from sdgraph.runtime.signature import Tensors
@@ -88,6 +89,7 @@ class LazyBackend:
         self.name, self._device = device.torch_device.type, device
 
     def build(self, specialization: Specialization, example: Tensors) -> Program:
-        program = FlushedProgram(specialization.lower(example, self._device.passes("compiled")), self._device)
+        bound = specialization.lower(example, [unpack_in_graph, *self._device.passes("compiled")])
+        program = FlushedProgram(bound, self._device)
         program(example)
         return program

@@ -22,8 +22,6 @@
 #define MULTIPLY "vpmaddwd"
 #endif
 
-typedef uint32_t uvec __attribute__((vector_size(4 * LANES)));
-
 INLINE vec add_pairs(vec sum, vec a, vec b) {
 #if defined(MULTIPLY_ADD)
     __asm__(MULTIPLY_ADD " %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
@@ -48,8 +46,7 @@ INLINE Runs runs_of(idx values) {
 }
 
 INLINE vec to_words(vec low, vec high, vec factor) {
-    const float rounder = 12582912.0f; /* adding 1.5 * 2^23 leaves the nearest integer in the low bits */
-    return (vec)(((uvec)(low * factor + rounder) & 0xffff) | (uvec)(high * factor + rounder) << 16);
+    return (vec)(((uvec)(low * factor + ROUNDER) & 0xffff) | (uvec)(high * factor + ROUNDER) << 16);
 }
 
 /* For values so small that their squares underflow. It is never 0. */
@@ -108,7 +105,7 @@ static void quantize_columns(const float *x, idx count, idx terms, idx step, flo
     vec squares = splat(0), largest = splat(0), lengths;
     for (idx i = 0; i < count; i++) {
         vec value = load(x + i * step);
-        squares += value * value, largest = at_least((vec)((ivec)value & 0x7fffffff), largest);
+        squares += value * value, largest = at_least(magnitude(value), largest);
     }
     for (int j = 0; j < LANES; j++) lengths[j] = length_of(squares[j], x + j, count, step);
     encode_columns(x, count, terms, step, at_least(lengths / length, largest / LARGEST_VALUE), to);

@@ -21,18 +21,26 @@ from .arithmetics import ARITHMETICS
 log = logging.getLogger("sdgraph")
 
 _TYPES = {"p": ctypes.c_void_p, "i": ctypes.c_int64, "d": ctypes.c_double}
+# The functions of the files that are compiled for several arithmetics. Each letter is the type of an argument.
 _PRODUCTS = {
-    "words": "i",
-    "pack_linear": "ppiii",
-    "linear": "pppppiiiii",
-    "pack_winograd2": "ppiii",
-    "pack_winograd4": "ppiii",
-    "winograd2": "pppppppiiiiiiii",
-    "winograd4": "pppppppiiiiiiii",
-    "attention": "pppppiiiiidi",
+    "gemm": {"words": "i"},
+    "linear": {"pack_linear": "ppiii", "linear": "pppppiiiii"},
+    "stored": {"packed_token_floats": "ii", "pack_tokens": "pppiiii", "stored_linear": "ppppiii"},
+    "winograd2": {"pack_winograd2": "ppiii", "winograd2": "pppppppiiiiiiii"},
+    "winograd4": {"pack_winograd4": "ppiii", "winograd4": "pppppppiiiiiiii"},
+    "attention": {"attention": "pppppiiiiidi"},
 }
 _SIGNATURES = {
-    **{one.prefix + name: signature for one in ARITHMETICS.values() for name, signature in _PRODUCTS.items()},
+    **{
+        one.prefix + name: signature
+        for one in ARITHMETICS.values()
+        for file in one.files
+        for name, signature in _PRODUCTS[file].items()
+    },
+    "multiplies_bytes": "",
+    "format_number": "p",
+    "dequantize": "ppi",
+    "run_on_rows": "pipippi",
     "panel_width": "",
     "multiplies_pairs": "",
     "prefer_huge_pages": "pi",
@@ -41,7 +49,6 @@ _SIGNATURES = {
     "layer_norm": "ppppiidi",
 }
 _FLAGS = ["-std=gnu11", "-O3", "-ffp-contract=fast", "-fno-math-errno", "-fno-strict-aliasing", "-fPIC", "-pthread"]
-_FILES_WITH_PRODUCTS = ("attention", "gemm", "linear", "winograd2", "winograd4")
 _COMPILE_SECONDS = 300
 _NO_ROOM = re.compile("No space left on device|Disk quota exceeded|File too large|File size limit exceeded")
 
@@ -107,9 +114,9 @@ def _build(compiler: list[str], path: Path) -> None:
     def run(arguments: list[str]) -> None:
         subprocess.run([*compiler, *arguments], check=True, capture_output=True, text=True, timeout=_COMPILE_SECONDS)
 
-    sources = sorted(Path(__file__).parent.glob("*.c"))
-    variants = [arithmetic.flags for arithmetic in ARITHMETICS.values()]
-    parts = [[str(c), *flags] for c in sources for flags in (variants if c.stem in _FILES_WITH_PRODUCTS else [()])]
+    folder = Path(__file__).parent
+    parts = [[str(folder / f"{file}.c"), *one.flags] for one in ARITHMETICS.values() for file in one.files]
+    parts += [[str(file)] for file in sorted(folder.glob("*.c")) if file.stem not in _PRODUCTS]
     objects = [str(path.with_name(f"{number}.o")) for number in range(len(parts))]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         list(pool.map(run, [["-c", *part, "-o", name] for part, name in zip(parts, objects, strict=True)]))

@@ -22,14 +22,14 @@ _Strides = ctypes.c_int64 * 9
 _kernels: Any = None
 # The backend sets these two for its own thread. The first replaces the C library while a tape is recorded.
 stand_in: ContextVar[Any] = ContextVar("stand_in", default=None)
-idle_blocks: ContextVar[list[np.ndarray] | None] = ContextVar("idle_blocks", default=None)  # for `_empty` to reuse
+idle_blocks: ContextVar[list[np.ndarray] | None] = ContextVar("idle_blocks", default=None)  # for `empty` to reuse
 
 
 class Threads(int):
     """Marks a kernel's thread count. A tape must not record that, since it can change, as it does in a forked child."""
 
 
-def _threads() -> Threads:
+def threads() -> Threads:
     return Threads(torch.get_num_threads())
 
 
@@ -43,7 +43,7 @@ def in_use() -> Any:
 
 
 def are_called_by(graph: fx.Graph) -> bool:
-    return any(getattr(node.target, "__module__", None) == __name__ for node in graph.nodes)
+    return any(str(getattr(node.target, "__module__", "")).startswith(str(__package__)) for node in graph.nodes)
 
 
 def panel() -> int:
@@ -51,12 +51,12 @@ def panel() -> int:
     return int(in_use().panel)
 
 
-def _run(status: int) -> None:
+def check_status(status: int) -> None:
     if status:
         raise MemoryError(NO_MEMORY)
 
 
-def _empty(*shape: int) -> Tensor:
+def empty(*shape: int) -> Tensor:
     """A large tensor borrows one of `idle_blocks`. The block goes back when the last view of the tensor is freed."""
     count, idle = math.prod(shape), idle_blocks.get()
     if idle is None or count < _SMALLEST_RECYCLED:
@@ -88,13 +88,14 @@ def _channels_last(tensor: Tensor) -> Tensor:
     return tensor.movedim(1, -1).contiguous().movedim(-1, 1)
 
 
-def _at(tensor: Tensor | None) -> int | None:
+def address(tensor: Tensor | None) -> int | None:
     """The caller must keep the tensor alive for as long as the address is used."""
     return None if tensor is None else tensor.data_ptr()
 
 
-def _kernel(name: str, arithmetic: str) -> Any:
-    return getattr(in_use(), ARITHMETICS[arithmetic].prefix + name)
+def kernel_of(name: str, arithmetic: str, is_query: bool = False) -> Any:
+    """A query only returns a number, so a tape must not record it."""
+    return getattr(_kernels if is_query else in_use(), ARITHMETICS[arithmetic].prefix + name)
 
 
 def _kernel_for(name: str, packed: Tensor) -> Any:
@@ -102,13 +103,13 @@ def _kernel_for(name: str, packed: Tensor) -> Any:
 
 
 def packed_shape(outputs: int, depth: int, arithmetic: str = "float32") -> tuple[int, int, int]:
-    return -(-outputs // panel()), getattr(_kernels, f"{ARITHMETICS[arithmetic].prefix}words")(depth), panel()
+    return -(-outputs // panel()), kernel_of("words", arithmetic, is_query=True)(depth), panel()
 
 
 def _pack(name: str, weight: Tensor, dense: Tensor, points: tuple[int, ...], arithmetic: str) -> Tensor:
     outputs, depth = dense.shape[:2]
-    packed = _empty(*points, *packed_shape(outputs, depth, arithmetic))
-    _run(_kernel(name, arithmetic)(_at(dense), _at(packed), outputs, depth, _threads()))
+    packed = empty(*points, *packed_shape(outputs, depth, arithmetic))
+    check_status(kernel_of(name, arithmetic)(address(dense), address(packed), outputs, depth, threads()))
     release_pages(weight)
     return packed.view(ARITHMETICS[arithmetic].packed_dtype)
 
@@ -128,10 +129,10 @@ def linear(
 ) -> Tensor:
     x, bias, residual = x.contiguous(), _dense(bias), _dense(residual)
     *leading, depth = x.shape
-    out = _empty(*leading, outputs)
-    addresses = _at(x), _at(packed), _at(bias), _at(residual), _at(out)
+    out = empty(*leading, outputs)
+    addresses = address(x), address(packed), address(bias), address(residual), address(out)
     kernel = _kernel_for("linear", packed)
-    _run(kernel(*addresses, math.prod(leading), outputs, depth, gated, _threads()))
+    check_status(kernel(*addresses, math.prod(leading), outputs, depth, gated, threads()))
     return out
 
 
@@ -140,9 +141,11 @@ def _patches(
 ) -> Tensor:
     x, (batch, channels, height, width) = _channels_last(x), x.shape
     height, width = height << doubled, width << doubled
-    out = _empty(batch, *((n + 2 * padding - side) // stride + 1 for n in (height, width)), side * side * channels)
+    out = empty(batch, *((n + 2 * padding - side) // stride + 1 for n in (height, width)), side * side * channels)
     sizes = batch, height, width, channels
-    in_use().patches(_at(x), _at(affine), _at(out), *sizes, activated, doubled, side, stride, padding, _threads())
+    in_use().patches(
+        address(x), address(affine), address(out), *sizes, activated, doubled, side, stride, padding, threads()
+    )
     return out
 
 
@@ -183,19 +186,27 @@ def winograd_conv(
     x, (batch, channels, height, width) = _channels_last(x), x.shape
     height, width, bias, sample_bias = height << doubled, width << doubled, _dense(bias), _dense(sample_bias)
     residual = None if residual is None else _channels_last(residual)
-    out = _empty(batch, height, width, outputs)
+    out = empty(batch, height, width, outputs)
     kernel = _kernel_for("winograd4" if len(packed) == 36 else "winograd2", packed)
-    addresses = _at(x), _at(affine), _at(packed), _at(bias), _at(sample_bias), _at(residual), _at(out)
-    _run(kernel(*addresses, batch, height, width, channels, outputs, activated, doubled, _threads()))
+    addresses = (
+        address(x),
+        address(affine),
+        address(packed),
+        address(bias),
+        address(sample_bias),
+        address(residual),
+        address(out),
+    )
+    check_status(kernel(*addresses, batch, height, width, channels, outputs, activated, doubled, threads()))
     return out.permute(0, 3, 1, 2)
 
 
 def group_affine(x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, epsilon: float) -> Tensor:
     """A group norm's statistics, as a scale and a shift for each sample and channel. A later kernel applies them."""
     x, weight, bias, (batch, channels, *sides) = _channels_last(x), _dense(weight), _dense(bias), x.shape
-    affine = _empty(batch, 2, channels)
-    addresses = _at(x), _at(weight), _at(bias), _at(affine)
-    _run(in_use().group_affine(*addresses, batch, math.prod(sides), channels, groups, epsilon, _threads()))
+    affine = empty(batch, 2, channels)
+    addresses = address(x), address(weight), address(bias), address(affine)
+    check_status(in_use().group_affine(*addresses, batch, math.prod(sides), channels, groups, epsilon, threads()))
     return affine
 
 
@@ -207,16 +218,18 @@ def apply_affine(x: Tensor, affine: Tensor, activated: bool = False) -> Tensor:
 
 def layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, epsilon: float) -> Tensor:
     x, weight, bias, size = x.contiguous(), _dense(weight), _dense(bias), x.shape[-1]
-    out = _empty(*x.shape)
-    in_use().layer_norm(_at(x), _at(weight), _at(bias), _at(out), x.numel() // size, size, epsilon, _threads())
+    out = empty(*x.shape)
+    in_use().layer_norm(
+        address(x), address(weight), address(bias), address(out), x.numel() // size, size, epsilon, threads()
+    )
     return out
 
 
 def attention(query: Tensor, key: Tensor, value: Tensor, scale: float, arithmetic: str = "float32") -> Tensor:
     q, k, v = (part if part.stride(3) == 1 else part.contiguous() for part in (query, key, value))
     batch, heads, queries, size = q.shape
-    out, strides = _empty(batch, queries, heads, size), _Strides(*q.stride()[:3], *k.stride()[:3], *v.stride()[:3])
-    addresses = _at(q), _at(k), _at(v), _at(out)
-    kernel = _kernel("attention", arithmetic)
-    _run(kernel(*addresses, strides, batch, heads, queries, k.shape[2], size, scale, _threads()))
+    out, strides = empty(batch, queries, heads, size), _Strides(*q.stride()[:3], *k.stride()[:3], *v.stride()[:3])
+    addresses = address(q), address(k), address(v), address(out)
+    kernel = kernel_of("attention", arithmetic)
+    check_status(kernel(*addresses, strides, batch, heads, queries, k.shape[2], size, scale, threads()))
     return out.transpose(1, 2)

@@ -18,8 +18,10 @@
 #define AVX_REGISTERS
 #endif
 
-/* Files that multiply are compiled twice: for float32, and for the 16-bit integers of int16.h. */
-#ifdef INT16
+/* Files that multiply are compiled once for each arithmetic in arithmetics.py. */
+#if defined(INT8)
+#define NAMED(name) int8_##name
+#elif defined(INT16)
 #define NAMED(name) int16_##name
 #else
 #define NAMED(name) name
@@ -30,6 +32,9 @@
 typedef int64_t idx;
 typedef float vec __attribute__((vector_size(4 * LANES)));
 typedef int32_t ivec __attribute__((vector_size(4 * LANES)));
+typedef uint32_t uvec __attribute__((vector_size(4 * LANES)));
+
+#define ROUNDER 12582912.0f /* adding 1.5 * 2^23 leaves the nearest integer in the low bits */
 
 INLINE idx least(idx a, idx b) { return a < b ? a : b; }
 INLINE idx divide_up(idx a, idx b) { return (a + b - 1) / b; }
@@ -46,6 +51,29 @@ INLINE void store(float *to, vec x) { memcpy(to, &x, sizeof x); }
 INLINE vec load(const float *from) {
     vec x;
     memcpy(&x, from, sizeof x);
+    return x;
+}
+
+/* These two widen unsigned bytes, or 16-bit integers. GCC's own conversion takes several instructions. */
+#if defined(AVX_REGISTERS) && defined(__AVX2__) && !defined(__SANITIZE_ADDRESS__)
+#define LOAD_WIDENED(instruction, type)                                               \
+    __asm__(instruction " %1, %0" : "=v"(x) : "m"(*(const uint8_t(*)[LANES * sizeof(type)])from))
+#else
+#define LOAD_WIDENED(instruction, type) \
+    type narrow[LANES];                 \
+    memcpy(narrow, from, sizeof narrow); \
+    for (int i = 0; i < LANES; i++) x[i] = narrow[i]
+#endif
+
+INLINE ivec load_bytes(const uint8_t *from) {
+    ivec x;
+    LOAD_WIDENED("vpmovzxbd", uint8_t);
+    return x;
+}
+
+INLINE ivec load_shorts(const uint8_t *from) {
+    ivec x;
+    LOAD_WIDENED("vpmovzxwd", uint16_t);
     return x;
 }
 
@@ -102,6 +130,8 @@ INLINE vec at_least(vec x, vec floor) {
 #endif
 }
 
+INLINE vec magnitude(vec x) { return (vec)((ivec)x & 0x7fffffff); }
+
 INLINE float sum_lanes(vec x) {
     float total = 0;
     for (int i = 0; i < LANES; i++) total += x[i];
@@ -120,7 +150,7 @@ INLINE float sum_in_halves(vec x) {
 
 /* 2 to the x, for x up to 126. It stops at 2^-80, which keeps later products clear of slow denormals. */
 INLINE vec power_of_two(vec x) {
-    const float rounder = 12582912.0f + 127; /* adding 1.5 * 2^23 leaves the nearest integer in the low bits */
+    const float rounder = ROUNDER + 127;
     x = at_least(x, splat(-80));
     vec shifted = x + rounder, f = x - (shifted - rounder);
 #ifdef INT16 /* good to 4e-6 */
@@ -141,7 +171,19 @@ INLINE vec silu(vec x) { return x / (1.0f + power_of_two(at_least(x, splat(-60))
 
 /* The exact GELU, with erfc from Abramowitz and Stegun 7.1.26 (absolute error 1.5e-7). */
 INLINE vec gelu(vec x) {
-    vec size = (vec)((ivec)x & 0x7fffffff), t = 1.0f / (1.0f + size * (0.3275911f * 0.70710678f));
+    vec size = magnitude(x), t = 1.0f / (1.0f + size * (0.3275911f * 0.70710678f));
     vec series = (((t * 1.061405429f - 1.453152027f) * t + 1.421413741f) * t - 0.284496736f) * t + 0.254829592f;
     return at_least(x, splat(0)) - 0.5f * size * t * series * power_of_two(x * x * (-0.5f * LOG2_E));
+}
+
+/* GELU's approximation by tanh, written as x * sigmoid(2u). */
+INLINE vec gelu_tanh(vec x) {
+    vec twice = x * (x * x * (0.044715f * 1.59576912f) + 1.59576912f);
+    return x / (1.0f + power_of_two(at_least(twice, splat(-60)) * -LOG2_E));
+}
+
+enum { NO_ACTIVATION, SILU, GELU, GELU_TANH }; /* as ACTIVATIONS in stored.py */
+
+INLINE vec activate(vec x, idx kind) {
+    return kind == NO_ACTIVATION ? x : kind == SILU ? silu(x) : kind == GELU ? gelu(x) : gelu_tanh(x);
 }

@@ -31,11 +31,14 @@ def norms(graph: fx.Graph, plan: Plan) -> None:
             replace(node, operators.layer_norm, x, weight, bias, named["eps"])
 
 
+def fuse_gates(graph: fx.Graph, plan: Plan) -> None:
+    for product in find(graph, aten.mul.Tensor):
+        _absorb_gate(product)
+
+
 def fuse_neighbours(graph: fx.Graph, plan: Plan) -> None:
     for conv in find(graph, *_CONVS):
         _absorb_input(conv)
-    for product in find(graph, aten.mul.Tensor):
-        _absorb_gate(product)
     for total in find(graph, aten.add.Tensor):
         _absorb_sum(total)
 

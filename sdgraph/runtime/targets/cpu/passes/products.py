@@ -56,7 +56,9 @@ def linear(graph: fx.Graph, plan: Plan, allowed: CpuArithmetic = FLOAT32) -> Non
         shape = info(weight).shape
         if len(shape) == 2 and (bias is None or info(bias).shape == shape[:1]):
             arithmetic = allowed if shape[1] >= allowed.shortest_sum else FLOAT32
-            if packed := _packed_matrix(node, plan, arithmetic, shape[0], shape[1]):
+            if packed := _packed(
+                node, plan, arithmetic, False, operators.packed_shape(shape[0], shape[1], arithmetic.name)
+            ):
                 replace(node, operators.linear, x, packed, bias, shape[0])
 
 

@@ -3,6 +3,7 @@
 What comes before that product stays in half precision. The rounding of a timestep, for one, is part of eager's result.
 """
 
+import math
 import operator
 from typing import Any
 
@@ -10,27 +11,28 @@ import torch
 from torch import fx
 
 from sdgraph._float32 import HALF_TYPES, widen
+from sdgraph.quantized.operators import int8_linear
 from sdgraph.runtime.passes.nodes import Info, aten, find, info, insert
 from sdgraph.runtime.passes.plan import Plan
 from sdgraph.runtime.passes.simplify import REINTERPRETATIONS
 
-_LAYERS = (aten.conv2d.default, aten.linear.default)
+_LAYERS = (aten.conv2d.default, aten.linear.default, int8_linear)
 _FEWEST_MULTIPLICATIONS = 1 << 22
 
 
 def widen_from_products(graph: fx.Graph, plan: Plan) -> bool:
-    """Return False, and change nothing, if the graph is too small to gain or its weights can't be prepacked."""
+    """Return False, and change nothing, if the graph is too small to gain or its convolutions can't be prepacked."""
     layers = {node for node in find(graph, *_LAYERS) if _is_half(node) and not plan.is_constant(node)}
-    weights = {node.args[1] for node in layers}
-    work = sum(_multiplications(node) for node in layers)
-    if work < _FEWEST_MULTIPLICATIONS or not plan.has_room_for(sum(info(weight).nbytes for weight in weights)):
+    filters = {node.args[1] for node in layers if node.target is aten.conv2d.default}
+    may_prepack = plan.is_constant(*filters) and plan.has_room_for(sum(info(weight).nbytes for weight in filters))
+    if sum(map(_multiplications, layers)) < _FEWEST_MULTIPLICATIONS or not may_prepack:
         return False
     old_types: dict[fx.Node, torch.dtype | None] = {}  # of the nodes that are float32 now; None if one gives a list
     wide: dict[fx.Node, fx.Node] = {}
     for node in list(graph.nodes):
         if node not in layers and not any(source in old_types for source in node.all_input_nodes):
             continue
-        may_widen = node.target is operator.getitem or getattr(node.target, "namespace", "") == "aten"
+        may_widen = node.target in (operator.getitem, int8_linear) or getattr(node.target, "namespace", "") == "aten"
         may_widen &= node.target not in REINTERPRETATIONS  # like a custom operator, these need their original type
         for source in node.all_input_nodes:
             if may_widen and _is_half(source):
@@ -52,8 +54,7 @@ def _is_half(node: Any) -> bool:
 
 
 def _multiplications(layer: Any) -> int:
-    weight = info(layer.args[1])
-    return info(layer).nbytes // 2 * (weight.nbytes // 2 // max(weight.shape[0], 1))
+    return math.prod(info(layer).shape) * math.prod(info(layer.args[1]).shape[1:])
 
 
 def _cast(source: fx.Node, before: fx.Node, dtype: torch.dtype) -> fx.Node:

@@ -1,0 +1,275 @@
+/* A linear layer that reads its weight as it is stored, and keeps no copy of it.
+ *
+ * A thread unpacks a block of the weight into its second-level cache, and multiplies all the tokens by that block. So
+ * each weight is unpacked once, which costs a few percent if there are hundreds of tokens.
+ *
+ * The file is compiled for float32, int16 and int8. A 32-bit word holds one, two or four values. A sum is cut into runs,
+ * and each run of a token or of a weight's row has a scale of its own. */
+#include "gemm.h"
+#include "rotation.h"
+
+#if defined(INT8)
+#define PER_WORD 4
+#define RUN 1024
+#elif defined(INT16)
+#define PER_WORD 2
+#define RUN 256
+#else
+#define PER_WORD 1
+#define RUN 256
+#endif
+#define RUN_WORDS (RUN / PER_WORD)
+
+/* A tile of the result, ROWS tokens by COLUMNS outputs, stays in registers. AVX-512 has 32 of them. */
+#if LANES == 16
+#define ROWS 8
+#define VECTORS 3
+#else
+#define ROWS 6
+#define VECTORS 2
+#endif
+#define COLUMNS (VECTORS * LANES)
+
+#ifndef BLOCK_COLUMNS
+#define BLOCK_COLUMNS 192
+#define BLOCK_WORDS (32 * LANES)
+#endif
+
+/* One run of a tile's tokens. The packed input of a layer is an array [runs][tiles] of these. */
+typedef struct {
+    float words[ROWS][RUN_WORDS], scales[8];
+    int32_t starts[8]; /* what a token's integer sums start from */
+} TokenRun;
+
+/* One run of a tile's outputs, with the outputs along the vector lanes. */
+typedef struct {
+    float words[RUN_WORDS][COLUMNS], scales[COLUMNS];
+} WeightRun;
+
+INLINE idx words_for(idx values) { return round_up(least(values, RUN), PER_WORD * LANES) / PER_WORD; }
+
+INLINE float largest_lane(vec x) {
+    x = at_least(x, partners(&x, 0, 1));
+    x = at_least(x, partners(&x, 0, 2));
+    for (int bit = 4; bit < LANES; bit *= 2) x = at_least(x, partners(&x, 0, bit));
+    return x[0];
+}
+
+#if defined(INT8)
+#if LANES == 16 && defined(__AVX512VNNI__)
+#define MULTIPLY_BYTES "vpdpbusd"
+#elif LANES == 8 && defined(__AVXVNNI__) && !defined(__AVX512F__)
+#define MULTIPLY_BYTES "%{vex%} vpdpbusd"
+#endif
+
+/* The instruction takes one unsigned operand. So 128 is added to each weight, and `starts` takes that off again. */
+INLINE vec add_product(vec sum, vec token, vec weights) {
+#ifdef MULTIPLY_BYTES
+    __asm__(MULTIPLY_BYTES " %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(token));
+#else
+    for (int up = 0; up < 32; up += 8)
+        sum = (vec)((ivec)sum + (ivec)((uvec)weights << up >> 24) * ((ivec)((uvec)token << up) >> 24));
+#endif
+    return sum;
+}
+
+idx multiplies_bytes(void) {
+#ifdef MULTIPLY_BYTES
+    return 1;
+#else
+    return 0;
+#endif
+}
+
+static void encode_token(const float *x, TokenRun *run, idx row) {
+    typedef int8_t narrow __attribute__((vector_size(LANES)));
+    vec peaks[2] = {splat(1e-30f), splat(0)}, poison = splat(0);
+    ivec sums = {0};
+    for (int i = 0; i < RUN; i += 2 * LANES) {
+        vec one = load(x + i), two = load(x + i + LANES);
+        peaks[0] = at_least(magnitude(one), peaks[0]), peaks[1] = at_least(magnitude(two), peaks[1]);
+        poison += (one - one) + (two - two); /* NaN, if a value is NaN or infinite */
+    }
+    float scale = largest_lane(at_least(peaks[0], peaks[1])) / 127 + sum_in_halves(poison), factor = 1 / scale;
+    for (int i = 0; i < RUN; i += LANES) {
+        ivec codes = (ivec)((uvec)(load(x + i) * factor + ROUNDER) << 24) >> 24;
+        narrow bytes = __builtin_convertvector(codes, narrow);
+        memcpy((char *)run->words[row] + i, &bytes, LANES);
+        sums += codes;
+    }
+    run->scales[row] = scale, run->starts[row] = -128 * (int32_t)sum_in_halves(__builtin_convertvector(sums, vec));
+}
+
+/* The weight is int8 already. */
+static float encode_weights(const Stored *weight, idx row, idx first, float *to) {
+    const float *from = (const float *)(weight->codes + row * weight->row_bytes + first);
+    if (weight->depth - first < RUN) from = memcpy(memset(to, 0, RUN), from, weight->depth - first);
+    for (int t = 0; t < RUN_WORDS; t += LANES) store(to + t, (vec)((uvec)load(from + t) ^ 0x80808080u));
+    return weight->scale ? weight->scale[row * weight->scale_step] : 1;
+}
+
+#elif defined(INT16)
+#define add_product add_pairs
+
+/* Scale a run to a Euclidean `length`, as int16.h explains, and return the scale. */
+INLINE float encode(const float *x, float length, float *to) {
+    vec one = splat(0), two = splat(0), peaks = splat(0);
+    for (int i = 0; i < RUN; i += 2 * LANES) {
+        vec low = load(x + i), high = load(x + i + LANES);
+        one += low * low, two += high * high;
+        if (length > LARGEST_VALUE) peaks = at_least(at_least(magnitude(low), magnitude(high)), peaks);
+    }
+    float scale = length_of(sum_in_halves(one + two), x, RUN, 1) * (1 / length);
+    float least_scale = length > LARGEST_VALUE ? largest_lane(peaks) * (1 / LARGEST_VALUE) : 0;
+    vec factor = splat(1 / (scale = scale < least_scale ? least_scale : scale));
+    for (int i = 0; i < RUN; i += 2 * LANES) store(to + i / 2, to_words(load(x + i), load(x + i + LANES), factor));
+    return scale;
+}
+
+static void encode_token(const float *x, TokenRun *run, idx row) {
+    run->scales[row] = encode(x, ROW_LENGTH, run->words[row]);
+}
+
+static float encode_weights(const Stored *weight, idx row, idx first, float *to) {
+    float values[DECODED] __attribute__((aligned(64)));
+    decode(weight, row, first, values);
+    return encode(values, COLUMN_LENGTH, to);
+}
+
+#else
+INLINE vec add_product(vec sum, vec token, vec weights) { return sum + token * weights; }
+static void encode_token(const float *x, TokenRun *run, idx row) { memcpy(run->words[row], x, 4 * RUN); }
+static float encode_weights(const Stored *weight, idx row, idx first, float *to) { return decode(weight, row, first, to), 1; }
+#endif
+
+/* The floats that `pack_tokens` writes. */
+idx NAMED(packed_token_floats)(idx rows, idx depth) {
+    return divide_up(rows, ROWS) * divide_up(depth, RUN) * (sizeof(TokenRun) / 4);
+}
+
+/* Pack a layer's input, which is the concatenation of `parts` along the last axis. `layout` has each part's width and
+ * row stride. Unless `group` is 0, the values are first rotated in groups of that many. */
+idx NAMED(pack_tokens)(const float **parts, const idx *layout, TokenRun *packed, idx rows, idx depth, idx group,
+                       idx threads) {
+    idx tiles = divide_up(rows, ROWS);
+#pragma omp parallel for num_threads(threads_for(rows * depth * 8, threads))
+    for (idx row = 0; row < tiles * ROWS; row++)
+        for (idx first = 0, part = 0, at = 0; first < depth; first += RUN) {
+            float values[RUN] __attribute__((aligned(64)));
+            idx filled = 0;
+            while (row < rows && filled < least(RUN, depth - first)) {
+                idx count = least(RUN - filled, layout[2 * part] - at);
+                memcpy(values + filled, parts[part] + row * layout[2 * part + 1] + at, 4 * count);
+                filled += count, at += count;
+                if (at == layout[2 * part]) part++, at = 0;
+            }
+            memset(values + filled, 0, 4 * (RUN - filled));
+            for (idx i = 0; group && i < filled; i += DECODED) rotate(values + i, group);
+            encode_token(values, packed + first / RUN * tiles + row / ROWS, row % ROWS);
+        }
+    return 0;
+}
+
+/* Unpack `runs` runs from value `first` on, of `panels` times COLUMNS outputs from `left` on, to [panels][runs]. */
+static void unpack_block(const Stored *weight, idx left, idx panels, idx first, idx runs, WeightRun *block) {
+    float words[LANES][RUN_WORDS + 16] __attribute__((aligned(64)));
+    for (idx column = 0; column < panels * COLUMNS; column += LANES)
+        for (idx r = 0, at = first; r < runs; r++, at += RUN) {
+            WeightRun *run = block + column / COLUMNS * runs + r;
+            for (idx j = 0; j < LANES; j++) {
+                idx row = least(left + column + j, weight->outputs - 1); /* the padding repeats the last output */
+                prefetch_values(weight, least(row + LANES, weight->outputs - 1), at, RUN);
+                run->scales[column % COLUMNS + j] = encode_weights(weight, row, at, words[j]);
+            }
+            for (idx t = 0; t < words_for(weight->depth - at); t += LANES) {
+                vec square[LANES];
+                for (int j = 0; j < LANES; j++) square[j] = load(words[j] + t);
+                transpose_square(square);
+                for (int i = 0; i < LANES; i++) store(run->words[t + i] + column % COLUMNS, square[i]);
+            }
+        }
+}
+
+#define EACH_OF_TILE \
+    _Pragma("GCC unroll 8") for (int r = 0; r < ROWS; r++) _Pragma("GCC unroll 3") for (int v = 0; v < VECTORS; v++)
+
+/* Add one run's product to a tile. Meanwhile, fetch 16 bytes from `ahead` for each word of the run. */
+static __attribute__((noinline)) void add_run(const TokenRun *tokens, const WeightRun *weights, idx words,
+                                              const char *ahead, vec tile[ROWS][VECTORS]) {
+    vec sums[ROWS][VECTORS];
+    EACH_OF_TILE sums[r][v] = PER_WORD == 4 ? (vec)(tokens->starts[r] + (ivec){0}) : splat(0);
+    const float *a = tokens->words[0], *b = weights->words[0];
+    for (const float *end = a + words; a < end; ahead += 64) {
+        __builtin_prefetch(ahead, 0, 2);
+#pragma GCC unroll 4
+        for (int step = 0; step < 4; step++, a++, b += COLUMNS) {
+            vec row[VECTORS];
+#pragma GCC unroll 3
+            for (int v = 0; v < VECTORS; v++) {
+                row[v] = load(b + v * LANES);
+                KEEP_IN_REGISTER(row[v]);
+            }
+            EACH_OF_TILE {
+                vec token = (vec)(((const int32_t *)a)[r * RUN_WORDS] + (ivec){0});
+                sums[r][v] = add_product(sums[r][v], token, row[v]);
+            }
+        }
+    }
+    EACH_OF_TILE {
+        if (PER_WORD == 1) tile[r][v] += sums[r][v];
+        else tile[r][v] += __builtin_convertvector((ivec)sums[r][v], vec) * load(weights->scales + v * LANES) * tokens->scales[r];
+    }
+}
+
+/* Add a tile to `before`, which has rows `before_row` apart and may be NULL, and write the result to `out`. */
+INLINE void write_tile(vec tile[ROWS][VECTORS], idx rows, idx columns, const float *before, idx before_row,
+                       idx activation, float *out, idx out_row) {
+    for (idx r = 0; r < rows; r++)
+        for (idx v = 0, j = 0; j < columns; v++, j += LANES) {
+            vec y = before ? tile[r][v] + load_some(before + r * before_row + j, columns - j) : tile[r][v];
+            store_some(out + r * out_row + j, activate(y, activation), columns - j);
+        }
+}
+
+/* out = activation(tokens * weight + bias) */
+idx NAMED(stored_linear)(const TokenRun *tokens, const Stored *weight, const float *bias, float *out, idx rows,
+                         idx activation, idx threads) {
+    idx outputs = weight->outputs, depth = weight->depth, tiles = divide_up(rows, ROWS), all_runs = divide_up(depth, RUN);
+    threads = threads_for(tiles * ROWS * outputs * depth, threads);
+    idx width = even_piece(outputs, BLOCK_COLUMNS, COLUMNS), column_blocks = divide_up(outputs, width);
+    /* Splitting the tokens has each weight unpacked several times, so it is done only to give every thread work. */
+    idx height = divide_up(tiles, divide_up(threads > 1 ? 4 * threads : 1, column_blocks));
+    height = least(tiles, height < 16 ? 16 : height);
+    idx row_blocks = divide_up(tiles, height), most_runs = even_piece(all_runs, divide_up(BLOCK_WORDS, RUN_WORDS), 1);
+    idx block_size = width / COLUMNS * most_runs;
+    WeightRun *blocks = (WeightRun *)scratch_acquire(threads * block_size * (sizeof(WeightRun) / 4));
+    if (!blocks) return 1;
+#pragma omp parallel for num_threads(threads) schedule(dynamic)
+    for (idx task = 0; task < column_blocks * row_blocks; task++) {
+        WeightRun *block = blocks + omp_get_thread_num() * block_size;
+        idx left = task / row_blocks * width, panels = divide_up(least(width, outputs - left), COLUMNS);
+        idx first_tile = task % row_blocks * height, end_tile = least(first_tile + height, tiles);
+        for (idx first_run = 0; first_run < all_runs; first_run += most_runs) {
+            idx runs = least(most_runs, all_runs - first_run), is_last = first_run + runs == all_runs;
+            unpack_block(weight, left, panels, first_run * RUN, runs, block);
+            for (idx t = first_tile; t < end_tile; t++)
+                for (idx p = 0; p < panels; p++) {
+                    idx column = left + p * COLUMNS, count = least(ROWS, rows - t * ROWS);
+                    float *to = out + t * ROWS * outputs + column;
+                    vec tile[ROWS][VECTORS];
+                    EACH_OF_TILE tile[r][v] = splat(0), __builtin_prefetch(to + r * outputs + v * LANES, 1, 2);
+                    for (idx r = 0; r < runs; r++) {
+                        const TokenRun *run = tokens + (first_run + r) * tiles + t;
+                        /* Each panel fetches a part of the next tile's tokens, which come from main memory. */
+                        const char *ahead = (const char *)(run + 1) + least(p, 2) * 16 * RUN_WORDS;
+                        add_run(run, block + p * runs + r, words_for(depth - (first_run + r) * RUN), ahead, tile);
+                    }
+                    const float *before = first_run ? to : bias ? bias + column : NULL;
+                    write_tile(tile, count, least(COLUMNS, outputs - column), before, first_run ? outputs : 0,
+                               is_last ? activation : NO_ACTIVATION, to, outputs);
+                }
+        }
+    }
+    scratch_release();
+    return 0;
+}
