@@ -14,6 +14,7 @@ The file has FLUX.1's original keys, at any depth. The prompt has 256 tokens. Th
 import argparse
 import json
 import statistics
+import sys
 import time
 from pathlib import Path
 
@@ -31,6 +32,7 @@ from sdgraph.models.checkpoint import count_numbered, read_weights
 from sdgraph.quantized.formats import FORMATS
 from sdgraph.quantized.operators import Unrounded
 from sdgraph.quantized.tensor import QuantizedWeight
+from sdgraph.runtime.runner import engine_of
 
 
 def load_flux(path, dtype):
@@ -65,6 +67,7 @@ def as_floats(layer, weight):
 
 
 def in_openvino(path, call):
+    sys.modules["openvino_telemetry"] = None  # with the import blocked, OpenVINO and NNCF send nothing
     import nncf
     import openvino
 
@@ -94,6 +97,7 @@ def main():
     parser.add_argument("--peer", choices=["diffusers", "comfy-kitchen", "openvino", "none"], default="none")
     parser.add_argument("--widen", action="store_true", help="unpack the weights to bfloat16 first")
     parser.add_argument("--format", choices=FORMATS, help="quantise the weights again, to this format")
+    parser.add_argument("--save_memory", action="store_true", help="give the file's pages back, as --max_memory does")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--error", action="store_true", help="also compare with float32 on the same stored weights")
     options, generator = parser.parse_args(), torch.Generator().manual_seed(0)
@@ -113,6 +117,8 @@ def main():
         change = as_floats if options.widen else as_diffusers_gguf if options.peer == "diffusers" else as_comfy_kitchen
         change_layers(peer := model, change)
     runner = sdgraph.GraphRunner("cpu", strict=True, precision="mixed")
+    if options.save_memory:
+        engine_of(runner).limit_prepacking(0)
     contenders = {"sdgraph": runner.wrap(model)} | ({options.peer: peer} if peer else {})
     facts = {"processor": processor_name(), "first_call_seconds": round(timed(contenders["sdgraph"], call)[1], 1)}
     if options.peer == "openvino":

@@ -74,12 +74,13 @@ def _magnitudes(inputs: Tensors, outputs: Tensors) -> tuple[list[float], list[fl
     """For each input its root mean square, and its peak divided by that. For each output its root mean square."""
 
     def rms(tensor: torch.Tensor) -> float:
-        return float(torch.linalg.vector_norm(tensor.detach(), dtype=torch.float64)) / math.sqrt(tensor.numel()) + 1e-30
+        wide = tensor.float() if tensor.dtype == torch.float16 or tensor.element_size() == 1 else tensor
+        return float(torch.linalg.vector_norm(wide.detach())) / math.sqrt(tensor.numel()) + 1e-30
 
     measured = []
     for tensor in inputs:
         if tensor.is_floating_point() and tensor.numel() >= _FEWEST_VALUES:
-            measured += [size := rms(tensor), (float(tensor.abs().max()) + 1e-30) / size]
+            measured += [size := rms(tensor), (max(abs(float(bound)) for bound in tensor.aminmax()) + 1e-30) / size]
     return measured, [rms(tensor) for tensor in outputs if tensor.is_floating_point() and tensor.numel()]
 
 

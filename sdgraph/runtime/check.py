@@ -152,7 +152,7 @@ class Check:
 
     @property
     def _epsilon(self) -> float:
-        """That of the half type in use, or 0 if none is. Rounding activations to int8 is about as coarse as bfloat16."""
+        """That of the half type in use, or 0 if none is. Activations in int8 are about as coarse as bfloat16."""
         if self._specialization.rounds_activations:
             return torch.finfo(torch.bfloat16).eps
         return torch.finfo(self.dtype).eps if self.dtype in HALF_TYPES else 0.0

@@ -190,8 +190,8 @@ def test_a_lokr_on_a_fused_projection(folder, tmp_path):
 KOHYA, PEFT = "lora_unet_double_blocks_0_img_attn_proj", "transformer.transformer_blocks.0.attn.to_q"
 
 
-def factors(name, down="lora_down", up="lora_up"):
-    return {f"{name}.{down}.weight": torch.randn(2, 16), f"{name}.{up}.weight": torch.randn(16, 2)}
+def factors(name, down="lora_down", up="lora_up", width=16):
+    return {f"{name}.{down}.weight": torch.randn(2, width), f"{name}.{up}.weight": torch.randn(width, 2)}
 
 
 @pytest.mark.parametrize(
@@ -231,7 +231,7 @@ def test_a_whole_lora_is_accepted_in_any_type(folder, tmp_path, precision):
             "sd3",
             peft_keys | factors("text_encoder_2.text_model.encoder.layers.0.self_attn.out_proj", "lora_A", "lora_B"),
         ),
-        ("qwen", factors(qwens) | {f"{qwens}.alpha": torch.tensor(0.7)}),
+        ("qwen", factors(qwens, width=64) | {f"{qwens}.alpha": torch.tensor(0.7)}),
     ]:
         pipe = load(folder(name), use_graph=False, precision=precision)
         for dtype in (torch.float32, torch.float16, torch.bfloat16):

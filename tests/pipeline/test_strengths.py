@@ -45,7 +45,7 @@ def test_a_slider(slider):
     pictures, counts = [], []
     for value in (1.0, 0.6, 0, 0.35, 1, -0.5, 0.0):
         move(unwrapped[0], value)
-        pictures.append(assert_same(fast, unwrapped, **move(fast[0], value) or {}))
+        pictures.append(assert_same(fast, unwrapped, **move(fast[0], value) or {})[0])
         counts.append(captures(runner))
     assert (pictures[1] - pictures[3]).abs().max() > 5e-3
     assert counts[1] == counts[0] and counts[-1] <= counts[0] + 1  # at 0 an adapter may be skipped
@@ -98,7 +98,7 @@ def test_a_copy_is_an_unwrapped_pipeline_of_its_own(duplicate):
     assert_same(fast, unwrapped)
     other, before = duplicate(fast[0]), runner.report()
     fast[0].unet.conv_out.bias.data += 1
-    assert torch.equal(survey.draw(other, {}), survey.draw(*unwrapped)) and runner.report() == before
+    assert torch.equal(survey.draw(other, {})[0], survey.draw(*unwrapped)[0]) and runner.report() == before
 
 
 def test_a_patch_on_top_survives_decelerate():
@@ -107,7 +107,8 @@ def test_a_patch_on_top_survives_decelerate():
         pipe.unet.forward = lambda x, t, inner=pipe.unet.forward: inner(x * 0.9, t)
     assert_same(fast, unwrapped)
     sdgraph.decelerate(fast[0])
-    assert torch.equal(survey.draw(*fast), survey.draw(*unwrapped)) and runner.report()["stages"][0]["replays"] == 2
+    assert torch.equal(survey.draw(*fast)[0], survey.draw(*unwrapped)[0])
+    assert runner.report()["stages"][0]["replays"] == 2
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ A small graph is replayed from a tape, which saves Python's overhead. A large on
 
 import ctypes
 import functools
+import math
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -53,9 +54,16 @@ class CpuProgram(GraphProgram):
 
     def __call__(self, inputs: Tensors) -> Tensors:
         outputs = super().__call__(inputs)
-        if self.bound.graph.arithmetic and not all(output.isfinite().all() for output in outputs):
+        if self.bound.graph.arithmetic and not all(map(_is_finite, outputs)):
             return self._specialization(inputs)  # integer products turn infinity into NaN, and spread it further
         return outputs
+
+
+def _is_finite(tensor: Tensor) -> bool:
+    """This reads the tensor once, and is several times faster than `isfinite().all()`."""
+    if not tensor.is_floating_point() or tensor.element_size() == 1 or not tensor.numel():
+        return bool(tensor.isfinite().all())
+    return all(map(math.isfinite, tensor.aminmax()))
 
 
 class _IdleBlocks:
