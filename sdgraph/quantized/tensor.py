@@ -118,6 +118,8 @@ def _kept_quantized(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _joined(weights: Sequence[Any]) -> QuantizedWeight | None:
+    if len(weights) == 1:  # diffusers' conversions do this, and a copy would take the weight out of its mapped file
+        return weights[0].detach()
     forms = {isinstance(w, QuantizedWeight) and (w.format, w.shape[1], w.scale is None) for w in weights}
     if len(forms) > 1 or (first := weights[0]).block_scales is not None:
         return None

@@ -12,7 +12,7 @@ from sdgraph.host.disk_cache import DiskCache
 
 from .background import Abandoned, CaptureThread
 from .cache import Capture, GraphEntry
-from .check import Check, EagerRun, MismatchError, TooCoarseError, are_identical
+from .check import Check, EagerRun, ExactRun, MismatchError, TooCoarseError, are_identical
 from .guards.outside_world import OutsideWorld
 from .module import WrappedModule, stand_in_for
 from .program import PluginProgram, Program, graph_mode
@@ -120,9 +120,13 @@ class CaptureAttempt:
         """Build a program and check it. Return it, with its outputs for the call."""
         started = time.perf_counter()
         validation = self._validation(backend, entry)
+        check = self._check
         if not validation.passed:
             self.specialization.device.synchronize()
-            self._run_eagerly(self._check)  # before the build, so that the two don't need their memory at the same time
+            if self._doubts_only_rounding(backend):
+                check = Check(self.specialization, ExactRun(self.specialization, self.eager.inputs, backend))
+                validation = Validation(self.specialization, backend.name, check, entry.trusts_cached_check)
+            self._run_eagerly(check)  # before the build, so that the two don't need their memory at the same time
             if isinstance(self.eager, ObservedCall) and self.eager.has_initialised_module:
                 self._detach_from_caller()
                 validation = self._validation(backend, entry)
@@ -161,6 +165,17 @@ class CaptureAttempt:
         capture.stats.run_seconds = run_seconds
         capture.stats.build_seconds += capture.build_seconds
         return capture, outputs
+
+    def _doubts_only_rounding(self, backend: Backend) -> bool:
+        """Whether this is a float32 block with int16 products, whose graph a sibling has already proven right."""
+        specialization, shared = self.specialization, self.specialization.shared
+        if not (shared and shared.is_coarse and backend.name == "fx") or specialization.must_be_exact:
+            return False
+        if self.eager.outputs is not None or not specialization.takes_a_siblings_path(self.eager.inputs):
+            return False
+        with graph_mode():
+            specialization.trace(self.eager.inputs)
+        return len(shared.traces) == 1 and self._check.is_in_float32
 
     def _count_work(self) -> int:
         if self.specialization.bound:

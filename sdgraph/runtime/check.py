@@ -1,5 +1,6 @@
 """Compares a program with the eager module, and tells rounding from mistakes. docs/backends.md explains the tests."""
 
+import contextlib
 import functools
 import logging
 import math
@@ -16,7 +17,7 @@ from .device import EXACT_TOLERANCE
 from .guards.subclasses import is_plain_tensor
 from .program import BoundGraph, graph_mode
 from .signature import OpaqueValueError, SideEffectError, Tensors, TreeSpec
-from .specialization import Specialization
+from .specialization import Backend, Specialization
 
 log = logging.getLogger("sdgraph")
 
@@ -73,6 +74,26 @@ class EagerRun:
         self.outputs, self.result_spec = outputs, specialization.result_spec
 
 
+class ExactRun(EagerRun):
+    """Stands in for eager where only the rounding of int16 products is in doubt. It runs a program without those.
+
+    With quantised weights that is several times faster than eager, which unpacks each weight into memory.
+    """
+
+    def __init__(self, specialization: Specialization, inputs: Tensors, backend: Backend) -> None:
+        super().__init__(specialization, inputs)
+        self._backend = backend
+
+    def _run(self) -> None:
+        specialization = self._specialization
+        specialization.must_be_exact, before = True, specialization.must_be_exact
+        try:
+            with graph_mode(), contextlib.closing(self._backend.build(specialization, self.inputs)) as program:
+                self.outputs, self.result_spec = list(program(self.inputs)), specialization.result_spec
+        finally:
+            specialization.must_be_exact, specialization.bound, specialization.arithmetic = before, None, None
+
+
 class Check:
     """Judges programs on the module's own check inputs (see WrapOptions), or else on the inputs of `call`."""
 
@@ -90,6 +111,11 @@ class Check:
     @property
     def inputs(self) -> Tensors:
         return self._check_inputs[0] if self._check_inputs else self._call.inputs
+
+    @property
+    def is_in_float32(self) -> bool:
+        """Whether the eager module rounds nothing to a half type or to int8."""
+        return not self._epsilon
 
     @property
     def call_inputs(self) -> Tensors:

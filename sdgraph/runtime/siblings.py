@@ -54,6 +54,7 @@ class SharedBuild:
     passed: dict[str, dict[str, Any]] = field(default_factory=dict)  # for each backend, like `Validation.passed`
     # For each backend and fingerprint that a block has passed with: the first such block's error against eager.
     checked_once: dict[tuple[str, str], float] = field(default_factory=dict)
+    is_coarse: bool = False  # the first block that passed its check had int16 products
     failed_backends: set[str] = field(default_factory=set)
     thread: CaptureThread | None = None  # the background capture of the first block, which the others wait for
     captures: weakref.WeakSet[Any] = field(default_factory=weakref.WeakSet)

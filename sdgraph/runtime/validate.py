@@ -83,6 +83,7 @@ class Validation:
         if is_proven and not (cached or awaits_second_block):
             self.store(capture, checked, inputs)
         if is_proven and shared:
+            shared.is_coarse = shared.is_coarse if shared.checked_once else is_coarse
             shared.checked_once.setdefault(code, capture.error or 0.0)
             if not is_coarse and (cached or not awaits_second_block):
                 self._of_siblings[fingerprint] = [capture.error, []]

@@ -94,6 +94,7 @@ def test_a_weight_stays_quantised_through_a_checkpoints_conversion(name, mode):
         assert torch.equal(torch.cat(pieces[:2]), values[:256]) and torch.equal(weight.T * 2, values.T * 2)
         assert torch.equal(functional.embedding(ids, weight), values[ids])
         assert type(torch.cat(pieces[:2])) is (torch.Tensor if name == "nvfp4" else QuantizedWeight)
+    assert torch.cat([weight]).codes.data_ptr() == weight.codes.data_ptr()
     assert weight.nbytes < 1.1 * weight.numel()
 
 

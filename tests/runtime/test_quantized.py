@@ -11,6 +11,7 @@ from diffusers.hooks import apply_group_offloading
 from torch import nn
 
 import sdgraph
+from sdgraph.quantized import operators as quantized_operators
 from sdgraph.quantized.formats import FORMATS
 from sdgraph.quantized.operators import Unrounded
 from sdgraph.runtime.targets.cpu.device import CpuDevice
@@ -233,3 +234,23 @@ def test_on_a_card_the_weights_stay_small(double, monkeypatch):
             assert error(fast(x.to(silicon.device)).cpu(), expected) < 1e-3
         assert counts(runner) == (1, 1) and runner.report()["packed_bytes"] < 10_000
         assert runner.report()["stages"][0]["backend"] == double
+
+
+def test_every_blocks_rounding_is_checked_though_only_one_runs_eagerly(monkeypatch):
+    if CpuDevice().coarse_products(torch.bfloat16) is None:
+        pytest.skip("int16 isn't fastest here")
+    monkeypatch.setattr("sdgraph.runtime.blocks.finding._DEEP_BLOCKS", 2)
+    monkeypatch.setattr("sdgraph.runtime.blocks.finding._DEEP_PARAMETERS", 1)
+    model, x = nn.Sequential(*(two_layers() for _ in range(4))).eval(), torch.randn(40, 256)
+    model[2][2].weight[7] *= (
+        1e4  # an outlier that the last block ignores, and that costs its neighbours their precision
+    )
+    model[3][0].weight[:, 7] = 0
+    expected, eager_layers = quantize_model(model, "sdgraph", "fp8_e5m2")(x), []
+    monkeypatch.setattr(quantized_operators, "rows_at_once", lambda columns: eager_layers.append(columns) or 1024)
+    runner = sdgraph.GraphRunner("cpu", precision="mixed")
+    assert error(runner.wrap(model)(x), expected) < 5e-3
+    (fallback,) = runner.report()["fallbacks"]
+    assert (
+        "int16" in fallback["error"] and len(eager_layers) == 4
+    )  # the first block's, and those of the one that failed
