@@ -38,7 +38,9 @@ class InFloat32(TorchFunctionMode):
             return args[0].float()
         if name == "__get__":  # reading a weight's shape must not copy it
             return func(*args)
-        if name == "view" and isinstance(args[-1], torch.dtype):  # such as the scales among a GGUF weight's bytes
+        if name in ("view", "view.dtype") and isinstance(
+            args[-1], torch.dtype
+        ):  # such as the scales among a GGUF weight's bytes
             return func(*args)
         # Use the PyTorch equivalent of a custom kernel, to avoid compiling the kernel for float32.
         func = getattr(func, "plain", func)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from sdgraph._errors import InputError
@@ -13,10 +13,13 @@ from sdgraph.sampling.samplers import SAMPLERS
 
 from .number_lists import A1111_UNIFORM
 
+_FOR_SEPARATE_FILES = frozenset({"text_encoders", "tokenizer"})
+_ONLY_WHERE_LISTED = _FOR_SEPARATE_FILES | {"reference"}  # "all" settings or add-ons doesn't include these
+
 
 @dataclass(frozen=True)
 class Capabilities:
-    """The defaults describe sdgraph's own pipeline, which takes everything."""
+    """The defaults describe sdgraph's own pipeline, which takes all that Stable Diffusion can do."""
 
     title: str = "sdgraph's own pipeline"  # how error messages name the pipeline
     # The request settings that it takes, or None for all. Beside the fields of `Settings`, these are
@@ -24,7 +27,9 @@ class Capabilities:
     settings: frozenset[str] | None = None
     add_ons: frozenset[str] | None = None  # the add-on fields of `ModelOptions` that it takes, or None for all
     samplers: tuple[str, ...] = tuple(SAMPLERS)
-    scheduler: str | None = None  # the class of its diffusers scheduler, if it has one; this rules out named schedules
+    scheduler: str | None = None  # the class of its diffusers scheduler, if it has one
+    schedules: tuple[str, ...] = ()  # the named schedules that such a scheduler can follow
+    edits_input: bool = False  # img2img without a mask edits the picture by the prompt, and has no strength
     follows_markup: bool = True  # prompt weights, edits, AND and BREAK
     suits_a1111_defaults: bool = True  # False if a request that omits the scale or sampler should get the model's own
     swaps_weights: bool = True  # whether `load_weights` can put another checkpoint into the loaded networks
@@ -36,11 +41,11 @@ class Capabilities:
         if setting == "sampler":
             return value in self.samplers
         if setting == "schedule" and self.scheduler and not isinstance(value, tuple):
-            return value == A1111_UNIFORM  # which keeps the scheduler's own timesteps
-        return self.settings is None or setting in self.settings
+            return value == A1111_UNIFORM or value in self.schedules  # the first keeps the scheduler's own timesteps
+        return setting not in _ONLY_WHERE_LISTED if self.settings is None else setting in self.settings
 
     def takes_add_on(self, option: str) -> bool:
-        return self.add_ons is None or option in self.add_ons
+        return option not in _ONLY_WHERE_LISTED if self.add_ons is None else option in self.add_ons
 
     def unsupported(self, flag: str) -> InputError:
         scheduler = f", with its {self.scheduler}," if self.scheduler else ""
@@ -73,4 +78,6 @@ DIFFUSERS = Capabilities(
 
 def capabilities_of(located: Located) -> Capabilities:
     """Return what is known of a model's pipeline before the model is loaded."""
+    if located.transformer:
+        return replace(DIFFUSERS, add_ons=_FOR_SEPARATE_FILES | {"vae", *(DIFFUSERS.add_ons or ())})
     return Capabilities() if located.is_native else DIFFUSERS

@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from sdgraph._errors import InputError
+from sdgraph.formats.contents import Part
+from sdgraph.formats.families import FOLDERS, find_companions
 from sdgraph.formats.locate import fetch, files_of, locate
 from sdgraph.formats.spec import Defaults, ModelSpec
 from sdgraph.formats.weight_files import sniff
@@ -35,12 +37,29 @@ class ModelOptions:
     """The command line makes its model flags from these declarations."""
 
     ckpt: str | None = _option(
-        None, "--ckpt", "A checkpoint, a diffusers folder, or hf:owner/repo[/file].  [default: the demo model]"
+        None,
+        "--ckpt",
+        "A checkpoint, a transformer's file, a diffusers folder, or hf:owner/repo[/file].  [default: the demo model]",
     )
     config: str | None = _option(
         None, "--config", "The model's yaml.  [default: one beside the checkpoint, else read from its shapes]"
     )
     vae: str | None = _add_on(None, "--vae", "Use this VAE instead of the checkpoint's.", metavar="FILE")
+    text_encoders: tuple[str, ...] = _add_on(
+        (), "--text_encoder", "A transformer's text encoder. Repeatable, in any order.", metavar="FILE", multiple=True
+    )
+    tokenizer: str | None = _add_on(
+        None,
+        "--tokenizer",
+        "The text encoder's tokenizer.  [default: its file's, else the public one]",
+        metavar="FOLDER",
+    )
+    models_dir: str | None = _option(
+        None,
+        "--models_dir",
+        "ComfyUI's models folder, where --ckpt and a transformer's other files are looked up.",
+        metavar="FOLDER",
+    )
     loras: tuple[tuple[str, float], ...] = _option(
         (), "--lora", "Apply a LoRA. Repeatable.", metavar="FILE[:STRENGTH]", multiple=True
     )
@@ -92,10 +111,19 @@ class ModelOptions:
 
     def files(self) -> list[Path]:
         """Return the files that a pipeline loads when it starts, except for the LoRAs."""
-        found = locate(self.ckpt, self.config).files() + (locate(self.refiner, None).files() if self.refiner else [])
+        located = locate(self.ckpt, self.config)
+        found = located.files() + (locate(self.refiner, None).files() if self.refiner else [])
+        if located.transformer:
+            found += [*(part.path for part in self.companions(located.transformer).values())]
+            return list(dict.fromkeys([*found, *(files_of(Path(self.tokenizer)) if self.tokenizer else ())]))
         default_encoders = [Path(adapter).with_name("image_encoder") for adapter in self.ip_adapters]
         others = [self.vae, *self.controlnets, *self.ip_adapters, *(self.image_encoders or default_encoders)]
         return found + [file for name in others if name for file in files_of(Path(name))]
+
+    def companions(self, transformer: Part) -> dict[str, Part]:
+        """The text encoders and the VAE of a transformer that comes as a file, by their names in diffusers."""
+        given = [Path(name) for name in (*self.text_encoders, self.vae) if name]
+        return find_companions(transformer, given, Path(self.models_dir) if self.models_dir else None)
 
     def checked(self) -> ModelOptions:
         """Check all that needs no loaded model, download `hf:` names, and return a copy with absolute paths."""
@@ -115,7 +143,8 @@ class ModelOptions:
             check_range("--clip_skip", self.clip_skip, 1, 64)
         if len(self.image_encoders) not in (0, min(len(self.ip_adapters), 1), len(self.ip_adapters)):
             raise InputError("give --image_encoder once, or once for each --ip_adapter")
-        located = locate(self.ckpt, self.config)
+        models_dir = checked_folder("--models_dir", self.models_dir)
+        located = locate(self.ckpt and _looked_up(self.ckpt, models_dir, "denoiser"), self.config)
         capabilities = capabilities_of(located)
         for field, declared in declarations(self):
             if declared.is_add_on and getattr(self, field.name) and not capabilities.takes_add_on(field.name):
@@ -124,11 +153,16 @@ class ModelOptions:
         refiner = locate(self.refiner, None) if self.refiner else None
         if refiner and not refiner.is_native:
             raise InputError(f"--refiner {self.refiner} is not an SD 1.x, SD 2.x or SDXL model")
-        return replace(
+        checked = replace(
             self,
+            models_dir=models_dir,
+            text_encoders=tuple(
+                str(weights_file(_looked_up(name, models_dir, "text encoder"))) for name in self.text_encoders
+            ),
+            tokenizer=checked_folder("--tokenizer", self.tokenizer),
             ckpt=self.ckpt and str(located.path.absolute()),
             config=str(located.yaml.absolute()) if self.config and located.yaml else None,
-            vae=self.vae and str(weights_file(self.vae)),
+            vae=self.vae and str(weights_file(_looked_up(self.vae, models_dir, "VAE"))),
             loras=tuple((str(path), strength) for path, strength in checked_loras(self.loras)),
             lora_dir=checked_folder("--lora_dir", self.lora_dir),
             controlnets=tuple(map(_file_or_folder, self.controlnets)),
@@ -137,6 +171,16 @@ class ModelOptions:
             refiner=str(refiner.path.absolute()) if refiner else None,
             embeddings_dir=checked_folder("--embeddings_dir", self.embeddings_dir),
         )
+        if located.transformer:
+            checked.companions(located.transformer)  # raises if one is missing
+        return checked
+
+
+def _looked_up(name: str, models_dir: str | None, role: str) -> str:
+    """A name that is no file here may be that of a file in ComfyUI's folders for this role."""
+    if not models_dir or user_path(name).exists():
+        return name
+    return next((str(path) for folder in FOLDERS[role] if (path := Path(models_dir, folder, name)).is_file()), name)
 
 
 def checked_folder(flag: str, name: str | None) -> str | None:

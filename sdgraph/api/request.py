@@ -95,9 +95,10 @@ def _sdxl_size_field(name: str, png: str) -> Any:
 class Settings:
     """What the pictures of one batch share. None takes the model's default."""
 
-    steps: int = declare(
-        50, "the step count", "--steps", "--ddim_steps", help="Sampling steps.", kind=int, limits=(1, MOST_STEPS)
-    )
+    steps: int | None = declare(
+        None, "the step count", "--steps", "--ddim_steps", kind=int, limits=(1, MOST_STEPS),
+        help="Sampling steps.  [default: 50, or that of a transformer's family]",
+    )  # fmt: skip
     sampler: str | None = declare(
         None, "sampler", "--sampler", help="[default: ddim; SDXL euler]", choices=tuple(SAMPLERS)
     )
@@ -131,6 +132,10 @@ class Settings:
         None, "the strength", "--strength", kind=float, limits=(0, 1), needs_picture=True, png="Denoising strength",
         help="0 keeps the picture, 1 forgets it.  [default: 0.8; with --mask 1]",
     )  # fmt: skip
+    reference: tuple[Image.Image, ...] | None = declare(
+        None, "a picture", "--reference", open=open_picture, multiple=True,
+        help="A picture for an editing model to work from, such as FLUX.1 Kontext. Repeatable.",
+    )  # fmt: skip
     img2img_steps: str = declare(
         "original", "way to count steps", "--img2img_steps", choices=("original", "a1111"), needs_picture=True,
         png="Img2img steps", help="a1111 takes one step more than the strength's share of --steps.",
@@ -141,7 +146,8 @@ class Settings:
     clip_skip: int | None = declare(None, "clip_skip", kind=int, limits=(1, 64))  # overrides the model's option
     schedule: str | tuple[float, ...] | None = declare(
         None, "schedule", "--schedule", parse=parse_schedule,
-        help="uniform, karras, exponential, trailing, ays, or sigmas such as 14.6,3.9,1.4.  [default: the sampler's]",
+        help="uniform, karras, exponential, trailing, beta, ays, or sigmas such as 14.6,3.9,1.4.  "
+        "[default: the sampler's]",
     )  # fmt: skip
     guidance_rescale: float = declare(
         0.0, "the guidance rescale", "--guidance_rescale", kind=float, limits=(0, 1), png="Guidance rescale",
@@ -207,6 +213,8 @@ class Settings:
                     raise InputError(f"{declared.noun} needs an input picture")
                 if declared.needs and getattr(self, declared.needs) is None and value != field.default:
                     raise InputError(f"{declared.flags[0]} needs --{declared.needs}")
+        if self.reference and None in self.reference:
+            raise InputError("a reference must be a picture, not None")
         if self.karras and self.schedule not in (None, "karras"):
             raise InputError("--karras and --schedule name two schedules; choose one")
         if self.hires_scale and self.init_image is not None:
@@ -249,7 +257,7 @@ class Settings:
         """Fill in the model's defaults, and refuse what it can't do."""
         self._check_against(info)
         height, width = self.height or info.defaults.size, self.width or info.defaults.size
-        if picture := self.init_image or next(filter(None, self.control_image or ()), None):
+        if picture := self.init_image or next(filter(None, self.control_image or self.reference or ()), None):
             width, height = working_size(picture.size, self.width, self.height, info)
         for name, side in (("height", height), ("width", width)):
             if side % info.factor:
@@ -259,9 +267,9 @@ class Settings:
             raise InputError(f"{width}x{height} is a single latent, which can't be sampled; make it larger")
         filled: dict[str, Any] = {"height": height, "width": width, "sampler": self.sampler or info.defaults.sampler}
         filled["schedule"] = self._schedule_for(info)
-        if isinstance(self.schedule, tuple):
-            filled["steps"] = len(self.schedule)
-        if self.init_image is not None and self.strength is None:
+        filled["steps"] = len(self.schedule) if isinstance(self.schedule, tuple) else self.steps or info.defaults.steps
+        is_edit = info.capabilities.edits_input and self.mask is None
+        if self.init_image is not None and self.strength is None and not is_edit:
             filled["strength"] = 0.8 if self.mask is None else 1.0
         if info.refiner and self.refiner_start is None:
             filled["refiner_start"] = 0.8
@@ -297,6 +305,12 @@ class Settings:
         sides = self.hires_size[::-1] if self.hires_size else [side * (self.hires_scale or 1) for side in self.size]
         width, height = (max(int(side) // factor, 1) * factor for side in sides)
         return width, height
+
+    @property
+    def step_count(self) -> int:
+        """`steps`, once resolved."""
+        assert self.steps
+        return self.steps
 
     @property
     def size(self) -> tuple[int, int]:

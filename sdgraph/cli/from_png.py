@@ -84,7 +84,8 @@ def compare(wanted: Parameters, made: str) -> None:
 
 
 def _is_img2img(fields: dict[str, str]) -> bool:
-    return "Denoising strength" in fields and not any(key.startswith("Hires") for key in fields)
+    starts_from_picture = "Denoising strength" in fields or "init_img:" in fields.get("Input hashes", "")
+    return starts_from_picture and not any(key.startswith("Hires") for key in fields)
 
 
 class _TextToFlags:
@@ -130,6 +131,8 @@ class _TextToFlags:
         }
         if key in readers:
             return readers[key](value)
+        if key == "Input hashes" and "reference:" in value:
+            return self._require_flag("reference")
         if key in _NUMBERS:
             return {_NUMBERS[key][0]: _NUMBERS[key][1](value)}
         if key in _DECLARED and (key != "Refiner switch at" or self._flags["refiner"]):

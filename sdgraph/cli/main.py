@@ -20,6 +20,7 @@ _COMMANDS = {
     "serve": "serve",
     "warmup": "cache",
     "cache": "cache",
+    "inspect": "inspect",
     "quantize": "quantize",
     "bench": "bench",
     "doctor": "doctor",

@@ -23,8 +23,8 @@ _CHANGEABLE = (
     "max_memory",
 )
 _PICTURES = [declared.flag_name for _, declared in declarations(Settings) if declared.open]
-_ADD_ONS = ("controlnet", "ip_adapter", "image_encoder", "refiner", "embeddings_dir")
-_PATHS = ("ckpt", "config", "vae", "lora_dir", "from_file", "from_png", *_ADD_ONS, *_PICTURES)
+_ADD_ONS = ("controlnet", "ip_adapter", "image_encoder", "refiner", "embeddings_dir", "text_encoder", "tokenizer")
+_PATHS = ("ckpt", "config", "vae", "lora_dir", "models_dir", "from_file", "from_png", *_ADD_ONS, *_PICTURES)
 
 
 def flags_to_record(flags: Flags) -> Flags:

@@ -10,7 +10,9 @@ from sdgraph._errors import InputError
 from sdgraph.host.paths import bundled, user_path
 
 from .config import read_config
+from .contents import Part
 from .diffusers_index import INDEX, needed_parts, refuse_custom_code, runs_natively
+from .families import family_of, transformer_in
 from .spec import ModelSpec
 from .weight_files import sniff
 
@@ -26,6 +28,7 @@ class Located:
     spec: ModelSpec | None  # None for a diffusers folder, or a checkpoint without a yaml
     is_native: bool = True  # False if the model runs in a diffusers pipeline, and not in sdgraph's
     yaml: Path | None = None
+    transformer: Part | None = None  # set if the file is of one of the families that load from separate files
 
     def files(self) -> list[Path]:
         """Return every file whose content affects the pictures."""
@@ -59,7 +62,10 @@ def locate(ckpt: str | None, config: str | None) -> Located:
         for file in (file for part in needed_parts(path) for file in (path / part).glob("*.safetensors")):
             sniff(file)
         return Located(path, None, runs_natively(path))
-    sniff(path)
+    if transformer := transformer_in(path):
+        if spec is not None:
+            raise InputError(f"{path} is {family_of(transformer).label}, which has no yaml; leave --config out")
+        return Located(path, None, is_native=False, transformer=transformer)
     if spec is None:
         beside = [path.with_suffix(".yaml"), path.with_suffix(".yml")]
         if path.stem in ("demo", "demo-eps") and path.resolve() == bundled("ckpt", path.name):
@@ -114,7 +120,7 @@ def _fetch_repository(repository: str) -> Path:
     elif "config.json" in files and any(file.startswith("diffusion_pytorch_model") for file in files):  # a ControlNet
         parts = [[file for file in files if file == "config.json" or file.startswith("diffusion_pytorch_model")]]
     else:
-        singles = [file for file in files if file.endswith((".safetensors", ".ckpt"))]
+        singles = [file for file in files if file.endswith((".safetensors", ".ckpt", ".gguf"))]
         if len(singles) != 1:
             raise InputError(f"name one file, as hf:{repository}/FILE; it has {', '.join(singles[:10]) or 'none'}")
         return Path(huggingface_hub.hf_hub_download(repository, singles[0]))

@@ -61,6 +61,7 @@ class Defaults:
     prompt: str = "a professional photograph of an astronaut riding a triceratops"
     vocabulary: tuple[str, ...] = ()  # all the words that a tiny model such as the demo knows
     schedule: str | None = None
+    steps: int = 50
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import json
 import os
 import zipfile
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from sdgraph._errors import InputError
 
@@ -73,6 +73,30 @@ def metadata(path: Path) -> dict[str, str]:
     """Return the `__metadata__` of a safetensors file's header, or {} for any other format."""
     notes = json.loads(_header(path)).get("__metadata__") if sniff(path) == "safetensors" else None
     return notes if isinstance(notes, dict) else {}
+
+
+class TensorEntry(NamedTuple):
+    type: str  # as the file names it
+    shape: tuple[int, ...]
+    nbytes: int
+
+
+def tensor_entries(path: Path) -> dict[str, TensorEntry]:
+    """List the tensors of a safetensors or GGUF file, from its header."""
+    if sniff(path) == "gguf":
+        from .gguf_header import read_header
+
+        return {key: TensorEntry(one.type, one.shape, one.nbytes) for key, one in read_header(path).tensors.items()}
+    entries = {key: entry for key, entry in json.loads(_header(path)).items() if key != "__metadata__"}
+    try:
+        return {
+            key: TensorEntry(
+                str(one["dtype"]), tuple(map(int, one["shape"])), one["data_offsets"][1] - one["data_offsets"][0]
+            )
+            for key, one in entries.items()
+        }
+    except (ValueError, LookupError, TypeError, OverflowError) as error:
+        raise InputError(f"{path} is truncated or damaged (its header doesn't parse); {_AGAIN}") from error
 
 
 def _header(path: Path) -> bytes:

@@ -15,8 +15,17 @@ _KINDS = (
     (r"^image_proj\.", "an IP-Adapter; pass it to --ip_adapter"),
     (r"lora|hada_|lokr_", "a LoRA; pass it to --lora"),
     (
-        r"double_blocks\.|joint_blocks\.|^(model\.diffusion_model\.)?transformer_blocks\.",
-        "part of a transformer model such as SD3 or FLUX, which is not supported as a file; pass its diffusers folder",
+        r"(^|\.)blocks\.0\.cross_attn\.k\.",
+        "a Wan video model, which only sdgraph.accelerate runs, in diffusers' pipeline",
+    ),
+    (
+        r"double_blocks\.|joint_blocks\.|noise_refiner\.|^(model\.diffusion_model\.)?transformer_blocks\.",
+        "part of a transformer model. FLUX.1, FLUX.2 klein, Z-Image and Qwen-Image load from a complete file, which "
+        "goes to --ckpt. For any other, such as SD3, pass its diffusers folder",
+    ),
+    (
+        r"^(enc\.)?blk\.|^encoder\.block\.|^(model\.)?layers\.0\.self_attn\.|^text_model\.encoder\.",
+        "a text encoder; pass it to --text_encoder",
     ),
     (r"input_hint_block\.|^controlnet_cond_embedding\.", "a ControlNet; pass it to --controlnet"),
     (r"^model\.diffusion_model\.input_blocks\.", "a checkpoint; pass it to --ckpt"),
@@ -33,6 +42,10 @@ def wrong_kind(path: Path, weights: Weights, wanted: str) -> InputError:
         if any(map(re.compile(pattern).search, weights)) and not kind.startswith(wanted):
             return InputError(f"{path} is not {wanted}, but {kind}")
     return InputError(f"{path} is not {wanted} of a kind that sdgraph knows, so it is not supported")
+
+
+def kind_of(weights: Weights) -> str | None:
+    return next((kind for pattern, kind in _KINDS if any(map(re.compile(pattern).search, weights))), None)
 
 
 def family_of_width(width: int) -> str:

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from sdgraph._errors import InputError
+from sdgraph.quantized.formats import HALF_FORMATS
+from sdgraph.quantized.tensor import QuantizedWeight
 from sdgraph.runtime.guards.subclasses import is_plain_tensor
 
 from .lora_math import Update
@@ -28,6 +30,12 @@ class MergedWeights:
     @torch.no_grad()
     def write(self, updates: Updates) -> None:
         """Make these the only updates. The result is right even if an earlier call was interrupted at any point."""
+        for module, name in updates:
+            if (
+                isinstance(stored := module.get_parameter(name), QuantizedWeight)
+                and stored.format in HALF_FORMATS.values()
+            ):
+                setattr(module, name, nn.Parameter(stored.dequantize(), requires_grad=False))
         if any(_is_quantized(module.get_parameter(name)) for module, name in updates):
             raise InputError("this kind of LoRA must be merged, which would round it into the quantised weights")
         for target in dict.fromkeys([*updates, *self._originals]):

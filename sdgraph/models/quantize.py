@@ -19,14 +19,13 @@ from sdgraph.formats.gguf_header import read_header
 from sdgraph.formats.weight_files import metadata, sniff
 from sdgraph.host.files import replacing
 from sdgraph.quantized import comfy
-from sdgraph.quantized.formats import FORMATS
+from sdgraph.quantized.formats import FORMATS, HALF_FORMATS
 from sdgraph.quantized.tensor import QuantizedWeight
 from sdgraph.runtime.weights.weight import release_pages
 
 from .checkpoint import Weights, read_weights
 from .quantized_files import COMFY_NAMES, GGUF_PLAIN_TYPES
 
-_HALF_FORMATS = {"f16": torch.float16, "bf16": torch.bfloat16}
 _SAFETENSORS_TYPES = {dtype: name for name, dtype in GGUF_PLAIN_TYPES.items()} | {
     **{torch.float8_e4m3fn: "F8_E4M3", torch.float8_e5m2: "F8_E5M2", torch.uint8: "U8", torch.bool: "BOOL"}
 }
@@ -58,7 +57,7 @@ def quantize_file(source: Path, target: Path, format: str) -> tuple[int, int]:
         replacing(target) as partial,
         tqdm(total=sum(map(Tensor.numel, weights.values())), unit=" weights", unit_scale=True) as bar,
     ):
-        if format.startswith("q") or format in _HALF_FORMATS:
+        if format.startswith("q") or format in HALF_FORMATS.values():
             _write_gguf(partial, weights, chosen, source, bar)
         else:
             _write_safetensors(partial, weights, chosen, source, bar)
@@ -69,7 +68,7 @@ def _format_for(key: str, weight: Tensor, format: str) -> str | None:
     """A layer whose rows don't fill the format's blocks gets the nearest format that they do fill."""
     if not weight.is_floating_point() or weight.dim() < 2:
         return None
-    if format in _HALF_FORMATS:
+    if format in HALF_FORMATS.values():
         return format
     if weight.dim() != 2 or min(weight.shape) < _SHORTEST_SIDE or not _IN_BLOCK.search(key) or _SENSITIVE.search(key):
         return None
@@ -90,25 +89,21 @@ def _as_array(tensor: Tensor) -> np.ndarray:
     return tensor.contiguous().reshape(-1).view(torch.uint8).numpy()
 
 
-def _finish(weight: Tensor, bar: tqdm) -> None:  # type: ignore[type-arg]
+def _finish(weight: Tensor, bar: tqdm) -> None:
     release_pages(weight.codes if isinstance(weight, QuantizedWeight) else weight)
     bar.update(weight.numel())
 
 
-def _write_gguf(path: Path, weights: Weights, chosen: dict[str, str], source: Path, bar: tqdm) -> None:  # type: ignore[type-arg]
+def _write_gguf(path: Path, weights: Weights, chosen: dict[str, str], source: Path, bar: tqdm) -> None:
     writer, types = gguf.GGUFWriter(path, ""), {dtype: name for name, dtype in GGUF_PLAIN_TYPES.items()}
     # Without an architecture, stable-diffusion.cpp and ComfyUI-GGUF both tell the model from its keys.
     writer.kv_data[0].clear()
     if sniff(source) == "gguf":
         _copy_gguf_values(source, writer)
-    plain = {key: _HALF_FORMATS.get(chosen.get(key, ""), weight.dtype) for key, weight in weights.items()}
     # Both programs want vectors in float32, and stable-diffusion.cpp refuses 64-bit types.
-    plain = {
-        key: dtype if weights[key].dim() > 1 and dtype in _HALF_FORMATS.values() else torch.float32
-        for key, dtype in plain.items()
-    }
+    plain = {key: w.dtype if w.dim() > 1 and w.dtype in HALF_FORMATS else torch.float32 for key, w in weights.items()}
     for key, weight in weights.items():
-        name = chosen[key].upper() if chosen.get(key) in FORMATS else types[plain[key]]
+        name = chosen[key].upper() if key in chosen else types[plain[key]]
         block, block_bytes = gguf.GGML_QUANT_SIZES[kind := gguf.GGMLQuantizationType[name]]
         shape = tuple(weight.shape) or (1,)
         if len(shape) > _MOST_GGUF_AXES:
@@ -123,9 +118,7 @@ def _write_gguf(path: Path, weights: Weights, chosen: dict[str, str], source: Pa
         writer.write_ti_data_to_file()
         for key, weight in weights.items():
             values = _values(key, weight, source) if key in chosen or isinstance(weight, QuantizedWeight) else weight
-            stored = (
-                FORMATS[chosen[key]].quantize(values).codes if chosen.get(key) in FORMATS else values.to(plain[key])
-            )
+            stored = FORMATS[chosen[key]].quantize(values.flatten(1)).codes if key in chosen else values.to(plain[key])
             if key in chosen and values.abs().max() > torch.finfo(torch.float16).max and chosen[key] != "bf16":
                 raise InputError(f"{key} in {source} has values that are too large for {chosen[key]}")
             writer.write_tensor_data(_as_array(stored))
@@ -142,7 +135,7 @@ def _copy_gguf_values(source: Path, writer: gguf.GGUFWriter) -> None:
             writer.add_key_value(name, field.contents(), field.types[0], field.types[-1])
 
 
-def _write_safetensors(path: Path, weights: Weights, chosen: dict[str, str], source: Path, bar: tqdm) -> None:  # type: ignore[type-arg]
+def _write_safetensors(path: Path, weights: Weights, chosen: dict[str, str], source: Path, bar: tqdm) -> None:
     """safetensors' own writer needs every tensor in memory at once."""
     slots = {name: slot for key, weight in weights.items() for name, slot in _slots(key, weight, chosen.get(key))}
     notes = {name: text for name, text in metadata(source).items() if name != "_quantization_metadata"}

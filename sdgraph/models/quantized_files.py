@@ -116,7 +116,7 @@ def _format_named(path: Path, key: str, settings: Any, codes: Tensor) -> str:
     if settings.get("convrot"):
         group = settings.get("convrot_groupsize", 256)
         rotated = INT8_BY_ROTATION.get(group) if format == "int8" and isinstance(group, int) and group else None
-        format, name = rotated and rotated.name, f"{name} rotated in groups of {group}"
+        format, name = rotated.name if rotated else None, f"{name} rotated in groups of {group}"
     if format is None:
         known = ", ".join(COMFY_NAMES.values())
         raise InputError(f"{path} stores {key} as {name[:80]}, which sdgraph can't read. Take a file in {known}")

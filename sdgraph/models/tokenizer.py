@@ -36,6 +36,12 @@ def encode(text: str) -> list[int]:
     return list(_tokenizer().encode(text))
 
 
+def vocabulary_and_merges() -> tuple[dict[str, int], list[tuple[str, str]]]:
+    """The arguments from which transformers makes its CLIPTokenizer."""
+    words = {word: number for word, number in _tokenizer().encoder.items() if number < START}
+    return words | {"<|startoftext|>": START, "<|endoftext|>": END}, list(_tokenizer().bpe_ranks)
+
+
 def frame(ids: list[int], padding: int) -> list[int]:
     """Cut or pad to the encoder's 77 positions."""
     framed = [START, *ids[: CONTEXT_LENGTH - 2], END]

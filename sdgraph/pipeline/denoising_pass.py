@@ -47,14 +47,14 @@ def plan_passes(settings: Settings, model: Model) -> list[DenoisingPass]:
 
 def _first_pass(settings: Settings, schedule: Schedule) -> DenoisingPass:
     sampler = SAMPLERS[str(settings.sampler)]
-    full_schedule = sampler.grid(schedule, settings.steps, settings.schedule)
-    timeline = Timeline(settings.steps * sampler.calls_per_step)
+    full_schedule = sampler.grid(schedule, settings.step_count, settings.schedule)
+    timeline = Timeline(settings.step_count * sampler.calls_per_step)
     as_a1111 = settings.img2img_steps == "a1111"
     if settings.strength is None or (settings.strength == 1 and settings.mask is not None and not as_a1111):
         return replace(_pass_over(full_schedule, settings, timeline), noise_scale=full_schedule.noise_scale)
-    taken = int(settings.strength * settings.steps)
+    taken = int(settings.strength * settings.step_count)
     if as_a1111:  # A1111's k-diffusion samplers take one step more than its others
-        share = int(min(settings.strength, 0.999) * settings.steps)
+        share = int(min(settings.strength, 0.999) * settings.step_count)
         taken = share + 1 if sampler.takes_karras and settings.sampler != "unipc" else max(share, 1)
     grid = full_schedule.last(taken)
     denoising = _pass_over(grid, settings, timeline)
@@ -66,7 +66,7 @@ def _first_pass(settings: Settings, schedule: Schedule) -> DenoisingPass:
 def _hires_pass(settings: Settings, schedule: Schedule, factor: int, earlier_steps: int) -> DenoisingPass:
     """As in A1111, a hires pass runs its full number of steps, which are the last ones of a longer schedule."""
     sampler, strength = SAMPLERS[str(settings.sampler)], settings.hires_strength
-    steps = settings.hires_steps or settings.steps
+    steps = settings.hires_steps or settings.step_count
     longer = int(steps / min(strength, 0.999)) if steps < strength * MOST_STEPS else MOST_STEPS
     full_schedule = sampler.grid(schedule, longer, settings.schedule)
     taken = steps if steps < strength * MOST_STEPS else int(strength * longer)

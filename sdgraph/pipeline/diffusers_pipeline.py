@@ -3,38 +3,45 @@
 from __future__ import annotations
 
 import functools
-import inspect
+import logging
 import math
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
 
 from sdgraph._errors import InputError, SdgraphError
-from sdgraph.api.capabilities import DIFFUSERS, Capabilities
+from sdgraph.api.capabilities import DIFFUSERS, Capabilities, capabilities_of
 from sdgraph.api.notes import notes_of
 from sdgraph.api.options import ModelInfo, ModelOptions, short_name
 from sdgraph.api.prompt_editing import plain_words
 from sdgraph.api.request import Item, Request, Settings
-from sdgraph.formats.locate import locate
+from sdgraph.formats.families import family_of
+from sdgraph.formats.locate import Located, locate
 from sdgraph.formats.lora_folder import LoraUse
 from sdgraph.formats.spec import Defaults
 from sdgraph.host.memory_plan import STREAM_BLOCKS, MemoryPlan, StageRole
 from sdgraph.models.diffusers_folder import load_diffusers_pipeline
 from sdgraph.models.diffusers_loras import DiffusersLoras
+from sdgraph.models.separate_files import load_from_files, release_network
 from sdgraph.reporting.events import Events, StepsDone
 from sdgraph.runtime.runner import GraphRunner
+from sdgraph.sampling.schedule import beta_fractions
 
 from .diffusers_budget import DiffusersBudget
 from .loading import chosen_dtype, load_model
 from .local_pipeline import LocalPipeline
 from .memory_budget import warn_of_tiling
-from .pixels import require_finite
+from .pixels import require_finite, with_kept_pixels
 from .placement import Layout, Network, NetworkPlacer, networks_of
+from .tasks import Tasks, call_defaults
+
+log = logging.getLogger("sdgraph")
 
 # diffusers' keyword for each of sdgraph's settings.
 _KEYWORDS = {
@@ -58,11 +65,14 @@ class _PromptCutError(Exception):
 class DiffusersPipeline(LocalPipeline):
     def __init__(self, options: ModelOptions, runner: GraphRunner, plan: MemoryPlan | None = None) -> None:
         super().__init__(options, runner)
-        device, path = self._engine.device, locate(options.ckpt, None).path
+        device, located = self._engine.device, locate(options.ckpt, None)
+        self._family = family = located.transformer and family_of(located.transformer)
         self._dtype = chosen_dtype(options, device)
         if self._dtype == torch.float16 and options.precision != "fp16" and device.has_bfloat16:
             self._dtype = torch.bfloat16  # these models were trained in bfloat16, and several overflow in float16
-        self._pipeline = pipeline = load_diffusers_pipeline(path, self._dtype)
+        self._pipeline = pipeline = _load(located, options, self._dtype)
+        self._tasks = Tasks(pipeline, family.editing_pipeline if family else None)
+        self._fixed_keywords = dict(family.keywords) if family else {}
         text_device, vae_device = (
             self._engine.open(name) if name else device for name in (options.text_device, options.vae_device)
         )
@@ -71,11 +81,20 @@ class DiffusersPipeline(LocalPipeline):
             if network.role is StageRole.VAE and vae_device.is_host and not device.is_host:
                 network.module.float()
         self._truncation, self._needs_whole_prompt = _TruncationWatcher(pipeline), False
-        length = inspect.signature(pipeline.__call__).parameters.get(_LENGTH)
-        self._usual_length: int | None = length.default if length and isinstance(length.default, int) else None
+        length = (call_defaults(type(pipeline)) | self._fixed_keywords).get(_LENGTH)
+        self._usual_length = length if isinstance(length, int) else None
         pipeline.progress_bar = self._progress_bar
         self._keyword_names, scale = _keywords_and_scale(pipeline)
-        info = _info_of(pipeline, path, _capabilities_of(pipeline, self._keyword_names, networks), scale)
+        if family and family.defaults.scale is None:  # the model has no guidance, and would ignore a scale
+            del self._keyword_names["scale"]
+        capabilities = _capabilities_of(pipeline, {*self._keyword_names, *self._tasks.settings}, networks)
+        capabilities = replace(
+            capabilities, add_ons=capabilities_of(located).add_ons, edits_input=self._tasks.edits_input
+        )
+        info = _info_of(pipeline, located.path, capabilities, scale)
+        if family:
+            capabilities = replace(capabilities, title=family.label)
+            info = replace(info, family=family.label, defaults=family.defaults, capabilities=capabilities)
         self._info = replace(info, precision=self._precision("transformer", self._dtype))
         self._placer = NetworkPlacer(pipeline, runner, networks)
         tokens = info.factor**2, self._usual_length or _TYPICAL_LENGTH
@@ -92,7 +111,7 @@ class DiffusersPipeline(LocalPipeline):
         return False
 
     def _validate(self, request: Request, loras: set[LoraUse]) -> None:
-        self._keywords(list(request.items), request.settings)
+        self._tasks.choose(request.settings, self._keywords(list(request.items), request.settings))
 
     def _batch_keys(self, request: Request) -> Sequence[Hashable]:
         return [(item.scale, item.negative_prompt) for item in request.items]
@@ -106,6 +125,7 @@ class DiffusersPipeline(LocalPipeline):
         pictures = [Image.fromarray(one.permute(1, 2, 0).contiguous().numpy()) for one in levels]
         if pictures[0].size != settings.size:
             raise InputError("this model can't make {}x{}; try {}x{}".format(*settings.size, *pictures[0].size))
+        pictures = [with_kept_pixels(picture, settings) for picture in pictures]
         for picture in pictures:
             notes_of(picture).tiled_vae = bool(getattr(getattr(self._pipeline, "vae", None), "use_tiling", False))
         return pictures
@@ -130,7 +150,7 @@ class DiffusersPipeline(LocalPipeline):
                     break
                 keywords[_LENGTH] = length = math.ceil((length + lost) / _LENGTH_STEP) * _LENGTH_STEP
             try:
-                return self._run(items, keywords)
+                return self._run(items, *self._tasks.choose(settings, keywords))
             except _PromptCutError:
                 lost = self._truncation.lost_tokens()
             except InputError as error:
@@ -142,22 +162,25 @@ class DiffusersPipeline(LocalPipeline):
             f"{type(self._pipeline).__name__} can read. Shorten it, or pass --prompt_syntax plain to have it cut"
         )
 
-    def _run(self, items: list[Item], keywords: dict[str, Any]) -> Tensor:
+    def _run(self, items: list[Item], pipeline: Any, keywords: dict[str, Any]) -> Tensor:
         generators = [torch.Generator().manual_seed(int(item.seed)) for item in items]
         self._truncation.reset()
         try:
             with self._placer.running(self._layout):
-                made = self._pipeline(generator=generators, output_type="pt", **keywords).images
+                made = pipeline(generator=generators, output_type="pt", **keywords).images
         except ValueError as error:  # diffusers' input checks raise this
             if isinstance(error, SdgraphError):
                 raise
-            raise InputError(f"{type(self._pipeline).__name__} refuses this request: {error}") from error
+            raise InputError(f"{type(pipeline).__name__} refuses this request: {error}") from error
         self._stop_if_cut()  # for a pipeline that has no progress bar
         return made
 
     def _progress_bar(self, iterable: Iterable[Any] | None = None, total: int | None = None) -> _ProgressBar:
         """The pipeline calls this as its progress bar, after it has encoded the prompts."""
         self._stop_if_cut()
+        for name, network in self._pipeline.components.items() if self._family else ():
+            if name.startswith("text_encoder") and network is not None:
+                release_network(network)
         return _ProgressBar(self._engine.events, iterable, total)
 
     def _stop_if_cut(self) -> None:
@@ -171,14 +194,15 @@ class DiffusersPipeline(LocalPipeline):
         )
         values = {name: value for name, value in vars(settings).items() if value != getattr(Settings, name)}
         values["steps"] = settings.steps
-        if isinstance(settings.schedule, tuple):
-            values["schedule"] = list(settings.schedule)
+        if settings.schedule is not None:
+            values["schedule"] = _sigmas(settings.schedule, settings.step_count)
         if first.scale is not None:
             values["scale"] = first.scale
         if first.negative_prompt or (first.scale is not None and names.get("scale") == _TRUE_SCALE):
             values["negative_prompt"] = [read(first.negative_prompt) or " "] * len(items)
         prompts = [read(str(item.prompt)) for item in items]
-        return {"prompt": prompts} | {names[name]: value for name, value in values.items() if name in names}
+        keywords = {names[name]: value for name, value in values.items() if name in names}
+        return {"prompt": prompts} | self._fixed_keywords | keywords
 
     def _apply_plan(self, plan: MemoryPlan) -> None:
         """The networks are moved later, in `_run`, where a lack of memory gets a remedy."""
@@ -221,13 +245,26 @@ def _can_tile(vae: Any) -> bool:
     return hasattr(vae, "use_tiling") and hasattr(vae, "enable_tiling")
 
 
-def _call_defaults(pipeline: Any) -> dict[str, Any]:
-    return {key: value.default for key, value in inspect.signature(pipeline.__call__).parameters.items()}
+def _load(located: Located, options: ModelOptions, dtype: torch.dtype) -> Any:
+    if located.transformer is None:
+        return load_diffusers_pipeline(located.path, dtype)
+    family, parts = family_of(located.transformer), options.companions(located.transformer)
+    if options.models_dir:
+        log.info("%s runs with %s", family.label, ", ".join(dict.fromkeys(str(part.path) for part in parts.values())))
+    tokenizer = Path(options.tokenizer) if options.tokenizer else None
+    return load_from_files(family, {"transformer": located.transformer, **parts}, tokenizer, dtype)
+
+
+def _sigmas(schedule: str | tuple[float, ...], steps: int) -> list[float]:
+    """The noise levels before the scheduler shifts them. Evenly spaced ones are ComfyUI's "simple" schedule."""
+    if isinstance(schedule, tuple):
+        return list(schedule)
+    return list(beta_fractions(steps) if schedule == "beta" else np.linspace(1, 1 / steps, steps))
 
 
 def _keywords_and_scale(pipeline: Any) -> tuple[dict[str, str], Any]:
     """Return the pipeline's keyword for each setting that it takes, and its default guidance scale."""
-    defaults = _call_defaults(pipeline)
+    defaults = call_defaults(type(pipeline))
     keywords = {ours: theirs for ours, theirs in _KEYWORDS.items() if theirs in defaults}
     scale = defaults.get("guidance_scale")
     if defaults.get(_TRUE_SCALE, 1) > 1:  # Qwen-Image uses guidance only if the request gives a scale
@@ -237,7 +274,7 @@ def _keywords_and_scale(pipeline: Any) -> tuple[dict[str, str], Any]:
     return keywords, scale
 
 
-def _capabilities_of(pipeline: Any, settings: Iterable[str], networks: list[Network]) -> Capabilities:
+def _capabilities_of(pipeline: Any, settings: set[str], networks: list[Network]) -> Capabilities:
     scheduler = type(pipeline.scheduler).__name__
     tiling = ["tiled_vae"] if _can_tile(getattr(pipeline, "vae", None)) else []
     useless = set() if any(network.can_leave_device for network in networks) else {"offload", STREAM_BLOCKS}
@@ -247,6 +284,7 @@ def _capabilities_of(pipeline: Any, settings: Iterable[str], networks: list[Netw
         settings=frozenset({"prompt_syntax", *settings, *tiling}),
         samplers=("euler",) if scheduler.endswith("EulerDiscreteScheduler") else (),
         scheduler=scheduler,
+        schedules=("trailing", "beta") if scheduler.startswith("FlowMatch") and "schedule" in settings else (),
         memory_remedies=DIFFUSERS.memory_remedies - useless,
         stage_roles={stage: network.role for network in networks for stage in network.stages},
     )
@@ -256,8 +294,10 @@ def _info_of(pipeline: Any, path: Path, capabilities: Capabilities, scale: Any) 
     denoiser = getattr(pipeline, "transformer", None) or getattr(pipeline, "unet", None)
     config, factor = getattr(denoiser, "config", {}), getattr(pipeline, "vae_scale_factor", 1)
     latents = getattr(pipeline, "default_sample_size", None) or config.get("sample_size")
-    size = _call_defaults(pipeline)["height"] or (latents * factor if isinstance(latents, int) else 1024)
-    patch = 2 if hasattr(pipeline, "_pack_latents") else config.get("patch_size")
+    size = call_defaults(type(pipeline))["height"] or (latents * factor if isinstance(latents, int) else 1024)
+    patch = (
+        2 if hasattr(pipeline, "_pack_latents") else config.get("patch_size") or min(config.get("all_patch_size", [1]))
+    )
     factor *= patch if isinstance(patch, int) else 1
     channels = getattr(getattr(pipeline, "vae", None), "config", {}).get("latent_channels", 0)
     defaults = Defaults(size, scale, next(iter(capabilities.samplers), None))

@@ -8,6 +8,7 @@ from torch import Tensor
 # For each type: its bits of exponent and of mantissa, and the smallest magnitude that stands for infinity or NaN.
 _SMALL_FLOATS = {
     torch.float16: (5, 10, 0x7C00),
+    torch.bfloat16: (8, 7, 0x7F80),
     torch.float8_e4m3fn: (4, 3, 0x7F),
     torch.float8_e5m2: (5, 2, 0x7C),
 }
@@ -47,7 +48,7 @@ def floats_from_bits(bits: Tensor, exponent_bits: int, mantissa_bits: int, first
     sign_bit, bias = 1 << (exponent_bits + mantissa_bits), (1 << (exponent_bits - 1)) - 1
     size = (bits & (sign_bit - 1)).float()
     exponent = (size / (1 << mantissa_bits)).floor().clamp(min=1)
-    value = (size - (exponent - 1) * (1 << mantissa_bits)) * torch.pow(2.0, exponent - (bias + mantissa_bits))
+    value = (size / (1 << mantissa_bits) - (exponent - 1)) * torch.pow(2.0, exponent - bias)
     value = torch.where(size >= first_special, math.nan, value)
     return torch.where(bits >= sign_bit, -value, value)
 

@@ -116,15 +116,24 @@ def _fp8(name: str, dtype: torch.dtype) -> Format:
     return Format(name, 1, 1, dtype, lambda parts, _, is_portable: read_floats(parts.codes, dtype, is_portable), encode)
 
 
+def _half(name: str, dtype: torch.dtype) -> Format:
+    def decode(parts: Parts, in_half: bool, is_portable: bool) -> Tensor:
+        return read_floats(parts.codes, dtype, is_portable)
+
+    return Format(name, 1, 2, torch.uint8, decode, lambda rows, _: Parts(rows.to(dtype).view(torch.uint8)))
+
+
 def _decode_nvfp4(parts: Parts, in_half: bool, is_portable: bool) -> Tensor:
     assert parts.block_scales is not None
     return comfy.decode_nvfp4(parts.codes, parts.block_scales, is_portable)
 
 
+HALF_FORMATS = {torch.float16: "f16", torch.bfloat16: "bf16"}  # as bytes, which is how diffusers keeps GGUF's BF16
 FORMATS = {
     one.name: one
     for one in (
         *(_ggml(name, layout) for name, layout in ggml.LAYOUTS.items()),
+        *(_half(name, dtype) for dtype, name in HALF_FORMATS.items()),
         _int8("int8", 0),
         _int8("int8_convrot", 256),
         _int8("int8_convrot64", 64),

@@ -5,7 +5,7 @@ A block is a run of 32 or 256 values of one row. It is split into groups, and ea
     d * group_scale * (code - zero) + m * group_minimum
 
 where `d` and `m` are float16 numbers of the block. Blocks of 32 values have one group, whose factors are 1. Blocks of
-256, the "K-quants", have small integers as their groups' factors, and store `m` negated. Some formats have no `m`.
+256, the "K-quants", have small integers as their groups' factors, and subtract the last term. Some formats have no `m`.
 """
 
 from collections.abc import Callable
@@ -24,7 +24,7 @@ class GroupFactors(NamedTuple):
     """How a K-quant stores its groups' scales and minima in the block's "factors" field."""
 
     group: int  # values in a group
-    lowest: int
+    lowest: int  # of the integers that a group's scale can be
     highest: int
     read: Callable[[Tensor, bool], tuple[Tensor, Tensor | None]]  # takes the bytes, and `is_portable`
     write: Callable[[Tensor, Tensor], Tensor]
@@ -48,7 +48,10 @@ class BlockLayout:
         return sum(bits for _, bits, _ in self.planes)
 
     def decode(self, data: Tensor, dtype: torch.dtype, is_portable: bool) -> Tensor:
-        """Turn a matrix of bytes into values. Each step of the arithmetic is done in `dtype`."""
+        """Turn a matrix of bytes into values. Each step of the arithmetic is done in `dtype`.
+
+        With `is_portable`, no bytes are viewed as another type, which compilers and lazy devices can't do.
+        """
         blocks, field, start = data.reshape(-1, self.nbytes), {}, 0
         for name, size in self.fields.items():
             field[name], start = blocks[:, start : start + size], start + size
@@ -60,7 +63,9 @@ class BlockLayout:
             offset = None if offset is None or minima is None else -offset * minima.to(dtype)
         codes = self._read_codes(field, is_portable).to(dtype)
         values = (codes - self.zero if self.zero else codes).unflatten(1, (scale.shape[1], -1)) * scale[..., None]
-        return (values if offset is None else values + offset[..., None]).reshape(data.shape[0], -1)
+        return (values if offset is None else values + offset[..., None]).reshape(
+            data.shape[0], data.shape[1] // self.nbytes * self.values
+        )
 
     def _read_codes(self, field: dict[str, Tensor], is_portable: bool) -> Tensor:
         (name, bits, lanes), *upper = self.planes
@@ -110,7 +115,10 @@ def _fit(groups: Tensor, lowest: int, highest: int, has_offset: bool, is_k_quant
         centred = codes - mean_code
         spread = centred.square().sum(-1, keepdim=True)
         scale = torch.where(spread > 0, (centred * groups).sum(-1, keepdim=True) / spread, step)
-        offset = (mean - scale * mean_code).clamp(max=0 if is_k_quant else torch.inf)
+        offset = mean - scale * mean_code
+        if is_k_quant and has_offset:  # where the offset would be positive, fit the scale alone
+            through_zero = (codes * groups).sum(-1, keepdim=True) / codes.square().sum(-1, keepdim=True).clamp(min=1)
+            scale, offset = torch.where(offset > 0, through_zero, scale), offset.clamp(max=0)
         error = (codes * scale).add_(offset).sub_(groups).square_().sum(-1, keepdim=True)
         is_better = error < best[2]
         best = tuple(map(torch.where, [is_better] * 3, (scale, offset, error), best))  # type: ignore[assignment]
@@ -120,12 +128,15 @@ def _fit(groups: Tensor, lowest: int, highest: int, has_offset: bool, is_k_quant
 def _share_factor(values: Tensor, lowest: int, highest: int) -> tuple[Tensor, Tensor]:
     """Write the values of a block's groups as one float16 number times small integers."""
     extreme = values.gather(1, values.abs().argmax(1, keepdim=True))
-    factor = (extreme / (lowest or highest)).half()
+    factor = (extreme / (lowest if lowest < 0 else highest)).half()  # a signed range is longer below 0
     return factor, _nearest(values, factor.float(), 0.0, lowest, highest)
 
 
 def _read_six_bits(data: Tensor, is_portable: bool) -> tuple[Tensor, Tensor]:
-    """Bytes 0-3 have the first four scales, and 4-7 the first four minima. The others take the bits that are left."""
+    """The low six bits of bytes 0-3 are the scales of groups 0-3, and those of bytes 4-7 are their minima.
+
+    Groups 4-7 have their low four bits in bytes 8-11, and their high two at the top of bytes 0-7.
+    """
     firsts, lows = data[:, :8], unpack_bits(data[:, 8:], 4, 4)
     lasts, firsts = lows + (firsts >> 6) * 16, firsts & 63
     return torch.cat([firsts[:, :4], lasts[:, :4]], 1), torch.cat([firsts[:, 4:], lasts[:, 4:]], 1)

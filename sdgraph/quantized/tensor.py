@@ -17,13 +17,16 @@ from . import operators
 from .formats import FORMATS, Parts
 
 aten = torch.ops.aten
+_NO_WRITES = "a change would be rounded into a quantised weight; keep a LoRA as an unmerged adapter"
+_COMPUTE_TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 class QuantizedWeight(Tensor):
     """It has the shape and the type of the dequantised matrix, and holds only the format's `Parts`.
 
     It stays quantised when it is moved, cast, or split and joined by rows, as diffusers does to convert a checkpoint.
-    Any other operator gets the dequantised values. Writing to it is an error, since that would round the change.
+    Any other operator gets a dequantised copy, and so does a view such as `weight.T`. Writing to the weight is an
+    error, since that would round the change.
     """
 
     format: str
@@ -33,7 +36,7 @@ class QuantizedWeight(Tensor):
 
     def __new__(cls, format: str, parts: Parts, dtype: torch.dtype = torch.float32) -> QuantizedWeight:
         shape, device = FORMATS[format].shape_of(parts.codes.shape), parts.codes.device
-        with torch.inference_mode(False):  # torch refuses an inference tensor as the view of an ordinary one
+        with torch.inference_mode(False):  # otherwise, slicing an ordinary weight in inference mode would fail
             weight: Any = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
         weight.format, (weight.codes, weight.scale, weight.block_scales) = format, parts
         return weight
@@ -74,18 +77,20 @@ class QuantizedWeight(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is functional.linear and len(args) > 1 and isinstance(args[1], cls):
             return args[1]._linear(args[0], *args[2:], **kwargs or {})
+        if func is Tensor.__setitem__ and isinstance(args[0], cls):
+            raise InputError(_NO_WRITES)
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **kwargs or {})
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
-        if func._schema.is_mutable and any(isinstance(x, cls) for x in (args[0], kwargs.get("out"))):
-            raise InputError(f"{func} would round a change into a quantised weight; keep a LoRA as an unmerged adapter")
+        if func._schema.is_mutable and any(isinstance(x, cls) for x in tree_leaves((args[0], kwargs.get("out")))):
+            raise InputError(_NO_WRITES)
         if (result := _kept_quantized(func, args, kwargs)) is not None:
             return result
         # In inference mode, operators such as `chunk` and `to` arrive here before torch has decomposed them.
-        if func is not aten.linear.default and (result := func.decompose(*args, **kwargs)) is not NotImplemented:
+        if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
             return result
         args, kwargs = tree_map_only(cls, cls.dequantize, (args, kwargs))
         return func(*args, **kwargs)
@@ -95,25 +100,29 @@ def _kept_quantized(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Return an operator's result if it doesn't need the whole matrix dequantised, or else None."""
     if func is aten.cat.default:
         return _joined(args[0]) if args[1:] in ((), (0,)) else None
-    weight, (first, axis) = args[0], (*args[1:], None, None)[:2]
+    weight, schema = args[0], func._schema.arguments
     if not isinstance(weight, QuantizedWeight) or any(isinstance(x, QuantizedWeight) for x in tree_leaves(args[1:])):
         return None
+    named = {one.name: one.default_value for one in schema} | dict(
+        zip((one.name for one in schema), args, strict=False)
+    )
+    named |= kwargs
     if func in (aten.detach.default, aten.alias.default):
         return weight._with_parts(lambda part: part)
     if func is aten.clone.default:
         return weight._with_parts(Tensor.clone)
-    if func is aten._to_copy.default and (dtype := kwargs.get("dtype") or weight.dtype).itemsize > 1:
-        device, non_blocking = kwargs.get("device") or weight.device, kwargs.get("non_blocking", False)
-        return weight._with_parts(lambda part: part.to(device, non_blocking=non_blocking), dtype)
+    if func is aten._to_copy.default and (dtype := named["dtype"] or weight.dtype) in _COMPUTE_TYPES:
+        device = named["device"] or weight.device
+        return weight._with_parts(lambda part: part.to(device, non_blocking=named["non_blocking"]), dtype)
     if func is aten.embedding.default:
-        return weight._rows(first.flatten()).dequantize().reshape(*first.shape, weight.shape[1])
-    if func is aten.slice.Tensor and not first and len(args) < 5:
-        return weight._rows(slice(*slice(*(*args[2:], None, None)[:2]).indices(len(weight))[:2]))
-    if func in (aten.split.Tensor, aten.split_with_sizes.default) and not axis:
-        ends = (
-            [*range(first, len(weight), first), len(weight)] if isinstance(first, int) else itertools.accumulate(first)
-        )
-        return [weight._rows(slice(*pair)) for pair in itertools.pairwise([0, *ends])]
+        indices = named["indices"]
+        return weight._rows(indices.flatten()).dequantize().reshape(*indices.shape, weight.shape[1])
+    if func is aten.slice.Tensor and (named["dim"], named["step"]) == (0, 1):
+        rows = range(len(weight))[named["start"] : named["end"]]
+        return weight._rows(slice(rows.start, rows.stop))
+    if func in (aten.split.Tensor, aten.split_with_sizes.default) and named["dim"] == 0:
+        sizes = [len(piece) for piece in func(torch.empty(len(weight), device="meta"), args[1])]
+        return [weight._rows(slice(*ends)) for ends in itertools.pairwise([0, *itertools.accumulate(sizes)])]
     return None
 
 

@@ -67,7 +67,7 @@ def samples_of(weights: Tensors) -> list[int]:
     A program reads such weights afresh on every call. So a missed edit only means that no new check is made.
     """
     samples = (weight.detach().flatten()[:: weight.numel() // _SAMPLED_VALUES | 1] for weight in weights)
-    return [xxhash.xxh3_64_intdigest(sample.clone().view(torch.uint8).numpy()) for sample in samples]
+    return [xxhash.xxh3_64_intdigest(sample.clone().view(torch.uint8).numpy().data) for sample in samples]
 
 
 def _magnitudes(inputs: Tensors, outputs: Tensors) -> tuple[list[float], list[float]]:

@@ -14,6 +14,7 @@ SCHEDULES = {
     "karras": "Karras",
     "exponential": "Exponential",
     "trailing": "SGM Uniform",
+    "beta": "Beta",
     "ays": "Align Your Steps",
 }
 _KARRAS_RHO = 7
@@ -37,6 +38,14 @@ class Grid:
 
     def with_unit_variance(self) -> Grid:
         return _unit_variance(self.timesteps, self.sigmas)
+
+
+def beta_fractions(steps: int) -> np.ndarray:
+    """Falling fractions of the timesteps, dense at both ends: quantiles of Beta(0.6, 0.6) (Lee et al., 2024)."""
+    # With x = sin(angle)^2 the density is sin(2 * angle)^0.2, which is finite and so easy to integrate.
+    angles = np.linspace(0, math.pi / 2, 1 << 16)
+    cumulative = np.concatenate([[0], np.cumsum(np.sin(angles[1:] + angles[:-1]) ** 0.2)])
+    return np.sin(np.interp(np.linspace(1, 0, steps, endpoint=False), cumulative / cumulative[-1], angles)) ** 2
 
 
 class Schedule:
@@ -88,6 +97,9 @@ class Schedule:
         """diffusers' "trailing" timesteps, on which Turbo, Lightning and Hyper models were trained."""
         ends = np.linspace(self._last + 1, 0, steps, endpoint=False).round()
         return self._down_to_zero(np.unique(np.maximum(ends - 1, 0))[::-1])
+
+    def beta(self, steps: int) -> Grid:
+        return self._down_to_zero(np.unique((beta_fractions(steps) * self._last).round())[::-1])
 
     def ays(self, steps: int) -> Grid:
         table = np.log(_ALIGNED_XL if self._is_sdxl else _ALIGNED)

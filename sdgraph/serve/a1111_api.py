@@ -112,7 +112,7 @@ def _reply(task: ServerTask, body: Txt2Img, outdir: str | None) -> str:
         "infotexts": [picture.info["parameters"] for _, picture in results],
         "width": width,
         "height": height,
-        "steps": settings.steps,
+        "steps": settings.steps or (task.model.info and task.model.info.defaults.steps),
         "sampler_name": sampler_label(settings, task.model.info),
         "cfg_scale": first.scale,
         "denoising_strength": settings.hires_strength if settings.hires_scale else settings.strength,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from sdgraph.api.request import Settings
+from sdgraph.formats.spec import Defaults
 
 from .errors import RequestError
 
@@ -29,7 +29,7 @@ class Limits:
         self.check("side", "width", width)
         self.check("side", "height", height)
 
-    def checked_steps(self, steps: int | None, field: str = "steps") -> int:
-        """Return the step count to run. None selects the default, lowered to the limit."""
+    def checked_steps(self, steps: int | None, field: str = "steps") -> int | None:
+        """Return the step count to run. None stands for the model's default, unless that could pass the limit."""
         self.check("steps", field, steps)
-        return min(Settings.steps, self.steps) if steps is None else steps
+        return self.steps if steps is None and self.steps < Defaults.steps else steps

@@ -19,7 +19,7 @@ from sdgraph.formats.weight_files import files_under
 
 from .errors import RequestError
 
-_CHECKPOINTS = (".safetensors", ".ckpt")
+_CHECKPOINTS = (".safetensors", ".ckpt", ".gguf")
 _FOLDERS_OF_A_PATH = re.compile(r"(?<![\w:/.])/(?:[^\s/]+/)+")
 
 
@@ -136,8 +136,15 @@ class ModelStore:
         path = self.models().find(name, field)
         with self._lock:
             if path not in self._opened:
-                self._opened[path] = ListedModel(replace(self.initial.options, ckpt=str(path), config=None).checked())
+                self._opened[path] = ListedModel(self._options_for(path).checked())
             return self._opened[path]
+
+    def _options_for(self, path: Path) -> ModelOptions:
+        """The text encoders and the VAE that the server was given are only for models of its first one's family."""
+        options = replace(self.initial.options, ckpt=str(path), config=None)
+        first, other = (locate(one.ckpt, one.config).transformer for one in (self.initial.options, options))
+        is_alike = (first and first[:2]) == (other and other[:2])
+        return options if is_alike else replace(options, text_encoders=(), tokenizer=None, vae=None)
 
     def loras_in(self, prompt: str, negative_prompt: str) -> tuple[LoraUse, ...]:
         """Return the LoRAs that the prompt's tags name.

@@ -27,6 +27,9 @@ def load(
     capture: str = "blocking",
     max_memory: float | None = None,
     vae: PathLike | None = None,
+    text_encoder: PathLike | Iterable[PathLike] | None = None,
+    tokenizer: PathLike | None = None,
+    models_dir: PathLike | None = None,
     loras: Iterable[Any] = (),
     lora_dir: PathLike | None = None,
     embeddings_dir: PathLike | None = None,
@@ -43,7 +46,7 @@ def load(
     capture_timeout: float = Supervision.capture_timeout,
     step_timeout: float = Supervision.step_timeout,
 ) -> Any:
-    """Load a checkpoint, a diffusers folder or `hf:owner/repo[/file]`; the demo model if there is none.
+    """Load a checkpoint, a transformer's file, a diffusers folder or `hf:owner/repo[/file]`, or else the demo model.
 
     With `supervised`, the model lives in a worker process, which is restarted if it crashes or hangs.
     """
@@ -51,6 +54,9 @@ def load(
         ckpt=_name(ckpt),
         config=_name(config),
         vae=_name(vae),
+        text_encoders=_names(text_encoder),
+        tokenizer=_name(tokenizer),
+        models_dir=_name(models_dir),
         loras=tuple((str(path), strength) for path, strength in checked_loras(loras)),
         lora_dir=_name(lora_dir),
         embeddings_dir=_name(embeddings_dir),

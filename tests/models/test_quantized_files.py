@@ -66,12 +66,7 @@ def q8_file(tmp_path):
 
 
 def test_the_command_offers_every_format():
-    assert {*command.GGUF_FORMATS, *command.COMFY_FORMATS} ^ set(FORMATS) == {
-        "f16",
-        "bf16",
-        "int8_convrot64",
-        "int8_convrot16",
-    }
+    assert {*command.GGUF_FORMATS, *command.COMFY_FORMATS} ^ set(FORMATS) == {"int8_convrot64", "int8_convrot16"}
 
 
 @pytest.mark.parametrize("format", command.GGUF_FORMATS)

@@ -14,7 +14,7 @@ from tests.quantized.layers import GGML, KITCHEN, error, in_kitchen, matrix, qua
 
 
 def test_every_format_has_a_reference():
-    assert set(FORMATS) == {*GGML, *KITCHEN}
+    assert set(FORMATS) == {*GGML, *KITCHEN, "f16", "bf16"}
 
 
 @pytest.mark.filterwarnings("ignore:invalid value")
@@ -52,6 +52,12 @@ def test_a_constant_matrix_survives(name, value):
     torch.testing.assert_close(quantized(weight, name).dequantize(), weight, rtol=0.02, atol=0)
 
 
+@pytest.mark.parametrize("name", GGML)
+def test_values_that_are_all_positive(name):
+    weight = torch.linspace(1.0, 1.1, 32).repeat(2, 8)
+    assert error(quantized(weight, name).dequantize(), weight) < 0.035
+
+
 @pytest.mark.parametrize("name", KITCHEN)
 def test_comfy_kitchen_reads_and_writes_the_same_values(name):
     weight = matrix(144, 768)
@@ -74,7 +80,7 @@ def test_the_int8_product_is_comfy_kitchens(name):
         assert error(functional.linear(x, theirs, bias), x @ theirs.dequantize().T + bias) < 1e-6
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.float8_e4m3fn, torch.float8_e5m2])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2])
 def test_every_small_float_is_computed_from_its_bits(dtype):
     data = torch.arange(256**dtype.itemsize).to(torch.int16 if dtype.itemsize == 2 else torch.uint8).view(torch.uint8)
     expected = data.view(dtype).float().nan_to_num(torch.nan, torch.nan, torch.nan)
@@ -98,6 +104,9 @@ def test_a_weight_stays_quantised_through_a_checkpoints_conversion(name, mode):
     assert weight.nbytes < 1.1 * weight.numel()
 
 
-def test_nothing_is_rounded_into_a_quantised_weight():
+@pytest.mark.parametrize(
+    "write", [lambda w: w.add_(1), lambda w: w.data.__setitem__(0, 1), lambda w: torch._foreach_add_([w], 1)]
+)
+def test_nothing_is_rounded_into_a_quantised_weight(write):
     with pytest.raises(InputError, match="unmerged adapter"):
-        quantized(matrix(8, 256), "q4_k").add_(1)
+        write(quantized(matrix(8, 256), "q4_k"))

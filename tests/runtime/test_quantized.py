@@ -21,7 +21,7 @@ from tests.quantized.layers import error, quantize_model
 
 SET_UPS = [
     *(("sdgraph", name) for name in ("q4_k", "int8_convrot", "fp8_e4m3", "nvfp4")),
-    *(("diffusers", name) for name in ("q4_0", "q4_k", "q6_k")),
+    *(("diffusers", name) for name in ("q4_0", "q4_k", "bf16")),
     *(("kitchen", name) for name in ("int8", "int8_convrot", "fp8_e5m2", "nvfp4")),
     ("torchao", "Int8WeightOnlyConfig"),
 ]
@@ -136,6 +136,32 @@ def test_an_unknown_format_is_unpacked_on_every_call_by_its_own_code(formats_rea
     for model.codes.middle in (128, 128, 100):
         assert error(fast(x), model(x)) < 1e-5
     assert counts(runner) == (2, 1) and runner.report()["packed_bytes"] == 0 and not formats_read
+
+
+class Adjusted(nn.Module):
+    def __init__(self, adjust, dtype):
+        super().__init__()
+        self.codes, self.scale = torch.randint(-127, 128, (4096, 256), dtype=torch.int8), torch.full((4096, 1), 1e-4)
+        self.adjust, self.dtype = adjust, dtype
+
+    def forward(self, x):
+        return nn.functional.linear(x, self.adjust(self.codes.to(self.dtype), self.scale.to(self.dtype)))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    "adjust, is_int8",
+    [
+        (lambda codes, scale: codes * scale, True),
+        (lambda codes, scale: codes * scale * 1.01, False),
+        (lambda codes, scale: codes * scale.clamp(min=1e-3), False),
+        (lambda codes, scale: torch.cat([codes[:-1], codes[:1]]) * scale, False),
+    ],
+)
+def test_code_that_is_nearly_a_known_format_is_not_taken_for_it(adjust, is_int8, dtype, formats_read):
+    runner, fast = wrapped(Adjusted(adjust, dtype).eval())
+    fast(torch.randn(8, 256).to(dtype))
+    assert counts(runner) == (1, 0) and bool(formats_read) == is_int8
 
 
 def test_a_result_keeps_its_subclass():

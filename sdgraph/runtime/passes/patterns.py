@@ -97,12 +97,12 @@ def row_norm(node: Any) -> RowNorm | None:
     return RowNorm(x, False, total.args[1]) if is_square and arguments(mean)["keepdim"] else None
 
 
-class HalfTurn(NamedTuple):
+class PairRotation(NamedTuple):
     x: fx.Node
     is_interleaved: bool  # a value's partner is its neighbour, and not the value at its place in the other half
 
 
-def half_turn(node: Any) -> HalfTurn | None:
+def rotate_half(node: Any) -> PairRotation | None:
     """Match the step of RoPE that turns each pair (a, b) into (-b, a).
 
     Models spell that in many ways. So the nodes that only move and negate values are run on random ones.
@@ -119,8 +119,12 @@ def half_turn(node: Any) -> HalfTurn | None:
     values = torch.rand(info(x).shape, generator=torch.Generator().manual_seed(0))
     turned, half = run_nodes(nodes, {x: values}), values.shape[-1] // 2
     if torch.equal(turned[..., 0::2], -values[..., 1::2]) and torch.equal(turned[..., 1::2], values[..., 0::2]):
-        return HalfTurn(x, True)
-    return HalfTurn(x, False) if torch.equal(turned, torch.cat([-values[..., half:], values[..., :half]], -1)) else None
+        return PairRotation(x, True)
+    return (
+        PairRotation(x, False)
+        if torch.equal(turned, torch.cat([-values[..., half:], values[..., :half]], -1))
+        else None
+    )
 
 
 def complex_product(node: Any) -> tuple[fx.Node, fx.Node] | None:

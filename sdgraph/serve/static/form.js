@@ -78,6 +78,7 @@ function useDefaults() {
   for (const id of ["width", "height"]) set(id, is_loaded ? defaults.size : "");
   set("scale", (is_loaded && defaults.scale) || "");
   set("sampler", defaults.sampler);
+  set("steps", Math.min(20, defaults.steps, choices.limits.steps));
 }
 
 export async function restore() {
@@ -87,7 +88,6 @@ export async function restore() {
   if (model !== choices.model && choices.models.includes(model)) await chooseModel(model).catch(() => {});
   useDefaults();
   set("prompt", choices.defaults.prompt);
-  set("steps", Math.min(20, choices.limits.steps));
   for (const [id, text] of Object.entries(values)) if (byId(id)) set(id, text);
   for (const id of kept.open) byId(id)?.setAttribute("open", "");
   await Promise.all([maskEditor.restore(), controlnets.restore(choices)]);

@@ -45,7 +45,7 @@ def product(x, weight, rotation, arithmetic, bias=None, activation=""):
     )
 
 
-@pytest.mark.parametrize("name", [*FORMATS, *PLAIN])
+@pytest.mark.parametrize("name", sorted({*FORMATS, *PLAIN}))
 @settings(max_examples=5)
 @given(st.integers(1, 70), st.integers(8, 260), st.integers(1, 1400), st.sampled_from(list(ACTIVATIONS)), layouts)
 @example(270, 50, 4400, "", "dense")  # several blocks of tokens, and of each sum

@@ -6,7 +6,7 @@
 /* rows.py has the same names in this order. */
 enum { ADD, SUBTRACT, MULTIPLY, SCALE, SHIFT, ACTIVATE, RMS_NORM, LAYER_NORM, ROTATE_PAIRS, ROTATE_HALVES, MULTIPLY_COMPLEX };
 
-#define MOST_VALUES 32
+#define MOST_REGISTERS 32
 #define AXES 3 /* besides the last one */
 #define OTHER_OF_PAIR(i) (i ^ 1)
 #define FIRST_OF_PAIR(i) (i & ~1)
@@ -81,7 +81,7 @@ idx run_on_rows(const Instruction *program, idx length, const Input *inputs, idx
         float *own = scratch + omp_get_thread_num() * count * stride;
         idx first = outer / shape[1], second = outer % shape[1];
         for (idx third = 0; third < shape[2]; third++) {
-            const float *values[MOST_VALUES];
+            const float *values[MOST_REGISTERS];
             for (idx n = 0; n < input_count; n++) {
                 const idx *strides = inputs[n].strides;
                 const char *from = inputs[n].data + first * strides[0] + second * strides[1] + third * strides[2];

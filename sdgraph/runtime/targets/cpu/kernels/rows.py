@@ -14,7 +14,8 @@ OPERATIONS = (
     *("add", "subtract", "multiply", "scale", "shift", "activate"),
     *("rms_norm", "layer_norm", "rotate_pairs", "rotate_halves", "multiply_complex"),
 )
-MOST_VALUES, MOST_AXES, WIDTH_UNIT = 32, 4, 32
+MOST_REGISTERS = 32  # a program has one for each input, and one for each instruction's result
+MOST_AXES, WIDTH_UNIT = 4, 32  # the last axis must be a multiple of the second
 
 # An operation, the numbers of its two operands, and a constant. The inputs have the first numbers, and each
 # instruction's result gets the next one.
@@ -31,7 +32,7 @@ class _Input(ctypes.Structure):
 
 @functools.lru_cache(maxsize=1024)
 def _assembled(program: tuple[Instruction, ...]) -> ctypes.Array[_Instruction]:
-    return (_Instruction * len(program))(*((OPERATIONS.index(name), *rest) for name, *rest in program))
+    return (_Instruction * len(program))(*(_Instruction(OPERATIONS.index(name), *rest) for name, *rest in program))
 
 
 def run_on_rows(program: tuple[Instruction, ...], inputs: Sequence[Tensor], shape: Sequence[int]) -> Tensor:
@@ -40,7 +41,10 @@ def run_on_rows(program: tuple[Instruction, ...], inputs: Sequence[Tensor], shap
         out, sizes = empty(*shape), _four_axes(shape)
         dense = [_with_dense_rows(tensor, shape[-1]).expand(shape).view(sizes) for tensor in inputs]
         described = (_Input * len(dense))(
-            *((address(t), tuple(n * t.element_size() for n in t.stride()[:3]), t.element_size() == 2) for t in dense)
+            *(
+                _Input(address(t), tuple(n * t.element_size() for n in t.stride()[:3]), t.element_size() == 2)
+                for t in dense
+            )
         )
         arguments = _assembled(program), len(program), described, len(dense), (ctypes.c_int64 * MOST_AXES)(*sizes)
         check_status(in_use().run_on_rows(*arguments, address(out), threads()))

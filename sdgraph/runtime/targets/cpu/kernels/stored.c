@@ -1,10 +1,11 @@
 /* A linear layer that reads its weight as it is stored, and keeps no copy of it.
  *
  * A thread unpacks a block of the weight into its second-level cache, and multiplies all the tokens by that block. So
- * each weight is unpacked once, which costs a few percent if there are hundreds of tokens.
+ * a weight is usually unpacked once, which costs a few percent if there are hundreds of tokens.
  *
- * The file is compiled for float32, int16 and int8. A 32-bit word holds one, two or four values. A sum is cut into runs,
- * and each run of a token or of a weight's row has a scale of its own. */
+ * The file is compiled for float32, int16 and int8. A 32-bit word, declared as a float, holds one, two or four values.
+ * The axis that is summed over is cut into runs of RUN values. In the integer builds, each run of a token or of a weight's
+ * row has a scale of its own. A panel is COLUMNS neighbouring outputs. */
 #include "gemm.h"
 #include "rotation.h"
 
@@ -30,10 +31,9 @@
 #endif
 #define COLUMNS (VECTORS * LANES)
 
-#ifndef BLOCK_COLUMNS
+/* A block of the weight: this many outputs, by this many words of each. */
 #define BLOCK_COLUMNS 192
 #define BLOCK_WORDS (32 * LANES)
-#endif
 
 /* One run of a tile's tokens. The packed input of a layer is an array [runs][tiles] of these. */
 typedef struct {
@@ -111,7 +111,7 @@ static float encode_weights(const Stored *weight, idx row, idx first, float *to)
 #elif defined(INT16)
 #define add_product add_pairs
 
-/* Scale a run to a Euclidean `length`, as int16.h explains, and return the scale. */
+/* Scale a run so that its Euclidean norm is `length`, which keeps sums from overflowing (int16.h). Return the scale. */
 INLINE float encode(const float *x, float length, float *to) {
     vec one = splat(0), two = splat(0), peaks = splat(0);
     for (int i = 0; i < RUN; i += 2 * LANES) {
@@ -148,7 +148,7 @@ idx NAMED(packed_token_floats)(idx rows, idx depth) {
 }
 
 /* Pack a layer's input, which is the concatenation of `parts` along the last axis. `layout` has each part's width and
- * row stride. Unless `group` is 0, the values are first rotated in groups of that many. */
+ * row stride. Unless `group` is 0, the values first get the Hadamard rotation of rotation.h. */
 idx NAMED(pack_tokens)(const float **parts, const idx *layout, TokenRun *packed, idx rows, idx depth, idx group,
                        idx threads) {
     idx tiles = divide_up(rows, ROWS);
@@ -172,7 +172,7 @@ idx NAMED(pack_tokens)(const float **parts, const idx *layout, TokenRun *packed,
 
 /* Unpack `runs` runs from value `first` on, of `panels` times COLUMNS outputs from `left` on, to [panels][runs]. */
 static void unpack_block(const Stored *weight, idx left, idx panels, idx first, idx runs, WeightRun *block) {
-    float words[LANES][RUN_WORDS + 16] __attribute__((aligned(64)));
+    float words[LANES][RUN_WORDS + 16] __attribute__((aligned(64))); /* the padding spreads it over the cache's sets */
     for (idx column = 0; column < panels * COLUMNS; column += LANES)
         for (idx r = 0, at = first; r < runs; r++, at += RUN) {
             WeightRun *run = block + column / COLUMNS * runs + r;
@@ -260,7 +260,7 @@ idx NAMED(stored_linear)(const TokenRun *tokens, const Stored *weight, const flo
                     EACH_OF_TILE tile[r][v] = splat(0), __builtin_prefetch(to + r * outputs + v * LANES, 1, 2);
                     for (idx r = 0; r < runs; r++) {
                         const TokenRun *run = tokens + (first_run + r) * tiles + t;
-                        /* Each panel fetches a part of the next tile's tokens, which come from main memory. */
+                        /* Each of the first three panels fetches a part of the next tile's tokens, which come from main memory. */
                         const char *ahead = (const char *)(run + 1) + least(p, 2) * 16 * RUN_WORDS;
                         add_run(run, block + p * runs + r, words_for(depth - (first_run + r) * RUN), ahead, tile);
                     }

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sdgraph.quantized.formats import FORMATS
+from sdgraph.quantized.formats import FORMATS, HALF_FORMATS
 from sdgraph.runtime.weights.weight import release_pages
 
 from .operators import address, check_status, empty, in_use, kernel_of, threads
 
-PLAIN_FORMATS = {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16"}
+PLAIN_FORMATS = {torch.float32: "f32", **HALF_FORMATS}
 ACTIVATIONS = ("", "silu", "gelu", "gelu_tanh")  # as the enum in simd.h
 
 
@@ -30,7 +30,7 @@ class StoredWeight(ctypes.Structure):
         codes = codes if codes.stride(1) == 1 else codes.contiguous()
         scale = None if scale is None else scale.float().contiguous()
         self.tensors = codes, scale, None if block_scales is None else block_scales.contiguous()
-        shape = FORMATS[format].shape_of(codes.shape) if format in FORMATS else codes.shape
+        shape = FORMATS[format].shape_of(codes.shape) if codes.element_size() == 1 else codes.shape
         row_bytes, scale_step = codes.stride(0) * codes.element_size(), scale is not None and scale.numel() > 1
         super().__init__(*map(address, self.tensors), decoder_number(format), *shape, row_bytes, scale_step, in_half)
 

@@ -1,6 +1,7 @@
-"""Joins the operators between a transformer's products into programs for `run_on_rows`: norms, modulation, RoPE, gates.
+"""Joins the operators between a transformer's linear layers into programs for the C kernel `run_on_rows`.
 
-torch makes a trip to memory for each of them. A program makes one trip for all.
+Those are norms, modulation, RoPE and gates. torch makes a trip to memory for each of them, and a program makes one
+for all. A traced graph has no writes in place, so an operator may be moved.
 """
 
 import math
@@ -28,7 +29,7 @@ class _Step(NamedTuple):
 
 
 def fuse_rows(graph: fx.Graph, plan: Plan) -> None:
-    """A graph with convolutions is skipped. Its tensors are channels-last, and the convolutions absorb its sums."""
+    """A graph with convolutions is skipped. Its tensors are channels-last, and `fusion.py` joins its operators."""
     if find(graph, *_CONVOLUTIONS):
         return
     steps = {node: found for node in list(graph.nodes) if _suits(node, plan) and (found := _steps_of(node))}
@@ -57,7 +58,7 @@ def _steps_of(node: Any) -> list[_Step]:
             *scaling,
             *shifting,
         ]
-    elif rotation := patterns.half_turn(node):
+    elif rotation := patterns.rotate_half(node):
         steps = [_Step("rotate_pairs" if rotation.is_interleaved else "rotate_halves", rotation.x, rotation.x)]
     elif product := patterns.complex_product(node):
         steps = [_Step("multiply_complex", product[0], _as_real_pairs(product[1], node))]
@@ -85,11 +86,11 @@ def _as_real_pairs(factors: fx.Node, before: fx.Node) -> fx.Node:
 def _group_ending_in(last: fx.Node, steps: dict[fx.Node, list[_Step]]) -> list[fx.Node]:
     """The nodes of one program, in order. Only the last one's value is needed outside the program."""
     group, covered = [last], _covered_by(last, steps[last])
-    size = 3 * len(steps[last])  # at most this many values: each step has a result, and two operands
+    size = 3 * len(steps[last])  # at most this many registers: each step has a result, and two operands
     for node in reversed(steps):
         is_operand = any(node in step[1:3] for member in group for step in steps[member])
         if is_operand and info(node) == info(last) and covered.issuperset(node.users):
-            if (size := size + len(steps[node]) + len(_operands(steps[node]))) > rows.MOST_VALUES:
+            if (size := size + len(steps[node]) + len(_operands(steps[node]))) > rows.MOST_REGISTERS:
                 break
             group.insert(0, node)
             covered |= _covered_by(node, steps[node])
@@ -101,7 +102,7 @@ def _operands(steps: list[_Step]) -> set[fx.Node]:
 
 
 def _covered_by(node: fx.Node, steps: list[_Step]) -> set[fx.Node]:
-    """The node, and the inner nodes of the pattern that it ends, if nothing else uses those."""
+    """The nodes that these steps replace: this one, and for a norm that is written out, its intermediate results."""
     covered, pending, operands = {node}, list(node.all_input_nodes), _operands(steps)
     while pending:
         inner = pending.pop()
@@ -124,6 +125,6 @@ def _assemble(group: list[fx.Node], steps: dict[fx.Node, list[_Step]]) -> tuple[
 
 
 def _before_widening(node: Any) -> fx.Node:
-    """The kernel reads bfloat16 itself."""
+    """The kernel reads bfloat16 itself. Its wrapper casts any other type to float32."""
     is_widened = calls(node, aten.to.dtype) and info(node).dtype == torch.float32
     return node.args[0] if is_widened and info(node.args[0]).dtype == torch.bfloat16 else node

@@ -22,7 +22,7 @@ from sdgraph.runtime.passes.nodes import (
     is_float32,
     only_user,
 )
-from sdgraph.runtime.passes.plan import Plan, is_weight
+from sdgraph.runtime.passes.plan import Plan, is_quantized_weight, is_weight
 from sdgraph.runtime.targets.cpu.kernels import operators, stored
 from sdgraph.runtime.targets.cpu.kernels.arithmetics import FLOAT32, INT8, CpuArithmetic
 
@@ -50,7 +50,7 @@ def quantized_and_wide_layers(graph: fx.Graph, plan: Plan, allowed: CpuArithmeti
         if info(node).nbytes:
             _use_kernel(node, x, _Weight(codes, scale, None, INT8_BY_ROTATION[rotation].name), bias, arithmetic, plan)  # type: ignore[index]
     for node, weight in _layers(graph, plan):
-        if weight.format in FORMATS or min(info(node.args[1]).shape) >= _WIDE:
+        if is_quantized_weight(weight.codes) or min(info(node.args[1]).shape) >= _WIDE:
             _use_kernel(node, node.args[0], weight, arguments(node)["bias"], allowed, plan)
 
 

@@ -1,0 +1,276 @@
+"""Models from the files that people download, against diffusers' own pipelines of the same networks."""
+
+import functools
+import shutil
+
+import diffusers
+import numpy as np
+import pytest
+import scipy.stats
+import torch
+import transformers
+from PIL import Image
+from safetensors.torch import load_file, save_file
+
+import sdgraph
+from sdgraph import InputError
+from sdgraph.cli import generation
+from sdgraph.cli.main import main
+from sdgraph.formats.contents import parts_in
+from sdgraph.models.checkpoint import read_weights
+from sdgraph.models.quantize import quantize_file
+from sdgraph.models.separate_files import load_network
+from sdgraph.models.vocabularies import tokenizer_for
+from sdgraph.quantized.tensor import QuantizedWeight
+from sdgraph.sampling.schedule import beta_fractions
+from tests import downloads, reference
+from tests.census import transformers as census
+from tests.reference import assert_same_pictures
+from tests.running import InThisProcess
+
+SIZE = {"height": 32, "width": 32}
+PHOTO = Image.open(reference.FOLDER / "sd1" / "init.png").convert("RGB").resize((64, 64))
+MASK = Image.fromarray(np.pad(np.full((32, 32), 255, np.uint8), 16))
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return functools.cache(lambda name: downloads.write(name, tmp_path_factory.mktemp("models")))
+
+
+def load(paths, **options):
+    files = {"text_encoder": paths[1], "vae": paths[2], "tokenizer": paths[0].parents[1] / "tokenizer"}
+    return sdgraph.load(paths[0], **{"device": "cpu", "use_graph": False} | files | options)
+
+
+def theirs(stock, kind=None, **keywords):
+    if kind:
+        stock = kind(**stock.components)
+    return stock(prompt="a fox", generator=torch.Generator().manual_seed(42), **keywords).images
+
+
+def run(*arguments):
+    with pytest.raises(SystemExit) as stop:
+        main(list(map(str, arguments)))
+    return stop.value.code
+
+
+@pytest.mark.parametrize("name", downloads.FAMILIES)
+def test_each_family_with_its_defaults(model, name):
+    stock, defaults, paths = model(name)
+    (picture,) = load(paths)("a fox", **SIZE)
+    assert_same_pictures([picture], theirs(stock, **defaults, **SIZE))
+    assert f"Steps: {defaults['num_inference_steps']}," in picture.info["parameters"]
+    assert paths[1].stem in picture.info["parameters"]
+
+
+@pytest.mark.parametrize("format, suffix", [("q4_k", ".gguf"), ("int8_convrot", ".safetensors")])
+def test_a_quantised_transformer_on_graphs(model, tmp_path, format, suffix):
+    _, _, paths = model("z_image")
+    quantize_file(paths[0], small := tmp_path / f"any name{suffix}", format)
+    save_file({key: value * 1 for key, value in read_weights(small).items()}, wide := tmp_path / "wide.safetensors")
+    companions = {"text_encoder": paths[1], "vae": paths[2], "tokenizer": paths[0].parents[1] / "tokenizer"}
+    pipe = sdgraph.load(small, device="cpu", strict=True, **companions)
+    expected = sdgraph.load(wide, device="cpu", use_graph=False, **companions)("a fox", steps=2, **SIZE)
+    gap = np.abs(np.asarray(pipe("a fox", steps=2, **SIZE)[0], float) - np.asarray(expected[0]))
+    assert gap.mean() < (0.5 if "int8" in format else 0.05)  # int8 layers round their inputs too
+    assert type(pipe._pipeline.transformer.layers[0].attention.to_q.weight) is QuantizedWeight
+    assert all(stage["replays"] + stage["captures"] for stage in pipe.runner.report()["stages"])
+
+
+def test_one_file_with_everything_and_a_gguf_encoder_with_its_vocabulary(model, tmp_path):
+    stock, _, paths = model("z_image")
+    expected = load(paths)("a fox <|im_end|>", steps=2, **SIZE)
+    prefixes = "model.diffusion_model.", "text_encoders.qwen3_4b.transformer.", "vae."
+    whole = {
+        prefix + key: value
+        for prefix, path in zip(prefixes, paths, strict=True)
+        for key, value in load_file(path).items()
+    }
+    save_file(whole, tmp_path / "all.safetensors")
+    encoder = downloads.write_qwen3_gguf(tmp_path / "encoder.gguf", stock.text_encoder)
+    for options in ({"tokenizer": paths[0].parents[1] / "tokenizer"}, {"text_encoder": encoder}):
+        pipe = sdgraph.load(tmp_path / "all.safetensors", device="cpu", use_graph=False, **options)
+        assert_same_pictures(pipe("a fox <|im_end|>", steps=2, **SIZE), expected, 0, 0)
+
+
+def test_large_half_precision_layers_stay_in_their_file(model, tmp_path, monkeypatch):
+    monkeypatch.setattr("sdgraph.models.separate_files._FEWEST_MAPPED_VALUES", 1)
+    stock, _, paths = model("z_image")
+    save_file({key: value.bfloat16() for key, value in load_file(paths[1]).items()}, path := tmp_path / "a.safetensors")
+    network, ids = load_network(parts_in(path)[0], {}, torch.float32), torch.tensor([[5, 6, 7]])
+    assert {type(weight) for weight in network.parameters() if weight.dim() > 1} == {QuantizedWeight}
+    expected = load_network(parts_in(path)[0], {}, torch.bfloat16).float()(ids)[0]
+    torch.testing.assert_close(network(ids)[0], expected)
+
+
+def test_the_command_finds_companions_and_makes_its_picture_again(model, tmp_path, monkeypatch):
+    monkeypatch.setattr(generation, "make_workers", lambda options, *args, **kwargs: [InThisProcess(options)])
+    stock, defaults, paths = model("z_image")
+    shutil.copytree(paths[0].parents[1], models := tmp_path / "models")
+    shutil.copy(model("klein")[2][2], models / "vae"), shutil.copy(model("qwen_image")[2][1], models / "text_encoders")
+    (models / "vae" / "unfinished.safetensors").write_bytes(paths[2].read_bytes()[:-9])
+    files = ["--ckpt", paths[0].name, "--models_dir", models, "--tokenizer", models / "tokenizer"]
+    job = ["--prompt", "a fox", "--H", 32, "--W", 32, "--n_samples", 1, "--n_iter", 1, "--schedule", "beta"]
+    assert run("txt2img", *files, *job, "--outdir", tmp_path / "a") == 0
+    assert (
+        run("txt2img", *files, "--from-png", first := tmp_path / "a/samples/00000.png", "--outdir", tmp_path / "b") == 0
+    )
+    expected = theirs(stock, **defaults, **SIZE, sigmas=list(scipy.stats.beta.ppf(1 - np.arange(8) / 8, 0.6, 0.6)))
+    assert_same_pictures([Image.open(first), Image.open(tmp_path / "b/samples/00000.png")], expected * 2)
+
+
+def test_the_beta_schedule_is_scipys():
+    assert np.allclose(beta_fractions(50), scipy.stats.beta.ppf(1 - np.arange(50) / 50, 0.6, 0.6), atol=1e-5)
+
+
+def test_a_missing_or_wrong_companion_is_named(model, tmp_path):
+    (_, _, paths), (_, _, others) = model("z_image"), model("qwen_image")
+    shutil.copytree(paths[0].parents[1], models := tmp_path / "models")
+    shutil.copy(paths[2], models / "vae" / "sd3_vae.safetensors")
+    for options, message in [
+        (
+            {"text_encoder": None},
+            r"Z-Image, and also needs a Qwen3 text encoder of width 32 \(--text_encoder qwen_3_4b",
+        ),
+        ({"text_encoder": others[1]}, "holds a Qwen2.5-VL text encoder of width 256. Z-Image needs a Qwen3"),
+        ({"vae": others[2]}, r"holds a Qwen-Image or Wan VAE.* a VAE with 16 latent channels \(--vae ae"),
+        ({"vae": None, "models_dir": models}, "several files hold a VAE .*sd3_vae.* with --vae"),
+        ({"tokenizer": tmp_path}, "tokenizer_config.json"),
+        ({"config": reference.config("sd1")}, "has no yaml"),
+        ({"controlnet": paths[2]}, "has no --controlnet"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            load(paths, **options)
+    with pytest.raises(InputError, match="has no --text_encoder"):
+        sdgraph.load(text_encoder=paths[1])
+    with pytest.raises(InputError, match="a text encoder; pass it to --text_encoder"):
+        sdgraph.load(paths[1])
+
+
+@pytest.mark.parametrize(
+    "change, message",
+    [
+        (lambda state: state | {"control_layers.0.weight": torch.ones(2)}, "no place for 1 .* control_layers"),
+        (lambda state: {key: value for key, value in state.items() if "layers.1.ffn" not in key}, "lacks 2"),
+        (lambda state: state | {"x_embedder.weight": torch.ones(256, 132)}, r"\[256, 132\], not \[256, 64\]"),
+    ],
+)
+def test_a_variant_is_refused_and_not_loaded_in_part(model, tmp_path, change, message):
+    _, _, paths = model("z_image")
+    save_file(change(load_file(paths[0])), path := paths[0].with_name("variant.safetensors"))
+    with pytest.raises(InputError, match=message):
+        load([path, *paths[1:]])
+    path.unlink()
+
+
+def test_img2img_and_inpainting(model):
+    stock, defaults, paths = model("z_image")
+    pipe, keywords = load(paths), defaults | {"image": PHOTO, "height": 64, "width": 64}
+    assert_same_pictures(
+        pipe("a fox", init_image=PHOTO, strength=0.5),
+        theirs(stock, diffusers.ZImageImg2ImgPipeline, **keywords, strength=0.5),
+    )
+    (painted,) = theirs(stock, diffusers.ZImageInpaintPipeline, **keywords, mask_image=MASK, strength=1.0)
+    assert_same_pictures(pipe("a fox", init_image=PHOTO, mask=MASK), [Image.composite(painted, PHOTO, MASK)])
+    with pytest.raises(InputError, match="Z-Image.* has no --reference"):
+        pipe("a fox", reference=[PHOTO])
+    with pytest.raises(InputError, match="leaves none of 8 steps"):
+        pipe("a fox", init_image=PHOTO, strength=0.1)
+
+
+def test_editing_with_several_pictures(model):
+    stock, defaults, paths = model("klein")
+    pipe, other = load(paths), PHOTO.rotate(90)
+    expected = theirs(stock, **defaults, image=[PHOTO, other], **SIZE)
+    assert_same_pictures(pipe("a fox", reference=[PHOTO, other], **SIZE), expected)
+    (edited,) = pipe("a fox", init_image=PHOTO, reference=other, **SIZE)
+    assert_same_pictures([edited], expected)
+    assert "Denoising" not in edited.info["parameters"]
+    with pytest.raises(InputError, match="no --strength without --mask"):
+        pipe("a fox", init_image=PHOTO, strength=0.5)
+
+
+def test_a_kontext_folder_edits_its_picture(tmp_path, monkeypatch):
+    monkeypatch.setattr("diffusers.pipelines.flux.pipeline_flux_kontext.PREFERRED_KONTEXT_RESOLUTIONS", [(32, 32)])
+    torch.manual_seed(0)
+    diffusers.FluxKontextPipeline(**census.flux()[0].components).save_pretrained(tmp_path)
+    expected = theirs(
+        diffusers.FluxKontextPipeline.from_pretrained(tmp_path),
+        image=PHOTO,
+        num_inference_steps=2,
+        max_area=1024,
+        **SIZE,
+    )
+    assert_same_pictures(sdgraph.load(tmp_path, use_graph=False)("a fox", init_image=PHOTO, steps=2, **SIZE), expected)
+
+
+def test_a_lora_on_a_quantised_file(model, tmp_path):
+    _, _, paths = model("z_image")
+    quantize_file(paths[0], small := paths[0].with_name("lora_base.gguf"), "q8_0")
+    down, up, layer = torch.randn(2, 256) / 8, torch.randn(256, 2), "layers.0.attention"
+    save_file(
+        {f"diffusion_model.{layer}.to_out.0.lora_{n}.weight": t for n, t in (("A", down), ("B", up))},
+        lora := tmp_path / "l.safetensors",
+    )
+    merged = {key: value * 1 for key, value in read_weights(small).items()}
+    merged[f"{layer}.out.weight"] += 0.5 * up @ down
+    save_file(merged, wide := paths[0].with_name("merged.safetensors"))
+    plain, expected = (load([path, *paths[1:]])("a fox", steps=2, **SIZE) for path in (small, wide))
+    assert_same_pictures(load([small, *paths[1:]], loras=[(lora, 0.5)])("a fox", steps=2, **SIZE), expected)
+    assert np.abs(np.asarray(plain[0], float) - np.asarray(expected[0])).mean() > 0.5
+
+
+def test_inspect(model, checkpoint, capsys):
+    _, _, paths = model("klein")
+    for file, flags, lines in [
+        (
+            paths[0],
+            [],
+            [
+                "the transformer of FLUX.2 klein",
+                "in F32",
+                "4 steps",
+                "a Qwen3 text encoder of width 32",
+                "GB of memory",
+            ],
+        ),
+        (paths[0], ["--models_dir", paths[0].parents[1]], [f"goes with {paths[1]}", f"goes with {paths[2]}"]),
+        (paths[1], [], ["goes to --text_encoder, with FLUX.2 klein or Z-Image"]),
+        (checkpoint("sd1"), [], ["a Stable Diffusion UNet", "a VAE with 4 latent channels", "goes to --ckpt"]),
+    ]:
+        assert run("inspect", file, *flags) == 0
+        said = capsys.readouterr().out
+        assert all(line in said for line in lines), said
+
+
+@pytest.mark.slow
+def test_flux_from_gguf_files(tmp_path):
+    """diffusers' conversion of FLUX.1's keys knows only its real width, so this has two blocks of that."""
+    torch.manual_seed(0)
+    config = transformers.CLIPTextConfig(
+        hidden_size=768, intermediate_size=32, num_hidden_layers=1, num_attention_heads=12
+    )
+    clip, vae = transformers.CLIPTextModel(config).eval(), downloads.flux_vae().eval()
+    save_file(
+        {f"text_model.{key.removeprefix('text_model.')}": value for key, value in clip.state_dict().items()},
+        tmp_path / "c.safetensors",
+    )
+    save_file(downloads.original_vae(vae), tmp_path / "v.safetensors")
+    t5, model = downloads.t5_gguf(tmp_path / "t.gguf"), downloads.flux_q4_0(tmp_path / "f.gguf")
+    encoders = [tmp_path / "t.gguf", tmp_path / "c.safetensors"]
+    pipe = sdgraph.load(
+        tmp_path / "f.gguf", text_encoder=encoders, vae=tmp_path / "v.safetensors", device="cpu", use_graph=False
+    )
+    words = (
+        tokenizer_for(parts_in(encoders[1])[0], None),
+        transformers.AutoTokenizer.from_pretrained("google-t5/t5-small"),
+    )
+    assert words[0]("a photo of a cat").input_ids == [49406, 320, 1125, 539, 320, 2368, 49407]
+    stock = diffusers.FluxPipeline(
+        diffusers.FlowMatchEulerDiscreteScheduler(), vae, clip, words[0], t5, words[1], model
+    )
+    expected = theirs(stock, num_inference_steps=1, max_sequence_length=256, height=16, width=16)
+    assert_same_pictures(pipe("a fox", steps=1, height=16, width=16), expected)
+    with pytest.raises(InputError, match="FLUX.1 schnell.* has no --scale"):
+        pipe("a fox", scale=3.5)
