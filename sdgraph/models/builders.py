@@ -52,7 +52,9 @@ _QWEN_NAMES = {
 
 def _renamed(weights: Weights, names: dict[str, str], unused: str) -> Weights:
     def rename(key: str) -> str:
-        return functools.reduce(lambda text, pair: re.sub(*pair, text), names.items(), key)
+        for pattern, replacement in names.items():
+            key = re.sub(pattern, replacement, key)
+        return key
 
     return {rename(key): value for key, value in weights.items() if not re.search(unused, key)}
 

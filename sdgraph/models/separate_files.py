@@ -94,7 +94,7 @@ def _parameters_on_meta() -> Iterator[None]:
     """Build a network without initialising its parameters. Its buffers, such as RoPE's frequencies, stay real."""
     builder = threading.get_ident()
 
-    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
         is_ours = threading.get_ident() == builder and not parameter.is_meta
         return nn.Parameter(parameter.to("meta")) if is_ours else None
 

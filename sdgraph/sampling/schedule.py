@@ -99,7 +99,9 @@ class Schedule:
         return self._down_to_zero(np.unique(np.maximum(ends - 1, 0))[::-1])
 
     def beta(self, steps: int) -> Grid:
-        return self._down_to_zero(np.unique((beta_fractions(steps) * self._last).round())[::-1])
+        """ComfyUI's grid. It rounds to whole timesteps, which would drop some of several hundred steps."""
+        exact = beta_fractions(steps) * self._last
+        return self._down_to_zero(exact.round() if len(np.unique(exact.round())) == steps else exact)
 
     def ays(self, steps: int) -> Grid:
         table = np.log(_ALIGNED_XL if self._is_sdxl else _ALIGNED)

@@ -223,7 +223,7 @@ BAD_FILES = {
     "--lora": save({"lora_unet_mid.lora_up.weight": torch.ones(1)}),
     "--vae": as_ckpt({"state_dict": {"decoder.conv_in.weight": torch.ones(1)}}),
     "model_index.json": as_ckpt({"down_blocks.0.weight": torch.ones(1)}),
-    "not supported": save({"model.diffusion_model.double_blocks.0.weight": torch.ones(1)}),
+    "part of a transformer model": save({"model.diffusion_model.double_blocks.0.weight": torch.ones(1)}),
 }
 
 

@@ -160,7 +160,7 @@ def test_inpainting_only_the_masked_part(server, webui):
         (TXT2IMG, {"override_settings": {"forge_additional_modules": ["vae.safetensors"]}}, "name a VAE in sd_vae"),
         (TXT2IMG, {"save_images": True, "send_images": False}, "no --outdir"),
         (TXT2IMG, {"sampler_name": "Restart"}, "sampler_name"),
-        (TXT2IMG, {"scheduler": "Beta"}, "scheduler"),
+        (TXT2IMG, {"scheduler": "KL Optimal"}, "scheduler"),
         (TXT2IMG, {"sampler_name": "Euler a", "eta": 0.3}, "eta"),
         (TXT2IMG, {"override_settings": {"randn_source": "GPU"}}, 'must be "CPU"'),
         (TXT2IMG, {"width": 1024}, "--max_side"),

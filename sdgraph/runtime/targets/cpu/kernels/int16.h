@@ -45,8 +45,9 @@ INLINE Runs runs_of(idx values) {
     return (Runs){values, run / 2, divide_up(values, run) * (run / 2 + 1)};
 }
 
-INLINE vec to_words(vec low, vec high, vec factor) {
-    return (vec)(((uvec)(low * factor + ROUNDER) & 0xffff) | (uvec)(high * factor + ROUNDER) << 16);
+/* Round `low * factor + offset` into the lower half of each word, and the same of `high` into the upper half. */
+INLINE vec to_words(vec low, vec high, vec factor, int offset) {
+    return (vec)(((uvec)(low * factor + (ROUNDER + offset)) & 0xffff) | (uvec)(high * factor + (ROUNDER + offset)) << 16);
 }
 
 /* For values so small that their squares underflow. It is never 0. */
@@ -82,7 +83,7 @@ INLINE void quantize_runs(const float *x, idx step, idx rows, idx count, idx ter
         for (idx t = 0; t < terms; t += LANES) {
             vec low = is_full ? load(x + t) : load_some(x + t, lows - t);
             vec high = is_full ? load(x + terms + t) : load_some(x + terms + t, highs - t);
-            store_some(to + t, to_words(low, high, splat(factors[r])), terms - t);
+            store_some(to + t, to_words(low, high, splat(factors[r]), 0), terms - t);
         }
 }
 
@@ -96,7 +97,7 @@ INLINE void encode_columns(const float *x, idx count, idx terms, idx step, vec s
     vec factor = 1 / scale;
     for (idx t = 0; t < terms; t++) {
         vec low = t < count ? load(x + t * step) : splat(0);
-        store(to + t * step, to_words(low, t + terms < count ? load(x + (t + terms) * step) : splat(0), factor));
+        store(to + t * step, to_words(low, t + terms < count ? load(x + (t + terms) * step) : splat(0), factor, 0));
     }
     store(to + terms * step, scale);
 }

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from sdgraph.host.disk_cache import DiskCache, digest
-from sdgraph.host.processor import processor_features, processor_name
+from sdgraph.host.processor import enable_amx, processor_features, processor_name
 
 from .arithmetics import ARITHMETICS
 
@@ -91,7 +91,7 @@ def _load_or_explain(extra_flags: list[str]) -> Any:
 def _load(extra_flags: list[str]) -> Any:
     named = shlex.split(os.environ.get("CC", ""))
     native = "-march=native" if platform.machine().lower() in ("x86_64", "amd64") else "-mcpu=native"
-    flags = [*_FLAGS, native, "-fopenmp", *extra_flags]
+    flags = [*_FLAGS, native, "-fopenmp", *(["-DMAY_USE_AMX"] if enable_amx() else []), *extra_flags]
     cache = DiskCache()
     key = digest(named, flags, processor_name(), processor_features(), platform.libc_ver())
     with cache.scratch_folder() as folder:

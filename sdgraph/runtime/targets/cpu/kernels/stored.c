@@ -9,9 +9,17 @@
 #include "gemm.h"
 #include "rotation.h"
 
+/* library.py defines MAY_USE_AMX once the system has allowed this process to use the matrix unit. */
+#if defined(MAY_USE_AMX) && LANES == 16 && (defined(INT8) || defined(INT16))
+#define AMX
+#endif
+
 #if defined(INT8)
 #define PER_WORD 4
 #define RUN 1024
+#elif defined(INT16) && defined(AMX)
+#define PER_WORD 2
+#define RUN 512
 #elif defined(INT16)
 #define PER_WORD 2
 #define RUN 256
@@ -22,7 +30,10 @@
 #define RUN_WORDS (RUN / PER_WORD)
 
 /* A tile of the result, ROWS tokens by COLUMNS outputs, stays in registers. AVX-512 has 32 of them. */
-#if LANES == 16
+#if defined(AMX)
+#define ROWS 32
+#define VECTORS (PER_WORD / 2)
+#elif LANES == 16
 #define ROWS 8
 #define VECTORS 3
 #else
@@ -32,13 +43,20 @@
 #define COLUMNS (VECTORS * LANES)
 
 /* A block of the weight: this many outputs, by this many words of each. */
+#ifdef AMX
+#define BLOCK_COLUMNS 256
+#define BLOCK_WORDS 1024
+#else
 #define BLOCK_COLUMNS 192
 #define BLOCK_WORDS (32 * LANES)
+#endif
+
+typedef vec Tile[ROWS][VECTORS];
 
 /* One run of a tile's tokens. The packed input of a layer is an array [runs][tiles] of these. */
 typedef struct {
-    float words[ROWS][RUN_WORDS], scales[8];
-    int32_t starts[8]; /* what a token's integer sums start from */
+    float words[ROWS][RUN_WORDS], scales[(ROWS + 7) / 8 * 8];
+    int32_t starts[(ROWS + 7) / 8 * 8]; /* what a token's integer sums start from */
 } TokenRun;
 
 /* One run of a tile's outputs, with the outputs along the vector lanes. */
@@ -46,13 +64,25 @@ typedef struct {
     float words[RUN_WORDS][COLUMNS], scales[COLUMNS];
 } WeightRun;
 
-INLINE idx words_for(idx values) { return round_up(least(values, RUN), PER_WORD * LANES) / PER_WORD; }
+/* The words of a run that take part in the product, if `values` are left of the sum. Zeros fill the last ones. */
+INLINE idx words_for(idx values) { return round_up(least(values, RUN), 4 * LANES) / PER_WORD; }
 
 INLINE float largest_lane(vec x) {
     x = at_least(x, partners(&x, 0, 1));
     x = at_least(x, partners(&x, 0, 2));
     for (int bit = 4; bit < LANES; bit *= 2) x = at_least(x, partners(&x, 0, bit));
     return x[0];
+}
+
+/* The largest magnitude in a run, which is never 0. It is NaN if a value is NaN or infinite. */
+INLINE float peak_of(const float *x) {
+    vec peaks[2] = {splat(1e-30f), splat(0)}, poison = splat(0);
+    for (int i = 0; i < RUN; i += 2 * LANES) {
+        vec one = load(x + i), two = load(x + i + LANES);
+        peaks[0] = at_least(magnitude(one), peaks[0]), peaks[1] = at_least(magnitude(two), peaks[1]);
+        poison += (one - one) + (two - two);
+    }
+    return largest_lane(at_least(peaks[0], peaks[1])) + sum_in_halves(poison);
 }
 
 #if defined(INT8)
@@ -83,14 +113,8 @@ idx multiplies_bytes(void) {
 
 static void encode_token(const float *x, TokenRun *run, idx row) {
     typedef int8_t narrow __attribute__((vector_size(LANES)));
-    vec peaks[2] = {splat(1e-30f), splat(0)}, poison = splat(0);
     ivec sums = {0};
-    for (int i = 0; i < RUN; i += 2 * LANES) {
-        vec one = load(x + i), two = load(x + i + LANES);
-        peaks[0] = at_least(magnitude(one), peaks[0]), peaks[1] = at_least(magnitude(two), peaks[1]);
-        poison += (one - one) + (two - two); /* NaN, if a value is NaN or infinite */
-    }
-    float scale = largest_lane(at_least(peaks[0], peaks[1])) / 127 + sum_in_halves(poison), factor = 1 / scale;
+    float scale = peak_of(x) / 127, factor = 1 / scale;
     for (int i = 0; i < RUN; i += LANES) {
         ivec codes = (ivec)((uvec)(load(x + i) * factor + ROUNDER) << 24) >> 24;
         narrow bytes = __builtin_convertvector(codes, narrow);
@@ -109,6 +133,21 @@ static float encode_weights(const Stored *weight, idx row, idx first, float *to)
 }
 
 #elif defined(INT16)
+#ifdef AMX
+/* Write each 64 values as their 64 high bytes, and then their 64 low bytes (amx.h). Return the scale. */
+INLINE float encode(const float *x, float length, float *to) {
+    float scale = peak_of(x) * (1.0f / (127 * 256)), factor = 1 / scale;
+    for (int i = 0; i < RUN; i += 4 * LANES, to += 2 * LANES) {
+        /* With 128 added, a value's upper byte is `high`, and its lower byte is `low` + 128. */
+        uvec one = (uvec)to_words(load(x + i), load(x + i + LANES), splat(factor), 128);
+        uvec two = (uvec)to_words(load(x + i + 2 * LANES), load(x + i + 3 * LANES), splat(factor), 128);
+        store(to, (vec)((one >> 8 & 0x00ff00ff) | (two & 0xff00ff00)));
+        store(to + LANES, (vec)(((one & 0x00ff00ff) | (two << 8 & 0xff00ff00)) ^ 0x80808080));
+    }
+    return scale * 16; /* amx.h's sums lack a factor of 256, which the two operands' scales share */
+}
+
+#else
 #define add_product add_pairs
 
 /* Scale a run so that its Euclidean norm is `length`, which keeps sums from overflowing (int16.h). Return the scale. */
@@ -122,17 +161,21 @@ INLINE float encode(const float *x, float length, float *to) {
     float scale = length_of(sum_in_halves(one + two), x, RUN, 1) * (1 / length);
     float least_scale = length > LARGEST_VALUE ? largest_lane(peaks) * (1 / LARGEST_VALUE) : 0;
     vec factor = splat(1 / (scale = scale < least_scale ? least_scale : scale));
-    for (int i = 0; i < RUN; i += 2 * LANES) store(to + i / 2, to_words(load(x + i), load(x + i + LANES), factor));
+    for (int i = 0; i < RUN; i += 2 * LANES) store(to + i / 2, to_words(load(x + i), load(x + i + LANES), factor, 0));
     return scale;
 }
+#endif
 
 static void encode_token(const float *x, TokenRun *run, idx row) {
     run->scales[row] = encode(x, ROW_LENGTH, run->words[row]);
 }
 
 static float encode_weights(const Stored *weight, idx row, idx first, float *to) {
-    float values[DECODED] __attribute__((aligned(64)));
-    decode(weight, row, first, values);
+    float values[RUN] __attribute__((aligned(64)));
+    for (idx i = 0; i < RUN; i += DECODED) {
+        if (first + i < weight->depth) decode(weight, row, first + i, values + i);
+        else memset(values + i, 0, 4 * DECODED);
+    }
     return encode(values, COLUMN_LENGTH, to);
 }
 
@@ -170,12 +213,12 @@ idx NAMED(pack_tokens)(const float **parts, const idx *layout, TokenRun *packed,
     return 0;
 }
 
-/* Unpack `runs` runs from value `first` on, of `panels` times COLUMNS outputs from `left` on, to [panels][runs]. */
+/* Unpack `runs` runs from value `first` on, of `panels` times COLUMNS outputs from `left` on, to [runs][panels]. */
 static void unpack_block(const Stored *weight, idx left, idx panels, idx first, idx runs, WeightRun *block) {
     float words[LANES][RUN_WORDS + 16] __attribute__((aligned(64))); /* the padding spreads it over the cache's sets */
     for (idx column = 0; column < panels * COLUMNS; column += LANES)
         for (idx r = 0, at = first; r < runs; r++, at += RUN) {
-            WeightRun *run = block + column / COLUMNS * runs + r;
+            WeightRun *run = block + r * panels + column / COLUMNS;
             for (idx j = 0; j < LANES; j++) {
                 idx row = least(left + column + j, weight->outputs - 1); /* the padding repeats the last output */
                 prefetch_values(weight, least(row + LANES, weight->outputs - 1), at, RUN);
@@ -190,13 +233,18 @@ static void unpack_block(const Stored *weight, idx left, idx panels, idx first, 
         }
 }
 
+#ifdef AMX
+#include "amx.h"
+#else
+#define begin_products()
+#define end_products()
 #define EACH_OF_TILE \
     _Pragma("GCC unroll 8") for (int r = 0; r < ROWS; r++) _Pragma("GCC unroll 3") for (int v = 0; v < VECTORS; v++)
 
 /* Add one run's product to a tile. Meanwhile, fetch 16 bytes from `ahead` for each word of the run. */
 static __attribute__((noinline)) void add_run(const TokenRun *tokens, const WeightRun *weights, idx words,
-                                              const char *ahead, vec tile[ROWS][VECTORS]) {
-    vec sums[ROWS][VECTORS];
+                                              const char *ahead, Tile tile) {
+    Tile sums;
     EACH_OF_TILE sums[r][v] = PER_WORD == 4 ? (vec)(tokens->starts[r] + (ivec){0}) : splat(0);
     const float *a = tokens->words[0], *b = weights->words[0];
     for (const float *end = a + words; a < end; ahead += 64) {
@@ -221,8 +269,16 @@ static __attribute__((noinline)) void add_run(const TokenRun *tokens, const Weig
     }
 }
 
+/* Add one run's product to the tile of each panel. Meanwhile, fetch the `next` run of tokens from main memory. */
+INLINE void add_run_to_tiles(const TokenRun *tokens, const WeightRun *weights, idx panels, idx words,
+                             const TokenRun *next, Tile *tiles) {
+    for (idx p = 0; p < panels; p++)
+        add_run(tokens, weights + p, words, (const char *)next + least(p, 2) * 16 * RUN_WORDS, tiles[p]);
+}
+#endif
+
 /* Add a tile to `before`, which has rows `before_row` apart and may be NULL, and write the result to `out`. */
-INLINE void write_tile(vec tile[ROWS][VECTORS], idx rows, idx columns, const float *before, idx before_row,
+INLINE void write_tile(Tile tile, idx rows, idx columns, const float *before, idx before_row,
                        idx activation, float *out, idx out_row) {
     for (idx r = 0; r < rows; r++)
         for (idx v = 0, j = 0; j < columns; v++, j += LANES) {
@@ -249,26 +305,30 @@ idx NAMED(stored_linear)(const TokenRun *tokens, const Stored *weight, const flo
         WeightRun *block = blocks + omp_get_thread_num() * block_size;
         idx left = task / row_blocks * width, panels = divide_up(least(width, outputs - left), COLUMNS);
         idx first_tile = task % row_blocks * height, end_tile = least(first_tile + height, tiles);
+        begin_products();
         for (idx first_run = 0; first_run < all_runs; first_run += most_runs) {
             idx runs = least(most_runs, all_runs - first_run), is_last = first_run + runs == all_runs;
             unpack_block(weight, left, panels, first_run * RUN, runs, block);
-            for (idx t = first_tile; t < end_tile; t++)
-                for (idx p = 0; p < panels; p++) {
-                    idx column = left + p * COLUMNS, count = least(ROWS, rows - t * ROWS);
-                    float *to = out + t * ROWS * outputs + column;
-                    vec tile[ROWS][VECTORS];
-                    EACH_OF_TILE tile[r][v] = splat(0), __builtin_prefetch(to + r * outputs + v * LANES, 1, 2);
-                    for (idx r = 0; r < runs; r++) {
-                        const TokenRun *run = tokens + (first_run + r) * tiles + t;
-                        /* Each of the first three panels fetches a part of the next tile's tokens, which come from main memory. */
-                        const char *ahead = (const char *)(run + 1) + least(p, 2) * 16 * RUN_WORDS;
-                        add_run(run, block + p * runs + r, words_for(depth - (first_run + r) * RUN), ahead, tile);
-                    }
+            for (idx t = first_tile; t < end_tile; t++) {
+                Tile sums[BLOCK_COLUMNS / COLUMNS];
+                idx count = least(ROWS, rows - t * ROWS);
+                float *to = out + t * ROWS * outputs + left;
+                memset(sums, 0, panels * sizeof(Tile));
+                for (idx r = 0; r < runs; r++) {
+                    const TokenRun *run = tokens + (first_run + r) * tiles + t;
+                    for (idx row = r * count / runs; row < (r + 1) * count / runs; row++)
+                        for (idx j = 0; j < panels * COLUMNS; j += 16) __builtin_prefetch(to + row * outputs + j, 1, 2);
+                    const TokenRun *next = r + 1 < runs ? run + tiles : run - r * tiles + 1;
+                    add_run_to_tiles(run, block + r * panels, panels, words_for(depth - (first_run + r) * RUN), next, sums);
+                }
+                for (idx p = 0, column = left; p < panels; p++, column += COLUMNS, to += COLUMNS) {
                     const float *before = first_run ? to : bias ? bias + column : NULL;
-                    write_tile(tile, count, least(COLUMNS, outputs - column), before, first_run ? outputs : 0,
+                    write_tile(sums[p], count, least(COLUMNS, outputs - column), before, first_run ? outputs : 0,
                                is_last ? activation : NO_ACTIVATION, to, outputs);
                 }
+            }
         }
+        end_products();
     }
     scratch_release();
     return 0;
