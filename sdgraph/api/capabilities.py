@@ -7,14 +7,16 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from sdgraph._errors import InputError
+from sdgraph.formats.families import family_of
 from sdgraph.formats.locate import Located
 from sdgraph.host.memory_plan import REMEDIES, STREAM_BLOCKS, MemoryPlan, StageRole
 from sdgraph.sampling.samplers import SAMPLERS
 
 from .number_lists import A1111_UNIFORM
 
-_FOR_SEPARATE_FILES = frozenset({"text_encoders", "tokenizer"})
-_ONLY_WHERE_LISTED = _FOR_SEPARATE_FILES | {"reference"}  # "all" settings or add-ons doesn't include these
+_FOR_SEPARATE_FILES = frozenset({"text_encoders", "tokenizer", "audio_vae"})
+# "All" settings or add-ons doesn't include these.
+_ONLY_WHERE_LISTED = _FOR_SEPARATE_FILES | {"reference", "frames", "fps", "shift", "refiner_loras"}
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,9 @@ class Capabilities:
     scheduler: str | None = None  # the class of its diffusers scheduler, if it has one
     schedules: tuple[str, ...] = ()  # the named schedules that such a scheduler can follow
     edits_input: bool = False  # img2img without a mask edits the picture by the prompt, and has no strength
+    frame_counts: tuple[int, int] = (1, 0)  # a video has a multiple of the first number of frames, plus the second
+    fewest_frames: int = 1
+    has_fixed_fps: bool = False
     follows_markup: bool = True  # prompt weights, edits, AND and BREAK
     suits_a1111_defaults: bool = True  # False if a request that omits the scale or sampler should get the model's own
     swaps_weights: bool = True  # whether `load_weights` can put another checkpoint into the loaded networks
@@ -79,5 +84,12 @@ DIFFUSERS = Capabilities(
 def capabilities_of(located: Located) -> Capabilities:
     """Return what is known of a model's pipeline before the model is loaded."""
     if located.transformer:
-        return replace(DIFFUSERS, add_ons=_FOR_SEPARATE_FILES | {"vae", *(DIFFUSERS.add_ons or ())})
+        family = family_of(located.transformer)
+        add_ons = {
+            "vae",
+            *(("refiner", "refiner_loras") if family.takes_second_expert else ()),
+            *(DIFFUSERS.add_ons or ()),
+        }
+        edits = family.edits or bool(family.defaults.frames)
+        return replace(DIFFUSERS, add_ons=_FOR_SEPARATE_FILES | add_ons, edits_input=edits)
     return Capabilities() if located.is_native else DIFFUSERS

@@ -23,6 +23,7 @@ class Declaration:
     parse: Callable[[Any], Any] | None = None  # converts a flag's text, or a library caller's list, to the value
     multiple: bool = False  # the flag can be repeated, and the value is a tuple
     needs_picture: bool = False  # the field is only for img2img
+    is_for_video: bool = False  # the field has a flag only in txt2vid and img2vid
     needs: str | None = None  # another field, without which this one would have no effect
     is_add_on: bool = False  # a model option that only some pipelines take; see `Capabilities.add_ons`
     png: str | None = None  # the field's key in the PNG text, which leaves out default values

@@ -17,6 +17,7 @@ from .fields import check_range
 from .infotext import describe
 from .options import ModelInfo
 from .request import LARGEST_BATCH, SEED_MODES, Item, Request, Settings
+from .video import Video, with_metadata
 
 
 class Frontend(abc.ABC):
@@ -33,8 +34,10 @@ class Frontend(abc.ABC):
         seed_mode: str = "image",
         progress: Progress | None = None,
         **settings: Any,
-    ) -> list[Image.Image]:
+    ) -> list[Any]:
         """Return `n_samples` pictures for each prompt, made as one batch. Picture i has the seed `seed + i`.
+
+        The pictures are PIL images. A video model returns `Video` objects instead.
 
         The other keywords are those of docs/library.md: `steps`, `sampler`, `height`, `width`, `init_image` and more.
         None selects the model's default. `progress` is called with the steps done and their total.
@@ -54,9 +57,11 @@ class Frontend(abc.ABC):
             request = request.resolved(self._info)
             pictures = self._render(request, progress)
             describe(pictures, request, self._info)
-        for picture in pictures:
-            del picture.info[notes.KEY]
-        return pictures
+        videos = [picture.info.pop(notes.KEY).video for picture in pictures]
+        return [
+            Video(with_metadata(video, picture.info["parameters"]), picture.info) if video else picture
+            for picture, video in zip(pictures, videos, strict=True)
+        ]
 
     @abc.abstractmethod
     def close(self) -> None:

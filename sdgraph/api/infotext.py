@@ -59,7 +59,8 @@ def _fields(request: Request, index: int, info: ModelInfo, notes: Notes) -> dict
         "RNG": "CPU",
         "Eta DDIM": None,  # fixes this key's position in the text; the loop below sets its value
         "Seed stream": request.stream and f"batch {request.stream[1]} of size {request.batch_size} place {index}",
-        "Loras": [f"{Path(path).stem}:{strength:.10g}" for path, strength in (*info.loras, *request.loras)] or None,
+        "Loras": _lora_names((*info.loras, *request.loras)),
+        "Refiner loras": _lora_names(info.refiner_loras),
         "Precision": notes.precision or info.precision,
         "Backend": "eager" if notes.ran_eagerly else None,
         "Noise Schedule": "Zero Terminal SNR" if info.zero_snr else None,
@@ -79,6 +80,10 @@ def _fields(request: Request, index: int, info: ModelInfo, notes: Notes) -> dict
                 span = {"Guidance Start": condition.start, "Guidance End": condition.end}
                 fields[f"{label} {number}"] = _pairs({"Model": names[number], "Weight": condition.scale, **span})
     return fields
+
+
+def _lora_names(loras: Sequence[tuple[str, float]]) -> list[str] | None:
+    return [f"{Path(path).stem}:{strength:.10g}" for path, strength in loras] or None
 
 
 def _file_hashes(notes: Notes, info: ModelInfo) -> list[str]:

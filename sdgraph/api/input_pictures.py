@@ -20,6 +20,7 @@ from sdgraph.host.paths import user_path
 
 from .infotext_reading import text_of
 from .options import ModelInfo
+from .video import TEXT_KEY, is_mp4, metadata_of
 
 # Pillow decodes some other formats, such as EPS, by starting another program.
 _FORMATS = ("PNG", "JPEG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF")
@@ -40,6 +41,8 @@ def open_picture(source: Any, background: str = "white") -> Image.Image:
 
 
 def parameters_in(path: Path) -> str:
+    if is_mp4(path):
+        return metadata_of(path).get(TEXT_KEY, "")
     with _opened(path) as picture:
         return text_of(picture)
 
@@ -86,10 +89,12 @@ def working_size(size: tuple[int, int], width: int | None, height: int | None, i
     """Return the width and height at which to sample from an input picture of `size`.
 
     A side that wasn't requested keeps the picture's proportions, rounded down to a multiple of 64. If neither was, the
-    picture keeps its size, up to twice the model's default size.
+    picture keeps its size, up to twice the model's default size. A video gets the area of the model's default size.
     """
     if width or height:
         factor = width / size[0] if width else (height or 0) / size[1]
+    elif info.defaults.frames:
+        factor = math.sqrt(math.prod(info.defaults.shape) / math.prod(size))
     else:
         factor = min(1.0, 2 * info.defaults.size / math.sqrt(size[0] * size[1]), 4096 / max(size))
     fitted = [max(round(side * factor) // _ROUNDING, 1) * _ROUNDING for side in size]

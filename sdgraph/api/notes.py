@@ -17,6 +17,7 @@ class Notes:
     warnings: list[str] = field(default_factory=list)  # those of every picture in the batch
     tiled_vae: bool = False  # the VAE ran in tiles, whether or not the request asked for that
     precision: str | None = None  # the arithmetic that made this picture, if it isn't that of the model's `info`
+    video: bytes | None = None  # MP4 data, if the picture is the first frame of a video
     ran_eagerly: bool = False  # graphs were asked for, but this picture was made without them
 
     @property

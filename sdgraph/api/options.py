@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from sdgraph._errors import InputError
+from sdgraph.formats.companions import FOLDERS, find_companions, second_expert
 from sdgraph.formats.contents import Part
-from sdgraph.formats.families import FOLDERS, find_companions
 from sdgraph.formats.locate import fetch, files_of, locate
 from sdgraph.formats.spec import Defaults, ModelSpec
 from sdgraph.formats.weight_files import sniff
@@ -45,6 +45,7 @@ class ModelOptions:
         None, "--config", "The model's yaml.  [default: one beside the checkpoint, else read from its shapes]"
     )
     vae: str | None = _add_on(None, "--vae", "Use this VAE instead of the checkpoint's.", metavar="FILE")
+    audio_vae: str | None = _add_on(None, "--audio_vae", "A video model's VAE for sound.", metavar="FILE")
     text_encoders: tuple[str, ...] = _add_on(
         (), "--text_encoder", "A transformer's text encoder. Repeatable, in any order.", metavar="FILE", multiple=True
     )
@@ -76,10 +77,17 @@ class ModelOptions:
         (), "--ip_adapter", "An IP-Adapter. Repeatable.", metavar="FILE", multiple=True
     )
     image_encoders: tuple[str, ...] = _option(  # one for all IP-Adapters, or one for each
-        (), "--image_encoder", "The IP-Adapters' CLIP vision model.  [default: the folder image_encoder beside each]",
+        (), "--image_encoder", "The CLIP vision model of Wan 2.1, or of the IP-Adapters.  "
+        "[default: the folder image_encoder beside each IP-Adapter]",
         metavar="PATH", multiple=True,
     )  # fmt: skip
-    refiner: str | None = _add_on(None, "--refiner", "A second checkpoint, which does the last steps.", metavar="PATH")
+    refiner: str | None = _add_on(
+        None, "--refiner", "A second model for the last steps, such as Wan 2.2's low-noise expert.", metavar="PATH"
+    )
+    refiner_loras: tuple[tuple[str, float], ...] = _add_on(
+        (), "--refiner_lora", "A LoRA for Wan 2.2's low-noise expert; --lora is for the other. Repeatable.",
+        metavar="FILE[:STRENGTH]", multiple=True,
+    )  # fmt: skip
     zero_snr: bool = _add_on(
         False, "--zero_snr", "The model was trained with zero terminal SNR, and its file doesn't say so.", kind=bool
     )
@@ -114,16 +122,18 @@ class ModelOptions:
         located = locate(self.ckpt, self.config)
         found = located.files() + (locate(self.refiner, None).files() if self.refiner else [])
         if located.transformer:
-            found += [*(part.path for part in self.companions(located.transformer).values())]
+            found += [part.path for part in self.companions(located.transformer).values()]
+            found += [Path(path) for path, _ in self.refiner_loras]
             return list(dict.fromkeys([*found, *(files_of(Path(self.tokenizer)) if self.tokenizer else ())]))
         default_encoders = [Path(adapter).with_name("image_encoder") for adapter in self.ip_adapters]
         others = [self.vae, *self.controlnets, *self.ip_adapters, *(self.image_encoders or default_encoders)]
         return found + [file for name in others if name for file in files_of(Path(name))]
 
     def companions(self, transformer: Part) -> dict[str, Part]:
-        """The text encoders and the VAE of a transformer that comes as a file, by their names in diffusers."""
-        given = [Path(name) for name in (*self.text_encoders, self.vae) if name]
-        return find_companions(transformer, given, Path(self.models_dir) if self.models_dir else None)
+        """The other networks of a transformer that comes as a file, by their names in diffusers' pipeline."""
+        given = [Path(name) for name in (*self.text_encoders, *self.image_encoders, self.vae, self.audio_vae) if name]
+        found = find_companions(transformer, given, Path(self.models_dir) if self.models_dir else None)
+        return found | second_expert(transformer, Path(self.refiner) if self.refiner else None)
 
     def checked(self) -> ModelOptions:
         """Check all that needs no loaded model, download `hf:` names, and return a copy with absolute paths."""
@@ -141,17 +151,20 @@ class ModelOptions:
             raise InputError("--max_memory must be a positive number of gigabytes, such as 4")
         if self.clip_skip is not None:
             check_range("--clip_skip", self.clip_skip, 1, 64)
-        if len(self.image_encoders) not in (0, min(len(self.ip_adapters), 1), len(self.ip_adapters)):
-            raise InputError("give --image_encoder once, or once for each --ip_adapter")
+        if self.refiner_loras and not self.refiner:
+            raise InputError("--refiner_lora needs --refiner")
         models_dir = checked_folder("--models_dir", self.models_dir)
         located = locate(self.ckpt and _looked_up(self.ckpt, models_dir, "denoiser"), self.config)
+        adapters = 1 if located.transformer else len(self.ip_adapters)
+        if len(self.image_encoders) not in (0, min(adapters, 1), adapters):
+            raise InputError("give --image_encoder once, or once for each --ip_adapter")
         capabilities = capabilities_of(located)
         for field, declared in declarations(self):
             if declared.is_add_on and getattr(self, field.name) and not capabilities.takes_add_on(field.name):
                 flag = declared.flags[0]
                 raise InputError(f"{self.ckpt} runs in {capabilities.title}, which has no {flag}; leave it out")
-        refiner = locate(self.refiner, None) if self.refiner else None
-        if refiner and not refiner.is_native:
+        refiner = locate(_looked_up(self.refiner, models_dir, "denoiser"), None) if self.refiner else None
+        if refiner and located.is_native and not refiner.is_native:
             raise InputError(f"--refiner {self.refiner} is not an SD 1.x, SD 2.x or SDXL model")
         checked = replace(
             self,
@@ -164,10 +177,14 @@ class ModelOptions:
             config=str(located.yaml.absolute()) if self.config and located.yaml else None,
             vae=self.vae and str(weights_file(_looked_up(self.vae, models_dir, "VAE"))),
             loras=tuple((str(path), strength) for path, strength in checked_loras(self.loras)),
+            audio_vae=self.audio_vae and str(weights_file(_looked_up(self.audio_vae, models_dir, "audio VAE"))),
+            refiner_loras=tuple((str(path), strength) for path, strength in checked_loras(self.refiner_loras)),
             lora_dir=checked_folder("--lora_dir", self.lora_dir),
             controlnets=tuple(map(_file_or_folder, self.controlnets)),
             ip_adapters=tuple(str(weights_file(name)) for name in self.ip_adapters),
-            image_encoders=tuple(map(_file_or_folder, self.image_encoders)),
+            image_encoders=tuple(
+                _file_or_folder(_looked_up(name, models_dir, "image encoder")) for name in self.image_encoders
+            ),
             refiner=str(refiner.path.absolute()) if refiner else None,
             embeddings_dir=checked_folder("--embeddings_dir", self.embeddings_dir),
         )
@@ -234,6 +251,7 @@ class ModelInfo:
     capabilities: Capabilities = Capabilities()
     vae: str | None = None
     path: str = ""
+    refiner_loras: tuple[tuple[str, float], ...] = ()
 
     @classmethod
     def of(cls, spec: ModelSpec, path: Path, options: ModelOptions) -> ModelInfo:

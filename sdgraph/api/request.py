@@ -21,6 +21,7 @@ from .prompt_markup import as_markup
 
 LARGEST_SIDE = 4096
 MOST_STEPS = 1000
+MOST_FRAMES = 2000
 LARGEST_BATCH = 64
 LONGEST_PROMPT = 10_000
 SEED_MODES = ("image", "stream")
@@ -111,6 +112,18 @@ class Settings:
         help="Height in pixels.  [default: 512; SDXL 1024; or the input's]",
     )  # fmt: skip
     width: int | None = declare(None, "the width", "--W", help="Width in pixels.", kind=int, limits=(1, LARGEST_SIDE))
+    frames: int | None = declare(
+        None, "the frame count", "--frames", kind=int, limits=(1, MOST_FRAMES), is_for_video=True, png="Frames",
+        help="The video's length.  [default: the model's]",
+    )  # fmt: skip
+    fps: float | None = declare(
+        None, "the frame rate", "--fps", kind=float, limits=(1, 120), is_for_video=True, png="FPS",
+        help="Frames per second.  [default: the model's]",
+    )  # fmt: skip
+    shift: float | None = declare(
+        None, "the shift", "--shift", kind=float, limits=(0.01, 100), png="Shift",
+        help="For a flow model such as FLUX: a larger shift spends more steps at high noise.  [default: the model's]",
+    )  # fmt: skip
     fast: bool = declare(
         False, "fast", "--fast", kind=bool, png="Fast",
         help="Skip most UNet calls and extrapolate. Changes the picture a little.",
@@ -256,7 +269,7 @@ class Settings:
     def resolved(self, info: ModelInfo) -> Settings:
         """Fill in the model's defaults, and refuse what it can't do."""
         self._check_against(info)
-        height, width = self.height or info.defaults.size, self.width or info.defaults.size
+        width, height = self.width or info.defaults.shape[0], self.height or info.defaults.shape[1]
         if picture := self.init_image or next(filter(None, self.control_image or self.reference or ()), None):
             width, height = working_size(picture.size, self.width, self.height, info)
         for name, side in (("height", height), ("width", width)):
@@ -272,10 +285,23 @@ class Settings:
         if self.init_image is not None and self.strength is None and not is_edit:
             filled["strength"] = 0.8 if self.mask is None else 1.0
         if info.refiner and self.refiner_start is None:
-            filled["refiner_start"] = 0.8
+            filled["refiner_start"] = info.defaults.refiner_start
+        if info.defaults.frames:
+            filled |= self._length_for(info)
         settings = replace(self, **filled)
         check_range("the hires picture's side", max(settings.final_size(info.factor)), 1, LARGEST_SIDE)
         return settings
+
+    def _length_for(self, info: ModelInfo) -> dict[str, Any]:
+        frames, (period, extra) = self.frames or info.defaults.frames or 0, info.capabilities.frame_counts
+        if frames % period != extra or frames < info.capabilities.fewest_frames:
+            nearest = max(math.ceil((frames - extra) / period) * period + extra, info.capabilities.fewest_frames)
+            raise InputError(
+                f"this model makes a multiple of {period} frames plus {extra}, not {frames}; try {nearest}"
+            )
+        if self.fps not in (None, info.defaults.fps) and info.capabilities.has_fixed_fps:
+            raise InputError(f"this model's sound fits only --fps {info.defaults.fps:g}")
+        return {"frames": frames, "fps": float(self.fps or info.defaults.fps or 0)}
 
     def _schedule_for(self, info: ModelInfo) -> str | tuple[float, ...] | None:
         """Return the schedule to run on this model. None stands for the sampler's own timesteps."""

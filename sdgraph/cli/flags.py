@@ -93,7 +93,7 @@ def model_options(flags: Flags) -> ModelOptions:
     """Check the model flags, and announce the demo model if that is what they mean."""
     values = {field.name: flags[declared.flag_name] for field, declared in _MODEL_FIELDS}
     values |= {field.name: tuple(values[field.name]) for field, declared in _MODEL_FIELDS if declared.multiple}
-    values["loras"] = tuple(map(split_lora, values["loras"]))
+    values |= {name: tuple(map(split_lora, values[name])) for name in ("loras", "refiner_loras")}
     if flags["backend"] == "auto" and not flags["use_graph"]:
         values["backend"] = "eager"
     if flags["bf16"]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import re
 from collections.abc import Callable
@@ -50,8 +51,11 @@ def fill_flags(command: str, flags: Flags) -> Parameters:
         raise InputError(f"{path} has text of format {version:.20}, from a newer sdgraph")
     if not flags["ckpt"] and model != "demo":
         raise InputError(f"{path} was made with {model:.200}; pass that model with --ckpt")
-    if command == "txt2img" and _is_img2img(text.fields):
-        raise InputError(f"{path} was made from another picture; use img2img, and pass that one with --init-img")
+    made = "vid" if "Frames" in text.fields else "img"
+    if command.startswith("txt") and _is_img2img(text.fields):
+        raise InputError(f"{path} was made from another picture; use img2{made}, and pass that one with --init-img")
+    if not command.endswith(made):
+        raise InputError(f"{path} is a {'video' if made == 'vid' else 'picture'}; use {command[:4]}{made}")
     parsed = _TextToFlags(text, flags)
     for name, value in parsed.found.items():
         if not was_typed(name) and not (name == "schedule" and flags["karras"]):
@@ -127,7 +131,8 @@ class _TextToFlags:
             "Precision": self._precision,
             "Backend": self._backend,
             "Seed stream": self._stream,
-            "Loras": self._loras,
+            "Loras": functools.partial(self._loras, "lora"),
+            "Refiner loras": functools.partial(self._loras, "refiner_lora"),
         }
         if key in readers:
             return readers[key](value)
@@ -179,12 +184,12 @@ class _TextToFlags:
         log.info("that picture was number %d of a seed stream, so those before it are made too", batch * size + index)
         return {"seed_mode": "stream", "n_samples": size, "n_iter": batch + 1}
 
-    def _loras(self, text: str) -> Flags:
-        if self._flags["lora"]:
+    def _loras(self, flag: str, text: str) -> Flags:
+        if self._flags[flag]:
             return {}
         folders = LoraFolders.around(locate(self._flags["ckpt"], None).path, self._flags["lora_dir"])
         named = re.findall(r"(.+?):([-+.\de]+)(?:, |$)", text)
-        return {"lora": [f"{folders.find(name)}:{strength}" for name, strength in named]}
+        return {flag: [f"{folders.find(name)}:{strength}" for name, strength in named]}
 
     def _image_add_on(self, flag: str, kind: str, fields: dict[str, str]) -> Flags:
         self._require_flag(flag)

@@ -1,4 +1,4 @@
-"""`sdgraph txt2img` and `sdgraph img2img`: the original scripts' flags, and ours."""
+"""`sdgraph txt2img`, `img2img`, `txt2vid` and `img2vid`: the original scripts' flags, and ours."""
 
 from __future__ import annotations
 
@@ -12,13 +12,42 @@ from sdgraph.api.request import Settings
 from .flags import Decorator, combine_decorators, declared_flag, model_flags, supervision_flags, switch
 
 _COUNT = click.IntRange(min=1)
+# The video commands leave these flags at their defaults.
+_NOT_FOR_VIDEO = (
+    "compare",
+    "format",
+    "quality",
+    "n_rows",
+    "skip_grid",
+    "skip_save",
+    "C",
+    "f",
+    "plms",
+    "dpm",
+    "k_sampler",
+)
+# The fields of `Settings` that they share with the picture commands.
+_FOR_VIDEO = (
+    "steps",
+    "sampler",
+    "height",
+    "width",
+    "shift",
+    "prompt_syntax",
+    "init_image",
+    "schedule",
+    "refiner_start",
+    "tiled_vae",
+)
 
 
-def _picture_flags(outdir: str, n_samples: int, n_iter: int, takes_picture: bool) -> Decorator:
+def _picture_flags(outdir: str, n_samples: int, n_iter: int, takes_picture: bool, is_video: bool = False) -> Decorator:
     settings = [
         declared_flag(field.default, declared)
         for field, declared in declarations(Settings)
-        if declared.flags and (takes_picture or not declared.needs_picture)
+        if declared.flags
+        and (takes_picture or not declared.needs_picture)
+        and (is_video if declared.is_for_video else not is_video or field.name in _FOR_VIDEO)
     ]
     return combine_decorators(
         click.option("--prompt", help="What to draw.  [default: the model's]"),
@@ -77,3 +106,26 @@ def img2img(**flags: Any) -> None:
     from .generation import generate
 
     generate("img2img", flags)
+
+
+class _VideoCommand(click.Command):
+    def __init__(self, name: str, params: list[Any], **details: Any) -> None:
+        super().__init__(name, params=[one for one in params if one.name not in _NOT_FOR_VIDEO], **details)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        from .generation import generate
+
+        unused = dict.fromkeys((*_NOT_FOR_VIDEO, "mask")) | {"compare": (), "control_image": (), "ip_image": ()}
+        generate(str(self.name), unused | ctx.params | {"format": "mp4", "skip_grid": True})
+
+
+@click.command(cls=_VideoCommand)
+@_picture_flags("outputs/txt2vid-samples", n_samples=1, n_iter=1, takes_picture=False, is_video=True)
+def txt2vid() -> None:
+    """Make MP4 videos from a prompt."""
+
+
+@click.command(cls=_VideoCommand)
+@_picture_flags("outputs/img2vid-samples", n_samples=1, n_iter=1, takes_picture=True, is_video=True)
+def img2vid() -> None:
+    """Make MP4 videos that start with a picture."""

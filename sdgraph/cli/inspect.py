@@ -7,8 +7,9 @@ from pathlib import Path
 import click
 
 from sdgraph._errors import InputError
+from sdgraph.formats.companions import FLAGS, describe, find_companions
 from sdgraph.formats.contents import Part, parts_in
-from sdgraph.formats.families import FAMILIES, describe, family_of, find_companions
+from sdgraph.formats.families import FAMILIES, family_of
 from sdgraph.formats.locate import fetch
 from sdgraph.formats.weight_files import sniff
 
@@ -32,7 +33,7 @@ def inspect(file: str, models_dir: Path | None) -> None:
     if not parts:
         click.echo(f"is {_other_kind(path)}")
     for part in parts:
-        if part.kind in FAMILIES:
+        if _is_transformer(part):
             _show_model(part, models_dir)
     if any(part.kind == "unet" for part in parts):
         click.echo("goes to --ckpt. docs/models.md says how much memory SD 1.x, SD 2.x and SDXL need")
@@ -40,22 +41,29 @@ def inspect(file: str, models_dir: Path | None) -> None:
         for part in parts:
             users = [
                 one.label
-                for one in FAMILIES.values()
+                for one in FAMILIES
                 if any(c.kind == part.kind and c.width in (None, part.width) for c in one.companions)
             ]
-            flag = "--vae" if part.role == "VAE" else "--text_encoder"
-            click.echo(f"goes to {flag}" + (f", with {' or '.join(users)}" if users else ""))
+            click.echo(f"goes to {FLAGS[part.role]}" + (f", with {' or '.join(users)}" if users else ""))
+
+
+def _is_transformer(part: Part) -> bool:
+    return part.role == "denoiser" and part.kind != "unet"
 
 
 def _name(part: Part) -> str:
-    if part.kind in FAMILIES:
+    if _is_transformer(part):
         return f"the transformer of {family_of(part).label}"
     return "a Stable Diffusion UNet" if part.kind == "unet" else describe(part.kind, part.width)
 
 
 def _show_model(transformer: Part, models_dir: Path | None) -> None:
     family = family_of(transformer)
-    click.echo(f"goes to --ckpt, and by default draws {family.defaults.size} px in {family.defaults.steps} steps")
+    defaults, size = family.defaults, "{}x{}".format(*family.defaults.shape)
+    made = f"makes {defaults.frames} frames of {size}" if defaults.frames else f"draws {size}"
+    click.echo(f"goes to --ckpt, and by default {made} in {defaults.steps} steps")
+    if family.takes_second_expert:
+        click.echo("if it is the low-noise expert of Wan 2.2, it goes to --refiner; the keys don't tell")
     try:
         companions = list(find_companions(transformer, [], models_dir).values())
     except InputError as error:
@@ -64,7 +72,8 @@ def _show_model(transformer: Part, models_dir: Path | None) -> None:
     for part in companions:
         click.echo(f"goes with {part.path}, {_name(part)}: {_gigabytes(part.nbytes)}")
     largest = max(part.nbytes for part in (transformer, *companions))
-    click.echo(f"needs about {largest / 1e9 + _WORKING_GB:.0f} GB of memory at 512 px on a CPU")
+    what = "for one frame of 512 px, and more for a longer video" if defaults.frames else "at 512 px"
+    click.echo(f"needs about {largest / 1e9 + _WORKING_GB:.0f} GB of memory on a CPU {what}")
 
 
 def _other_kind(path: Path) -> str:

@@ -29,8 +29,8 @@ def job_of(command: str, flags: Flags) -> Job:
     samplers = {flags["sampler"], flags["k_sampler"], *(name for name in ("plms", "dpm") if flags[name])} - {None}
     if len(samplers) > 1:
         raise InputError(f"the flags name several samplers ({', '.join(sorted(samplers))}); choose one")
-    if command == "img2img" and not flags["init_img"]:
-        raise InputError("img2img needs a picture to start from; pass --init-img FILE")
+    if command.startswith("img") and not flags["init_img"]:
+        raise InputError(f"{command} needs a picture to start from; pass --init-img FILE")
     for network, picture in (("controlnet", "control_image"), ("ip_adapter", "ip_image")):
         if len(flags[network]) != len(flags[picture]):
             raise InputError(f"give one --{picture} FILE for each --{network}")

@@ -17,6 +17,8 @@ from sdgraph._version import __version__
 _COMMANDS = {
     "txt2img": "generate",
     "img2img": "generate",
+    "txt2vid": "generate",
+    "img2vid": "generate",
     "serve": "serve",
     "warmup": "cache",
     "cache": "cache",

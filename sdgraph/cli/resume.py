@@ -24,7 +24,18 @@ _CHANGEABLE = (
 )
 _PICTURES = [declared.flag_name for _, declared in declarations(Settings) if declared.open]
 _ADD_ONS = ("controlnet", "ip_adapter", "image_encoder", "refiner", "embeddings_dir", "text_encoder", "tokenizer")
-_PATHS = ("ckpt", "config", "vae", "lora_dir", "models_dir", "from_file", "from_png", *_ADD_ONS, *_PICTURES)
+_PATHS = (
+    "ckpt",
+    "config",
+    "vae",
+    "audio_vae",
+    "lora_dir",
+    "models_dir",
+    "from_file",
+    "from_png",
+    *_ADD_ONS,
+    *_PICTURES,
+)
 
 
 def flags_to_record(flags: Flags) -> Flags:
@@ -39,7 +50,8 @@ def flags_to_record(flags: Flags) -> Flags:
         return absolute(value) if name in _PATHS else value
 
     kept = {name: stored(name, value) for name, value in flags.items()}
-    kept["lora"] = [f"{absolute(name)}:{strength}" for name, strength in map(split_lora, flags["lora"])]
+    for flag in ("lora", "refiner_lora"):
+        kept[flag] = [f"{absolute(name)}:{strength}" for name, strength in map(split_lora, flags[flag])]
     return {name: value for name, value in kept.items() if name not in _NOT_RECORDED}
 
 

@@ -37,6 +37,7 @@ _RETRY_SECONDS = 1800
 @click.option("--max_side", type=_COUNT, default=Limits.side, help="The largest width or height.")
 @click.option("--max_steps", type=_COUNT, default=Limits.steps, help="The most steps in a request.")
 @click.option("--max_images", type=_COUNT, default=Limits.images, help="The most pictures in a request.")
+@click.option("--max_frames", type=_COUNT, default=Limits.frames, help="The most frames in a video.")
 @click.option("--max_body_mb", type=_COUNT, default=Limits.body_mb, help="The largest request body.")
 @model_flags
 @supervision_flags
@@ -57,7 +58,7 @@ def serve(**flags: Any) -> None:
 
     log_to_stderr(flags["debug"])
     access = Access(flags["host"], flags["api_key"], flags["no_auth"])
-    limits = Limits(*(flags[f"max_{name}"] for name in ("queue", "side", "steps", "images", "body_mb")))
+    limits = Limits(*(flags[f"max_{name}"] for name in ("queue", "side", "steps", "images", "frames", "body_mb")))
     shapes, timeouts = parse_shapes(flags["warm"] or "", _batch_sizes(flags)), supervision(flags)
     options = replace(model_options(flags | {"use_graph": True}), capture="background")
     outdir = flags["outdir"] and str(user_path(flags["outdir"]).absolute())

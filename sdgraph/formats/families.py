@@ -1,32 +1,21 @@
-"""The families of transformer models that load from separate files, and how a model's other files are found.
+"""The families of transformer models that load from separate files.
 
 A family is an entry of `FAMILIES`. Each of its networks also needs a kind in `contents.py`, and a builder in
-`models/builders.py`. This module imports no torch.
+`models/builders`. This module imports no torch.
 """
 
 from __future__ import annotations
 
-import logging
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from sdgraph._errors import InputError
-
-from .contents import KINDS, Part, parts_in
+from .contents import Part, parts_in
 from .spec import Defaults
-from .weight_files import distinct_files, files_under, tensor_entries
+from .weight_files import tensor_entries
 
-log = logging.getLogger("sdgraph")
-
-# ComfyUI's folders for each role. `unet` and `clip` are older names, which it still reads.
-FOLDERS = {
-    "denoiser": ("diffusion_models", "unet", "checkpoints"),
-    "text encoder": ("text_encoders", "clip"),
-    "VAE": ("vae",),
-}
-_FLAGS = {"text encoder": "--text_encoder", "VAE": "--vae"}
+Shapes = Mapping[str, tuple[int, ...]]  # of a transformer's weights, by their keys without the file's prefix
 
 
 class Companion(NamedTuple):
@@ -35,148 +24,253 @@ class Companion(NamedTuple):
     component: str  # its name in diffusers' pipeline
     kind: str
     usual_file: str
-    width: int | None = None  # None if it follows from the transformer's
-    layers_joined: int = 1  # the transformer takes this many of a text encoder's hidden states, side by side
+    width: int | None = None  # None if it follows from the transformer's, or if any will do
+    # The transformer takes this many of a text encoder's hidden states side by side, which tells that encoder's width.
+    layers_joined: int = 0
+    settings: Mapping[str, Any] = {}  # for its builder: what its file doesn't show
 
-    def width_for(self, transformer: Part) -> int:
-        return self.width or transformer.width // self.layers_joined
+    def width_for(self, transformer: Part) -> int | None:
+        return transformer.width // self.layers_joined if self.layers_joined else self.width
 
 
 @dataclass(frozen=True)
 class Family:
     label: str
-    pipeline: str  # diffusers' class. Its classes for img2img and inpainting are found by their names.
+    kind: str  # of its transformer
+    pipeline: str  # a class of diffusers, or of `models/modular_pipelines.py`
     companions: tuple[Companion, ...]
     defaults: Defaults
     scheduler: Mapping[str, Any]  # the settings of its FlowMatchEulerDiscreteScheduler
-    vae: Mapping[str, Any] = field(default_factory=dict)  # the VAE's settings that its file doesn't show
+    when: Callable[[Shapes], bool] = lambda shapes: True  # tells it from the later families of the same kind
+    options: Mapping[str, Any] = field(default_factory=dict)  # for the pipeline's constructor
     keywords: Mapping[str, Any] = field(default_factory=dict)  # for every call of the pipeline
-    editing_pipeline: str | None = None  # the class that takes reference pictures, if `pipeline` doesn't
+    picture_pipeline: str | None = None  # the class that edits or animates a picture, if `pipeline` doesn't
+    edits: bool = False  # img2img edits its picture by the prompt, and doesn't add noise to it
+    distilled_sigmas: tuple[float, ...] = ()  # the noise levels for a request with exactly this many steps
+    takes_second_expert: bool = False
+    needs_second_expert: bool = False
 
 
-_AE = Companion("vae", "vae", "ae.safetensors", 16)
-_AE_SETTINGS = {"scaling_factor": 0.3611, "shift_factor": 0.1159}
+def _has(key: str) -> Callable[[Shapes], bool]:
+    return lambda shapes: key in shapes
+
+
+def _wan_inputs(channels: int) -> Callable[[Shapes], bool]:
+    return lambda shapes: shapes["patch_embedding.weight"][1:2] == (channels,)
+
+
+_AE = Companion("vae", "vae", "ae.safetensors", 16, settings={"scaling_factor": 0.3611, "shift_factor": 0.1159})
 _FLUX_COMPANIONS = (
     Companion("text_encoder", "clip", "clip_l.safetensors", 768),
-    Companion("text_encoder_2", "t5", "t5xxl_fp16.safetensors"),
+    Companion("text_encoder_2", "t5", "t5xxl_fp16.safetensors", layers_joined=1),
     _AE,
 )
+_FLUX2_VAE = Companion("vae", "flux2_vae", "flux2-vae.safetensors", 32)
+_QWEN_VAE = Companion("vae", "wan_vae", "qwen_image_vae.safetensors", 16, settings={"for_pictures": True})
+_UMT5 = Companion("text_encoder", "umt5", "umt5_xxl_fp8_e4m3fn_scaled.safetensors", layers_joined=1)
+_WAN_COMPANIONS = _UMT5, Companion("vae", "wan_vae", "wan_2.1_vae.safetensors", 16)
 _DYNAMIC_SHIFT = {"use_dynamic_shifting": True}
+_QWEN_SHIFT = _DYNAMIC_SHIFT | {"max_image_seq_len": 8192, "max_shift": 0.9, "shift_terminal": 0.02}
 
-# The keys are kinds of transformer. Step counts and scales are those of ComfyUI's templates. Where a distilled model
-# has the keys of its base model, they are the distilled one's.
-FAMILIES = {
-    "flux": Family(
+_QWEN_IMAGE = Family(
+    "Qwen-Image",
+    "qwen_image",
+    "QwenImagePipeline",
+    (Companion("text_encoder", "qwen2_vl", "qwen_2.5_vl_7b_fp8_scaled.safetensors", layers_joined=1), _QWEN_VAE),
+    Defaults(1328, 4.0, "euler", steps=20),
+    _QWEN_SHIFT,
+    picture_pipeline="QwenImageEditPlusPipeline",
+)
+_FLUX3 = Family(
+    "FLUX 3 klein base",
+    "flux3",
+    "Flux3Pipeline",
+    (Companion("text_encoder", "qwen3_vl", "qwen3vl_4b_int8_convrot.safetensors", layers_joined=8), _FLUX2_VAE),
+    Defaults(1024, 3.5, "euler", steps=50),
+    {"shift": 6.93},
+    edits=True,
+)
+
+# A transformer belongs to the first family of its kind whose `when` holds. The defaults are those of ComfyUI's
+# templates, or of diffusers. Where a distilled model has the same keys as its base model, they are the distilled one's.
+FAMILIES = (
+    Family(
         "FLUX.1 dev",
+        "flux",
         "FluxPipeline",
         _FLUX_COMPANIONS,
         Defaults(1024, 3.5, "euler", steps=20),
         _DYNAMIC_SHIFT,
-        _AE_SETTINGS,
-        editing_pipeline="FluxKontextPipeline",
+        when=_has("guidance_in.in_layer.weight"),
+        picture_pipeline="FluxKontextPipeline",
     ),
-    "flux_schnell": Family(
+    Family(
         "FLUX.1 schnell",
+        "flux",
         "FluxPipeline",
         _FLUX_COMPANIONS,
         Defaults(1024, None, "euler", steps=4),
         {"shift": 1.0},
-        _AE_SETTINGS,
-        {"max_sequence_length": 256},
+        keywords={"max_sequence_length": 256},
     ),
-    "flux2_klein": Family(
+    Family(
+        "FLUX.2 dev",
+        "flux2",
+        "Flux2Pipeline",
+        (Companion("text_encoder", "mistral", "mistral_3_small_flux2_bf16.safetensors", layers_joined=3), _FLUX2_VAE),
+        Defaults(1024, 4.0, "euler", steps=20),
+        _DYNAMIC_SHIFT,
+        when=_has("guidance_in.in_layer.weight"),
+        edits=True,
+    ),
+    Family(
         "FLUX.2 klein",
+        "flux2",
         "Flux2KleinPipeline",
         (
             Companion("text_encoder", "qwen3", "qwen_3_4b.safetensors or qwen_3_8b.safetensors", layers_joined=3),
-            Companion("vae", "flux2_vae", "flux2-vae.safetensors", 32),
+            _FLUX2_VAE,
         ),
         Defaults(1024, 1.0, "euler", steps=4),
         _DYNAMIC_SHIFT,
+        edits=True,
     ),
-    "z_image": Family(
+    replace(
+        _FLUX3,
+        label="FLUX 3 klein",
+        pipeline="Flux3DistilledPipeline",
+        defaults=Defaults(1024, None, "euler", steps=16),
+        when=_has("ref_time_in.in_layer.weight"),
+    ),
+    _FLUX3,
+    Family(
         "Z-Image",
+        "z_image",
         "ZImagePipeline",
-        (Companion("text_encoder", "qwen3", "qwen_3_4b.safetensors"), _AE),
+        (Companion("text_encoder", "qwen3", "qwen_3_4b.safetensors", layers_joined=1), _AE),
         Defaults(1024, 0.0, "euler", steps=8),
         {"shift": 3.0},
-        _AE_SETTINGS,
     ),
-    "qwen_image": Family(
-        "Qwen-Image",
-        "QwenImagePipeline",
+    replace(
+        _QWEN_IMAGE,
+        label="Qwen-Image-Edit 2511",
+        pipeline="QwenImageEditPlusPipeline",
+        defaults=Defaults(1024, 4.0, "euler", steps=40),
+        when=_has("__index_timestep_zero__"),
+        edits=True,
+    ),
+    _QWEN_IMAGE,
+    Family(
+        "Qwen-Image 2.1",
+        "qwen_image21",
+        "QwenImage21Pipeline",
         (
-            Companion("text_encoder", "qwen2_vl", "qwen_2.5_vl_7b_fp8_scaled.safetensors"),
-            Companion("vae", "wan_vae", "qwen_image_vae.safetensors", 16),
+            Companion("text_encoder", "qwen3_vl", "qwen3vl_8b_int8_convrot.safetensors", layers_joined=1),
+            _QWEN_VAE._replace(usual_file="qwen_image_2.1_vae_bf16.safetensors", width=64),
         ),
-        Defaults(1328, 4.0, "euler", steps=20),
-        _DYNAMIC_SHIFT | {"max_image_seq_len": 8192, "max_shift": 0.9, "shift_terminal": 0.02},
+        Defaults(1024, 1.0, "euler", steps=25),
+        _QWEN_SHIFT,
+        edits=True,
     ),
-}
+    Family(
+        "Krea 2",
+        "krea2",
+        "Krea2Pipeline",
+        (Companion("text_encoder", "qwen3_vl", "qwen3vl_4b_fp8_scaled.safetensors", layers_joined=1), _QWEN_VAE),
+        Defaults(1024, 0.0, "euler", steps=8),
+        _DYNAMIC_SHIFT,
+        options={"is_distilled": True},
+    ),
+    Family(
+        "SD 3.5",
+        "sd3",
+        "StableDiffusion3Pipeline",
+        (
+            Companion("text_encoder", "clip", "clip_l.safetensors", 768, settings={"projects": True}),
+            Companion("text_encoder_2", "clip", "clip_g.safetensors", 1280, settings={"projects": True, "is_g": True}),
+            Companion("text_encoder_3", "t5", "t5xxl_fp16.safetensors", layers_joined=1),
+            Companion(
+                "vae", "vae", "sd3.5_vae.safetensors", 16, settings={"scaling_factor": 1.5305, "shift_factor": 0.0609}
+            ),
+        ),
+        Defaults(1024, 4.0, "euler", steps=20),
+        {"shift": 3.0},
+    ),
+    Family(
+        "Wan text to video",
+        "wan",
+        "WanPipeline",
+        _WAN_COMPANIONS,
+        Defaults(480, 5.0, "unipc", steps=30, width=832, frames=81, fps=16, refiner_start=0.125),
+        {"shift": 5.0},
+        when=_wan_inputs(16),
+        takes_second_expert=True,
+    ),
+    Family(
+        "Wan 2.1 image to video",
+        "wan",
+        "WanImageToVideoPipeline",
+        (*_WAN_COMPANIONS, Companion("image_encoder", "clip_vision", "clip_vision_h.safetensors", 1280)),
+        Defaults(480, 5.0, "unipc", steps=20, width=832, frames=81, fps=16),
+        {"shift": 5.0},
+        when=_has("img_emb.proj.0.weight"),
+    ),
+    Family(
+        "Wan 2.2 image to video",
+        "wan",
+        "WanImageToVideoPipeline",
+        _WAN_COMPANIONS,
+        Defaults(480, 3.5, "euler", steps=20, width=832, frames=81, fps=16, refiner_start=0.1),
+        {"shift": 5.0},
+        when=_wan_inputs(36),
+        takes_second_expert=True,
+        needs_second_expert=True,
+    ),
+    Family(
+        "Wan 2.2 5B",
+        "wan",
+        "WanPipeline",
+        (_UMT5, Companion("vae", "wan_vae", "wan2.2_vae.safetensors", 48)),
+        Defaults(704, 5.0, "unipc", steps=20, width=1280, frames=121, fps=24),
+        {"shift": 5.0},
+        options={"expand_timesteps": True},
+    ),
+    Family(
+        "LTX-2",
+        "ltx2",
+        "LTX2Pipeline",
+        (
+            Companion("text_encoder", "gemma3", "gemma_3_12B_it_fp4_mixed.safetensors", 3840),
+            Companion("connectors", "ltx2_connectors", "ltx-2-19b-embeddings_connector_dev_bf16.safetensors"),
+            Companion("vae", "ltx2_vae", "LTX2_video_vae_bf16.safetensors"),
+            Companion("audio_vae", "ltx2_audio_vae", "LTX2_audio_vae_bf16.safetensors"),
+            Companion("vocoder", "ltx2_vocoder", "LTX2_audio_vae_bf16.safetensors"),
+        ),
+        Defaults(512, 1.0, "euler", steps=8, width=768, frames=121, fps=24),
+        _DYNAMIC_SHIFT | {"base_shift": 0.95, "max_shift": 2.05, "base_image_seq_len": 1024, "shift_terminal": 0.1},
+        distilled_sigmas=(1.0, 0.99375, 0.9875, 0.98125, 0.975, 0.909375, 0.725, 0.421875),
+    ),
+    Family(
+        "MiniMax H3",
+        "h3",
+        "MiniMaxH3Pipeline",
+        (
+            Companion("text_encoder", "qwen3_vl", "qwen3vl_32b_minimax_h3_nvfp4_awq.safetensors", layers_joined=1),
+            Companion("vae", "h3_vae", "minimax_h3_video_vae_fp16.safetensors", 24),
+            Companion("audio_vae", "h3_audio_vae", "minimax_h3_audio_vae_fp32.safetensors"),
+        ),
+        Defaults(480, None, "res_multistep", steps=20, width=864, frames=124, fps=24),
+        {"shift": 12.0},
+    ),
+)
 
 
 def transformer_in(path: Path) -> Part | None:
     """The file's transformer, if it is of one of the families."""
-    return next((part for part in parts_in(path) if part.kind in FAMILIES), None)
+    return next((part for part in parts_in(path) if any(part.kind == family.kind for family in FAMILIES)), None)
 
 
 def family_of(transformer: Part) -> Family:
-    has_guidance = f"{transformer.prefix}guidance_in.in_layer.weight" in tensor_entries(transformer.path)
-    return FAMILIES["flux_schnell" if transformer.kind == "flux" and not has_guidance else transformer.kind]
-
-
-def describe(kind: str, width: int) -> str:
-    return f"{KINDS[kind].label} " + (
-        f"with {width} latent channels" if KINDS[kind].role == "VAE" else f"of width {width}"
-    )
-
-
-def find_companions(transformer: Part, given: Sequence[Path], models_dir: Path | None = None) -> dict[str, Part]:
-    """Choose the network for each component: from the given files, else the transformer's own, else `models_dir`."""
-    family, chosen = family_of(transformer), dict[str, Part]()
-    for companion in family.companions:
-        wanted, role = (companion.kind, companion.width_for(transformer)), KINDS[companion.kind].role
-        found = _matching(given, wanted) or _matching([transformer.path], wanted)
-        if not found and models_dir:
-            found = _matching(files_in(models_dir, role), wanted)
-        if len(found) > 1:
-            names = ", ".join(str(part.path) for part in found[:8])
-            raise InputError(f"several files hold {describe(*wanted)}: {names}. Pass the right one with {_FLAGS[role]}")
-        if found:
-            chosen[companion.component] = found[0]
-    for path in given:
-        if path not in {part.path for part in chosen.values()}:
-            held = " and ".join(describe(*part[:2]) for part in parts_in(path)) or "no network that sdgraph knows"
-            raise InputError(f"{path} holds {held}. {family.label} needs {_needs(transformer, family.companions)}")
-    if lacking := [companion for companion in family.companions if companion.component not in chosen]:
-        where = f"There is none in {models_dir}" if models_dir else "Or pass ComfyUI's models folder as --models_dir"
-        raise InputError(
-            f"{transformer.path} is {family.label}, and also needs {_needs(transformer, lacking)}. {where}"
-        )
-    return chosen
-
-
-def _needs(transformer: Part, companions: Sequence[Companion]) -> str:
-    return "; ".join(
-        f"{describe(one.kind, one.width_for(transformer))} ({_FLAGS[KINDS[one.kind].role]} {one.usual_file})"
-        for one in companions
-    )
-
-
-def files_in(models_dir: Path, role: str) -> list[Path]:
-    """The weight files in those of ComfyUI's folders that hold networks of this role."""
-    found = [file for folder in FOLDERS[role] for file in files_under(models_dir / folder)]
-    return [file for file in distinct_files(found) if _is_readable(file)]
-
-
-def _is_readable(path: Path) -> bool:
-    try:
-        parts_in(path)
-    except InputError as error:  # such as a download that is still running
-        log.debug("skipping a file: %s", error)
-        return False
-    return True
-
-
-def _matching(paths: Sequence[Path], wanted: tuple[str, int]) -> list[Part]:
-    return [part for path in dict.fromkeys(paths) for part in parts_in(path) if part[:2] == wanted]
+    entries, prefix = tensor_entries(transformer.path), transformer.prefix
+    shapes = {key.removeprefix(prefix): entry.shape for key, entry in entries.items() if key.startswith(prefix)}
+    return next(family for family in FAMILIES if family.kind == transformer.kind and family.when(shapes))

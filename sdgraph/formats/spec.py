@@ -62,6 +62,15 @@ class Defaults:
     vocabulary: tuple[str, ...] = ()  # all the words that a tiny model such as the demo knows
     schedule: str | None = None
     steps: int = 50
+    width: int | None = None  # if the picture isn't square. `size` is then its height.
+    frames: int | None = None  # None for a model that makes pictures
+    fps: float | None = None
+    refiner_start: float = 0.8
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """Width and height."""
+        return self.width or self.size, self.size
 
 
 @dataclass(frozen=True)

@@ -78,6 +78,11 @@ class Job:
         return -(-self.total // self.page_size) if self.saves_grids else 0
 
     def check(self, info: ModelInfo) -> None:
+        if bool(info.defaults.frames) != (self.file_format == "mp4"):
+            made, commands = (
+                ("videos", "txt2vid or img2vid") if info.defaults.frames else ("pictures", "txt2img or img2img")
+            )
+            raise InputError(f"{info.name} makes {made}; use sdgraph {commands}")
         for changes in self._cells():
             self.request_for(changes).resolved(info)
         for size, one in {one.size: one for one in self.inputs}.items():

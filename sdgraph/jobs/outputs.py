@@ -11,6 +11,7 @@ from pathlib import Path
 
 from PIL import Image
 
+from sdgraph._errors import InputError
 from sdgraph.api.infotext_reading import text_of
 from sdgraph.api.notes import notes_of
 from sdgraph.host.files import write_new
@@ -18,7 +19,7 @@ from sdgraph.host.input_files import content_hash
 
 from .grids import labelled_grid, make_grid
 from .job import Job
-from .picture_files import SUFFIXES, encode, tag_of
+from .picture_files import SUFFIXES, encode, tag_in
 from .record import GRID_NAME, PICTURE_NAME, Record, RunFolder, numbered, saving
 
 
@@ -89,8 +90,8 @@ class Outputs:
     def _find(self, folder: Path, pattern: re.Pattern[str], first: int) -> Iterator[tuple[int, Path]]:
         for number, path in numbered(folder, pattern):
             if number >= first:
-                with contextlib.suppress(OSError, ValueError), Image.open(path) as picture:
-                    _, tag, index = tag_of(picture).split()
+                with contextlib.suppress(OSError, ValueError, InputError):
+                    _, tag, index = tag_in(path).split()
                     if tag == self._record.tag:
                         yield int(index), path
 

@@ -30,7 +30,7 @@ from .job import Job
 log = logging.getLogger("sdgraph")
 
 FORMAT = 2
-PICTURE_NAME, GRID_NAME = re.compile(r"(\d+)\.(?:png|jpg|webp)"), re.compile(r"grid-(\d+)\.png")
+PICTURE_NAME, GRID_NAME = re.compile(r"(\d+)\.(?:png|jpg|webp|mp4)"), re.compile(r"grid-(\d+)\.png")
 
 
 @dataclass

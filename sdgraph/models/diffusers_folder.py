@@ -21,6 +21,8 @@ from .mapped_layers import keep_mapped
 from .model import Model, alphas_cumprod
 from .text_encoder import TextEncoder
 
+_VIDEO_PIPELINES = ("WanPipeline", "WanImageToVideoPipeline", "LTX2Pipeline", "LTX2ImageToVideoPipeline")
+
 
 def load_folder(folder: Path, dtypes: Callable[[ModelSpec], Dtypes], clip_skip: int | None) -> Model:
     import diffusers
@@ -57,7 +59,8 @@ def load_diffusers_pipeline(folder: Path, dtype: torch.dtype) -> Any:
     if not (isinstance(kind, type) and issubclass(kind, diffusers.DiffusionPipeline)):
         raise InputError(f"{folder} is for {name!r:.80}, which diffusers {diffusers.__version__} doesn't have")
     keywords = inspect.signature(kind.__call__).parameters
-    if not {"prompt", "height", "width"} <= keywords.keys() or {"num_frames", "strength"} & keywords.keys():
+    draws = {"prompt", "height", "width"} <= keywords.keys() and not {"num_frames", "strength"} & keywords.keys()
+    if not (draws or name in _VIDEO_PIPELINES):
         raise InputError(f"{folder} is a {name}, not a text-to-image pipeline; use it through sdgraph.accelerate")
     parts: dict[str, Any] = {part: None for part, value in index.items() if value == [None, None]}
     try:

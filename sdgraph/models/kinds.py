@@ -15,13 +15,9 @@ _KINDS = (
     (r"^image_proj\.", "an IP-Adapter; pass it to --ip_adapter"),
     (r"lora|hada_|lokr_", "a LoRA; pass it to --lora"),
     (
-        r"(^|\.)blocks\.0\.cross_attn\.k\.",
-        "a Wan video model, which only sdgraph.accelerate runs, in diffusers' pipeline",
-    ),
-    (
-        r"double_blocks\.|joint_blocks\.|noise_refiner\.|^(model\.diffusion_model\.)?transformer_blocks\.",
-        "part of a transformer model. FLUX.1, FLUX.2 klein, Z-Image and Qwen-Image load from a complete file, which "
-        "goes to --ckpt. For any other, such as SD3, pass its diffusers folder",
+        r"double_blocks\.|joint_blocks\.|noise_refiner\.|\.cross_attn\.k\.|^(model\.diffusion_model\.)?transformer_blocks\.",
+        "part of a transformer model, or one of a family that doesn't load from a single file. docs/models.md lists "
+        "those that do. For any other, pass its diffusers folder",
     ),
     (
         r"^(enc\.)?blk\.|^encoder\.block\.|^(model\.)?layers\.0\.self_attn\.|^text_model\.encoder\.",

@@ -79,13 +79,18 @@ def _product(parts: Parts) -> Tensor:
             _multiply_factors(parts[f"hada_w{n}_a"], parts[f"hada_w{n}_b"], parts.get(f"hada_t{n}")) for n in "12"
         )
         return first * second
+    return torch.kron(*kronecker_factors(parts))
+
+
+def kronecker_factors(parts: Parts) -> tuple[Tensor, Tensor]:
+    """The two matrices whose Kronecker product is a LoKr's change."""
     first, second = (
         parts[f"lokr_w{n}"]
         if f"lokr_w{n}" in parts
         else _multiply_factors(parts[f"lokr_w{n}_a"], parts[f"lokr_w{n}_b"], parts.get(f"lokr_t{n}"))
         for n in "12"
     )
-    return torch.kron(first.flatten(1).contiguous(), second.flatten(1).contiguous())
+    return first.flatten(1).contiguous(), second.flatten(1).contiguous()
 
 
 def _multiply_factors(outputs: Tensor, inputs: Tensor, core: Tensor | None = None) -> Tensor:

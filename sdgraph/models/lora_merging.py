@@ -14,6 +14,7 @@ from sdgraph.quantized.tensor import QuantizedWeight
 from sdgraph.runtime.guards.subclasses import is_plain_tensor
 
 from .lora_math import Update
+from .lora_side_paths import set_side_paths, takes_side_paths
 from .mapped_layers import widen_before_edit
 
 # A module and the name of its parameter. The parameter object itself may be replaced by a move to another device.
@@ -24,20 +25,26 @@ Updates = dict[Target, list[Update]]
 class MergedWeights:
     def __init__(self) -> None:
         self._originals: dict[Target, Tensor] = {}  # on the host, for every weight that may have been written to
+        self._with_side_paths: set[Target] = set()  # quantised weights, which are never written to
         self._written: Updates = {}  # only the weights whose write is known to have finished
 
     @torch.inference_mode(False)
     @torch.no_grad()
     def write(self, updates: Updates) -> None:
         """Make these the only updates. The result is right even if an earlier call was interrupted at any point."""
-        for module, name in updates:
-            if (
-                isinstance(stored := module.get_parameter(name), QuantizedWeight)
-                and stored.format in HALF_FORMATS.values()
-            ):
+        for target in updates:
+            module, name = target
+            if isinstance(stored := module.get_parameter(name), QuantizedWeight) and takes_side_paths(module):
+                self._with_side_paths.add(target)
+            elif isinstance(stored, QuantizedWeight) and stored.format in HALF_FORMATS.values():
                 setattr(module, name, nn.Parameter(stored.dequantize(), requires_grad=False))
-        if any(_is_quantized(module.get_parameter(name)) for module, name in updates):
-            raise InputError("this kind of LoRA must be merged, which would round it into the quantised weights")
+            elif _is_quantized(stored):
+                raise InputError("this kind of LoRA must be merged, which would round it into the quantised weights")
+        for target in self._with_side_paths:
+            if (wanted := updates.get(target)) is not self._written.pop(target, ()):
+                set_side_paths(target[0], wanted or ())
+            self._written |= {target: wanted} if wanted else {}
+        updates = {target: wanted for target, wanted in updates.items() if target not in self._with_side_paths}
         for target in dict.fromkeys([*updates, *self._originals]):
             wanted, weight = updates.get(target), target[0].get_parameter(target[1])
             if wanted and self._written.get(target) is wanted:

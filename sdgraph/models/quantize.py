@@ -51,6 +51,10 @@ def quantize_file(source: Path, target: Path, format: str) -> tuple[int, int]:
     """Return how many tensors were quantised, and how many the file has. `target` appears only when it is complete."""
     weights = read_weights(source)
     chosen = {key: one for key, weight in weights.items() if (one := _format_for(key, weight, format))}
+    if any(key.endswith(".pre_quant_scale") for key in weights):
+        raise InputError(
+            f"{source} is quantised with scales for its layers' inputs; quantise the original file instead"
+        )
     if not chosen:
         raise InputError(f"{source} has no linear layer in a numbered block that {format} can store")
     with (

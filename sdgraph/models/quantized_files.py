@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import re
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,8 @@ GGUF_PLAIN_TYPES = {
 }
 COMFY_NAMES = {"fp8_e4m3": "float8_e4m3fn", "fp8_e5m2": "float8_e5m2", "nvfp4": "nvfp4", "int8": "int8_tensorwise"}
 _FP8_FORMATS = {torch.float8_e4m3fn: "fp8_e4m3", torch.float8_e5m2: "fp8_e5m2"}
+# In a language model, `separate_files.py` applies a layer's `pre_quant_scale` to its input.
+_LANGUAGE_LAYER = re.compile(r"\blayers\.\d+\.(self_attn|mlp)\.\w+_proj$")
 _LARGEST_MARKER = 1 << 16
 _AGAIN = "download it again"
 
@@ -80,7 +83,7 @@ def join_comfy_parts(path: Path, tensors: dict[str, Tensor]) -> dict[str, Tensor
         )
         for unused in ("input_scale", "scale_input"):  # for a GPU that rounds the layer's input to fp8 or fp4
             tensors.pop(f"{layer}.{unused}", None)
-        if f"{layer}.pre_quant_scale" in tensors:
+        if f"{layer}.pre_quant_scale" in tensors and not _LANGUAGE_LAYER.search(layer):
             raise InputError(f"{path} smooths the input of {key} with a pre_quant_scale, which sdgraph can't read")
         tensors[key] = _weight(path, key, format, parts)
     kept = {key: value for key, value in tensors.items() if key.rpartition(".")[2] != "scaled_fp8"}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import inspect
 import threading
 from collections.abc import Iterator, Mapping
@@ -21,57 +22,101 @@ from sdgraph.quantized.tensor import QuantizedWeight
 from sdgraph.runtime.weights.weight import release_pages
 
 from .builders import BUILDERS
-from .checkpoint import read_weights, under
-from .vocabularies import tokenizer_for
+from .checkpoint import Weights, read_weights, under
+from .vocabularies import processors_for, tokenizer_for
 
 _FEWEST_MAPPED_VALUES = 1 << 20
+_UNPACKED_ROLES = ("VAE", "audio VAE")  # these networks are small, and don't keep quantised weights
+
+
+def pipeline_class(name: str) -> Any:
+    """Raises InputError if this version of diffusers lacks the class."""
+    try:
+        if name in dir(diffusers):
+            return getattr(diffusers, name)
+        return getattr(importlib.import_module(f"{__package__}.modular_pipelines"), name)
+    except AttributeError as error:
+        raise InputError(
+            f"diffusers {diffusers.__version__} has no {name}; run `pip install --upgrade diffusers`"
+        ) from error
 
 
 def load_from_files(
     family: Family, parts: Mapping[str, Part], tokenizer_folder: Path | None, dtype: torch.dtype
 ) -> Any:
     """`parts` has the network for each of the pipeline's components."""
-    kind = getattr(diffusers, family.pipeline)
+    kind, settings = pipeline_class(family.pipeline), {one.component: one.settings for one in family.companions}
     components: dict[str, Any] = {"scheduler": diffusers.FlowMatchEulerDiscreteScheduler(**family.scheduler)}
+    encoders = {name.replace("text_encoder", "tokenizer"): name for name in parts if name.startswith("text_encoder")}
+    for name, encoder in encoders.items():  # first, since a missing vocabulary should not wait for the networks
+        components[name] = tokenizer_for(parts[encoder], tokenizer_folder, bool(settings[encoder].get("is_g")))
     for name, part in parts.items():
-        if part.role == "text encoder":
-            components[name.replace("text_encoder", "tokenizer")] = tokenizer_for(part, tokenizer_folder)
-    for name, part in parts.items():
-        components[name] = load_network(part, family.vae if part.role == "VAE" else {}, dtype)
-    for name in (name for name, part in parts.items() if part.role == "text encoder"):
-        words = len(components[name].get_input_embeddings().weight)
-        if (known := len(components[name.replace("text_encoder", "tokenizer")])) > words:
-            raise InputError(f"{parts[name].path} knows {words} tokens, and its tokenizer {known}; check --tokenizer")
-    return kind(**{name: part for name, part in components.items() if name in inspect.signature(kind).parameters})
+        components[name] = load_network(part, settings.get(name, {}), dtype)
+    for name, encoder in encoders.items():
+        if (known := len(components[name])) > (words := len(components[encoder].get_input_embeddings().weight)):
+            raise InputError(
+                f"{parts[encoder].path} knows {words} tokens, and its tokenizer {known}; check --tokenizer"
+            )
+    processors = processors_for(parts, components)
+    taken = {
+        name: part for name, part in (components | processors).items() if name in inspect.signature(kind).parameters
+    }
+    pipeline = kind(**taken, **family.options)
+    vars(pipeline).update({name: part for name, part in processors.items() if name not in taken})  # for editing
+    return pipeline
+
+
+def _weights_of(part: Part) -> Weights:
+    """The weights under the part's prefix, and those that its kind lists as `beside`, from the nearest outer prefix."""
+    everything = read_weights(part.path)
+    weights, names = under(everything, part.prefix), part.prefix.split(".")
+    for beside in KINDS[part.kind].beside:
+        outer = ("".join(f"{name}." for name in names[:depth]) for depth in reversed(range(len(names))))
+        found = next(filter(None, (under(everything, prefix + beside) for prefix in outer)), {})
+        weights |= {beside + key: value for key, value in found.items()}
+    return weights
 
 
 def load_network(part: Part, settings: Mapping[str, Any], dtype: torch.dtype) -> nn.Module:
-    label, weights = KINDS[part.kind].label, under(read_weights(part.path), part.prefix)
+    label, weights = KINDS[part.kind].label, _weights_of(part)
+    if part.role in _UNPACKED_ROLES:
+        weights = {key: one.dequantize() if isinstance(one, QuantizedWeight) else one for key, one in weights.items()}
     try:
         state, make = BUILDERS[part.kind](weights, settings)
         with _parameters_on_meta():
             network: nn.Module = make()
-    except (LookupError, ValueError, RuntimeError, ZeroDivisionError, AssertionError) as error:
+    except (LookupError, ValueError, TypeError, RuntimeError, ZeroDivisionError, AssertionError) as error:
         reason = f"it has no {error}" if isinstance(error, KeyError) else " ".join(str(error).split())[:200]
         raise _unknown_variant(part, label, reason) from error
     # Older versions of transformers keep CLIP's weights one level down.
-    holder = network.text_model if isinstance(vars(network)["_modules"].get("text_model"), nn.Module) else network
-    assert isinstance(holder, nn.Module)
+    inner = [name for name, _ in network.named_children()] in (["text_model"], ["vision_model"])
+    holder = next(network.children()) if inner else network
+    for key in [key for key in state if key.endswith(".pre_quant_scale")]:
+        layer = holder.get_submodule(key.rpartition(".")[0])
+        layer.__class__, layer.pre_quant_scale = _SmoothedLinear, nn.Parameter(torch.empty(state[key].shape))
+    in_float32 = set(getattr(network, "_keep_in_fp32_modules", None) or ()) if part.role == "denoiser" else set()
     wanted = holder.state_dict()
-    for keys, verb in ((wanted.keys() - state.keys(), "lacks"), (state.keys() - wanted.keys(), "has no place for")):
+    for keys, verb in ((wanted.keys() - state.keys(), "lacks {} of"), (state.keys() - wanted.keys(), "adds {} to")):
         if keys:
-            raise _unknown_variant(
-                part, label, f"sdgraph's network {verb} {len(keys)} of the weights, such as {min(keys)}"
-            )
+            raise _unknown_variant(part, label, f"the file {verb.format(len(keys))} the weights, such as {min(keys)}")
     for key, like in wanted.items():
         if [side for side in state[key].shape if side != 1] != [side for side in like.shape if side != 1]:
             raise _unknown_variant(part, label, f"{key} has shape {list(state[key].shape)}, not {list(like.shape)}")
         layer = holder.get_submodule(key.rpartition(".")[0])
-        state[key] = _as_used(
-            state[key], like, dtype, isinstance(layer, (nn.Linear, nn.Embedding)) and part.role != "VAE"
-        )
+        is_wide = not in_float32.isdisjoint(key.split("."))
+        may_stay_stored = isinstance(layer, (nn.Linear, nn.Embedding)) and part.role not in _UNPACKED_ROLES
+        state[key] = _as_used(state[key], like, torch.float32 if is_wide else dtype, may_stay_stored)
     holder.requires_grad_(False).load_state_dict(state, assign=True)
     return network.eval()
+
+
+class _SmoothedLinear(nn.Linear):
+    """A layer that was quantised with AWQ, which moves a factor for each input out of the weight."""
+
+    pre_quant_scale: Tensor
+
+    def forward(self, input: Tensor) -> Tensor:
+        return super().forward(input * self.pre_quant_scale)
 
 
 def _unknown_variant(part: Part, label: str, reason: str) -> InputError:

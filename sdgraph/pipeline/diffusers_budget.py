@@ -1,6 +1,6 @@
 """Decides, from the weights' sizes and from estimates, how the networks of a diffusers pipeline share their devices.
 
-If they don't all fit, the text encoders and the VAE are offloaded. The denoiser never is, so it keeps its device
+If they don't all fit, the text encoders and the VAE are offloaded. A single denoiser never is, so it keeps its device
 graphs: it holds as many blocks as there is room for, and streams the others.
 """
 
@@ -45,12 +45,12 @@ class _Sizes:
         per_token = width * _BLOCK_MAPS * itemsize * (_GUIDED_BATCH if is_denoiser else 1)
         self._per_pixel, self._per_prompt = is_denoiser * per_token / pixels_per_token, per_token * prompt_tokens
 
-    def working(self, pixels: int, batch: int, tiles: bool) -> float:
+    def working(self, pixels: int, frames: int, batch: int, tiles: bool) -> float:
         if tiles and self.network.role is StageRole.VAE:
             module = self.network.module
             side = getattr(module, "tile_sample_min_size", None) or getattr(module, "tile_sample_min_height", None)
             pixels = min(pixels, side**2) if side else pixels
-        return self._fixed + batch * (self._per_pixel * pixels + self._per_prompt)
+        return self._fixed + batch * (self._per_pixel * pixels * frames + self._per_prompt)
 
     def resident_bytes(self, streamed: tuple[int, ...]) -> int:
         """The bytes of its resident weights, and of the buffers for the streamed ones."""
@@ -81,6 +81,7 @@ class DiffusersBudget:
     ) -> None:
         """`gigabytes` is `--max_memory`, which applies to `device`. Every card is also limited by its free memory."""
         self._networks, self._device, self._gigabytes = networks, device, gigabytes
+        self.frames = 1, 1  # of a video: its latent frames, and the frames that the VAE decodes at once
         self._tokens = pixels_per_token, prompt_tokens
         self._sizes: dict[object, list[_Sizes]] = {}  # by the device of their weights
         self._free: dict[object, int] = {}  # what each card had before the first network was put on it
@@ -127,7 +128,9 @@ class DiffusersBudget:
         raise too_little_memory(gigabytes, need, width, height)
 
     def _working(self, pixels: int, batch: int, tiles: bool) -> Working:
-        return {one.network.name: one.working(pixels, batch, tiles) for group in self._sizes.values() for one in group}
+        frames = dict(zip((StageRole.DENOISER, StageRole.VAE), self.frames, strict=True))
+        sizes = [one for group in self._sizes.values() for one in group]
+        return {one.network.name: one.working(pixels, frames.get(one.network.role, 1), batch, tiles) for one in sizes}
 
     def _room(self, device_key: object, network: Network) -> float:
         if not network.can_leave_device:
@@ -149,7 +152,8 @@ def _lay_out(group: list[_Sizes], working: Working, room: float, plan: MemoryPla
     is_forced = plan.offloads or plan.resident_share < 1
     if not group[0].network.can_leave_device or (_peak(group, layout, working) <= room and not is_forced):
         return layout
-    idle = [one for one in group if one.network.role in _IDLE_ROLES]
+    takes_turns = sum(one.network.role is StageRole.DENOISER for one in group) > 1  # as Wan 2.2's two experts do
+    idle = [one for one in group if one.network.role in _IDLE_ROLES or takes_turns]
     staying = [one for one in group if one not in idle]
     # The idle networks get only the least that they need, since streaming costs a network that runs once very little.
     layout |= {one.network.name: Residency(True, one.streamed_for(0)) for one in idle}

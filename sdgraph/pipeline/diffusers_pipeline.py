@@ -1,4 +1,4 @@
-"""Runs SD3, FLUX and the like in diffusers' own pipelines, with captured networks, behind sdgraph's interface."""
+"""Runs FLUX, Wan and the like in diffusers' own pipelines, with captured networks, behind sdgraph's interface."""
 
 from __future__ import annotations
 
@@ -10,52 +10,47 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from PIL import Image
-from torch import Tensor
 
 from sdgraph._errors import InputError, SdgraphError
-from sdgraph.api.capabilities import DIFFUSERS, Capabilities, capabilities_of
+from sdgraph.api.capabilities import capabilities_of
 from sdgraph.api.notes import notes_of
-from sdgraph.api.options import ModelInfo, ModelOptions, short_name
+from sdgraph.api.options import ModelOptions, short_name
 from sdgraph.api.prompt_editing import plain_words
 from sdgraph.api.request import Item, Request, Settings
 from sdgraph.formats.families import family_of
 from sdgraph.formats.locate import Located, locate
 from sdgraph.formats.lora_folder import LoraUse
-from sdgraph.formats.spec import Defaults
-from sdgraph.host.memory_plan import STREAM_BLOCKS, MemoryPlan, StageRole
+from sdgraph.host.memory_plan import MemoryPlan, StageRole
 from sdgraph.models.diffusers_folder import load_diffusers_pipeline
 from sdgraph.models.diffusers_loras import DiffusersLoras
 from sdgraph.models.separate_files import load_from_files, release_network
 from sdgraph.reporting.events import Events, StepsDone
 from sdgraph.runtime.runner import GraphRunner
-from sdgraph.sampling.schedule import beta_fractions
 
 from .diffusers_budget import DiffusersBudget
+from .diffusers_info import TRUE_SCALE, can_tile, capabilities_from, info_from, keywords_and_scale
 from .loading import chosen_dtype, load_model
 from .local_pipeline import LocalPipeline
 from .memory_budget import warn_of_tiling
 from .pixels import require_finite, with_kept_pixels
-from .placement import Layout, Network, NetworkPlacer, networks_of
-from .tasks import Tasks, call_defaults
+from .placement import Layout, NetworkPlacer, networks_of
+from .schedulers import Schedulers
+from .tasks import Tasks, call_defaults, makes_video
+from .truncation import TruncationWatcher
+from .video_decoding import finished_video, keeping_latents, time_axis_of
 
 log = logging.getLogger("sdgraph")
 
-# diffusers' keyword for each of sdgraph's settings.
-_KEYWORDS = {
-    "steps": "num_inference_steps",
-    "schedule": "sigmas",
-    "crop_top_left": "crops_coords_top_left",
-    "scale": "guidance_scale",
-    **{name: name for name in ("height", "width", "eta", "guidance_rescale", "original_size", "target_size")},
-    "negative_prompt": "negative_prompt",
-}
-_TRUE_SCALE, _LENGTH = "true_cfg_scale", "max_sequence_length"
+_LENGTH = "max_sequence_length"
 _LENGTH_STEP = 64  # a longer prompt is padded to a multiple of this many tokens, since each length has its own graph
 _TYPICAL_LENGTH = 512  # tokens, for the memory estimate of a pipeline that has no usual length
-_UNCUT = {"truncation": False, "padding": False, "max_length": None, "return_tensors": None, "verbose": False}
+# LTX-2 has these kinds of guidance beside the usual one. A scale of 1 turns them off too, as distilled models need.
+_NO_OTHER_GUIDANCE = {
+    **dict.fromkeys(("modality_scale", "audio_modality_scale", "audio_guidance_scale"), 1.0),
+    **dict.fromkeys(("stg_scale", "audio_stg_scale", "guidance_rescale", "audio_guidance_rescale"), 0.0),
+}
 
 
 class _PromptCutError(Exception):
@@ -71,7 +66,14 @@ class DiffusersPipeline(LocalPipeline):
         if self._dtype == torch.float16 and options.precision != "fp16" and device.has_bfloat16:
             self._dtype = torch.bfloat16  # these models were trained in bfloat16, and several overflow in float16
         self._pipeline = pipeline = _load(located, options, self._dtype)
-        self._tasks = Tasks(pipeline, family.editing_pipeline if family else None)
+        self._loras = DiffusersLoras(_with_one_expert(pipeline, "transformer"))
+        if options.refiner_loras:
+            DiffusersLoras(_with_one_expert(pipeline, "transformer_2")).set(
+                [LoraUse.of(*one) for one in options.refiner_loras]
+            )
+        self._tasks = Tasks(pipeline, family.picture_pipeline if family else None)
+        self._schedulers = Schedulers(pipeline, family.distilled_sigmas if family else ())
+        self._always_tiles = bool(getattr(getattr(pipeline, "vae", None), "use_tiling", False))  # as MiniMax H3's does
         self._fixed_keywords = dict(family.keywords) if family else {}
         text_device, vae_device = (
             self._engine.open(name) if name else device for name in (options.text_device, options.vae_device)
@@ -80,28 +82,30 @@ class DiffusersPipeline(LocalPipeline):
         for network in networks:  # most CPUs have no fast convolutions in half precision
             if network.role is StageRole.VAE and vae_device.is_host and not device.is_host:
                 network.module.float()
-        self._truncation, self._needs_whole_prompt = _TruncationWatcher(pipeline), False
+        self._truncation, self._needs_whole_prompt = TruncationWatcher(pipeline), False
         length = (call_defaults(type(pipeline)) | self._fixed_keywords).get(_LENGTH)
         self._usual_length = length if isinstance(length, int) else None
         pipeline.progress_bar = self._progress_bar
-        self._keyword_names, scale = _keywords_and_scale(pipeline)
-        if family and family.defaults.scale is None:  # the model has no guidance, and would ignore a scale
-            del self._keyword_names["scale"]
-        capabilities = _capabilities_of(pipeline, {*self._keyword_names, *self._tasks.settings}, networks)
+        self._keyword_names, scale = keywords_and_scale(pipeline, self._schedulers)
+        if family and family.defaults.scale is None:  # the model has no guidance, and would ignore these
+            self._keyword_names.pop("scale", None), self._keyword_names.pop("negative_prompt", None)
+        settings = {*self._keyword_names, *self._tasks.settings}
         capabilities = replace(
-            capabilities, add_ons=capabilities_of(located).add_ons, edits_input=self._tasks.edits_input
+            capabilities_from(pipeline, self._schedulers, settings, networks),
+            add_ons=capabilities_of(located).add_ons,
+            edits_input=self._tasks.edits_input,
         )
-        info = _info_of(pipeline, located.path, capabilities, scale)
+        info = info_from(pipeline, located.path, capabilities, scale)
         if family:
-            capabilities = replace(capabilities, title=family.label)
-            info = replace(info, family=family.label, defaults=family.defaults, capabilities=capabilities)
+            info = replace(info, family=family.label, defaults=family.defaults, refiner_loras=options.refiner_loras)
+            refiner = options.refiner and short_name(options.refiner)
+            info = replace(info, refiner=refiner, capabilities=replace(capabilities, title=family.label))
         self._info = replace(info, precision=self._precision("transformer", self._dtype))
-        self._placer = NetworkPlacer(pipeline, runner, networks)
+        self._placer = NetworkPlacer(pipeline, runner, networks, release_network if family else None)
         tokens = info.factor**2, self._usual_length or _TYPICAL_LENGTH
         self._budget = DiffusersBudget(networks, device, options.max_memory, *tokens)
         self._layout: Layout = {}
         self._packed_limit: int | None = None
-        self._loras = DiffusersLoras(pipeline)
         self._follow(plan or MemoryPlan())
         self.set_loras(options.loras)
 
@@ -121,16 +125,19 @@ class DiffusersPipeline(LocalPipeline):
         if (made := self._run_uncut(items, settings)) is None:
             # Each prompt gets its own length, so that a long one doesn't change the others' pictures.
             return [picture for index in indices[:wanted] for picture in self._draw(request, [index], 1)]
-        levels = (255 * require_finite(made[:wanted].cpu().float())).round().to(torch.uint8)
-        pictures = [Image.fromarray(one.permute(1, 2, 0).contiguous().numpy()) for one in levels]
+        pictures = made[:wanted]
         if pictures[0].size != settings.size:
             raise InputError("this model can't make {}x{}; try {}x{}".format(*settings.size, *pictures[0].size))
         pictures = [with_kept_pixels(picture, settings) for picture in pictures]
         for picture in pictures:
-            notes_of(picture).tiled_vae = bool(getattr(getattr(self._pipeline, "vae", None), "use_tiling", False))
+            notes_of(picture).tiled_vae = self._is_tiled and not self._always_tiles
         return pictures
 
-    def _run_uncut(self, items: list[Item], settings: Settings) -> Tensor | None:
+    @property
+    def _is_tiled(self) -> bool:
+        return bool(getattr(getattr(self._pipeline, "vae", None), "use_tiling", False))
+
+    def _run_uncut(self, items: list[Item], settings: Settings) -> list[Image.Image] | None:
         """Run the pipeline with a sequence length that fits the whole prompt.
 
         Return None if the usual length is too short and the batch has different prompts.
@@ -150,7 +157,7 @@ class DiffusersPipeline(LocalPipeline):
                     break
                 keywords[_LENGTH] = length = math.ceil((length + lost) / _LENGTH_STEP) * _LENGTH_STEP
             try:
-                return self._run(items, *self._tasks.choose(settings, keywords))
+                return self._run(items, settings, *self._tasks.choose(settings, keywords))
             except _PromptCutError:
                 lost = self._truncation.lost_tokens()
             except InputError as error:
@@ -162,25 +169,34 @@ class DiffusersPipeline(LocalPipeline):
             f"{type(self._pipeline).__name__} can read. Shorten it, or pass --prompt_syntax plain to have it cut"
         )
 
-    def _run(self, items: list[Item], pipeline: Any, keywords: dict[str, Any]) -> Tensor:
-        generators = [torch.Generator().manual_seed(int(item.seed)) for item in items]
+    def _run(self, items: list[Item], settings: Settings, pipeline: Any, keywords: dict[str, Any]) -> list[Image.Image]:
+        seeds = [int(item.seed) for item in items]
+        keywords = keywords | {
+            "generator": [torch.Generator().manual_seed(seed) for seed in seeds],
+            "output_type": "pt",
+        }
+        self._schedulers.install(pipeline, settings, seeds)
+        if settings.refiner_start is not None:
+            pipeline.register_to_config(boundary_ratio=1 - settings.refiner_start)
         self._truncation.reset()
         try:
             with self._placer.running(self._layout):
-                made = pipeline(generator=generators, output_type="pt", **keywords).images
+                if makes_video(pipeline):
+                    with keeping_latents(pipeline.vae) as latents:
+                        audio = getattr(pipeline(**keywords), "audio", None)
+                    return [finished_video(pipeline, latents, audio, settings, self._placer.call_vae)]
+                made = pipeline(**keywords).images
         except ValueError as error:  # diffusers' input checks raise this
             if isinstance(error, SdgraphError):
                 raise
             raise InputError(f"{type(pipeline).__name__} refuses this request: {error}") from error
         self._stop_if_cut()  # for a pipeline that has no progress bar
-        return made
+        levels = (255 * require_finite(made.cpu().float())).round().to(torch.uint8)
+        return [Image.fromarray(one.permute(1, 2, 0).contiguous().numpy()) for one in levels]
 
     def _progress_bar(self, iterable: Iterable[Any] | None = None, total: int | None = None) -> _ProgressBar:
         """The pipeline calls this as its progress bar, after it has encoded the prompts."""
         self._stop_if_cut()
-        for name, network in self._pipeline.components.items() if self._family else ():
-            if name.startswith("text_encoder") and network is not None:
-                release_network(network)
         return _ProgressBar(self._engine.events, iterable, total)
 
     def _stop_if_cut(self) -> None:
@@ -194,14 +210,16 @@ class DiffusersPipeline(LocalPipeline):
         )
         values = {name: value for name, value in vars(settings).items() if value != getattr(Settings, name)}
         values["steps"] = settings.steps
-        if settings.schedule is not None:
-            values["schedule"] = _sigmas(settings.schedule, settings.step_count)
+        if isinstance(settings.schedule, tuple):
+            values["schedule"] = list(settings.schedule)
         if first.scale is not None:
             values["scale"] = first.scale
-        if first.negative_prompt or (first.scale is not None and names.get("scale") == _TRUE_SCALE):
+        if first.negative_prompt or ((first.scale or 0) > 1 and names.get("scale") == TRUE_SCALE):
             values["negative_prompt"] = [read(first.negative_prompt) or " "] * len(items)
         prompts = [read(str(item.prompt)) for item in items]
         keywords = {names[name]: value for name, value in values.items() if name in names}
+        if first.scale == 1 and _NO_OTHER_GUIDANCE.keys() <= call_defaults(type(self._pipeline)).keys():
+            keywords |= _NO_OTHER_GUIDANCE
         return {"prompt": prompts} | self._fixed_keywords | keywords
 
     def _apply_plan(self, plan: MemoryPlan) -> None:
@@ -210,13 +228,18 @@ class DiffusersPipeline(LocalPipeline):
         if limit is not None and limit != self._packed_limit:
             self._engine.limit_prepacking(limit)
             self._packed_limit = limit
-        self._tile(plan.tiles_vae)
+        self._tile(plan.tiles_vae or self._always_tiles)
 
     def _plan_for(self, request: Request) -> MemoryPlan:
         requested = self._requested_plan(request)
+        if self._tasks.draws_singly(request.settings):
+            requested = replace(requested, batch_limit=1)
+        if frames := request.settings.frames:
+            axis = time_axis_of(self._pipeline)
+            self._budget.frames = axis.latents_for(frames), min(frames, axis.frames_at_once)
         plan, self._layout = self._budget.fit(requested, *request.settings.size, request.batch_size)
         self._plan = replace(self._plan, offloads=plan.offloads)  # so that this isn't tried again as a remedy
-        if plan.tiles_vae and not (requested.tiles_vae or self._pipeline.vae.use_tiling):
+        if plan.tiles_vae and not (requested.tiles_vae or self._is_tiled):
             warn_of_tiling(self._options.max_memory)
         self._apply_plan(plan)
         return plan
@@ -231,7 +254,7 @@ class DiffusersPipeline(LocalPipeline):
         super()._change_loras(loras, **attributes)
 
     def _tile(self, tiles: bool) -> None:
-        if _can_tile(vae := getattr(self._pipeline, "vae", None)) and vae and vae.use_tiling != tiles:
+        if can_tile(vae := getattr(self._pipeline, "vae", None)) and vae and vae.use_tiling != tiles:
             (vae.enable_tiling if tiles else vae.disable_tiling)()
 
     def _recover_from_overflow(self, stage: str) -> None:
@@ -239,10 +262,6 @@ class DiffusersPipeline(LocalPipeline):
         raise SdgraphError(
             f"the pipeline gave NaN or infinity in {self._info.precision}, so no picture was saved. {fix}"
         )
-
-
-def _can_tile(vae: Any) -> bool:
-    return hasattr(vae, "use_tiling") and hasattr(vae, "enable_tiling")
 
 
 def _load(located: Located, options: ModelOptions, dtype: torch.dtype) -> Any:
@@ -255,54 +274,11 @@ def _load(located: Located, options: ModelOptions, dtype: torch.dtype) -> Any:
     return load_from_files(family, {"transformer": located.transformer, **parts}, tokenizer, dtype)
 
 
-def _sigmas(schedule: str | tuple[float, ...], steps: int) -> list[float]:
-    """The noise levels before the scheduler shifts them. Evenly spaced ones are ComfyUI's "simple" schedule."""
-    if isinstance(schedule, tuple):
-        return list(schedule)
-    return list(beta_fractions(steps) if schedule == "beta" else np.linspace(1, 1 / steps, steps))
-
-
-def _keywords_and_scale(pipeline: Any) -> tuple[dict[str, str], Any]:
-    """Return the pipeline's keyword for each setting that it takes, and its default guidance scale."""
-    defaults = call_defaults(type(pipeline))
-    keywords = {ours: theirs for ours, theirs in _KEYWORDS.items() if theirs in defaults}
-    scale = defaults.get("guidance_scale")
-    if defaults.get(_TRUE_SCALE, 1) > 1:  # Qwen-Image uses guidance only if the request gives a scale
-        keywords["scale"], scale = _TRUE_SCALE, None
-    elif _TRUE_SCALE in defaults:  # FLUX takes the scale as an input of its network, and would ignore a negative prompt
-        keywords.pop("negative_prompt", None)
-    return keywords, scale
-
-
-def _capabilities_of(pipeline: Any, settings: set[str], networks: list[Network]) -> Capabilities:
-    scheduler = type(pipeline.scheduler).__name__
-    tiling = ["tiled_vae"] if _can_tile(getattr(pipeline, "vae", None)) else []
-    useless = set() if any(network.can_leave_device for network in networks) else {"offload", STREAM_BLOCKS}
-    return replace(
-        DIFFUSERS,
-        title=f"diffusers' {type(pipeline).__name__}",
-        settings=frozenset({"prompt_syntax", *settings, *tiling}),
-        samplers=("euler",) if scheduler.endswith("EulerDiscreteScheduler") else (),
-        scheduler=scheduler,
-        schedules=("trailing", "beta") if scheduler.startswith("FlowMatch") and "schedule" in settings else (),
-        memory_remedies=DIFFUSERS.memory_remedies - useless,
-        stage_roles={stage: network.role for network in networks for stage in network.stages},
-    )
-
-
-def _info_of(pipeline: Any, path: Path, capabilities: Capabilities, scale: Any) -> ModelInfo:
-    denoiser = getattr(pipeline, "transformer", None) or getattr(pipeline, "unet", None)
-    config, factor = getattr(denoiser, "config", {}), getattr(pipeline, "vae_scale_factor", 1)
-    latents = getattr(pipeline, "default_sample_size", None) or config.get("sample_size")
-    size = call_defaults(type(pipeline))["height"] or (latents * factor if isinstance(latents, int) else 1024)
-    patch = (
-        2 if hasattr(pipeline, "_pack_latents") else config.get("patch_size") or min(config.get("all_patch_size", [1]))
-    )
-    factor *= patch if isinstance(patch, int) else 1
-    channels = getattr(getattr(pipeline, "vae", None), "config", {}).get("latent_channels", 0)
-    defaults = Defaults(size, scale, next(iter(capabilities.samplers), None))
-    name, family = short_name(str(path)), type(pipeline).__name__
-    return ModelInfo(name, family, defaults, factor, channels, capabilities=capabilities, path=str(path))
+def _with_one_expert(pipeline: Any, name: str) -> Any:
+    """Wan 2.2's pipeline with only this transformer. A LoRA for it then can't reach the other one."""
+    if getattr(pipeline, "transformer_2", None) is None:
+        return pipeline
+    return type(pipeline)(**pipeline.components | {"transformer": getattr(pipeline, name), "transformer_2": None})
 
 
 class _ProgressBar:
@@ -326,49 +302,3 @@ class _ProgressBar:
         return self
 
     def __exit__(self, *_: object) -> None: ...
-
-
-class _TruncationWatcher:
-    """Notices when a pipeline's tokenizers cut a prompt short.
-
-    Each pipeline has its own templates and limits, so this watches the calls that it makes to its tokenizers.
-    """
-
-    def __init__(self, pipeline: Any) -> None:
-        from transformers import PreTrainedTokenizerBase
-
-        parts = (getattr(part, "tokenizer", part) for part in pipeline.components.values())  # a processor holds one
-        self._tokenizers = [part for part in parts if isinstance(part, PreTrainedTokenizerBase)]
-        self._cut: dict[int, int] = {}  # for each tokenizer that was called, the most tokens that it cut
-        for index, tokenizer in enumerate(self._tokenizers):
-            self._watch(index, tokenizer)
-
-    def reset(self) -> None:
-        self._cut.clear()
-
-    def lost_tokens(self) -> int:
-        """How many tokens no encoder has seen since `reset`. It is 0 if T5 read a prompt that CLIP cut."""
-        return min(self._cut.values(), default=0)
-
-    def length(self, texts: Sequence[str]) -> int:
-        """Count the longest text's tokens, without any template, with the tokenizer that needs fewest."""
-        counts = (_longest(tokenizer(list(texts), **_UNCUT)) for tokenizer in self._tokenizers)
-        return min(counts, default=0)
-
-    def _watch(self, index: int, tokenizer: Any) -> None:
-        kind, cut = type(tokenizer), self._cut
-
-        def call(this: Any, *args: Any, **options: Any) -> Any:
-            lost = 0
-            if options.get("truncation"):
-                limit = options.get("max_length") or this.model_max_length
-                lost = _longest(kind.__call__(this, *args, **options | _UNCUT)) - limit
-            cut[index] = max(cut.get(index, 0), lost)
-            return kind.__call__(this, *args, **options)
-
-        tokenizer.__class__ = type(kind.__name__, (kind,), {"__call__": call, "__module__": kind.__module__})
-
-
-def _longest(encoded: Any) -> int:
-    ids = encoded["input_ids"]
-    return max(map(len, ids)) if ids and isinstance(ids[0], list) else len(ids)

@@ -33,6 +33,7 @@ _ROLES = {  # by the start of a component's name
     "unet": StageRole.DENOISER,
     "text_encoder": StageRole.TEXT_ENCODER,
     "image_encoder": StageRole.PICTURE_ENCODER,
+    "connectors": StageRole.TEXT_ENCODER,
     "vae": StageRole.VAE,
 }
 
@@ -89,7 +90,15 @@ def networks_of(pipeline: Any, device: Device, text_device: Device, vae_device: 
 class NetworkPlacer:
     """Moves the networks as a layout says, and has them captured in the way that suits it. They start on the host."""
 
-    def __init__(self, pipeline: Any, runner: GraphRunner, networks: list[Network]) -> None:
+    def __init__(
+        self,
+        pipeline: Any,
+        runner: GraphRunner,
+        networks: list[Network],
+        release: Callable[[nn.Module], None] | None = None,
+    ) -> None:
+        """`release` is called with a network when another one starts to run, to free its memory on the host."""
+        self._release, self._running = release, networks[0]
         self._pipeline, self._runner, self._engine, self._networks = pipeline, runner, engine_of(runner), networks
         self._layout: Layout = {}  # empty until a layout is wholly in effect
         self._streamers: dict[str, BlockStreamer] = {}
@@ -194,6 +203,10 @@ class NetworkPlacer:
         for name in filter(functools.partial(hasattr, module), ("encode", "decode")):
             vars(module)[name] = functools.partial(self._call_vae, network, getattr(module, name))
 
+    def call_vae(self, method: Callable[..., Any], *args: Any) -> Any:
+        """Run a function that uses the VAE's layers, with the VAE and the arguments on its device."""
+        return self._call_vae(next(network for network in self._networks if network.name == "vae"), method, *args)
+
     def _call_vae(self, network: Network, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         args, kwargs = self._enter(network, (args, kwargs))
         if network.device is not self._engine.device:  # then it may have another type than the latents
@@ -202,7 +215,9 @@ class NetworkPlacer:
 
     def _enter(self, network: Network, arguments: Any) -> Any:
         """Make a network ready to run, and return its arguments on its device."""
-        residency = self._layout.get(network.name, Residency())
+        residency, before, self._running = self._layout.get(network.name, Residency()), self._running, network
+        if self._release and before is not network:
+            self._release(before.module)
         if network is not self._borrower:
             self._offload()
             if residency.is_offloaded:

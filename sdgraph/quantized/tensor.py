@@ -117,6 +117,8 @@ def _kept_quantized(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if func is aten.embedding.default:
         indices = named["indices"]
         return weight._rows(indices.flatten()).dequantize().reshape(*indices.shape, weight.shape[1])
+    if func is aten.index_select.default and named["dim"] == 0:
+        return weight._rows(named["index"])
     if func is aten.slice.Tensor and (named["dim"], named["step"]) == (0, 1):
         rows = range(len(weight))[named["start"] : named["end"]]
         return weight._rows(slice(rows.start, rows.stop))

@@ -1,4 +1,4 @@
-"""The DPM-Solver family, whose steps are weighted sums of the last few estimates of the clean latent.
+"""The DPM-Solver family and its relatives, whose steps are weighted sums of the last few estimates of the clean latent.
 
 A step's length is measured in log sigma. Weights are vectors over the estimates, newest first.
 """
@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from .schedule import Grid
 from .solvers import SolverStep, steps_of
 
 _NEWEST, _OLDER, _OLDEST = np.eye(3)
+_INTEGRATION_POINTS = 200
 
 
 def _length(grid: Grid, step: int) -> float:
@@ -93,3 +95,36 @@ def _correction(grid: Grid, step: int) -> np.ndarray:
     first, second = _moments(length)
     of_slope, of_change = np.linalg.solve(np.array([[1, 1], [back, 1]]), np.array([first, 2 * second]))
     return (of_slope - gain / 2) * (_OLDEST - _OLDER) / back + of_change * change
+
+
+def res_multistep(grid: Grid, eta: float) -> Iterator[SolverStep]:
+    """The second-order exponential integrator of Zhang, Song and Chen (arXiv:2308.02157)."""
+    for i, timestep, sigma, target in steps_of(grid):
+        weights = (1 - target / sigma) * _NEWEST
+        if i > 0 and target:
+            length = _length(grid, i)
+            weights = weights + _moments(length)[0] * length / _length(grid, i - 1) * (_NEWEST - _OLDER)
+        yield SolverStep(timestep, sigma, target, target / sigma, weights.tolist(), d_is_x0=True)
+
+
+def er_sde(grid: Grid, eta: float) -> Iterator[SolverStep]:
+    """The third-order solver of Cui et al. for the extended reverse-time SDE (arXiv:2309.06169)."""
+    for i, timestep, sigma, target in steps_of(grid):
+        kept = _noise_scale(target) / _noise_scale(sigma)
+        weights, step = (1 - kept) * _NEWEST, target - sigma
+        if i > 0 and target:
+            points = np.linspace(target, sigma, _INTEGRATION_POINTS, endpoint=False)
+            shares = _noise_scale(target) / _noise_scale(points) * -step / _INTEGRATION_POINTS
+            slope = (_NEWEST - _OLDER) / (sigma - grid.sigmas[i - 1])
+            weights = weights + (step + shares.sum()) * slope
+            if i > 1:
+                earlier = (_OLDER - _OLDEST) / (grid.sigmas[i - 1] - grid.sigmas[i - 2])
+                bend = 2 * (slope - earlier) / (sigma - grid.sigmas[i - 2])
+                weights = weights + (step**2 / 2 + shares @ (points - sigma)) * bend
+        noise = math.sqrt(max(target**2 - (sigma * kept) ** 2, 0))
+        yield SolverStep(timestep, sigma, target, kept, weights.tolist(), noise, d_is_x0=True)
+
+
+def _noise_scale(sigma: Any) -> Any:
+    """The function that the authors of ER-SDE found best."""
+    return sigma * (np.exp(sigma**0.3) + 10)

@@ -42,11 +42,13 @@ SAMPLERS = {
     "dpmpp_2m": Sampler("DPM++ 2M", multistep.dpmpp_2m, a1111_schedule="karras"),
     "dpmpp_2m_sde": Sampler("DPM++ 2M SDE", multistep.dpmpp_2m_sde, fixed_eta=1.0, a1111_schedule="exponential"),
     "dpmpp_3m_sde": Sampler("DPM++ 3M SDE", multistep.dpmpp_3m_sde, fixed_eta=1.0, a1111_schedule="exponential"),
+    "er_sde": Sampler("ER SDE", multistep.er_sde, fixed_eta=1.0),
     "euler": Sampler("Euler", solvers.euler),
     "euler_a": Sampler("Euler a", solvers.euler, fixed_eta=1.0, draws_every_step=True),
     "heun": Sampler("Heun", solvers.heun, calls_per_step=2),
     "lcm": Sampler("LCM", solvers.lcm, Schedule.distilled),
     "lms": Sampler("LMS", solvers.lms),
+    "res_multistep": Sampler("Res Multistep", multistep.res_multistep),
     "unipc": Sampler("UniPC", multistep.unipc, Schedule.rounded),
 }
 TAKE_KARRAS = [name for name, sampler in SAMPLERS.items() if sampler.takes_karras]

@@ -18,7 +18,7 @@ from sdgraph.api.infotext import sampler_label
 from sdgraph.api.infotext_reading import parse, text_of
 from sdgraph.host.files import write_new
 from sdgraph.host.logs import warn_once
-from sdgraph.jobs.picture_files import encode
+from sdgraph.jobs.picture_files import encode, natural_format
 from sdgraph.jobs.record import PICTURE_NAME, numbered
 
 from .a1111_fields import Img2Img, Txt2Img
@@ -140,7 +140,8 @@ def _save(pictures: list[Image.Image], outdir: str | None) -> None:
     try:
         first = max((number + 1 for number, _ in numbered(Path(outdir), PICTURE_NAME)), default=0)
         for picture in pictures:
-            write_new(encode(picture), (Path(outdir, f"{number:05}.png") for number in itertools.count(first)))
+            kind = natural_format(picture)
+            write_new(encode(picture, kind), (Path(outdir, f"{number:05}.{kind}") for number in itertools.count(first)))
     except OSError as error:
         raise SdgraphError(f"can't save a picture: {error.strerror or error}") from error
 

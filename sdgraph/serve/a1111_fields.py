@@ -54,6 +54,8 @@ class Txt2Img(RequestBody):
     distilled_cfg_scale: float | None = None  # Forge's name for FLUX's guidance scale
     width: Int64 | None = None
     height: Int64 | None = None
+    frames: Int64 | None = None  # this and `fps` are sdgraph's own fields, for video models
+    fps: float | None = None
     batch_size: int = Field(1, ge=1, le=2**31)
     n_iter: int = Field(1, ge=1, le=2**31)
     sampler_name: str = ""

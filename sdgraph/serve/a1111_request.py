@@ -35,16 +35,17 @@ def parse_request(body: Txt2Img, options: Options, store: ModelStore, limits: Li
     options = options.changed(body.override_settings, store)
     model = options.model
     limits.check_size(body.width, body.height)
-    side, factor = (model.info.defaults.size, model.info.factor) if model.info else (Defaults.size, _USUAL_FACTOR)
-    width, height = (max((given or side) // factor, 1) * factor for given in (body.width, body.height))
+    shape, factor = (model.defaults or Defaults()).shape, model.info.factor if model.info else _USUAL_FACTOR
+    width, height = (max(side // factor, 1) * factor for side in (body.width or shape[0], body.height or shape[1]))
     values: dict[str, Any] = {"width": width, "height": height, "steps": limits.checked_steps(body.steps)}
-    values |= _sampling(body, model)
+    limits.check("frames", "frames", body.frames)
+    values |= _sampling(body, model) | {"frames": body.frames, "fps": body.fps}
     img2img, final_size = None, (width, height)
     if isinstance(body, Img2Img):
         check_range("denoising_strength", body.denoising_strength, 0, 1, integer=False)
         img2img = replace(prepare_input(body, final_size, limits.side), corrects_colours=options.corrects_colours)
         values |= {"init_image": img2img.picture, "mask": img2img.mask}
-        values |= a1111_names.denoising(body.denoising_strength, is_img2img=True)
+        values |= _strength(body, model, has_mask=img2img.mask is not None)
     elif body.enable_hr:
         values |= _hires(body, width, height, limits)
         final_size = Settings(**values).final_size(factor)
@@ -71,6 +72,14 @@ def parse_request(body: Txt2Img, options: Options, store: ModelStore, limits: Li
         model, settings, first, body.batch_size * body.n_iter, options.vae, refiner, controlnets
     )
     return replace(request, postprocess=img2img.postprocess) if img2img else request
+
+
+def _strength(body: Img2Img, model: ListedModel, has_mask: bool) -> dict[str, Any]:
+    """Clients send a strength with every picture, though a model that edits or animates its picture has none."""
+    capabilities = model.info.capabilities if model.info else model.capabilities
+    if capabilities.takes("img2img_steps"):
+        return a1111_names.denoising(body.denoising_strength, is_img2img=True)
+    return {} if capabilities.edits_input and not has_mask else {"strength": body.denoising_strength}
 
 
 def _sampling(body: Txt2Img, model: ListedModel) -> dict[str, Any]:

@@ -15,6 +15,7 @@ class Limits:
     side: int = 2048
     steps: int = 150
     images: int = 32
+    frames: int = 241
     body_mb: int = 32
 
     def check(self, limit: str, field: str, value: int | None) -> None:

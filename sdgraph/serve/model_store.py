@@ -13,8 +13,10 @@ from sdgraph.api.capabilities import capabilities_of
 from sdgraph.api.options import ModelInfo, ModelOptions, checked_folder, short_name
 from sdgraph.api.prompt_tags import lora_tags
 from sdgraph.formats.diffusers_index import INDEX
+from sdgraph.formats.families import family_of
 from sdgraph.formats.locate import locate
 from sdgraph.formats.lora_folder import LoraFolders, LoraUse, tag_names
+from sdgraph.formats.spec import Defaults
 from sdgraph.formats.weight_files import files_under
 
 from .errors import RequestError
@@ -40,6 +42,12 @@ class ListedModel:
         # Without a yaml, `info` is known only once a worker has loaded the model.
         self.info = ModelInfo.of(located.spec, located.path, options) if located.spec else None
         self.hash: str | None = None  # known once the model has made a picture
+        self._family = located.transformer and family_of(located.transformer)
+
+    @property
+    def defaults(self) -> Defaults | None:
+        """None for a model without a yaml or a known family, until it is loaded."""
+        return self.info.defaults if self.info else self._family.defaults if self._family else None
 
 
 class Listing:
@@ -143,8 +151,12 @@ class ModelStore:
         """The text encoders and the VAE that the server was given are only for models of its first one's family."""
         options = replace(self.initial.options, ckpt=str(path), config=None)
         first, other = (locate(one.ckpt, one.config).transformer for one in (self.initial.options, options))
-        is_alike = (first and first[:2]) == (other and other[:2])
-        return options if is_alike else replace(options, text_encoders=(), tokenizer=None, vae=None)
+        if first:  # its refiner is its own second expert
+            options = replace(options, refiner=None, refiner_loras=())
+        if (first and family_of(first)) is (other and family_of(other)):
+            return options
+        options = replace(options, text_encoders=(), tokenizer=None, vae=None, audio_vae=None)
+        return replace(options, image_encoders=()) if first else options
 
     def loras_in(self, prompt: str, negative_prompt: str) -> tuple[LoraUse, ...]:
         """Return the LoRAs that the prompt's tags name.

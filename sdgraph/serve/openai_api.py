@@ -103,6 +103,8 @@ def _parse_generation(service: Service, body: Generation) -> GenerationRequest:
         width, height = int(match[1]), int(match[2])
     service.limits.check_size(width, height)
     model = service.store.find(None if _OPENAI_MODEL.fullmatch(body.model) else body.model, "model")
+    if model.defaults and model.defaults.frames:
+        raise RequestError("model: this one makes videos, which /sdapi/v1/txt2img and img2img return", "model")
     settings = Settings(
         service.limits.checked_steps(body.num_inference_steps), body.sampler, width=width, height=height
     )

@@ -125,12 +125,12 @@ def _choices(service: Service, name: str) -> dict[str, Any]:
     """Return the menus, defaults and limits that the page shows for a model."""
     store = service.store
     model = store.find(name, "model")
-    defaults = model.info.defaults if model.info else Defaults()
+    defaults = model.defaults or Defaults()
     models = store.models()
     return {
         "model": models.name_of(model.path),
         "is_native": model.capabilities.settings is None,  # the page then shows every field
-        "is_loaded": model.info is not None,
+        "has_defaults": model.defaults is not None,
         "factor": model.info.factor if model.info else 8,
         "defaults": asdict(defaults) | {"sampler": SAMPLERS[defaults.sampler or "euler"].label},
         "limits": asdict(service.limits) | {"prompt": LONGEST_PROMPT, "pixels": MAX_PIXELS},

@@ -11,7 +11,7 @@ from fastapi.responses import JSONResponse
 from PIL import Image
 
 from sdgraph._errors import InputError
-from sdgraph.jobs.picture_files import encode
+from sdgraph.jobs.picture_files import encode, natural_format
 
 from .errors import RequestError
 from .service import Service
@@ -38,6 +38,8 @@ async def _wait_for_disconnect(request: Request) -> None:
 
 
 def as_base64(picture: Image.Image, file_format: str = "png", quality: int = 100) -> str:
+    """A video comes as MP4, whatever the format."""
+    file_format = "mp4" if natural_format(picture) == "mp4" else file_format
     return base64.b64encode(encode(picture, file_format, quality)).decode()
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from sdgraph.api.notes import notes_of
-from sdgraph.jobs.picture_files import encode
+from sdgraph.jobs.picture_files import encode, natural_format
 
 from .a1111_api import parameters_of
 from .task import ServerTask
@@ -95,9 +95,9 @@ class Visitors:
                 job.task = None
 
     def _save(self, visitor: Visitor, job_name: str, job: PageJob, task: ServerTask, index: int) -> None:
-        picture, name = task.pictures[index], f"{secrets.token_hex(12)}.png"
-        picture = task.request.postprocess(picture)
-        (self._folder / name).write_bytes(encode(picture))
+        picture = task.request.postprocess(task.pictures[index])
+        name = f"{secrets.token_hex(12)}.{natural_format(picture)}"
+        (self._folder / name).write_bytes(encode(picture, natural_format(picture)))
         job.saved.add(index)
         job.warnings = notes_of(picture).warnings
         text = picture.info["parameters"]

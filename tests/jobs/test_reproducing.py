@@ -167,6 +167,8 @@ def test_every_setting_shows_in_the_text(checkpoint, stock, tmp_path):
     """A new setting fails here until it has a value below, and a place in the text."""
     info = oracle.load_ours(checkpoint)._info
     info = type(info)(**vars(info) | {"controlnets": ("a",), "ip_adapters": ("b",), "refiner": "c"})
+    takes_all = frozenset(field.name for field, _ in declarations(Settings))
+    info = dataclasses.replace(info, capabilities=dataclasses.replace(info.capabilities, settings=takes_all))
     one, other = add_ons.picture(0), add_ons.picture(1)
     values = {"steps": 7, "sampler": "heun", "karras": True, "eta": 0.5, "height": 72, "width": 72, "fast": True}
     values |= {"prompt_syntax": "a1111", "strength": 0.3, "img2img_steps": "a1111", "clip_skip": 2, "schedule": "ays"}
@@ -175,6 +177,7 @@ def test_every_setting_shows_in_the_text(checkpoint, stock, tmp_path):
     values |= {f"{kind}_{part}": 0.5 for kind in ("control", "ip") for part in ("scale", "start", "end")}
     values |= {"guidance_rescale": 0.5, "guidance_interval": (0, 0.5), "refiner_start": 0.5, "hires_scale": 3}
     values |= {"hires_upscaler": "nearest", "hires_steps": 2, "hires_strength": 0.1, "tiled_vae": True}
+    values |= {"reference": other, "frames": 5, "fps": 8, "shift": 2}
 
     def text(**settings):
         describe([picture := one.copy()], Request((Item("", 0),), Settings.given(**settings)).resolved(info), info)

@@ -1,12 +1,15 @@
 """Models from the files that people download, against diffusers' own pipelines of the same networks."""
 
 import functools
+import io
 import shutil
 
 import diffusers
+import gguf
 import numpy as np
 import pytest
 import scipy.stats
+import sentencepiece
 import torch
 import transformers
 from PIL import Image
@@ -14,17 +17,22 @@ from safetensors.torch import load_file, save_file
 
 import sdgraph
 from sdgraph import InputError
+from sdgraph.api.capabilities import capabilities_of
 from sdgraph.cli import generation
 from sdgraph.cli.main import main
 from sdgraph.formats.contents import parts_in
+from sdgraph.formats.locate import locate
+from sdgraph.jobs.picture_files import encode
 from sdgraph.models.checkpoint import read_weights
 from sdgraph.models.quantize import quantize_file
 from sdgraph.models.separate_files import load_network
 from sdgraph.models.vocabularies import tokenizer_for
+from sdgraph.quantized.formats import FORMATS
 from sdgraph.quantized.tensor import QuantizedWeight
 from sdgraph.sampling.schedule import beta_fractions
 from tests import downloads, reference
 from tests.census import transformers as census
+from tests.downloads import gguf_files, parts, videos
 from tests.reference import assert_same_pictures
 from tests.running import InThisProcess
 
@@ -46,7 +54,14 @@ def load(paths, **options):
 def theirs(stock, kind=None, **keywords):
     if kind:
         stock = kind(**stock.components)
-    return stock(prompt="a fox", generator=torch.Generator().manual_seed(42), **keywords).images
+    result = stock(prompt="a fox", generator=torch.Generator().manual_seed(42), **keywords)
+    return result.get("images")
+
+
+def load_from_folder(paths, **options):
+    folder = paths[0].parents[1]
+    options = {"device": "cpu", "use_graph": False, "tokenizer": folder / "tokenizer"} | options
+    return sdgraph.load(paths[0], models_dir=folder, **options)
 
 
 def run(*arguments):
@@ -55,13 +70,94 @@ def run(*arguments):
     return stop.value.code
 
 
-@pytest.mark.parametrize("name", downloads.FAMILIES)
-def test_each_family_with_its_defaults(model, name):
-    stock, defaults, paths = model(name)
-    (picture,) = load(paths)("a fox", **SIZE)
-    assert_same_pictures([picture], theirs(stock, **defaults, **SIZE))
-    assert f"Steps: {defaults['num_inference_steps']}," in picture.info["parameters"]
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", ["z_image", "klein", "flux2", "flux3", "flux3_distilled", "qwen_image", "qwen_image21", "krea2", "sd35"]
+)
+def test_each_family_with_its_defaults(model, name, monkeypatch):
+    downloads.narrow_encoders(monkeypatch)
+    (stock, defaults, paths), side = model(name), 64 if name == "qwen_image21" else 32
+    pipe = load_from_folder(paths)
+    (picture,) = pipe("a fox", steps=3, height=side, width=side)
+    assert_same_pictures([picture], theirs(stock, **defaults | {"num_inference_steps": 3}, height=side, width=side))
+    assert pipe._info.defaults.steps == defaults.get("num_inference_steps", 16 if "distilled" in name else 50)
     assert paths[1].stem in picture.info["parameters"]
+    assert pipe._info.capabilities.edits_input == capabilities_of(locate(str(paths[0]), None)).edits_input
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["qwen_edit", "qwen_image21", "flux3_distilled"])
+def test_an_editor_takes_several_pictures_and_prompts(model, name, monkeypatch):
+    for constant in ("VAE_IMAGE_SIZE", "CONDITION_IMAGE_SIZE"):
+        monkeypatch.setattr(f"diffusers.pipelines.qwenimage.pipeline_qwenimage_edit_plus.{constant}", 64 * 64)
+    (stock, defaults, paths), pictures = model(name), [PHOTO, PHOTO.rotate(90)]
+    side = 256 if name == "qwen_image21" else 64  # its vision tower takes no smaller picture
+    keywords = defaults | {"num_inference_steps": 2, "height": side, "width": side, "image": pictures}
+    expected = theirs(stock, **keywords, **{"output_resolution": side} if name == "qwen_image21" else {})
+    made = load(paths)(["a fox", "a box"], reference=pictures, steps=2, height=side, width=side)
+    assert_same_pictures(made[:1], expected)
+    assert made[1].tobytes() != made[0].tobytes()
+
+
+def test_an_editor_says_what_it_lacks(model, tmp_path):
+    _, _, paths = model("qwen_edit")
+    save_file({k: v for k, v in load_file(paths[1]).items() if "visual" not in k}, blind := tmp_path / "a.safetensors")
+    pipe = load(paths, text_encoder=blind)
+    with pytest.raises(InputError, match="works from a picture; use img2img"):
+        pipe("a fox")
+    with pytest.raises(InputError, match="no vision tower"):
+        pipe("a fox", init_image=PHOTO)
+
+
+def test_a_transparent_picture_is_saved_in_every_format():
+    picture = Image.new("RGBA", (8, 8), (255, 0, 0, 0))
+    picture.info["parameters"] = ""
+    corners = [Image.open(io.BytesIO(encode(picture, kind))).getpixel((0, 0)) for kind in ("png", "jpeg")]
+    assert corners == [(255, 0, 0, 0), (255, 255, 255)]
+
+
+@pytest.mark.parametrize("kind", ["gemma3", "mistral"])
+def test_a_language_model_from_gguf(model, tmp_path, kind):
+    encoder = videos.gemma3(7) if kind == "gemma3" else model("flux2")[0].text_encoder.model
+    architecture = gguf.MODEL_ARCH.GEMMA3 if kind == "gemma3" else gguf.MODEL_ARCH.LLAMA
+    (part,) = parts_in(gguf_files.write_language_model(tmp_path / "a.gguf", architecture, encoder))
+    networks, ids = (load_network(part, {}, torch.float32), encoder.eval()), torch.tensor([[5, 6, 7, 9]])
+    assert part.kind == kind
+    torch.testing.assert_close(*(network(ids, output_hidden_states=True).hidden_states[6] for network in networks))
+
+
+def test_an_awq_layer_scales_its_input(model, tmp_path):
+    stock, _, paths = model("z_image")
+    state, layer, factors = load_file(paths[1]), "model.layers.0.mlp.down_proj", torch.rand(32) + 0.5
+    quantized = FORMATS["int8"].quantize(state[f"{layer}.weight"] / factors)
+    marker = torch.tensor(list(b'{"format": "int8_tensorwise"}'), dtype=torch.uint8)
+    added = {
+        "weight": quantized.codes,
+        "weight_scale": quantized.scale,
+        "comfy_quant": marker,
+        "pre_quant_scale": factors,
+    }
+    save_file(state | {f"{layer}.{key}": value for key, value in added.items()}, path := tmp_path / "a.safetensors")
+    ours, x = load_network(parts_in(path)[0], {}, torch.float32).layers[0].mlp.down_proj, torch.randn(4, 32)
+    expected = stock.text_encoder.get_submodule(layer)(x)
+    assert (ours(x) - expected).norm() < 0.02 * expected.norm()
+
+
+@pytest.mark.parametrize("name", ["spiece_model", "broken"])
+def test_the_vocabulary_in_a_safetensors_file(tmp_path, name):
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(["a quick fox", "a lazy box"]), model_writer=(data := io.BytesIO()), vocab_size=17,
+        pad_id=0, eos_id=1, unk_id=2, bos_id=-1, minloglevel=2, hard_vocab_limit=False,
+    )  # fmt: skip
+    stored = torch.tensor(list(data.getvalue()[: 9 if name == "broken" else None]), dtype=torch.uint8)
+    state = {key: value.clone() for key, value in parts.t5("UMT5").state_dict().items()}
+    save_file(state | {"spiece_model": stored}, path := tmp_path / "a.safetensors")
+    if name == "broken":
+        with pytest.raises(InputError, match="vocabulary in .* is damaged"):
+            tokenizer_for(parts_in(path)[0], None)
+    else:
+        expected = sentencepiece.SentencePieceProcessor(model_proto=data.getvalue()).encode("a lazy fox")
+        assert tokenizer_for(parts_in(path)[0], None)("a lazy fox").input_ids == [*expected, 1]
 
 
 @pytest.mark.parametrize("format, suffix", [("q4_k", ".gguf"), ("int8_convrot", ".safetensors")])
@@ -88,7 +184,7 @@ def test_one_file_with_everything_and_a_gguf_encoder_with_its_vocabulary(model, 
         for key, value in load_file(path).items()
     }
     save_file(whole, tmp_path / "all.safetensors")
-    encoder = downloads.write_qwen3_gguf(tmp_path / "encoder.gguf", stock.text_encoder)
+    encoder = gguf_files.write_qwen3_gguf(tmp_path / "encoder.gguf", stock.text_encoder)
     for options in ({"tokenizer": paths[0].parents[1] / "tokenizer"}, {"text_encoder": encoder}):
         pipe = sdgraph.load(tmp_path / "all.safetensors", device="cpu", use_graph=False, **options)
         assert_same_pictures(pipe("a fox <|im_end|>", steps=2, **SIZE), expected, 0, 0)
@@ -151,7 +247,7 @@ def test_a_missing_or_wrong_companion_is_named(model, tmp_path):
 @pytest.mark.parametrize(
     "change, message",
     [
-        (lambda state: state | {"control_layers.0.weight": torch.ones(2)}, "no place for 1 .* control_layers"),
+        (lambda state: state | {"control_layers.0.weight": torch.ones(2)}, "adds 1 to .* control_layers"),
         (lambda state: {key: value for key, value in state.items() if "layers.1.ffn" not in key}, "lacks 2"),
         (lambda state: state | {"x_embedder.weight": torch.ones(256, 132)}, r"\[256, 132\], not \[256, 64\]"),
     ],
@@ -205,20 +301,35 @@ def test_a_kontext_folder_edits_its_picture(tmp_path, monkeypatch):
     assert_same_pictures(sdgraph.load(tmp_path, use_graph=False)("a fox", init_image=PHOTO, steps=2, **SIZE), expected)
 
 
-def test_a_lora_on_a_quantised_file(model, tmp_path):
-    _, _, paths = model("z_image")
-    quantize_file(paths[0], small := paths[0].with_name("lora_base.gguf"), "q8_0")
-    down, up, layer = torch.randn(2, 256) / 8, torch.randn(256, 2), "layers.0.attention"
+@pytest.mark.parametrize("kind", ["lora", "lokr", "loha"])
+def test_a_lora_on_a_quantised_file(model, tmp_path, kind):
+    (_, _, paths), layer = model("z_image"), "layers.0.attention"
+    quantize_file(paths[0], small := tmp_path / "base.gguf", "q8_0")
+    down, up, first, second = torch.randn(2, 256) / 8, torch.randn(256, 2), torch.randn(4, 4), torch.randn(64, 64) / 8
+    factors, change = {
+        "lora": ({"lora_A.weight": down, "lora_B.weight": up}, up @ down),
+        "lokr": ({"lokr_w1": first, "lokr_w2": second}, torch.kron(first, second)),
+        "loha": ({f"hada_w{n}_{side}": t * 1 for n in "12" for side, t in (("a", up), ("b", down))}, (up @ down) ** 2),
+    }[kind]
     save_file(
-        {f"diffusion_model.{layer}.to_out.0.lora_{n}.weight": t for n, t in (("A", down), ("B", up))},
-        lora := tmp_path / "l.safetensors",
+        {f"diffusion_model.{layer}.to_out.0.{k}": v for k, v in factors.items()}, lora := tmp_path / "l.safetensors"
     )
     merged = {key: value * 1 for key, value in read_weights(small).items()}
-    merged[f"{layer}.out.weight"] += 0.5 * up @ down
-    save_file(merged, wide := paths[0].with_name("merged.safetensors"))
-    plain, expected = (load([path, *paths[1:]])("a fox", steps=2, **SIZE) for path in (small, wide))
-    assert_same_pictures(load([small, *paths[1:]], loras=[(lora, 0.5)])("a fox", steps=2, **SIZE), expected)
-    assert np.abs(np.asarray(plain[0], float) - np.asarray(expected[0])).mean() > 0.5
+    merged[f"{layer}.out.weight"] += 0.5 * change
+    save_file(merged, wide := tmp_path / "merged.safetensors")
+    companions = {"text_encoder": paths[1], "vae": paths[2], "tokenizer": paths[0].parents[1] / "tokenizer"}
+    graphs = {"use_graph": kind == "lokr", "precision": "full", "strict": True}
+    pipe = sdgraph.load(small, device="cpu", loras=[(lora, 2.0)], **graphs, **companions)
+    strong = pipe("a fox", steps=2, **SIZE)
+    captures = [stage["captures"] for stage in pipe.runner.report()["stages"]]
+    pipe.set_loras([(lora, 0.5)])
+    expected = sdgraph.load(wide, device="cpu", use_graph=False, **companions)("a fox", steps=2, **SIZE)
+    assert_same_pictures(pipe("a fox", steps=2, **SIZE), expected)
+    assert captures == [stage["captures"] for stage in pipe.runner.report()["stages"]]
+    assert np.abs(np.asarray(strong[0], float) - np.asarray(expected[0])).mean() > 0.5
+    assert type(pipe._pipeline.transformer.layers[0].attention.to_out[0].weight) is QuantizedWeight
+    pipe.set_loras([])
+    assert type(pipe._pipeline.transformer.layers[0].attention.to_out[0]) is torch.nn.Linear
 
 
 def test_inspect(model, checkpoint, capsys):
@@ -251,13 +362,13 @@ def test_flux_from_gguf_files(tmp_path):
     config = transformers.CLIPTextConfig(
         hidden_size=768, intermediate_size=32, num_hidden_layers=1, num_attention_heads=12
     )
-    clip, vae = transformers.CLIPTextModel(config).eval(), downloads.flux_vae().eval()
+    clip, vae = transformers.CLIPTextModel(config).eval(), parts.flux_vae().eval()
     save_file(
         {f"text_model.{key.removeprefix('text_model.')}": value for key, value in clip.state_dict().items()},
         tmp_path / "c.safetensors",
     )
-    save_file(downloads.original_vae(vae), tmp_path / "v.safetensors")
-    t5, model = downloads.t5_gguf(tmp_path / "t.gguf"), downloads.flux_q4_0(tmp_path / "f.gguf")
+    save_file(parts.original_vae(vae), tmp_path / "v.safetensors")
+    t5, model = gguf_files.t5_gguf(tmp_path / "t.gguf"), gguf_files.flux_q4_0(tmp_path / "f.gguf")
     encoders = [tmp_path / "t.gguf", tmp_path / "c.safetensors"]
     pipe = sdgraph.load(
         tmp_path / "f.gguf", text_encoder=encoders, vae=tmp_path / "v.safetensors", device="cpu", use_graph=False

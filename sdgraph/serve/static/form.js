@@ -14,6 +14,8 @@ const PARAMETER_FIELDS = {
   Prompt: ["prompt", ""],
   "Negative prompt": ["negative", ""],
   Steps: ["steps"],
+  Frames: ["frames"],
+  FPS: ["fps"],
   Sampler: ["sampler"],
   "Schedule type": ["schedule", ""],
   "CFG scale": ["scale"],
@@ -67,6 +69,8 @@ async function chooseModel(name) {
     Object.assign(byId(id), { min: 2 * choices.factor, max: limits.side, step: choices.factor });
   }
   byId("steps").max = byId("hires-steps").max = limits.steps;
+  byId("length").hidden = !defaults.frames;
+  byId("frames").max = limits.frames;
   byId("pictures").max = limits.images;
   byId("vocabulary").hidden = defaults.vocabulary.length === 0;
   byId("vocabulary").textContent = `This model knows only: ${defaults.vocabulary.join(" ")}`;
@@ -74,9 +78,11 @@ async function chooseModel(name) {
 
 // The size of a model without a yaml is known only once it is loaded. Empty fields take the server's best guess.
 function useDefaults() {
-  const { defaults, is_loaded } = choices;
-  for (const id of ["width", "height"]) set(id, is_loaded ? defaults.size : "");
-  set("scale", (is_loaded && defaults.scale) || "");
+  const { defaults, has_defaults } = choices;
+  set("width", has_defaults ? (defaults.width ?? defaults.size) : "");
+  set("height", has_defaults ? defaults.size : "");
+  set("scale", (has_defaults && defaults.scale) || "");
+  for (const id of ["frames", "fps"]) set(id, defaults[id] ?? "");
   set("sampler", defaults.sampler);
   set("steps", Math.min(20, defaults.steps, choices.limits.steps));
 }
@@ -155,10 +161,13 @@ export function request() {
     seed: byId("seed").value.trim() || null,
     override_settings: { sd_model_checkpoint: value("model") },
   };
+  if (choices.defaults.frames) Object.assign(body, { frames: value("frames"), fps: value("fps") });
+  if (maskEditor.hasPicture()) Object.assign(body, { denoising_strength: value("strength") }, maskEditor.fields());
   if (!choices.is_native) return body;
   body.override_settings.sd_vae = value("vae");
   body.override_settings.CLIP_stop_at_last_layers = Number(value("clip-skip")) || null;
   return {
+    denoising_strength: value("hires-strength"),
     ...body,
     sampler_name: value("sampler"),
     scheduler: value("schedule"),
@@ -168,8 +177,6 @@ export function request() {
     hr_scale: value("hires-scale"),
     hr_upscaler: value("upscaler"),
     hr_second_pass_steps: value("hires-steps"),
-    denoising_strength: value(maskEditor.hasPicture() ? "strength" : "hires-strength"),
-    ...(maskEditor.hasPicture() ? maskEditor.fields() : {}),
     ...controlnets.fields(),
   };
 }

@@ -8,6 +8,7 @@ let chosen = null; // a picture's name; with null, the view shows the preview or
 let preview = null;
 
 export const urlOf = (picture) => `page/pictures/${picture.name}`;
+const isVideo = (picture) => picture?.name.endsWith(".mp4") ?? false;
 export const shown = () => pictures.find((picture) => picture.name === chosen) ?? pictures[0];
 
 export function setPictures(oldestFirst) {
@@ -36,7 +37,9 @@ export function move(offset) {
 }
 
 function thumbnail(picture) {
-  const image = element("img", { src: urlOf(picture), alt: picture.parameters.Prompt, loading: "lazy" });
+  const image = isVideo(picture)
+    ? element("video", { src: urlOf(picture), ariaLabel: picture.parameters.Prompt, preload: "metadata" })
+    : element("img", { src: urlOf(picture), alt: picture.parameters.Prompt, loading: "lazy" });
   return element("button", { type: "button", name: picture.name, onclick: () => choose(picture.name) }, image);
 }
 
@@ -44,17 +47,22 @@ function show() {
   const isPreview = Boolean(preview) && chosen === null;
   const picture = isPreview ? undefined : shown();
   const source = isPreview ? `data:image/png;base64,${preview}` : picture && urlOf(picture);
-  byId("picture").hidden = !source;
+  const [view, other] = (isVideo(picture) ? ["video", "picture"] : ["picture", "video"]).map((id) => byId(id));
+  view.hidden = !source;
+  other.hidden = true;
+  other.pause?.();
+  other.removeAttribute("src");
+  byId("redraw").hidden = isVideo(picture);
   byId("empty").hidden = Boolean(source);
   byId("details").hidden = !picture;
   for (const button of byId("gallery").children) button.ariaCurrent = button.name === picture?.name;
   // Redrawing what hasn't changed would drop the text that a visitor is selecting.
-  if (!source || byId("picture").getAttribute("src") === source) return;
-  Object.assign(byId("picture"), { src: source, alt: picture?.parameters.Prompt ?? "A rough preview" });
-  byId("picture").classList.toggle("preview", isPreview);
+  if (!source || view.getAttribute("src") === source) return;
+  Object.assign(view, { src: source, alt: picture?.parameters.Prompt ?? "A rough preview" });
+  view.classList.toggle("preview", isPreview);
   if (!picture) return;
   const facts = Object.entries(picture.parameters).filter(([name, text]) => text && !NOT_SHOWN.includes(name));
   byId("caption").textContent = picture.parameters.Prompt;
   byId("facts").replaceChildren(...facts.map(([name, text]) => element("span", {}, `${name}: ${text}`)));
-  Object.assign(byId("download"), { href: source, download: `seed-${picture.parameters.Seed}.png` });
+  Object.assign(byId("download"), { href: source, download: `seed-${picture.parameters.Seed}${picture.name.slice(-4)}` });
 }
