@@ -32,6 +32,7 @@ class Capabilities:
     scheduler: str | None = None  # the class of its diffusers scheduler, if it has one
     schedules: tuple[str, ...] = ()  # the named schedules that such a scheduler can follow
     edits_input: bool = False  # img2img without a mask edits the picture by the prompt, and has no strength
+    needs_picture: bool = False  # it only edits or animates pictures, and draws nothing from a prompt alone
     frame_counts: tuple[int, int] = (1, 0)  # a video has a multiple of the first number of frames, plus the second
     fewest_frames: int = 1
     has_fixed_fps: bool = False

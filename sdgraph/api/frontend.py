@@ -59,7 +59,7 @@ class Frontend(abc.ABC):
             describe(pictures, request, self._info)
         videos = [picture.info.pop(notes.KEY).video for picture in pictures]
         return [
-            Video(with_metadata(video, picture.info["parameters"]), picture.info) if video else picture
+            Video(with_metadata(video, picture.info["parameters"]), picture.size, picture.info) if video else picture
             for picture, video in zip(pictures, videos, strict=True)
         ]
 

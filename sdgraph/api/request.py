@@ -355,6 +355,7 @@ class Request:
     loras: tuple[tuple[str, float], ...] = ()  # for this request only
     previews: bool = False  # send previews of the unfinished pictures, each of which waits for the device
     waits_for_graphs: bool = False  # never run eagerly while a graph is captured in the background
+    is_warm_up: bool = False  # its result is dropped, so a model that needs a picture is given a blank one
 
     def __post_init__(self) -> None:
         check_range("the batch size", max(len(self.items), self.batch_size), 1, LARGEST_BATCH)
@@ -379,6 +380,7 @@ class Request:
             )
             for item in self.items
         )
-        return replace(
-            self, items=items, settings=self.settings.resolved(info), batch_size=max(self.batch_size, len(items))
-        )
+        settings = self.settings.resolved(info)
+        if self.is_warm_up and capabilities.needs_picture:
+            settings = replace(settings, init_image=Image.new("RGB", settings.size))
+        return replace(self, items=items, settings=settings, batch_size=max(self.batch_size, len(items)))

@@ -31,6 +31,7 @@ class Video:
     """What the library returns for each result of a video model."""
 
     mp4: bytes  # H.264, with AAC if the model makes sound, and with the parameters text as its comment
+    size: tuple[int, int]  # width and height
     info: dict[Any, Any]  # as a picture's: `info["parameters"]` is that text
 
     def save(self, path: str | os.PathLike[str]) -> None:

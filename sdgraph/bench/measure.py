@@ -11,6 +11,8 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
+from PIL import Image
+
 from sdgraph.api.options import ModelOptions
 from sdgraph.host.disk_cache import DiskCache
 from sdgraph.host.logs import log_to_stderr
@@ -28,6 +30,7 @@ class Workload:
     batch: int
     steps: int
     repeats: int
+    frames: int | None = None
 
 
 class _Stopwatch:
@@ -58,6 +61,9 @@ def measure(options: ModelOptions, work: Workload) -> dict[str, Any]:
         runner = open_runner(options)
         pipe, engine = load_pipeline(options, runner), engine_of(runner)
         shape: dict[str, Any] = {"width": work.width, "height": work.height, "n_samples": work.batch}
+        shape["frames"] = work.frames
+        if pipe._info.capabilities.needs_picture:
+            shape["init_image"] = Image.new("RGB", pipe._info.defaults.shape)
         log.info("%s: the first picture, with any captures", options.backend)
         pipe(steps=1, **shape)
         runs = []
@@ -87,7 +93,7 @@ def measure(options: ModelOptions, work: Workload) -> dict[str, Any]:
         "backend": options.backend,
         "device": engine.device.description,
         "dtype": str(pipe._info.precision),
-        "shape": "{}x{}x{}".format(*pictures[0].size, work.batch),
+        "shape": "{}x{}x{}".format(*pictures[0].size, work.batch) + (f", {work.frames} frames" if work.frames else ""),
         "steps": work.steps,
         "image_seconds": statistics.median(run.total() for run in runs) / work.batch,
         "capture_seconds": sum(stage["capture_seconds"] for stage in stages.values()),

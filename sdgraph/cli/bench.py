@@ -21,6 +21,7 @@ from .flags import model_flags, model_options, switch
 @click.option("--backends", help="Such as eager,fx,compile.  [default: eager, and --backend or the device's best]")
 @click.option("--H", "height", type=int, help="Height.  [default: the model's]")
 @click.option("--W", "width", type=int, help="Width.")
+@click.option("--frames", type=int, help="A video's length.")
 @click.option("--n_samples", default=1, help="The batch size.")
 @click.option("--steps", default=20, help="Sampling steps for each image.")
 @click.option("--repeats", type=click.IntRange(min=1), default=3, help="Times are the median of this many runs.")
@@ -43,7 +44,7 @@ def bench(**flags: Any) -> None:
     from sdgraph.runtime.targets.platforms import check_backend_name
 
     log_to_stderr(flags["debug"])
-    work = Workload(flags["width"], flags["height"], flags["n_samples"], flags["steps"], flags["repeats"])
+    work = Workload(*(flags[name] for name in ("width", "height", "n_samples", "steps", "repeats", "frames")))
     Request((), Settings(work.steps, height=work.height, width=work.width), work.batch)
     if flags["seeded"] and flags["ckpt"]:
         raise InputError("pass --ckpt or --seeded, not both")

@@ -19,6 +19,7 @@ from .flags import model_flags, model_options, supervision, supervision_flags
 @click.argument("shapes", nargs=-1)
 @click.option("--shapes", "--warm", "listed", metavar="SHAPES", help="The same as the argument.")
 @click.option("--n_samples", default=1, help="The batch size, for shapes that name none.")
+@click.option("--frames", type=int, help="A video's length.  [default: the model's]")
 @model_flags
 @supervision_flags
 def warmup(shapes: tuple[str, ...], listed: str | None, n_samples: int, **flags: Any) -> None:
@@ -29,7 +30,7 @@ def warmup(shapes: tuple[str, ...], listed: str | None, n_samples: int, **flags:
 
     log_to_stderr(flags["debug"])
     wanted = parse_shapes(",".join(filter(None, (*shapes, listed))), [n_samples])
-    requests = [warm_up_request(shape) for shape in wanted]
+    requests = [warm_up_request(shape, frames=flags["frames"]) for shape in wanted]
     options = model_options(flags | {"use_graph": True})
     with contextlib.closing(SupervisedWorker(options, supervision(flags))) as worker:
         info = worker.start()

@@ -94,6 +94,7 @@ class DiffusersPipeline(LocalPipeline):
             capabilities_from(pipeline, self._schedulers, settings, networks),
             add_ons=capabilities_of(located).add_ons,
             edits_input=self._tasks.edits_input,
+            needs_picture=self._tasks.needs_picture,
         )
         info = info_from(pipeline, located.path, capabilities, scale)
         if family:

@@ -33,7 +33,7 @@ class Tasks:
         if self._is_video and pipeline.config.get("expand_timesteps", True):  # only Wan's 5B model does both
             picture_pipeline = _sibling(name, "ImageToVideo")
         self._editing = name if "image" in defaults else picture_pipeline
-        self._needs_picture = "ImageToVideo" in name or name.startswith("QwenImageEdit")
+        self.needs_picture = "ImageToVideo" in name or name.startswith("QwenImageEdit")
         self._img2img, self._inpainting = (_sibling(name, task) for task in ("Img2Img", "Inpaint"))
         self._edits_input = bool(self._editing) and not self._img2img  # as FLUX.1 Kontext does
         self._made: dict[str, Any] = {name: pipeline}
@@ -84,7 +84,7 @@ class Tasks:
                 if len(references) > 1:
                     raise InputError("FLUX.1 Kontext takes one picture; put several side by side in one")
                 more = {"image": references * count}
-        elif self._needs_picture:
+        elif self.needs_picture:
             command = "img2vid" if self._is_video else "img2img"
             raise InputError(f"this model works from a picture; use {command} with --init-img, or pass init_image")
         else:

@@ -42,6 +42,8 @@ class Service:
         for width, height, _ in shapes:
             self.limits.check_size(width, height)
         warm_up = [warm_up_request(shape, previews=True) for shape in shapes or [Shape(None, None, 1)]]
+        if (defaults := store.initial.defaults) and defaults.frames:  # even one step of a video can take many minutes
+            warm_up = [request for request in warm_up if request.settings.width]
         if info := store.initial.info:
             for request in warm_up:
                 request.resolved(info)

@@ -34,7 +34,7 @@ def parse_shapes(text: str, batch_sizes: Sequence[int]) -> list[Shape]:
     return list(dict.fromkeys(shapes))
 
 
-def warm_up_request(shape: Shape, previews: bool = False) -> Request:
+def warm_up_request(shape: Shape, previews: bool = False, frames: int | None = None) -> Request:
     width, height, batch = shape
-    settings = Settings(steps=1, width=width, height=height)
-    return Request((Item(None, 0),), settings, batch, previews=previews, waits_for_graphs=True)
+    settings = Settings(steps=1, width=width, height=height, frames=frames)
+    return Request((Item(None, 0),), settings, batch, previews=previews, waits_for_graphs=True, is_warm_up=True)

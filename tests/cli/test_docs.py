@@ -14,7 +14,6 @@ from sdgraph.cli.main import main
 from sdgraph.jobs.picture_files import encode
 from sdgraph.models.checkpoint import under
 from tests import add_ons, oracle, reference
-from tests.census import transformers as census
 from tests.running import ROOT, InThisProcess
 
 
@@ -53,7 +52,6 @@ def files(checkpoint, tmp_path_factory):
     save_file({"emb_params": torch.ones(2, 128)}, folder / "embeddings" / "inkstyle.safetensors")
     (folder / "sdxl.safetensors").symlink_to(checkpoint("sdxl"))
     add_ons.write_refiner(folder / "refiner.safetensors")
-    census.flux()[0].save_pretrained(folder / "flux-folder")
     stock.save_pretrained(folder / "diffusers-folder")
     return folder
 

@@ -13,9 +13,13 @@ from safetensors.torch import load_file, save_file
 
 import sdgraph
 from sdgraph import InputError
+from sdgraph.api.notes import notes_of
+from sdgraph.api.options import ModelOptions
 from sdgraph.api.video import Sound, Video, encode_mp4, metadata_of, with_metadata
+from sdgraph.bench.measure import Workload, measure
 from sdgraph.cli import generation
 from sdgraph.pipeline import video_decoding
+from sdgraph.workers.warm_up import Shape, warm_up_request
 from tests import downloads
 from tests.pipeline.test_separate_files import PHOTO, load_from_folder, model, run  # noqa: F401
 from tests.running import InThisProcess
@@ -153,7 +157,7 @@ def test_an_mp4_keeps_its_colours_its_sound_and_its_text_and_no_frame(tmp_path):
 
     tone = np.sin(np.arange(48000, dtype=np.float32) / 10)[None].repeat(2, 0) / 2
     text = 'a "fox"; 狐\nSteps: 2, Seed: 1'
-    video = Video(with_metadata(encode_mp4(frames(), (48, 32), 29.97, Sound(tone, 24000)), text, "tag"), {})
+    video = Video(with_metadata(encode_mp4(frames(), (48, 32), 29.97, Sound(tone, 24000)), text, "tag"), (48, 32), {})
     video.save(tmp_path / "a.mp4")
     assert np.abs(np.array([frame.getpixel((9, 9)) for frame in video.frames()]) - colours).max() <= 4
     assert metadata_of(tmp_path / "a.mp4").items() >= {"comment": text, "description": "tag"}.items()
@@ -193,3 +197,14 @@ def test_a_diffusers_folder_makes_video(model, encoded, tmp_path):  # noqa: F811
     stock.save_pretrained(tmp_path)
     sdgraph.load(tmp_path, device="cpu", use_graph=False)("a fox", steps=2, frames=5, height=16, width=32)
     assert_same_video(encoded[0], stock, **defaults, num_inference_steps=2, num_frames=5, height=16, width=32)
+
+
+def test_bench_and_warmup_give_a_picture_to_a_model_that_needs_one(model, monkeypatch):  # noqa: F811
+    folder = (paths := model("wan_experts")[2])[0].parents[1]
+    files = {"models_dir": str(folder), "tokenizer": str(folder / "tokenizer"), "refiner": str(paths[3])}
+    options = ModelOptions(str(paths[0]), **files, device="cpu", backend="eager").checked()
+    (first_frame,) = InThisProcess(options).render(warm_up_request(Shape(32, 16, 1), frames=5), None)
+    assert first_frame.size == (32, 16) and notes_of(first_frame).video
+    monkeypatch.setenv("SDGRAPH_CACHE_DIR", "")  # `measure` expects a process of its own, and sets this
+    measured = measure(options, Workload(32, 16, 1, steps=3, repeats=1, frames=5))
+    assert measured["shape"] == "32x16x1, 5 frames" and {"transformer", "transformer_2"} <= measured["stages"].keys()

@@ -33,7 +33,7 @@ def test_the_apis(server):
     for route, more in (("txt2img", {}), ("img2img", {"init_images": [as_text(add_ons.picture(0))]})):
         reply = server.http.post(f"/sdapi/v1/{route}", json=SHORT | more | {"prompt": "a fox"})
         assert reply.status_code == 200, reply.text
-        video = Video(base64.b64decode(reply.json()["images"][0]), {})
+        video = Video(base64.b64decode(reply.json()["images"][0]), (64, 64), {})
         assert [frame.size for frame in video.frames()] == [(64, 64)] * 5
     assert "--max_frames" in server.http.post("/sdapi/v1/txt2img", json=SHORT | {"frames": 13}).json()["detail"]
     assert "makes videos" in server.http.post("/v1/images/generations", json={"prompt": "a fox"}).json()["detail"]
