@@ -24,7 +24,7 @@ from sdgraph.jobs.runner import JobRunner
 from sdgraph.workers.pool import make_workers
 
 from . import from_png
-from .flags import Flags, model_options, supervision
+from .flags import Flags, model_options, supervision, was_typed
 from .job_flags import adopt_edited_prompts, job_of, picture_hashes, with_prompt_file
 from .resume import flags_to_record, run_to_resume
 
@@ -50,6 +50,10 @@ def generate(command: str, flags: Flags) -> None:
             return
         wanted = from_png.fill_flags(command, flags) if flags["from_png"] and not record else None
         job, limits, options = job_of(command, flags), supervision(flags), model_options(flags)
+        if not (record or wanted) and locate(options.ckpt, options.config).transformer:
+            # The original scripts' three batches of three would take these models far longer than anyone expects.
+            flags |= {name: 1 for name in ("n_samples", "n_iter") if not was_typed(name)}
+            job = job_of(command, flags)
         if any(value.lora_strength is not None for axis in job.axes for value in axis.values):
             job, options = replace(job, compared_loras=tuple(p for p, _ in options.loras)), replace(options, loras=())
         _check_against_yaml(job, options)

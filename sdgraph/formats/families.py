@@ -24,8 +24,8 @@ class Companion(NamedTuple):
     component: str  # its name in diffusers' pipeline
     kind: str
     usual_file: str
-    width: int | None = None  # None if it follows from the transformer's, or if any will do
-    # The transformer takes this many of a text encoder's hidden states side by side, which tells that encoder's width.
+    width: int | None = None  # an encoder's hidden size, or a VAE's latent channels. None allows any.
+    # If this isn't 0, it replaces `width`: the transformer's text input is this many of the encoder's hidden states.
     layers_joined: int = 0
     settings: Mapping[str, Any] = {}  # for its builder: what its file doesn't show
 
@@ -40,12 +40,12 @@ class Family:
     pipeline: str  # a class of diffusers, or of `models/modular_pipelines.py`
     companions: tuple[Companion, ...]
     defaults: Defaults
-    scheduler: Mapping[str, Any]  # the settings of its FlowMatchEulerDiscreteScheduler
-    when: Callable[[Shapes], bool] = lambda shapes: True  # tells it from the later families of the same kind
+    scheduler: Mapping[str, Any]  # for FlowMatchEulerDiscreteScheduler. MiniMax H3 takes only the shift from it.
+    when: Callable[[Shapes], bool] = lambda shapes: True  # whether a transformer of that kind is of this family
     options: Mapping[str, Any] = field(default_factory=dict)  # for the pipeline's constructor
     keywords: Mapping[str, Any] = field(default_factory=dict)  # for every call of the pipeline
     picture_pipeline: str | None = None  # the class that edits or animates a picture, if `pipeline` doesn't
-    edits: bool = False  # img2img edits its picture by the prompt, and doesn't add noise to it
+    edits: bool = False  # `--init-img` is a reference to edit, since the family has no img2img pipeline
     distilled_sigmas: tuple[float, ...] = ()  # the noise levels for a request with exactly this many steps
     takes_second_expert: bool = False
     needs_second_expert: bool = False
@@ -93,6 +93,7 @@ _FLUX3 = Family(
 
 # A transformer belongs to the first family of its kind whose `when` holds. The defaults are those of ComfyUI's
 # templates, or of diffusers. Where a distilled model has the same keys as its base model, they are the distilled one's.
+# `Defaults` begins with the height, the guidance scale and the sampler. `refiner_start` is 1 - timestep / 1000.
 FAMILIES = (
     Family(
         "FLUX.1 dev",
@@ -156,7 +157,7 @@ FAMILIES = (
         label="Qwen-Image-Edit 2511",
         pipeline="QwenImageEditPlusPipeline",
         defaults=Defaults(1024, 4.0, "euler", steps=40),
-        when=_has("__index_timestep_zero__"),
+        when=_has("__index_timestep_zero__"),  # an empty tensor, by which ComfyUI marks this model
         edits=True,
     ),
     _QWEN_IMAGE,

@@ -1,4 +1,4 @@
-"""Builds one of diffusers' pipelines from the separate files that people download. The weights stay in those files."""
+"""Builds one of diffusers' pipelines from the separate files that people download. Large weights stay in the files."""
 
 from __future__ import annotations
 
@@ -25,8 +25,8 @@ from .builders import BUILDERS
 from .checkpoint import Weights, read_weights, under
 from .vocabularies import processors_for, tokenizer_for
 
-_FEWEST_MAPPED_VALUES = 1 << 20
-_UNPACKED_ROLES = ("VAE", "audio VAE")  # these networks are small, and don't keep quantised weights
+_FEWEST_MAPPED_VALUES = 1 << 20  # a smaller half-precision matrix is simply converted to float32
+_UNPACKED_ROLES = ("VAE", "audio VAE")  # these networks are small, and are dequantised while they load
 
 
 def pipeline_class(name: str) -> Any:
@@ -45,7 +45,7 @@ def load_from_files(
     family: Family, parts: Mapping[str, Part], tokenizer_folder: Path | None, dtype: torch.dtype
 ) -> Any:
     """`parts` has the network for each of the pipeline's components."""
-    kind, settings = pipeline_class(family.pipeline), {one.component: one.settings for one in family.companions}
+    make, settings = pipeline_class(family.pipeline), {one.component: one.settings for one in family.companions}
     components: dict[str, Any] = {"scheduler": diffusers.FlowMatchEulerDiscreteScheduler(**family.scheduler)}
     encoders = {name.replace("text_encoder", "tokenizer"): name for name in parts if name.startswith("text_encoder")}
     for name, encoder in encoders.items():  # first, since a missing vocabulary should not wait for the networks
@@ -53,21 +53,22 @@ def load_from_files(
     for name, part in parts.items():
         components[name] = load_network(part, settings.get(name, {}), dtype)
     for name, encoder in encoders.items():
-        if (known := len(components[name])) > (words := len(components[encoder].get_input_embeddings().weight)):
+        if (tokens := len(components[name])) > (rows := len(components[encoder].get_input_embeddings().weight)):
             raise InputError(
-                f"{parts[encoder].path} knows {words} tokens, and its tokenizer {known}; check --tokenizer"
+                f"{parts[encoder].path} has {rows} embeddings, and its tokenizer {tokens} tokens; check --tokenizer"
             )
     processors = processors_for(parts, components)
     taken = {
-        name: part for name, part in (components | processors).items() if name in inspect.signature(kind).parameters
+        name: part for name, part in (components | processors).items() if name in inspect.signature(make).parameters
     }
-    pipeline = kind(**taken, **family.options)
-    vars(pipeline).update({name: part for name, part in processors.items() if name not in taken})  # for editing
+    pipeline = make(**taken, **family.options)
+    # Qwen-Image's pipeline takes no processor, but its editing pipeline, which is made from this one, does.
+    vars(pipeline).update({name: part for name, part in processors.items() if name not in taken})
     return pipeline
 
 
 def _weights_of(part: Part) -> Weights:
-    """The weights under the part's prefix, and those that its kind lists as `beside`, from the nearest outer prefix."""
+    """The weights under the part's prefix, and those that belong to it outside that prefix, such as a vision tower."""
     everything = read_weights(part.path)
     weights, names = under(everything, part.prefix), part.prefix.split(".")
     for beside in KINDS[part.kind].beside:
@@ -91,7 +92,8 @@ def load_network(part: Part, settings: Mapping[str, Any], dtype: torch.dtype) ->
     # Older versions of transformers keep CLIP's weights one level down.
     inner = [name for name, _ in network.named_children()] in (["text_model"], ["vision_model"])
     holder = next(network.children()) if inner else network
-    for key in [key for key in state if key.endswith(".pre_quant_scale")]:
+    linears = {name for name, layer in holder.named_modules() if type(layer) is nn.Linear}
+    for key in [key for key in state if key.endswith(".pre_quant_scale") and key.rpartition(".")[0] in linears]:
         layer = holder.get_submodule(key.rpartition(".")[0])
         layer.__class__, layer.pre_quant_scale = _SmoothedLinear, nn.Parameter(torch.empty(state[key].shape))
     in_float32 = set(getattr(network, "_keep_in_fp32_modules", None) or ()) if part.role == "denoiser" else set()
@@ -103,9 +105,9 @@ def load_network(part: Part, settings: Mapping[str, Any], dtype: torch.dtype) ->
         if [side for side in state[key].shape if side != 1] != [side for side in like.shape if side != 1]:
             raise _unknown_variant(part, label, f"{key} has shape {list(state[key].shape)}, not {list(like.shape)}")
         layer = holder.get_submodule(key.rpartition(".")[0])
-        is_wide = not in_float32.isdisjoint(key.split("."))
+        stays_float32 = not in_float32.isdisjoint(key.split("."))
         may_stay_stored = isinstance(layer, (nn.Linear, nn.Embedding)) and part.role not in _UNPACKED_ROLES
-        state[key] = _as_used(state[key], like, torch.float32 if is_wide else dtype, may_stay_stored)
+        state[key] = _as_used(state[key], like, torch.float32 if stays_float32 else dtype, may_stay_stored)
     holder.requires_grad_(False).load_state_dict(state, assign=True)
     return network.eval()
 
@@ -124,11 +126,11 @@ def _unknown_variant(part: Part, label: str, reason: str) -> InputError:
 
 
 def _as_used(weight: Tensor, like: Tensor, dtype: torch.dtype, may_stay_stored: bool) -> Tensor:
-    """A quantised matrix stays as it is stored. So does a large half-precision one, which widening would double."""
+    """A quantised matrix stays as it is stored. So does a large half-precision one, which float32 would double."""
     if may_stay_stored and like.dim() == 2 and weight.shape == like.shape:
         if isinstance(weight, QuantizedWeight):
             return weight.to(dtype)
-        if weight.dtype != dtype and weight.dtype in HALF_FORMATS and weight.numel() >= _FEWEST_MAPPED_VALUES:
+        if dtype == torch.float32 and weight.dtype in HALF_FORMATS and weight.numel() >= _FEWEST_MAPPED_VALUES:
             return QuantizedWeight(HALF_FORMATS[weight.dtype], Parts(weight.contiguous().view(torch.uint8)), dtype)
     values = weight.dequantize() if isinstance(weight, QuantizedWeight) else weight
     return values.to(dtype if like.is_floating_point() else like.dtype).reshape(like.shape).contiguous()

@@ -78,8 +78,13 @@ class DiffusersBudget:
         gigabytes: float | None,
         pixels_per_token: int,
         prompt_tokens: int,
+        releases_networks: bool = False,
     ) -> None:
-        """`gigabytes` is `--max_memory`, which applies to `device`. Every card is also limited by its free memory."""
+        """`gigabytes` is `--max_memory`, which applies to `device`. Every card is also limited by its free memory.
+
+        With `releases_networks`, a network on the host takes memory only while it runs.
+        """
+        self._releases_networks = releases_networks
         self._networks, self._device, self._gigabytes = networks, device, gigabytes
         self.frames = 1, 1  # of a video: its latent frames, and the frames that the VAE decodes at once
         self._tokens = pixels_per_token, prompt_tokens
@@ -142,6 +147,8 @@ class DiffusersBudget:
 
     def _need(self, layout: Layout, working: Working) -> float:
         """The peak on the main device, as `--max_memory` counts it."""
+        if self._releases_networks and self._device.is_host:
+            layout = dict.fromkeys(layout, Residency(is_offloaded=True))
         peak = _peak(self._sizes[self._device.weight_device], layout, working)
         return self._base + peak if self._device.is_host else peak / _USABLE_SHARE
 

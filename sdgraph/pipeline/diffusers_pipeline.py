@@ -104,7 +104,7 @@ class DiffusersPipeline(LocalPipeline):
         self._info = replace(info, precision=self._precision("transformer", self._dtype))
         self._placer = NetworkPlacer(pipeline, runner, networks, release_network if family else None)
         tokens = info.factor**2, self._usual_length or _TYPICAL_LENGTH
-        self._budget = DiffusersBudget(networks, device, options.max_memory, *tokens)
+        self._budget = DiffusersBudget(networks, device, options.max_memory, *tokens, releases_networks=bool(family))
         self._layout: Layout = {}
         self._packed_limit: int | None = None
         self._follow(plan or MemoryPlan())

@@ -19,7 +19,6 @@ from sdgraph.host.memory_plan import StageRole
 from sdgraph.reporting.events import StageEntered
 from sdgraph.runtime.blocks.finding import find_blocks
 from sdgraph.runtime.device import Device
-from sdgraph.runtime.guards.subclasses import is_wrapper
 from sdgraph.runtime.module import WrapOptions
 from sdgraph.runtime.runner import GraphRunner, engine_of
 from sdgraph.runtime.streaming import BlockStreamer, pin_weights, stream_blocks
@@ -68,12 +67,8 @@ class Network:
         return self.device.weight_device.type != "cpu"
 
     def blocks(self) -> list[nn.Module]:
-        """The blocks that can be streamed. That leaves out any which shares a weight with the rest of the network.
-
-        A quantised weight is several tensors, which the streamer's buffers can't stand in for.
-        """
-        uses, is_quantized = _weight_uses(self.module), any(map(is_wrapper, self.module.parameters()))
-        found = [] if self.role is StageRole.VAE or is_quantized else find_blocks(self.module)
+        """The blocks that can be streamed. That leaves out any which shares a weight with the rest of the network."""
+        uses, found = _weight_uses(self.module), [] if self.role is StageRole.VAE else find_blocks(self.module)
         return [block for block in found if all(uses[key] == count for key, count in _weight_uses(block).items())]
 
 

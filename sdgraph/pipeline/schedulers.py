@@ -8,6 +8,7 @@ from typing import Any
 import diffusers
 import numpy as np
 import torch
+from diffusers.schedulers.scheduling_flow_match_euler_discrete import FlowMatchEulerDiscreteSchedulerOutput
 from torch import Tensor
 
 from sdgraph.api.request import Settings
@@ -16,7 +17,7 @@ from sdgraph.sampling.schedule import Grid, beta_fractions
 
 _FLOW, _H3, _UNIPC = "FlowMatchEulerDiscreteScheduler", "MiniMaxH3Scheduler", "UniPCMultistepScheduler"
 _NAMES = ("scheduler", "audio_scheduler")
-_NOISE_SEED_OFFSET = 1  # ComfyUI's, for the noise that a sampler adds on a CPU
+_NOISE_SEED_OFFSET = 1  # on a CPU, ComfyUI draws the noise that a sampler adds from the picture's seed plus this
 
 
 class Schedulers:
@@ -56,6 +57,7 @@ class Schedulers:
             kind, config = self._converted(own, str(settings.sampler), shift if name == "scheduler" else None)
             if solver := FLOW_SOLVERS.get(str(settings.sampler)):
                 kind = _with_solver(kind, solver, noise)
+            # Wan's pipeline passes no noise levels, and the Euler scheduler's own would be shifted twice at the end.
             if self.takes_schedules and (sigmas or (self._has_unipc and settings.sampler != "unipc")):
                 kind = _with_sigmas(kind, sigmas or _evenly_spaced(settings.step_count))
             setattr(pipeline, name, kind.from_config(config))
@@ -69,8 +71,8 @@ class Schedulers:
         if sampler == "unipc":
             flow = {"prediction_type": "flow_prediction", "use_flow_sigmas": True, "flow_shift": fixed}
             return getattr(diffusers, _UNIPC), (config if self.kind == _UNIPC else {}) | flow
-        if shift or self.kind == _UNIPC:
-            return getattr(diffusers, _FLOW), {"shift": fixed}
+        if shift or self.kind == _UNIPC:  # a fixed shift also replaces one that depends on the picture's size
+            return getattr(diffusers, _FLOW), {"shift": fixed, "num_train_timesteps": config["num_train_timesteps"]}
         return type(own), config
 
 
@@ -80,8 +82,10 @@ def _evenly_spaced(steps: int) -> list[float]:
 
 def _chosen_sigmas(settings: Settings) -> list[float] | None:
     """The noise levels before the scheduler shifts them. Evenly spaced ones are ComfyUI's "simple" schedule."""
-    if settings.schedule is None or isinstance(settings.schedule, tuple):
-        return settings.schedule and list(settings.schedule)  # type: ignore[return-value]
+    if settings.schedule is None:
+        return None
+    if isinstance(settings.schedule, tuple):
+        return list(settings.schedule)
     steps = settings.step_count
     return beta_fractions(steps).tolist() if settings.schedule == "beta" else _evenly_spaced(steps)
 
@@ -105,13 +109,16 @@ def _with_solver(kind: Any, solver: Callable[..., Any], noise: Callable[[Tensor]
         euler = kind.step(self, model_output, timestep, sample, *args, **options)[0]
         if "_remaining" not in vars(self):  # the first step, which in img2img is not that of the first noise level
             sigmas = self.sigmas[self.step_index - 1 :].cpu().double().numpy()
-            self._remaining, self._estimates = list(solver(Grid(sigmas[:-1], sigmas, 1.0), 0.0)), []
+            grid = Grid(timesteps=sigmas[:-1], sigmas=sigmas, noise_scale=1.0)
+            self._remaining, self._estimates = list(solver(grid, eta=0.0)), []
+        # A row has the weights of the latent (`x`), of fresh noise, and of the estimates, newest first (`history`).
         row, latent = self._remaining.pop(0), sample.float()
         clean = latent + towards_clean * float(self.sigmas[self.step_index - 1]) * model_output.float()
         self._estimates = [clean, *self._estimates[:2]]
         result = float(row.x) * latent + (float(row.noise) * noise(latent) if row.noise else 0)
         for weight, estimate in zip(row.history, self._estimates, strict=False):
             result += float(weight) * estimate
-        return (result.to(euler.dtype),)
+        result = result.to(euler.dtype)
+        return FlowMatchEulerDiscreteSchedulerOutput(result) if options.get("return_dict", True) else (result,)
 
     return type(kind.__name__, (kind,), {"step": step, "__module__": kind.__module__})

@@ -31,7 +31,7 @@ class TimeAxis(NamedTuple):
     window: int  # the groups that one call of the VAE decodes
     before: int  # a window is decoded together with this many earlier groups, whose frames are then dropped
     after: int  # and with this many later ones
-    frames_at_once: int  # the frames whose activations are in memory together
+    frames_at_once: int  # for the memory plan: about how many frames' activations the decoder holds together
 
     def latents_for(self, frames: int) -> int:
         return frames // self.frames * self.latents + self.extra_latents
@@ -52,10 +52,13 @@ def time_axis_of(pipeline: Any) -> TimeAxis:
 
 @contextlib.contextmanager
 def keeping_latents(vae: Any) -> Iterator[list[Any]]:
-    """Inside this, `vae.decode` only puts its arguments into the list, and returns one black pixel."""
+    """Inside this, `vae.decode` only puts its arguments into the list, and returns one pixel.
+
+    `NetworkPlacer` has already set `decode` on the instance, to a wrapper that brings the VAE to its device.
+    """
     arguments, decode = list[Any](), vars(vae)["decode"]
 
-    def keep(*given: Any, **options: Any) -> tuple[Tensor]:
+    def keep(*given: Any, return_dict: bool) -> tuple[Tensor]:
         arguments[:] = given
         return (given[0].new_zeros(1, 3, 1, 1, 1),)
 
@@ -69,7 +72,10 @@ def keeping_latents(vae: Any) -> Iterator[list[Any]]:
 def finished_video(
     pipeline: Any, arguments: list[Any], audio: Tensor | None, settings: Settings, call: Callable[..., Any]
 ) -> Image.Image:
-    """Return the first frame, with the MP4 in its notes. `call` runs a function on the VAE's device."""
+    """Decode a batch of one video. Return its first frame, with the MP4 in that picture's `Notes`.
+
+    `arguments` are those that `keeping_latents` kept. `call` runs a function on the VAE's device.
+    """
     vae, (latents, *others) = pipeline.vae, arguments
     if type(vae).__name__ == "AutoencoderKLWan" and not vae.use_tiling:
         pieces = _causal_pieces(vae, latents, call)

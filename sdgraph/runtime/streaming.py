@@ -20,6 +20,7 @@ from sdgraph.host.memory import host_memory
 
 from .device import Device
 from .guards.slots import Slot
+from .guards.subclasses import is_wrapper
 from .module import stand_in_for
 
 BUFFER_COUNT = 2  # one block runs from one buffer while the next is copied into the other
@@ -35,7 +36,7 @@ def _weight_slots(module: nn.Module) -> list[Slot]:
 
 def weight_bytes(module: nn.Module) -> int:
     """The device memory that a module's parameters and buffers take."""
-    return sum(map(_aligned_bytes, _weights(module)))
+    return sum(_aligned_bytes(tensor) for weight in _weights(module) for tensor in _plain_tensors(weight).values())
 
 
 def pin_weights(blocks: Sequence[nn.Module], device: Device) -> None:
@@ -48,7 +49,8 @@ def pin_weights(blocks: Sequence[nn.Module], device: Device) -> None:
         if free - 2 * weight_bytes(block) < _UNPINNED_SHARE * total:  # torch rounds a pinned size up to a power of two
             return
         for weight in _weights(block):
-            weight.data = device.pin(weight.data)
+            for tensor in _plain_tensors(weight).values():
+                tensor.data = device.pin(tensor.data)
 
 
 def stream_blocks(blocks: Sequence[nn.Module], device: Device, repeats: bool) -> BlockStreamer:
@@ -123,10 +125,13 @@ class _StreamedWeights:
         self.copies: list[tuple[Tensor, Tensor]] = []  # the target and the source of each
         stand_ins, start = {}, 0
         for weight in _weights(block):
-            view = memory[start : start + weight.nbytes].view(weight.dtype).view(weight.shape)
-            stand_ins[id(weight)], start = stand_in_for(weight, view), start + _aligned_bytes(weight)
-            # A write through `.data` moves no version counter, so the block's program sees no change of its weights.
-            self.copies.append((view.data, weight))
+            views = {}
+            for name, tensor in _plain_tensors(weight).items():
+                views[name] = memory[start : start + tensor.nbytes].view(tensor.dtype).view(tensor.shape)
+                start += _aligned_bytes(tensor)
+                # A write through `.data` moves no version counter, so the block's program sees no changed weight.
+                self.copies.append((views[name].data, tensor))
+            stand_ins[id(weight)] = _with_tensors(weight, views)
         self.on_device = [stand_ins[id(weight)] for weight in self.on_host]
 
     def swap(self, old: list[Tensor], new: list[Tensor]) -> None:
@@ -200,6 +205,22 @@ class _BufferedStreamer(BlockStreamer):
 
 def _weights(module: nn.Module) -> list[Tensor]:
     return [*module.parameters(), *module.buffers()]
+
+
+def _plain_tensors(weight: Any) -> dict[str, Tensor]:
+    """The tensors that a quantised weight wraps, such as its codes and scales, by name; or else the weight itself."""
+    return (
+        {name: getattr(weight, name) for name in weight.__tensor_flatten__()[0]} if is_wrapper(weight) else {"": weight}
+    )
+
+
+def _with_tensors(weight: Any, tensors: dict[str, Tensor]) -> Tensor:
+    """A weight like this one, whose `_plain_tensors` are these."""
+    if not is_wrapper(weight):
+        return stand_in_for(weight, tensors[""])
+    rebuilt = weight.__tensor_unflatten__(tensors, weight.__tensor_flatten__()[1], weight.shape, weight.stride())
+    vars(rebuilt).update(vars(weight) | tensors)
+    return rebuilt
 
 
 def _aligned_bytes(tensor: Tensor) -> int:

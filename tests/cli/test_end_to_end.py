@@ -96,7 +96,7 @@ def test_bench_measures_and_the_operator_counts_hold(tmp_path):
         assert 0 < stage["operators"] <= operators and 0 < stage["artifact_bytes"] <= size, (name, stage)
         assert 0 <= stage["error_against_eager"] < 1e-5
     data = json.loads(golden.read_text())
-    next(entry for key, entry in data["entries"].items() if key.endswith("fx"))["unet_step"]["operators"] -= 1
+    next(entry for key, entry in data["entries"].items() if key.endswith("fx"))["unet_step"]["operators"] //= 2
     golden.write_text(json.dumps(data))
     done = sdgraph(*flags, "--backends", "fx", "--golden", golden, "--tolerance", 1e6, status=1)
     assert "whole image" in done.stdout and done.stderr.count("fx unet_step: operators") == 1

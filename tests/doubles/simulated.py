@@ -77,6 +77,8 @@ class Silicon:
             return alias
 
         args, kwargs = _map_tensors(lower, args), _map_tensors(lower, kwargs)
+        if name.startswith("bitwise") and operator._overloadname.startswith("Tensor"):  # Python unwrapped the number
+            args = [torch.tensor(one) if isinstance(one, int) else one for one in args]
         self.card.trip("kernel")
         self.card.trip(name)
         self.card.admit(name, given.values())
@@ -135,6 +137,7 @@ def _kernels():
 def register(name):
     global silicon
     backend_registration._setup_privateuseone_for_python_backend(name)
+    getattr(torch, name).get_amp_supported_dtype = lambda: [torch.float16, torch.bfloat16]  # `autocast` asks for it
     silicon = Silicon(torch.device(name, 0))
     silicon.library = library = torch.library.Library("aten", "IMPL")
     library.impl("copy_", silicon.copy, "PrivateUse1")

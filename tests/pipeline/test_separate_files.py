@@ -207,8 +207,9 @@ def test_the_command_finds_companions_and_makes_its_picture_again(model, tmp_pat
     shutil.copy(model("klein")[2][2], models / "vae"), shutil.copy(model("qwen_image")[2][1], models / "text_encoders")
     (models / "vae" / "unfinished.safetensors").write_bytes(paths[2].read_bytes()[:-9])
     files = ["--ckpt", paths[0].name, "--models_dir", models, "--tokenizer", models / "tokenizer"]
-    job = ["--prompt", "a fox", "--H", 32, "--W", 32, "--n_samples", 1, "--n_iter", 1, "--schedule", "beta"]
+    job = ["--prompt", "a fox", "--H", 32, "--W", 32, "--schedule", "beta"]
     assert run("txt2img", *files, *job, "--outdir", tmp_path / "a") == 0
+    assert len(list(tmp_path.glob("a/samples/*"))) == 1
     assert (
         run("txt2img", *files, "--from-png", first := tmp_path / "a/samples/00000.png", "--outdir", tmp_path / "b") == 0
     )

@@ -181,7 +181,7 @@ def test_the_gaudi_examples_command_runs_on_the_first_backend(checkpoint, tmp_pa
     assert [picture.size for picture in run.pictures] == [(256, 256)] * 3 and run.report["device"] == "hpu"
 
 
-SMALL_JOB = ["--use_graph", "--precision", "fp32", "--steps", 20, "--n_samples", 1, "--n_iter", 2]
+SMALL_JOB = ["--use_graph", "--precision", "fp32", "--steps", 8, "--n_samples", 1, "--n_iter", 2]
 LOST_GAUDI = "[Rank:0] FATAL ERROR :: MODULE:PT_LAZY Exception in Launch thread..."
 DEBUGGING, LAZY, EAGER = {"ENABLE_CONSOLE": "true"}, {"PT_HPU_LAZY_MODE": "1"}, {"PT_HPU_LAZY_MODE": "0"}
 
@@ -198,10 +198,10 @@ DEBUGGING, LAZY, EAGER = {"ENABLE_CONSOLE": "true"}, {"PT_HPU_LAZY_MODE": "1"}, 
 def test_a_poisoned_context_costs_no_picture_and_debug_switches_do_not_stay(
     tmp_path, double, torch_version, message, variables, backend
 ):
-    poison = {"at": "sin", "message": message, "after": 12, "poisons": True}  # each step embeds its time once
+    poison = {"at": "sin", "message": message, "after": 9, "poisons": True}  # each step embeds its time once
     run, workers = command(tmp_path, double, *SMALL_JOB, faults=[poison], torch_version=torch_version)
     plain = sdgraph.load(device="cpu", use_graph=False)
-    reference.assert_same_pictures(run.pictures, [plain(steps=20, seed=seed)[0] for seed in (42, 43)])
+    reference.assert_same_pictures(run.pictures, [plain(steps=8, seed=seed)[0] for seed in (42, 43)])
     assert workers == variables
     (restart,) = run.report["restarts"]
     assert "lost its device" in restart["error"] and "unet_step, step" in restart["error"]

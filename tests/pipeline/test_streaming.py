@@ -8,12 +8,14 @@ import psutil
 import pytest
 import torch
 import transformers
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 import sdgraph
 from sdgraph.host.memory_plan import MemoryPlan
+from sdgraph.models.quantize import quantize_file
+from sdgraph.quantized.tensor import QuantizedWeight
 from sdgraph.runtime.streaming import stream_blocks, weight_bytes
-from tests import doubles, reference
+from tests import doubles, downloads, reference
 from tests.census import parts
 from tests.census import transformers as builders
 from tests.pipeline.test_diffusers_pipelines import merge_kohya, stock_of, write_lora
@@ -287,3 +289,27 @@ def test_stable_diffusion_captures_nothing_again_while_it_offloads(monkeypatch):
     first, before = pipe(steps=1, **SIZE), captures(pipe)
     assert_same_pictures(pipe(steps=1, **SIZE), first, 0, 0)
     assert captures(pipe) == before == 3 and all(stage["replays"] for stage in stages(pipe).values())
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize("format", ["q4_0", "fp8_e4m3"])
+def test_a_quantised_file_larger_than_the_card(tmp_path, monkeypatch, format):
+    paths = downloads.write("z_image", tmp_path)[2]
+    state = load_file(paths[0])
+    for number in range(2, 12):
+        state |= {
+            k.replace("layers.0", f"layers.{number}"): v.roll(number) for k, v in state.items() if "layers.0" in k
+        }
+    save_file(state, paths[0])
+    quantize_file(paths[0], small := tmp_path / ("a.gguf" if format == "q4_0" else "a.safetensors"), format)
+    files = {"text_encoder": paths[1], "vae": paths[2], "tokenizer": tmp_path / "tokenizer"}
+    expected = draw(load(small, device="cpu", use_graph=False, **files))
+    monkeypatch.setattr("sdgraph.pipeline.diffusers_pipeline._TYPICAL_LENGTH", 16)
+    card, pipe = small_card(monkeypatch, capacity=small.stat().st_size + 4_000_000), load(small, **files)
+    pipe._follow(MemoryPlan(resident_share=0.3))
+    assert_same_pictures(draw(pipe), expected)
+    before = captures(pipe)
+    assert_same_pictures(draw(pipe), expected)
+    assert captures(pipe) == before and {row["backend"] for row in stages(pipe)["transformer"]["blocks"]} == {"cuda"}
+    assert sum(type(weight) is QuantizedWeight for weight in streamed_weights(pipe)) > 40
+    card.assert_clean()

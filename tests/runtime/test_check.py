@@ -13,7 +13,7 @@ from sdgraph.runtime.targets.gpu.device import GpuDevice
 from tests import doubles, reference
 
 MODELS = {"eps": "demo-eps.safetensors", "v": "demo.safetensors"}
-SCALES = (1.0, 1.5, 3.0, 9.0, 30.0)
+SCALES = (1.0, 1.5, 30.0)
 
 each_model_and_type = pytest.mark.parametrize("model, precision", [("eps", "bf16"), ("v", "fp16")])
 

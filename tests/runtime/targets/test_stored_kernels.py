@@ -144,13 +144,18 @@ def test_a_long_chain_is_cut_into_programs():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kernels", [""], indirect=True)
-def test_under_address_sanitizer():
+def test_under_address_sanitizer(tmp_path):
+    # Instrumenting every kernel at -O3 takes minutes, so only the files that these tests run are instrumented.
+    (compiler := tmp_path / "cc").write_text(
+        'case "$*" in *stored.c*|*formats.c*|*rows.c*|*-shared*) checks=-fsanitize=address;; esac\n'
+        'LD_PRELOAD= exec gcc "$@" -O1 $checks\n'
+    )
     runtime = subprocess.run(["gcc", "-print-file-name=libasan.so"], capture_output=True, text=True, check=True).stdout
     standard = subprocess.run(
         ["gcc", "-print-file-name=libstdc++.so"], capture_output=True, text=True, check=True
     ).stdout
-    variables = {"LD_PRELOAD": f"{runtime.strip()} {standard.strip()}", "ASAN_OPTIONS": "detect_leaks=0"}
-    variables |= {"CC": "gcc -fsanitize=address", "PYTEST_ADDOPTS": "-q -p no:cacheprovider -p no:xdist"}
+    variables = {"LD_PRELOAD": f"{runtime.strip()} {standard.strip()}", "ASAN_OPTIONS": "detect_leaks=0:malloc_context_size=0"}
+    variables |= {"CC": f"sh {compiler}", "PYTEST_ADDOPTS": "-q -p no:cacheprovider -p no:xdist"}
     command = [sys.executable, "-m", "pytest", __file__, "-m", "not slow"]
     run = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
     assert run.returncode == 0 and " passed" in run.stdout, run.stdout[-3000:] + run.stderr[-3000:]

@@ -1,11 +1,16 @@
 /* The inner product of stored.c on Intel's matrix unit (AMX). stored.c includes this after it has defined its types.
  *
- * AMX has eight registers of 16 rows by 64 bytes, and multiplies bytes only. Registers 0 to 3 hold sums, 4 and 5 hold
- * 16 tokens each, and 6 and 7 hold weights.
+ * stored.c explains runs, words and panels. Its `Tile` is a block of the result, and not one of AMX's registers.
+ *
+ * AMX has eight registers of 16 rows by 64 bytes, and its only integers are bytes. Registers 0 to 3 hold sums, 4 and 5
+ * hold 16 tokens each, and 6 and 7 hold weights.
  *
  * The int16 build stores a value as 256 * high + low, with two signed bytes. It computes high * high, high * low and
- * low * high. It leaves out low * low, which is about as small as the rounding to 16 bits. */
+ * low * high. It leaves out low * low, which is about as small as the rounding to 16 bits. The sums are 1/256
+ * of the true product, and the operands' scales make up for that. */
 #pragma once
+
+_Static_assert(ROWS == 32 && VECTORS == PER_WORD / 2, "a tile must fill the four registers of sums");
 
 #define LOAD_REGISTER(instruction, number, from, stride) \
     __asm__ volatile(instruction " (%0,%1,1), %%tmm" #number : : "r"(from), "r"((idx)(stride)) : "memory")
@@ -30,6 +35,7 @@
 
 /* Each thread calls this before it multiplies, since oneDNN may have set other shapes. */
 INLINE void begin_products(void) {
+    /* Palette 1; then 64 bytes a row for each register; then 16 rows for each. */
     static const uint16_t shapes[32] = {[0] = 1, [8 ... 15] = 64, [24 ... 27] = 16 << 8 | 16};
     __asm__ volatile("ldtilecfg %0" : : "m"(shapes));
 }
@@ -67,7 +73,8 @@ INLINE void add_sums(const ivec sums[2], const TokenRun *tokens, const WeightRun
     }
 }
 
-/* As in stored.c. The vector unit scales one panel's sums while the matrix unit computes the next panel's. */
+/* Add one run's product to the tile of each panel, and prefetch the `next` run of tokens.
+ * The vector unit scales one panel's sums while the matrix unit computes the next panel's. */
 static void add_run_to_tiles(const TokenRun *tokens, const WeightRun *weights, idx panels, idx words,
                              const TokenRun *next, Tile *tiles) {
     ivec sums[ROWS][2];

@@ -144,7 +144,7 @@ INLINE float encode(const float *x, float length, float *to) {
         store(to, (vec)((one >> 8 & 0x00ff00ff) | (two & 0xff00ff00)));
         store(to + LANES, (vec)(((one & 0x00ff00ff) | (two << 8 & 0xff00ff00)) ^ 0x80808080));
     }
-    return scale * 16; /* amx.h's sums lack a factor of 256, which the two operands' scales share */
+    return scale * 16; /* amx.h's sums lack a factor of 256, so each operand's scale gets 16 */
 }
 
 #else
