@@ -154,7 +154,10 @@ def test_under_address_sanitizer(tmp_path):
     standard = subprocess.run(
         ["gcc", "-print-file-name=libstdc++.so"], capture_output=True, text=True, check=True
     ).stdout
-    variables = {"LD_PRELOAD": f"{runtime.strip()} {standard.strip()}", "ASAN_OPTIONS": "detect_leaks=0:malloc_context_size=0"}
+    variables = {
+        "LD_PRELOAD": f"{runtime.strip()} {standard.strip()}",
+        "ASAN_OPTIONS": "detect_leaks=0:malloc_context_size=0",
+    }
     variables |= {"CC": f"sh {compiler}", "PYTEST_ADDOPTS": "-q -p no:cacheprovider -p no:xdist"}
     command = [sys.executable, "-m", "pytest", __file__, "-m", "not slow"]
     run = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
