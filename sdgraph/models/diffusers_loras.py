@@ -2,6 +2,9 @@
 
 What diffusers can load becomes a PEFT adapter, and a new strength then captures nothing. The rest is merged into the
 weights: LoKr and LoHa files, and the keys for a text encoder that the pipeline's loader leaves out, such as T5.
+
+A model from separate files skips PEFT if sdgraph knows every layer that the LoRA names, by diffusers' name or by the
+name in the model's file. A quantised layer then gets a side path (`lora_side_paths.py`), and any other is merged.
 """
 
 from __future__ import annotations
@@ -19,6 +22,7 @@ from torch import nn
 
 from sdgraph._errors import InputError
 from sdgraph.diagnosis.matcher import is_out_of_memory
+from sdgraph.formats.contents import Part
 from sdgraph.formats.lora_folder import LoraUse
 from sdgraph.formats.weight_files import metadata, sniff
 from sdgraph.host.files import file_identity
@@ -27,8 +31,10 @@ from .checkpoint import Weights, read_weights
 from .kinds import wrong_kind
 from .lora import add_updates, list_keys, not_applicable
 from .lora_conversion import Conversion
-from .lora_keys import diffusers_targets_by_name, group_keys
+from .lora_keys import diffusers_targets_by_name, group_keys, normalised
+from .lora_math import Rows
 from .lora_merging import MergedWeights, Updates
+from .original_layers import original_layers
 
 
 class _LoadedFile(NamedTuple):
@@ -38,7 +44,10 @@ class _LoadedFile(NamedTuple):
 
 
 class DiffusersLoras:
-    def __init__(self, pipeline: Any) -> None:
+    def __init__(self, pipeline: Any, transformer: Part | None = None) -> None:
+        """`transformer` says where the pipeline's transformer came from, if that was a separate file."""
+        self._transformer, self._rows = transformer, dict[str, list[Rows]]()
+        self._layers = dict(pipeline.transformer.named_modules()) if transformer else {}
         self._pipeline, self._numbers = pipeline, itertools.count()
         self._networks = {name: part for name, part in pipeline.components.items() if isinstance(part, nn.Module)}
         # Listed before PEFT wraps any layer, since that changes the layers' paths.
@@ -74,7 +83,7 @@ class DiffusersLoras:
         updates: Updates = {}
         for lora in loras:
             weights = self._files[lora.path].to_merge
-            if weights and (unknown := add_updates(updates, lora, weights, group_keys(weights)[0], self._targets)):
+            if unknown := add_updates(updates, lora, weights, group_keys(weights)[0], self._targets, self._rows):
                 raise not_applicable(lora.path, unknown)
         self._merged.write(updates)
         self._set_strengths(loras)
@@ -99,6 +108,8 @@ class DiffusersLoras:
 
     def _load(self, path: Path, identity: object) -> _LoadedFile:
         weights = read_weights(path)
+        if self._transformer and self._knows_every_layer(self._transformer, weights):
+            return _LoadedFile(identity, None, {key: value.clone() for key, value in weights.items()})
         if not hasattr(self._pipeline, "load_lora_weights"):
             raise InputError(f"diffusers' {type(self._pipeline).__name__} has no --lora; leave it out")
         # For a LoKr, diffusers would fuse the attention projections for good, and LoRAs on them would stop working.
@@ -120,6 +131,14 @@ class DiffusersLoras:
         if lost := conversion.lost_keys(unmatched):
             raise not_applicable(path, lost)
         return _LoadedFile(identity, None, to_merge | conversion.weights)
+
+    def _knows_every_layer(self, transformer: Part, weights: Weights) -> bool:
+        if not self._rows:  # the first LoRA adds the names of the model's file
+            layers = {normalised(path): pieces for path, pieces in original_layers(transformer).items()}
+            self._targets |= {name: [(self._layers[one.path], "weight") for one in layers[name]] for name in layers}
+            self._rows = {name: [one.rows for one in layers[name]] for name in layers}
+        groups, unparsed = group_keys(weights)
+        return bool(groups) and not unparsed and groups.keys() <= self._targets.keys()
 
     def _add_adapter(self, path: Path, weights: Weights, conversion: Conversion, is_entire_file: bool) -> str:
         pipeline, name = self._pipeline, f"lora{next(self._numbers)}"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -15,7 +16,7 @@ from sdgraph.formats.lora_folder import LoraUse
 from .checkpoint import Weights, read_weights
 from .kinds import wrong_kind
 from .lora_keys import group_keys, peft_scale, peft_settings, targets_by_name
-from .lora_math import Parts, Update, fits, is_complete, rank_of
+from .lora_math import Parts, Rows, Update, fits, is_complete, rank_of
 from .lora_merging import MergedWeights, Target, Updates
 from .model import Model
 
@@ -75,10 +76,12 @@ def add_updates(
     weights: Weights,
     groups: Mapping[str, Mapping[str, str]],
     targets: Mapping[str, Sequence[Target]],
+    rows: Mapping[str, Sequence[Rows]] = {},
 ) -> list[str]:
     """Add each group of keys to `updates`, and return the keys that can't be applied.
 
-    A name with several targets is a fused projection, such as to_qkv: its rows are split among them in order.
+    A name with several targets is a fused projection, such as to_qkv: its rows are split among them in order, unless
+    `rows` says which of them each target has.
     """
     unknown, settings = list[str](), peft_settings(lora.path)
     for name, keys in groups.items():
@@ -108,7 +111,8 @@ def add_updates(
                     4,
                     *trained_shape[2:],
                 )  # an inpainting model's first four channels are the latent's
-            is_split_dora = len(changed) > 1 and bool({"dora_scale", "magnitude"} & factors.keys())
+            is_rearranged = len(changed) > 1 or any(len(taken) > 1 for taken in rows.get(name, ()))
+            is_split_dora = is_rearranged and bool({"dora_scale", "magnitude"} & factors.keys())
             if (
                 is_split_dora
                 or not fits(factors, trained_shape)
@@ -121,18 +125,13 @@ def add_updates(
                 scale = float(factors["alpha"]) / rank if "alpha" in factors else peft_scale(settings, name, rank)
             if not math.isfinite(scale):
                 raise InputError(f"the adapter settings of {lora.path} hold NaN or infinity; download it again")
-            first_row = 0
-            for target, shape in zip(changed, shapes, strict=True):
-                update = Update(
-                    _truncate_rank(factors, lora.rank),
-                    scale,
-                    strength,
-                    trained_shape,
-                    first_row,
-                    _is_transposed(target),
+            ends = list(itertools.accumulate(shape[0] for shape in shapes))
+            in_order = [((end - shape[0], shape[0]),) for end, shape in zip(ends, shapes, strict=True)]
+            for target, taken in zip(changed, rows.get(name, in_order), strict=True):
+                kept = _truncate_rank(factors, lora.rank)
+                updates.setdefault(target, []).append(
+                    Update(kept, scale, strength, trained_shape, taken, _is_transposed(target))
                 )
-                updates.setdefault(target, []).append(update)
-                first_row += shape[0]
     return unknown
 
 

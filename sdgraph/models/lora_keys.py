@@ -28,6 +28,7 @@ _ROLE = re.compile(
 _SAME_ROLE = {"w_norm": "diff", "b_norm": "diff_b"}  # LyCORIS's names for a norm layer's differences
 _FUSED = {"to_qkv": ("to_q", "to_k", "to_v"), "to_added_qkv": ("add_q_proj", "add_k_proj", "add_v_proj")}
 _LAYERS = (nn.Linear, nn.Conv2d, nn.Embedding, nn.GroupNorm, nn.LayerNorm)
+_LANGUAGE_LAYER = re.compile(r"^(model\.)?(language_model\.)?layers\.")
 _PREFIXES = (
     (r"(lora_)?(unet|(model_)?diffusion_model)_|lycoris_", "unet "),
     (r"(lora_te3|text_encoder_3|text_encoders_t5xxl_transformer)_", "text2 "),
@@ -43,7 +44,7 @@ def group_keys(keys: Iterable[str]) -> tuple[dict[str, dict[str, str]], list[str
     for key in keys:
         if match := _ROLE.fullmatch(key):
             role = match["side"] or match["other"] or match["peft_dora"] or {"A": "down", "B": "up"}[match["peft"]]
-            group = groups[_normalise(match[1] or match[4])]
+            group = groups[normalised(match[1] or match[4])]
             if group.setdefault(_SAME_ROLE.get(role, role), key) != key:  # the same layer under two names
                 unknown.append(key)
         else:
@@ -51,7 +52,8 @@ def group_keys(keys: Iterable[str]) -> tuple[dict[str, dict[str, str]], list[str
     return groups, unknown
 
 
-def _normalise(path: str) -> str:
+def normalised(path: str) -> str:
+    """The name that `group_keys` gives to a layer's path, which is the same for every trainer's spelling of it."""
     name = path.replace(".", "_").removeprefix("base_model_model_").replace("_processor_", "_")
     name = re.sub(r"_to_out$", "_to_out_0", name)
     for pattern, owner in _PREFIXES:
@@ -89,8 +91,11 @@ def diffusers_targets_by_name(networks: Mapping[str, nn.Module]) -> dict[str, li
         for (path, _), (fused, names) in itertools.product(network.named_modules(), _FUSED.items()):
             if all(f"{path}.{name}" in found for name in names):
                 found.setdefault(f"{path}.{fused}", [found[f"{path}.{name}"][0] for name in names])
+        for path in [path for path in found if component != "transformer" and _LANGUAGE_LAYER.match(path)]:
+            for parent in ("", "model.", "model.language_model."):  # a trainer may have loaded another class
+                found.setdefault(_LANGUAGE_LAYER.sub(f"{parent}layers.", path), found[path])
         for prefix, (path, layers) in itertools.product(prefixes, found.items()):
-            targets[_normalise(f"{prefix}.{path}")] = [(layer, "weight") for layer in layers]
+            targets[normalised(f"{prefix}.{path}")] = [(layer, "weight") for layer in layers]
     return targets
 
 
@@ -119,6 +124,6 @@ def peft_scale(settings: dict[str, Any], name: str, rank: int) -> float:
     if alpha is None:
         return 1.0
     for ending, special in (settings.get(f"{owner}.alpha_pattern") or {}).items():
-        if name.endswith(_normalise(f"{owner}.{ending}").partition(" ")[2]):
+        if name.endswith(normalised(f"{owner}.{ending}").partition(" ")[2]):
             alpha = special
     return float(alpha) / (math.sqrt(rank) if settings.get(f"{owner}.use_rslora") else rank)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 Parts = dict[str, Tensor]  # one layer's LoRA tensors, by their role: "up", "down", "alpha", "hada_w1_a" and so on
+Rows = tuple[tuple[int, int], ...]  # runs of a matrix's rows, each as its first row and its length
 
 _OPTIONAL_ROLES = {"alpha", "dora_scale", "magnitude"}
 _HADAMARD = {"hada_w1_a", "hada_w1_b", "hada_w2_a", "hada_w2_b"}
@@ -49,7 +50,7 @@ class Update:
     scale: float  # alpha over the rank
     strength: float
     shape: tuple[int, ...]  # of the weight that it was trained on
-    first_row: int = 0  # the model's weight starts at this row, if the LoRA was trained on a fused projection
+    rows: Rows  # those of the trained weight that the model's weight has: only some, if that was a fused projection
     is_transposed: bool = False  # the model keeps the weight as (inputs, outputs)
 
     def change(self, weight: Tensor) -> Tensor:
@@ -61,10 +62,15 @@ class Update:
 
     def _change(self, weight: Tensor) -> Tensor:
         parts = {role: part.float() for role, part in self.parts.items()}
-        change = _product(parts).reshape(self.shape).narrow(0, self.first_row, len(weight))
+        change = take_rows(_product(parts).reshape(self.shape), self.rows, 0)
         if "dora_scale" in parts or "magnitude" in parts:  # the strength blends the finished weight, as in A1111
             return self.strength * (_with_magnitude(weight + self.scale * change, parts) - weight)
         return change.mul_(self.strength * self.scale)
+
+
+def take_rows(tensor: Tensor, rows: Rows, axis: int) -> Tensor:
+    runs = [tensor.narrow(axis, first, count) for first, count in rows]
+    return runs[0] if len(runs) == 1 else torch.cat(runs, axis)
 
 
 def _product(parts: Parts) -> Tensor:

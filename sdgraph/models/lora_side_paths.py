@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from .lora_math import Update, kronecker_factors
+from .lora_math import Update, kronecker_factors, take_rows
 
 
 class _SidePath(nn.Module):
@@ -22,7 +22,7 @@ class _SidePath(nn.Module):
         super().__init__()
         parts = {role: part.float() for role, part in update.parts.items()}
         factor, roles = update.strength * update.scale, parts.keys() - {"alpha"}
-        self.rows = update.first_row, len(weight)
+        self.rows = update.rows
         self.is_kronecker = all(role.startswith("lokr_") for role in roles)
         if self.is_kronecker:
             first, second = kronecker_factors(parts)
@@ -33,7 +33,7 @@ class _SidePath(nn.Module):
                 update.change(weight.dequantize().cpu().float()),
                 None,
                 1,
-                (0, len(weight)),
+                ((0, len(weight)),),
             )
         like = {"device": weight.device, "dtype": weight.dtype}
         self.register_buffer("first", (first * factor).to(**like), persistent=False)
@@ -50,7 +50,7 @@ class _SidePath(nn.Module):
         else:
             y = functional.linear(x, self.first)
             y = y if self.second is None else functional.linear(y, self.second)
-        return y.narrow(-1, *self.rows)
+        return take_rows(y, self.rows, -1)
 
 
 class LinearWithSidePaths(nn.Linear):

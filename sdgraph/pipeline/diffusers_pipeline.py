@@ -66,11 +66,12 @@ class DiffusersPipeline(LocalPipeline):
         if self._dtype == torch.float16 and options.precision != "fp16" and device.has_bfloat16:
             self._dtype = torch.bfloat16  # these models were trained in bfloat16, and several overflow in float16
         self._pipeline = pipeline = _load(located, options, self._dtype)
-        self._loras = DiffusersLoras(_with_one_expert(pipeline, "transformer"))
+        self._loras = DiffusersLoras(_with_one_expert(pipeline, "transformer"), located.transformer)
         if options.refiner_loras:
-            DiffusersLoras(_with_one_expert(pipeline, "transformer_2")).set(
-                [LoraUse.of(*one) for one in options.refiner_loras]
-            )
+            second = DiffusersLoras(
+                _with_one_expert(pipeline, "transformer_2"), located.transformer
+            )  # its keys are the same
+            second.set([LoraUse.of(*one) for one in options.refiner_loras])
         self._tasks = Tasks(pipeline, family.picture_pipeline if family else None)
         self._schedulers = Schedulers(pipeline, family.distilled_sigmas if family else ())
         self._always_tiles = bool(getattr(getattr(pipeline, "vae", None), "use_tiling", False))  # as MiniMax H3's does

@@ -3,6 +3,7 @@
 import functools
 import io
 import shutil
+from types import SimpleNamespace
 
 import diffusers
 import gguf
@@ -22,8 +23,10 @@ from sdgraph.cli import generation
 from sdgraph.cli.main import main
 from sdgraph.formats.contents import parts_in
 from sdgraph.formats.locate import locate
+from sdgraph.formats.lora_folder import LoraUse
 from sdgraph.jobs.picture_files import encode
 from sdgraph.models.checkpoint import read_weights
+from sdgraph.models.diffusers_loras import DiffusersLoras
 from sdgraph.models.quantize import quantize_file
 from sdgraph.models.separate_files import load_network
 from sdgraph.models.vocabularies import tokenizer_for
@@ -386,3 +389,48 @@ def test_flux_from_gguf_files(tmp_path):
     assert_same_pictures(pipe("a fox", steps=1, height=16, width=16), expected)
     with pytest.raises(InputError, match="FLUX.1 schnell.* has no --scale"):
         pipe("a fox", scale=3.5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", ["z_image", "flux2", "flux3_distilled", "qwen_image21", "krea2", "sd35", "ltx23", "h3"]
+)
+@pytest.mark.parametrize("trainer", ["kohya", "ai-toolkit"])
+def test_a_lora_may_name_every_layer_as_the_models_file_does(model, tmp_path, name, trainer):
+    """The LoRA's change must land where the same change to the file would, through every split and swap of rows."""
+    (part, *_), factors = parts_in(model(name)[2][0]), {}
+    state, network = load_file(part.path), load_network(part, {}, torch.float32)
+    for key in [key for key in state if key.startswith(part.prefix) and key.endswith(".weight")]:
+        layer = key.removeprefix(part.prefix).removesuffix(".weight")
+        if state[key].dim() == 2 and "connector" not in key:
+            down, up = torch.randn(1, state[key].shape[1]), torch.randn(len(state[key]), 1)
+            state[key] = state[key] + up @ down / 2
+            if trainer == "kohya":
+                roles = {"lora_down.weight": down, "lora_up.weight": up, "alpha": torch.tensor(0.5)}
+                factors |= {f"lora_unet_{layer.replace('.', '_')}.{role}": value for role, value in roles.items()}
+            else:
+                factors |= {f"diffusion_model.{layer}.lokr_w1": up / 2, f"diffusion_model.{layer}.lokr_w2": down}
+    save_file(state, merged := tmp_path / "merged.safetensors"), save_file(factors, lora := tmp_path / "l.safetensors")
+    pipeline = SimpleNamespace(transformer=network, components={"transformer": network})
+    DiffusersLoras(pipeline, part).set([LoraUse.of(lora, 1.0)])
+    torch.testing.assert_close(network.state_dict(), load_network(parts_in(merged)[0], {}, torch.float32).state_dict())
+
+
+def test_a_lora_for_a_language_model_and_a_quantised_fused_layer(model, tmp_path):
+    (_, _, paths), factors = model("z_image"), {}
+    quantize_file(paths[0], small := paths[0].with_name("fused.gguf"), "q8_0")
+    shutil.copytree(paths[0].parents[1], tmp_path, dirs_exist_ok=True)
+    merged = [tmp_path / path.relative_to(paths[0].parents[1]) for path in paths]
+    for source, target, owner, layer in [
+        (small, merged[0], "unet", "layers.0.attention.qkv"),
+        (paths[1], merged[1], "te", "model.layers.0.mlp.down_proj"),
+    ]:
+        state = {key: value * 1 for key, value in read_weights(source).items()}
+        down, up = torch.randn(2, state[f"{layer}.weight"].shape[1]) / 8, torch.randn(len(state[f"{layer}.weight"]), 2)
+        name = f"lora_{owner}_{layer.replace('.', '_')}"
+        factors |= {f"{name}.lora_down.weight": down, f"{name}.lora_up.weight": up}
+        save_file(state | {f"{layer}.weight": state[f"{layer}.weight"] + up @ down}, target)
+    save_file(factors, lora := tmp_path / "l.safetensors")
+    ours = load([small, *paths[1:]], loras=[lora])("a fox", steps=2, **SIZE)
+    assert_same_pictures(ours, load(merged)("a fox", steps=2, **SIZE))
+    small.unlink()
