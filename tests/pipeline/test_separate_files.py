@@ -434,3 +434,41 @@ def test_a_lora_for_a_language_model_and_a_quantised_fused_layer(model, tmp_path
     ours = load([small, *paths[1:]], loras=[lora])("a fox", steps=2, **SIZE)
     assert_same_pictures(ours, load(merged)("a fox", steps=2, **SIZE))
     small.unlink()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name, kind",
+    [
+        ("qwen_image", "QwenImageImg2Img"),
+        ("qwen_image", "QwenImageInpaint"),
+        ("qwen_image", "QwenImageEditPlus"),
+        ("sd35", "StableDiffusion3Img2Img"),
+        ("sd35", "StableDiffusion3Inpaint"),
+        ("klein", "Flux2KleinInpaint"),
+    ],
+)
+def test_the_other_tasks_of_a_family(model, name, kind, monkeypatch):
+    downloads.narrow_encoders(monkeypatch)
+    for constant in ("VAE_IMAGE_SIZE", "CONDITION_IMAGE_SIZE"):
+        monkeypatch.setattr(f"diffusers.pipelines.qwenimage.pipeline_qwenimage_edit_plus.{constant}", 64 * 64)
+    (stock, defaults, paths), side = model(name), 64 if name != "sd35" else 32
+    photo, mask, size = PHOTO.resize((side, side)), MASK.resize((side, side)), {"height": side, "width": side}
+    more = (
+        {"is_distilled": True}
+        if name == "klein"
+        else {"processor": parts.qwen_vl(2, 1, 256)[1]}
+        if "Edit" in kind
+        else {}
+    )
+    stock = getattr(diffusers, f"{kind}Pipeline")(**stock.components, **more)
+    given = {} if "Edit" in kind else {"strength": 0.75}
+    keywords = (
+        defaults | {"num_inference_steps": 4, "image": photo} | ({"mask_image": mask} if "Inpaint" in kind else {})
+    )
+    (expected,) = theirs(stock, **keywords, **given, **size)
+    given |= (
+        {"reference": photo} if "Edit" in kind else {"init_image": photo, "mask": mask if "Inpaint" in kind else None}
+    )
+    expected = Image.composite(expected, photo, mask) if "Inpaint" in kind else expected
+    assert_same_pictures(load_from_folder(paths)("a fox", steps=4, **given, **size), [expected])
