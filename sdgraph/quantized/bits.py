@@ -55,4 +55,4 @@ def floats_from_bits(bits: Tensor, exponent_bits: int, mantissa_bits: int, first
 
 def signed(data: Tensor, is_portable: bool) -> Tensor:
     """Read unsigned bytes as signed ones."""
-    return (data.to(torch.int32) ^ 128) - 128 if is_portable else data.view(torch.int8)
+    return ((data.to(torch.int32) + 128) & 255) - 128 if is_portable else data.view(torch.int8)

@@ -55,6 +55,8 @@ class BlockLayout:
         blocks, field, start = data.reshape(-1, self.nbytes), {}, 0
         for name, size in self.fields.items():
             field[name], start = blocks[:, start : start + size], start + size
+        if is_portable:  # IREE crashes on shifts and products of bytes
+            field = {name: part.int() for name, part in field.items()}
         scale = read_floats(field["d"], torch.float16, is_portable).to(dtype)
         offset = read_floats(field["m"], torch.float16, is_portable).to(dtype) if "m" in field else None
         if self.factors:
@@ -63,9 +65,8 @@ class BlockLayout:
             offset = None if offset is None or minima is None else -offset * minima.to(dtype)
         codes = self._read_codes(field, is_portable).to(dtype)
         values = (codes - self.zero if self.zero else codes).unflatten(1, (scale.shape[1], -1)) * scale[..., None]
-        return (values if offset is None else values + offset[..., None]).reshape(
-            data.shape[0], data.shape[1] // self.nbytes * self.values
-        )
+        values = values if offset is None else values + offset[..., None]
+        return values.reshape(data.shape[0], data.shape[1] // self.nbytes * self.values)
 
     def _read_codes(self, field: dict[str, Tensor], is_portable: bool) -> Tensor:
         (name, bits, lanes), *upper = self.planes
