@@ -55,7 +55,8 @@ class BlockLayout:
         blocks, field, start = data.reshape(-1, self.nbytes), {}, 0
         for name, size in self.fields.items():
             field[name], start = blocks[:, start : start + size], start + size
-        if is_portable:  # IREE crashes on shifts and products of bytes
+        # IREE crashes on shifts and products of bytes. With wider integers, XLA would skip the roundings to float16.
+        if is_portable and dtype == torch.float32:
             field = {name: part.int() for name, part in field.items()}
         scale = read_floats(field["d"], torch.float16, is_portable).to(dtype)
         offset = read_floats(field["m"], torch.float16, is_portable).to(dtype) if "m" in field else None
