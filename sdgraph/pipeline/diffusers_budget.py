@@ -14,6 +14,7 @@ from torch import nn
 
 from sdgraph.host.memory_plan import MemoryPlan, StageRole
 from sdgraph.runtime.device import Device
+from sdgraph.runtime.guards.subclasses import is_wrapper
 from sdgraph.runtime.streaming import BUFFER_COUNT, weight_bytes
 
 from .memory_budget import VAE_MAPS, host_base_bytes, too_little_memory, working_bytes
@@ -22,6 +23,7 @@ from .placement import Layout, Network, Residency
 _IDLE_ROLES = (StageRole.TEXT_ENCODER, StageRole.PICTURE_ENCODER, StageRole.VAE)
 # A block's peak working memory is about this many copies of its hidden states. Guidance may double the batch.
 _BLOCK_MAPS, _GUIDED_BATCH = 40, 2
+_UNPACKING_BYTES = 12  # for each value of a quantised layer: three float32 intermediates
 _USABLE_SHARE = 0.95  # of a card's memory; the rest is lost to the allocator's rounding and to libraries' workspaces
 
 
@@ -34,6 +36,9 @@ class _Sizes:
         self.blocks = list(map(weight_bytes, network.blocks())) if network.can_leave_device else []
         self._fixed = working_bytes(module, 0)
         layers, itemsize = list(module.modules()), next(module.parameters()).element_size()
+        if network.can_leave_device:  # a card unpacks a quantised layer whole, where a CPU takes a part at a time
+            quantized = [one.weight for one in layers if isinstance(one, nn.Linear) and is_wrapper(one.weight)]
+            self._fixed += _UNPACKING_BYTES * max((weight.numel() for weight in quantized), default=0)
         if network.role is StageRole.VAE:
             # The largest feature map has the picture's size, and twice the channels that the last convolution takes.
             convolutions = [layer for layer in layers if isinstance(layer, (nn.Conv2d, nn.Conv3d))]

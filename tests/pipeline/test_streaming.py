@@ -293,7 +293,7 @@ def test_stable_diffusion_captures_nothing_again_while_it_offloads(monkeypatch):
 
 @pytest.mark.simulated
 @pytest.mark.parametrize("format", ["q4_0", "fp8_e4m3"])
-def test_a_quantised_file_larger_than_the_card(tmp_path, monkeypatch, format):
+def test_quantised_blocks_are_streamed_as_they_are_stored(tmp_path, monkeypatch, format):
     paths = downloads.write("z_image", tmp_path)[2]
     state = load_file(paths[0])
     for number in range(2, 12):
@@ -304,9 +304,8 @@ def test_a_quantised_file_larger_than_the_card(tmp_path, monkeypatch, format):
     quantize_file(paths[0], small := tmp_path / ("a.gguf" if format == "q4_0" else "a.safetensors"), format)
     files = {"text_encoder": paths[1], "vae": paths[2], "tokenizer": tmp_path / "tokenizer"}
     expected = draw(load(small, device="cpu", use_graph=False, **files))
-    monkeypatch.setattr("sdgraph.pipeline.diffusers_pipeline._TYPICAL_LENGTH", 16)
-    card, pipe = small_card(monkeypatch, capacity=small.stat().st_size + 4_000_000), load(small, **files)
-    pipe._follow(MemoryPlan(resident_share=0.3))
+    card, pipe = doubles.simulate("cuda", monkeypatch), load(small, **files)
+    pipe._follow(MemoryPlan(resident_share=0.3))  # as after the card has run out of memory
     assert_same_pictures(draw(pipe), expected)
     before = captures(pipe)
     assert_same_pictures(draw(pipe), expected)
