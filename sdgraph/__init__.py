@@ -13,10 +13,10 @@ from ._version import __version__ as __version__
 
 if TYPE_CHECKING:
     from .pipeline.accelerate import accelerate, decelerate
-    from .runtime.runner import GraphRunner
+    from .runtime.runner import GraphRunner, trust
     from .workers.library import load
 
-__all__ = ["CaptureError", "GraphRunner", "InputError", "SdgraphError", "accelerate", "decelerate", "load"]
+__all__ = ["CaptureError", "GraphRunner", "InputError", "SdgraphError", "accelerate", "decelerate", "load", "trust"]
 
 # Imported on first use: torch takes seconds, and Gaudi's variables must be set before it.
 _LAZY_IMPORTS = {
@@ -24,6 +24,7 @@ _LAZY_IMPORTS = {
     "accelerate": ".pipeline.accelerate",
     "decelerate": ".pipeline.accelerate",
     "GraphRunner": ".runtime.runner",
+    "trust": ".runtime.runner",
 }
 
 

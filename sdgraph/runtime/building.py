@@ -8,13 +8,15 @@ import time
 from collections.abc import Callable
 
 from . import validate
+from .arguments import OptionMask
 from .blocks.finding import BlockFinder
 from .cache import Capture, EntryTable, GraphEntry, Split, State
 from .capture import CaptureAttempt
 from .engine import Engine
+from .guards.unread import OptionReadError
 from .module import WrappedModule
 from .policy import CaptureConfig
-from .signature import Call, OpaqueValueError, SideEffectError, Tensors, leaf_names
+from .signature import ArgumentWriteError, Call, OpaqueValueError, SideEffectError, Tensors, leaf_names
 from .specialization import NotCachedError
 from .trace.tracing import TraceError
 
@@ -28,7 +30,10 @@ _CAPTURES_BEFORE_ADVICE = 16
 class ProgramBuilder:
     """Each dispatcher has one."""
 
-    def __init__(self, engine: Engine, module: WrappedModule, entries: EntryTable, blocks: BlockFinder) -> None:
+    def __init__(
+        self, engine: Engine, module: WrappedModule, entries: EntryTable, blocks: BlockFinder, mask: OptionMask
+    ) -> None:
+        self._mask = mask
         self._engine, self.module, self._entries, self._blocks = engine, module, entries, blocks
         self.in_background: list[GraphEntry] = []  # the entries that have started a background capture
         self.captures_in_a_row = 0  # without a replay in between
@@ -70,7 +75,13 @@ class ProgramBuilder:
         except NotCachedError:
             entry.record.eager_because = 'capture is "never", and it is not in the cache'
             entry.backoff.note_failure(self.config.mode)
+        except OptionReadError as read:
+            assert call.masked is not None
+            self._mask.learn(read.paths, call.masked)
+            entry.record.eager_because = str(read)
         except (SideEffectError, OpaqueValueError, TraceError) as error:
+            if self._learns_write(error):
+                return None
             has_blocks = self._blocks.exist()
             if isinstance(error, TraceError) and not has_blocks:
                 raise  # a backend that needs no trace may still do
@@ -82,6 +93,15 @@ class ProgramBuilder:
             self._give_up_for_now(entry, str(error), is_lasting)
         return None
 
+    def _learns_write(self, error: Exception) -> bool:
+        """If a block has written to an argument, have its next program repeat that."""
+        if not (isinstance(error, ArgumentWriteError) and self.module.block_class):
+            return False
+        if not self.module.device.placement.has_addresses or set(error.indices) <= self._mask.use.written:
+            return False  # the argument shares its memory with another one, or there is no way to tell
+        self._mask.use.add([], error.indices)
+        return True
+
     def _give_up_for_now(self, entry: GraphEntry, reason: str, is_lasting: bool) -> None:
         """The entry runs by block or eagerly until its backoff ends. A lasting cause gets the longest backoff."""
         entry.record.eager_because, entry.split = reason, Split(reason) if is_lasting and self._blocks.exist() else None
@@ -90,6 +110,7 @@ class ProgramBuilder:
     def _build_on_backend(self, entry: GraphEntry, call: Call, attempt: CaptureAttempt) -> Built | None:
         backend = self._engine.backend(entry.backends[0], self.module.device)
         changed = self._changed_float(entry, call) or entry.changed
+        attempt.specialization.offer(entry.earlier_trace)
         if self.config.mode == "background" and not (entry.shared and entry.shared.has_program):
             self.in_background.append(entry)
             if attempt.start_in_background(backend, entry):
@@ -107,8 +128,8 @@ class ProgramBuilder:
                 capture, outputs = attempt.build(backend, entry)
             finally:
                 entry.record.capture_seconds += time.perf_counter() - started
-        self._log_recapture(entry, changed)
         entry.note_capture(capture)
+        self._log_recapture(entry, changed, is_quiet=capture.is_rebound)
         self._keep(entry, capture)
         return capture, outputs
 
@@ -123,7 +144,7 @@ class ProgramBuilder:
             missed = error
         capture.close()
         self.module.store.forget_constants(capture.weights.weights)
-        entry.trusts_cached_check = False
+        entry.trusts_cached_check, entry.last_trace = False, None
         entry.record.rebuilds += 1
         if missed:
             self._engine.fallbacks.note_missed_write(entry, missed)
@@ -161,8 +182,8 @@ class ProgramBuilder:
             return leaf_names(call.spec, "number")[index - len(snapshot.scalar_rows)]
         return None if index is None else snapshot.name(snapshot.scalar_rows[index])
 
-    def _log_recapture(self, entry: GraphEntry, changed: str | None) -> None:
+    def _log_recapture(self, entry: GraphEntry, changed: str | None, is_quiet: bool = False) -> None:
         if changed:
             entry.record.recaptured_because, entry.changed = f"{changed} changed", None
-            if entry.is_first_mention(changed):
+            if not is_quiet and entry.is_first_mention(changed):
                 log.warning("%s needs another capture, because %s changed", self.module.name, changed)

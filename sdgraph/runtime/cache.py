@@ -22,7 +22,8 @@ from .policy import EAGER, HOST, Backoff, CaptureStats, RecaptureThrottle
 from .program import Program, graph_mode
 from .siblings import SharedBuild
 from .signature import Call, Tensors, TreeSpec, describe_shapes, leaves, restore_outcome
-from .specialization import Specialization
+from .specialization import EarlierTrace, Specialization
+from .trace.tracing import Trace
 
 _MOST_ENTRIES = 1000
 _MOST_MOVES = 3
@@ -96,6 +97,7 @@ class Capture:
         self.specialization, self.backend, self.weights = specialization, backend, specialization.weights
         self.program, self.is_closed, self.shared = program, False, specialization.shared
         self.has_replayed = False
+        self.is_rebound = False  # its graph is that of the entry's previous program, bound to other weights
         self.stats = self.shared.stats if self.shared else CaptureStats()
         self.build_seconds, self.multiplications = 0.0, 0  # the second is counted only for a block
         may_miss_writes = specialization.device.placement.may_miss_writes or not program.follows_weights
@@ -142,6 +144,10 @@ class Capture:
         module = self.specialization.module
         if module.device.placement.weights_on_host and all(tensor.is_cpu for tensor in call.inputs):
             outputs = [tensor.cpu() for tensor in outputs]
+        if call.written:  # the last outputs are the new values of these arguments
+            outputs, values = outputs[: -len(call.written)], outputs[-len(call.written) :]
+            for index, value in zip(call.written, values, strict=True):
+                call.inputs[index].copy_(value)
         if self.specialization.output_aliases:
             outputs = self.specialization.with_output_aliases(call.inputs, outputs)
         result = restore_outcome(self.result_spec, iter(outputs), call)
@@ -195,6 +201,8 @@ class GraphEntry:
     split: Split | None = None
     counts_work: bool = True  # the next call by block should measure `captured_share`
     shared: SharedBuild | None = None  # for a block
+    earlier_trace: EarlierTrace | None = None  # for a stage whose program was closed to free or to replace its weights
+    last_trace: weakref.ref[Trace] | None = None  # of the latest program
     changed: str | None = None  # names what made another capture necessary
     must_be_exact: bool = False  # int16 products have failed the check
     trusts_cached_check: bool = True
@@ -233,8 +241,11 @@ class GraphEntry:
         self.trusts_cached_check, self.eager_seconds = True, 0.0
 
     def note_capture(self, capture: Capture) -> None:
-        record = self.record
-        record.captures += 1
+        record, traced = self.record, capture.specialization.traced
+        capture.is_rebound = bool(traced and self.last_trace and self.last_trace() is traced)
+        self.last_trace, self.earlier_trace = traced and weakref.ref(traced), None
+        record.captures += not capture.is_rebound
+        record.rebuilds += capture.is_rebound
         record.arithmetic, record.check, record.error_against_eager = capture.arithmetic, capture.check, capture.error
         record.graph, record.facts = capture.specialization.graph_origin, dict(capture.program.facts)
 
@@ -299,6 +310,12 @@ class EntryTable:
         self._close_all(changed)
         self._module.forget()
 
+    def keep_traces(self) -> None:
+        """Call this before closing programs whose graphs are still right. A block's trace is in its `SharedBuild`."""
+        for entry in self.by_key.values():
+            if entry.captures and not entry.shared:
+                entry.earlier_trace = entry.captures[-1].specialization.for_other_weights()
+
     def earlier_layouts(self, call: Call) -> list[Any]:
         """The layouts of the other calls that had this call's tree spec, and were captured or ran by block."""
         others = (key for key, entry in self.by_key.items() if key != call.key and (entry.captures or entry.split))
@@ -309,6 +326,8 @@ class EntryTable:
             is_wasted = difference.is_weight and not any(capture.has_replayed for capture in captures)
             self._moves_in_a_row = self._moves_in_a_row + 1 if is_wasted else 0
             self._module.has_moved_weights |= self._moves_in_a_row >= _MOST_MOVES
+        if difference.is_weight:
+            self.keep_traces()
         self._close_all(difference.name)
 
     def _close_all(self, changed: str) -> None:

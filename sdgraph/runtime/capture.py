@@ -16,7 +16,7 @@ from .check import Check, EagerRun, ExactRun, MismatchError, TooCoarseError, are
 from .guards.outside_world import OutsideWorld
 from .module import WrappedModule, stand_in_for
 from .program import PluginProgram, Program, graph_mode
-from .signature import Call, EditRecorder, OpaqueValueError, SideEffectError, Tensors, leaf_names
+from .signature import ArgumentWriteError, Call, EditRecorder, OpaqueValueError, SideEffectError, Tensors, leaf_names
 from .specialization import Backend, NotCachedError, Specialization
 from .trace.tracing import TraceError
 from .trace.work import WorkCounter, multiplications_in
@@ -28,7 +28,9 @@ class ObservedCall(EagerRun):
     """The caller's own call, on the caller's own objects. It raises SideEffectError if a replay would differ."""
 
     def __init__(self, specialization: Specialization, call: Call) -> None:
-        super().__init__(specialization, call.inputs)
+        # The real call overwrites some inputs. The build and the check need them as they were.
+        inputs = [t.clone() if i in call.written else t for i, t in enumerate(call.inputs)]
+        super().__init__(specialization, inputs if call.written else call.inputs)
         self.call = call
         self.has_initialised_module = False  # library code added to its module, as transformers does with its hooks
         self.has_moved_generator = False  # the random generator's state changed, perhaps by another thread
@@ -45,7 +47,7 @@ class ObservedCall(EagerRun):
 
     def _run(self) -> None:
         call, module, device = self.call, self._specialization.module, self._specialization.device
-        snapshot, recorder = module.changes.snapshot, EditRecorder((call.args, call.kwargs))
+        snapshot, recorder = module.changes.snapshot, EditRecorder(call.non_tensors.containers)
         generator_states, random_state = [read() for _, read in snapshot.hidden], device.random_state()
         on_host = device.placement.weights_on_host  # a copy on a lazy device would be compiled
         arguments, weights = call.inputs[: call.argument_count], module.input_weights()
@@ -67,13 +69,17 @@ class ObservedCall(EagerRun):
         if world and world.finding:  # the first call may only be loading a file, or printing a notice
             raise SideEffectError(world.finding, may_settle=True)
         module.changes.environment |= world.environment if world else {}
-        for name, tensor, (copy, marks) in zip(leaf_names(call.spec, "tensor"), arguments, before, strict=True):
-            if _shape_and_version(tensor) != marks or not are_identical([copy], [tensor]):
-                raise SideEffectError(f"writes to {name} in place")
+        written = [
+            index
+            for index, (tensor, (copy, marks)) in enumerate(zip(arguments, before, strict=True))
+            if index not in call.written and (_shape_and_version(tensor) != marks or not are_identical([copy], [tensor]))
+        ]
+        if written:
+            raise ArgumentWriteError(leaf_names(call.spec, "tensor")[written[0]], written)
         if weights_before != [(id(weight), _shape_and_version(weight)) for weight in module.input_weights()]:
             raise SideEffectError("changes a weight or a buffer")
         self.result_spec = recorder.flatten_outcome(result, outputs := list[Tensor]())
-        self.outputs = outputs
+        self.outputs = [*outputs, *(arguments[index] for index in call.written)]
         if world and (shared := self._specialization.shared):
             shared.siblings.environment = (shared.siblings.environment or {}) | world.environment
 
@@ -217,7 +223,8 @@ class CaptureAttempt:
 
     def _validation(self, backend: Backend, entry: GraphEntry) -> Validation:
         # A module that isn't prepacked, such as a text encoder, gains too little from int16 products.
-        self.specialization.must_be_exact = entry.must_be_exact or not self.specialization.module.options.prepacks
+        module = self.specialization.module
+        self.specialization.must_be_exact = entry.must_be_exact or module.is_rewritten_often or not module.options.prepacks
         self.specialization.arithmetic, self.specialization.backend_name = None, backend.name
         return Validation(self.specialization, backend.name, self._check, entry.trusts_cached_check)
 

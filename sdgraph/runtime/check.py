@@ -15,6 +15,7 @@ from sdgraph.quantized.operators import Unrounded
 
 from .device import EXACT_TOLERANCE
 from .guards.subclasses import is_plain_tensor
+from .guards.unread import OptionReadError
 from .program import BoundGraph, graph_mode
 from .signature import OpaqueValueError, SideEffectError, Tensors, TreeSpec
 from .specialization import Backend, Specialization
@@ -57,7 +58,7 @@ class EagerRun:
         if self.outputs is None and not (self.failure and is_out_of_memory(self.failure)):
             try:
                 self._run()
-            except (SideEffectError, OpaqueValueError):
+            except (SideEffectError, OpaqueValueError, OptionReadError):
                 raise
             except Exception as error:
                 self.failure = error

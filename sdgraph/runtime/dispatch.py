@@ -12,14 +12,17 @@ import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from sdgraph.diagnosis.matcher import is_out_of_memory
+from sdgraph.host.disk_cache import DiskCache
 from sdgraph.reporting.events import BuildingInBackground
 
 from . import background, validate
+from .arguments import ArgumentUse, OptionMask
 from .blocks.interception import Blocks
 from .blocks.report import Answer, StageRun, running
 from .building import ProgramBuilder
@@ -27,10 +30,11 @@ from .cache import Capture, EntryTable, GraphEntry, Split, State
 from .capture import CaptureAttempt
 from .device import Device
 from .engine import Engine
-from .guards import hooks
+from .guards import hooks, libraries
 from .module import WrapOptions, WrappedModule, nesting, running_module_code
 from .policy import EAGER, HOST, Backoff, CaptureConfig
-from .signature import TRANSFORMERS_CACHES, Call, OpaqueValueError, SideEffectError, Tensors
+from .signature import TRANSFORMERS_CACHES, Call, MaskedArguments, OpaqueValueError, SideEffectError, Tensors, describe_shapes
+from .variants import Variants
 
 log = logging.getLogger("sdgraph")
 
@@ -87,8 +91,15 @@ class Dispatcher:
     """Answers the calls of one wrapped module. `name` is the module's stage in reports, such as `unet_step`."""
 
     def __init__(
-        self, engine: Engine, target: Any, name: str, options: WrapOptions = _NO_OPTIONS, device: Device | None = None
+        self,
+        engine: Engine,
+        target: Any,
+        name: str,
+        options: WrapOptions = _NO_OPTIONS,
+        device: Device | None = None,
+        mask: OptionMask | None = None,
     ) -> None:
+        """`mask` is given for the dispatcher of one set of callables, which shares it with the module's first one."""
         self._engine, self._device = engine, (device := device or engine.device)
         self.module = WrappedModule(target, name, options, device, engine.store_for(device), engine.phases)
         self._entries = EntryTable(self.module, engine.records, lambda: engine.config.mode)
@@ -96,7 +107,12 @@ class Dispatcher:
         self._is_always_eager = engine.fallback_chain(name, device)[0] == EAGER
         self._polls_each_call = True
         self._blocks = Blocks(self.module, functools.partial(Dispatcher, engine, device=device))
-        self._builder = ProgramBuilder(engine, self.module, self._entries, self._blocks.finder)
+        self._mask = mask = mask or OptionMask(_argument_use(self.module, engine.disk))
+        self._variants = Variants(
+            lambda callables: Dispatcher(engine, target, name, replace(options, callables=callables), device, mask)
+        )
+        self._builder = ProgramBuilder(engine, self.module, self._entries, self._blocks.finder, mask)
+        engine.dispatchers.add(self)
         self.latest = Answer(None)  # for a block: how its latest call was answered, until the `Block` has read that
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -112,6 +128,21 @@ class Dispatcher:
 
     def answer(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The caller holds the device's lock."""
+        if self.module.options.blocks_of is not None:
+            return self._run_host_function(args, kwargs)
+        if not self._mask.is_active:
+            return self._answer_call(args, kwargs, None)
+        masked = self._mask.apply(args, kwargs)
+        if not masked.callables:
+            return self._answer_call(args, kwargs, masked)
+        if (variant := self._variants.dispatcher_for(masked.callables)) is None:
+            error = OpaqueValueError("it is given a new function on every call, which is neither a tensor nor a value")
+            return self._run_without_signature("opaque arguments", args, kwargs, error)
+        result = variant._answer_call(args, kwargs, masked)
+        self.latest, variant.latest = variant.latest, Answer(None)
+        return result
+
+    def _answer_call(self, args: tuple[Any, ...], kwargs: dict[str, Any], masked: MaskedArguments | None) -> Any:
         module, changes = self.module, self.module.changes
         if self._builder.in_background and self._engine.may_switch_backend(module.name):
             self._builder.collect_background_captures()
@@ -121,9 +152,15 @@ class Dispatcher:
         if changes.weights_are_inputs:  # offloaded weights are passed like arguments, so they must be found first
             changes.poll()
         try:
-            call = Call(args, kwargs, self._device_type, module.input_weights() if changes.weights_are_inputs else ())
+            weights = module.input_weights() if changes.weights_are_inputs else ()
+            call = Call(args, kwargs, self._device_type, weights, masked, self._mask.use.written)
         except OpaqueValueError as error:
+            if not (masked or self._is_always_eager) and self._mask.would_hide(args, kwargs):
+                self._mask.is_active = True
+                return self.answer(args, kwargs)
             return self._run_without_signature("opaque arguments", args, kwargs, error)
+        if masked:  # the code may ask whether an unread option `is` one of the module's own objects
+            call.key += (tuple(map(changes.snapshot.rows.get, map(id, masked.unread.values()))),)
         if torch.is_grad_enabled() and self._needs_gradients(call):
             return self._run_without_signature("with gradients", args, kwargs)
         entry = self._entries.by_key.get(call.key) or self._entries.add_for(call, self._fallback_chain())
@@ -139,7 +176,7 @@ class Dispatcher:
     def _weights_move(self) -> bool:
         """Whether the module's weights get other storage between calls, as with offloading."""
         module, owner = self.module, self.module.owner
-        if module.has_moved_weights or module.options.weights_move():
+        if module.has_moved_weights or module.is_rewritten_often or module.options.weights_move():
             return True
         # For a block, `options.weights_move` has already looked at the block's hooks.
         return (
@@ -186,7 +223,10 @@ class Dispatcher:
                 engine.fallbacks.fall_back(entry, backends, self._device, error, phase, lambda: attempt().eager)
 
     def _replay(self, entry: GraphEntry, call: Call, capture: Capture) -> Any:
-        if capture.weights.have_changed:
+        if call.written and call.results:  # the user's code has run, and has overwritten the program's inputs
+            return self._run_eagerly(entry, call, None)
+        self.module.note_replay(follows_a_write := capture.weights.have_changed)
+        if follows_a_write:
             capture.refresh()
         result = self._finish(entry, call, capture, capture.run(call.inputs))
         self._engine.programs.touch(capture)
@@ -201,7 +241,7 @@ class Dispatcher:
     def _finish(
         self, entry: GraphEntry, call: Call, capture: Capture, outputs: Tensors, was_built: bool = False
     ) -> Any:
-        if capture.needs_new_check(call.inputs, outputs):
+        if not (was_built and call.written) and capture.needs_new_check(call.inputs, outputs):
             with self._engine.fallbacks.capturing(entry), self.module.phases.doing("check"):
                 outputs = validate.check_rounding_again(capture, call.inputs, outputs)
             entry.record.check, entry.record.error_against_eager = capture.check, capture.error
@@ -271,6 +311,18 @@ class Dispatcher:
         self.module.changes.poll()
         return any(tensor.requires_grad for tensor in (*call.inputs, *self.module.tensors))
 
+    def _run_host_function(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """For `blocks_of`. The arguments may be anything; their shapes only choose the report's entry."""
+        shape = describe_shapes([value for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor)])
+        entry = self._entries.by_key.get(shape) or self._entries.add(shape, shape, self._fallback_chain())
+        entry.split = entry.split or Split("it was wrapped with blocks_of")
+
+        def run_module(inside: AbstractContextManager[Any]) -> Any:
+            with running_module_code(), inside:
+                return self.module.target(*args, **kwargs)
+
+        return self._run_by_block(entry, run_module)
+
     def _run_without_signature(
         self, why: str, args: Any, kwargs: dict[str, Any], error: OpaqueValueError | None = None
     ) -> Any:
@@ -306,6 +358,15 @@ class Dispatcher:
         with self._device.lock:
             self._entries.drop_everything("the weights' device")
             self._blocks.drop_programs()
+            self._variants.drop(keeps_library_functions=False)
+
+    def release(self) -> None:
+        """Free this dispatcher's programs, and its references to weights. Its traces stay."""
+        with self._device.lock:
+            self._entries.keep_traces()
+            self._entries.drop_everything("what the runner holds")
+            self._variants.drop(keeps_library_functions=True)
+            self.module.assume_steady_weights()
 
     @contextmanager
     def unchanging(self) -> Iterator[None]:
@@ -319,28 +380,10 @@ class Dispatcher:
                 self._polls_each_call = True
 
 
-class Wrapped:
-    """What `GraphRunner.wrap` returns. Reading, setting or deleting an attribute reaches the module itself."""
-
-    _dispatcher: Dispatcher
-
-    def __init__(self, dispatcher: Dispatcher) -> None:
-        vars(self)["_dispatcher"] = dispatcher
-
-    @property
-    def sdgraph_target(self) -> Callable[..., Any]:
-        return self._dispatcher.module.target
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._dispatcher(*args, **kwargs)
-
-    def __getattr__(self, name: str) -> Any:
-        if name == "_dispatcher" or name.startswith("__"):
-            raise AttributeError(name)
-        return getattr(self.sdgraph_target, name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self.sdgraph_target, name, value)
-
-    def __delattr__(self, name: str) -> None:
-        delattr(self.sdgraph_target, name)
+def _argument_use(module: WrappedModule, disk: DiskCache) -> ArgumentUse:
+    """The blocks of one class learn from each other, and those of a library's class from earlier processes too."""
+    if (registry := module.options.registry) is None:
+        return ArgumentUse()
+    if (kind := type(module.owner)) not in registry.argument_uses:
+        registry.argument_uses[kind] = ArgumentUse(None if libraries.is_user_code(kind) else disk, kind)
+    return registry.argument_uses[kind]

@@ -1,6 +1,7 @@
 """What all the wrapped modules of one GraphRunner share: its settings, devices, weight stores, programs and report."""
 
 import contextlib
+import weakref
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import replace
@@ -33,10 +34,11 @@ class Engine:
         self.records: deque[StageRecord] = deque(maxlen=_MOST_RECORDS)
         self.banned: set[tuple[str, str]] = set()  # pairs of a stage's name and a backend that it may not use
         self.arithmetics_used: set[tuple[str, str]] = set()  # each stage that has run, and its arithmetic or "eager"
+        self.dispatchers: weakref.WeakSet[Any] = weakref.WeakSet()  # those of stages and of blocks
         self._keeps_backends = False
         self._backends: dict[tuple[str, str], Backend] = {}
         self._stores: dict[str, WeightStore] = {}
-        self._prepack_limit: int | None = None
+        self.prepack_limit: int | None = None
         self.device = self.open(device)
         selection.fallback_chain(self.device, self._backend_name)  # raises if the backend doesn't run on the device
         selection.check_installed(self._backend_name, self.device)
@@ -77,7 +79,7 @@ class Engine:
 
     def store_for(self, device: Device) -> WeightStore:
         if device.name not in self._stores:
-            budget = PrepackBudget(device.memory, lambda: self._prepack_limit)
+            budget = PrepackBudget(device.memory, lambda: self.prepack_limit)
             lazy_type = None if device.placement.has_addresses else device.torch_device.type
             self._stores[device.name] = WeightStore(budget, device.refresh_constant, lazy_type)
         return self._stores[device.name]
@@ -104,11 +106,16 @@ class Engine:
             for store in self._stores.values():
                 store.assume_all_changed()
 
-    def limit_prepacking(self, nbytes: int) -> None:
+    def release(self) -> None:
+        for dispatcher in list(self.dispatchers):
+            dispatcher.release()
+
+    def limit_prepacking(self, nbytes: int | None) -> None:
         """Keep no more than this of prepacked weights on any device. If more is kept now, every program is closed."""
         with self.device.lock:
-            self._prepack_limit, self.programs.saves_memory = nbytes, True
-            if not nbytes or any(store.budget.spent > nbytes for store in self._stores.values()):
+            self.prepack_limit, self.programs.saves_memory = nbytes, nbytes is not None
+            spent = max((store.budget.spent for store in self._stores.values()), default=0)
+            if nbytes is not None and (not nbytes or spent > nbytes):
                 self.programs.close_all()
 
     def report(self) -> dict[str, Any]:

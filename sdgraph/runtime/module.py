@@ -3,7 +3,7 @@
 import contextlib
 import os
 import threading
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,8 +14,10 @@ from sdgraph.reporting.phases import Phases
 from .device import Device
 from .guards.changes import ChangeDetector
 from .siblings import BlockRegistry, SharedBuild
-from .signature import Call, EditRecorder, restore_outcome, unflatten, with_aliases
+from .signature import Call, EditRecorder, containers_in, restore_outcome, unflatten, with_aliases
 from .weights.store import WeightStore
+
+_MOST_FREQUENT_WRITES, _CALLS_IN_A_STEP = 2, 2
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,9 @@ class WrapOptions:
     streams_blocks: Callable[[], bool] = bool  # a block's weights are on the device only while it runs
     device_name: str | None = None  # for `attach`: where the network runs, if not on the runner's device
     registry: BlockRegistry | None = None  # given for a block, and not for a stage
+    blocks_of: nn.Module | None = None  # the stage always runs as Python, and this module's blocks are captured
+    before_block: Callable[[], object] | None = None  # called before each block runs; it may raise
+    callables: Sequence[Any] = ()  # every call has these among its arguments (see variants.py)
 
 
 class _Nesting(threading.local):
@@ -64,14 +69,33 @@ class WrappedModule:
         owner = getattr(target, "__self__", target)
         self.owner = owner if isinstance(owner, nn.Module) else None  # None for a function
         self.block_class = type(self.owner).__name__ if options.registry else ""  # "" for a stage
-        self.changes = ChangeDetector(target, store, options.is_private, is_block=options.registry is not None)
+        is_block = options.registry is not None
+        self.changes = ChangeDetector(target, store, options.is_private, is_block, options.callables)
         self.has_moved_weights = False  # they were replaced before each of several calls, by a hook that isn't known
+        self._calls_since_write = self._frequent_writes = 0
         self._host_copies: tuple[object, list[Tensor]] | None = None  # with the weights' versions when they were copied
 
     @property
     def tensors(self) -> list[Tensor]:
         """The module's parameters, buffers and other tensors, in the order of its snapshot."""
         return self.changes.snapshot.tensors
+
+    @property
+    def is_rewritten_often(self) -> bool:
+        """Whether it is a block on a CPU whose weights get other values on most calls, as with ComfyUI's hook LoRAs.
+
+        Prepacking those weights and checking int16 products would then take longer than the block itself.
+        """
+        return self._frequent_writes >= _MOST_FREQUENT_WRITES
+
+    def note_replay(self, follows_a_write: bool) -> None:
+        self._calls_since_write += 1
+        if follows_a_write and self.block_class and self.device.is_host:
+            self._frequent_writes = self._frequent_writes + 1 if self._calls_since_write <= _CALLS_IN_A_STEP else 0
+            self._calls_since_write = 0
+
+    def assume_steady_weights(self) -> None:
+        self.has_moved_weights, self._frequent_writes = False, 0
 
     def input_weights(self) -> list[Tensor]:
         return [slot.holder[slot.key] for slot in self.changes.snapshot.input_weights]
@@ -118,8 +142,9 @@ class WrappedModule:
 
     def _run_on_host_copies(self, call: Call) -> Any:
         copies = with_aliases([tensor.cpu() for tensor in call.inputs], call.aliases)
-        args, kwargs = arguments = unflatten(call.spec, iter(copies), iter(call.non_tensors.floats))
-        recorder, outputs = EditRecorder(arguments), list[Tensor]()
+        masked = call.masked.value_of if call.masked else None
+        args, kwargs = arguments = unflatten(call.spec, iter(copies), iter(call.non_tensors.floats), masked)
+        recorder, outputs = EditRecorder(containers_in(arguments)), list[Tensor]()
         spec = recorder.flatten_outcome(self.target(*args, **kwargs), outputs)
         result = restore_outcome(spec, map(self.device.upload, outputs), call)
         for original, copy in zip(call.inputs, copies, strict=True):

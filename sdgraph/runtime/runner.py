@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numbers
+import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -14,8 +15,8 @@ from .targets import platforms
 if TYPE_CHECKING:
     import torch
 
-    from .dispatch import Wrapped
     from .engine import Engine
+    from .wrapped import Wrapped
 
 
 class GraphRunner:
@@ -63,14 +64,49 @@ class GraphRunner:
         check_capture_mode(mode)
         self._engine.configure(mode=mode)
 
-    def wrap(self, module_or_function: Callable[..., Any], name: str | None = None) -> Wrapped:
-        """Return a callable with the same arguments and result. Calls that need gradients run eagerly."""
+    @property
+    def max_packed_bytes(self) -> int | None:
+        """A limit on the report's `packed_bytes`, or None. Lowering it below what is held frees the graphs."""
+        return self._engine.prepack_limit
+
+    @max_packed_bytes.setter
+    def max_packed_bytes(self, nbytes: int | None) -> None:
+        if nbytes is not None and (not isinstance(nbytes, int) or nbytes < 0):
+            raise InputError("max_packed_bytes must be None, or a whole number that isn't negative")
+        if nbytes != self._engine.prepack_limit:
+            self._engine.limit_prepacking(nbytes)
+
+    def wrap(
+        self,
+        module_or_function: Callable[..., Any],
+        name: str | None = None,
+        *,
+        blocks_of: torch.nn.Module | None = None,
+        before_block: Callable[[], object] | None = None,
+    ) -> Wrapped:
+        """Return a callable with the same arguments and result; for a module, an nn.Module that can take its place.
+
+        With `blocks_of`, the function always runs as Python, and the layers of that module are captured while it does.
+        `before_block` is called before each captured layer runs, and may raise to cancel the call.
+        """
+        from torch import nn
+
+        from .dispatch import Dispatcher
+        from .module import WrapOptions
+        from .wrapped import Wrapped, WrappedAsModule
+
         if not callable(module_or_function):
             raise InputError(f"wrap takes a module or a function, not a {type(module_or_function).__name__}")
-        from .dispatch import Dispatcher, Wrapped
-
+        if not (blocks_of is None or isinstance(blocks_of, nn.Module)):
+            raise InputError(f"blocks_of must be a module, not a {type(blocks_of).__name__}")
         name = name or getattr(module_or_function, "__name__", type(module_or_function).__name__)
-        return Wrapped(Dispatcher(self._engine, module_or_function, str(name)))
+        options = WrapOptions(blocks_of=blocks_of, before_block=before_block)
+        kind = WrappedAsModule if isinstance(module_or_function, nn.Module) else Wrapped
+        return kind(Dispatcher(self._engine, module_or_function, str(name), options))
+
+    def release(self) -> None:
+        """Free the graphs and the prepacked weights, and let go of every weight. Later calls need no new trace."""
+        self._engine.release()
 
     def refresh(self) -> None:
         """Read the weights again. Needed only after a write from outside this process, such as to a mapped file."""
@@ -79,6 +115,20 @@ class GraphRunner:
     def report(self) -> dict[str, Any]:
         """Return the device, one entry per stage and input shape, and every fallback, as JSON data."""
         return self._engine.report()
+
+
+def trust(*packages: str) -> None:
+    """Treat these imported packages as library code, so that their graphs and checks go to the disk cache.
+
+    Call it before wrapping their modules. It holds for the whole process.
+    """
+    from .guards import libraries
+
+    for package in packages:
+        if not isinstance(package, str) or "." in package or package not in sys.modules:
+            raise InputError(f"trust takes the names of top-level packages that are imported, not {package!r:.80}")
+    for package in packages:
+        libraries.trust(package)
 
 
 def engine_of(runner: GraphRunner) -> Engine:

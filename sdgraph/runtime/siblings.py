@@ -16,6 +16,7 @@ from .policy import CaptureStats, RecaptureThrottle
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from .arguments import ArgumentUse
     from .background import CaptureThread
     from .guards.changes import ChangeDetector
     from .trace.sizes import SymbolicTrace
@@ -80,6 +81,7 @@ class BlockRegistry:
     def __init__(self) -> None:
         self.siblings: weakref.WeakValueDictionary[Hashable, Siblings] = weakref.WeakValueDictionary()
         self.row_wise: dict[Hashable, SymbolicTrace] = {}  # by `row_wise_key` and type; see `SymbolicTrace.is_row_wise`
+        self.argument_uses: dict[type, ArgumentUse] = {}  # by the blocks' class
         self.logged: set[str] = set()  # so that a failure is logged for one block, and not for each
         self.sizes_vary = False  # so even a block's first trace should be symbolic
         self.block_count = 1  # without the blocks inside blocks

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import enum
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from itertools import repeat
 from operator import is_
 from typing import Any
@@ -18,8 +18,10 @@ from torch import Tensor
 
 from .guards.scalars import ScalarUse, SymbolicFloat, evaluate, indices_in
 from .guards.subclasses import Form, as_plain, is_plain_tensor, is_strided, is_wrapper
+from .guards.unread import Unread, report_read
 
 # ("tensor",), ("number",), ("value", type, repr, value), or a container's (kind, type, keys, children).
+# Arguments may also have ("callable", index) and ("unread", path, ...); see arguments.py.
 TreeSpec = tuple[Any, ...]
 Tensors = Sequence[Tensor]
 # What a call did to the containers among its arguments: each changed container's index, and its new (key, item)
@@ -34,6 +36,7 @@ _STRENGTHS = ("scale", "conditioning_scale")  # people write these floats as the
 _NONE: TreeSpec = ("value", type(None), "None", None)
 _BUFFER_MARKS = ("_is_buffer", "persistent", "_is_hf_initialized")  # a buffer loses these when it is first moved
 _NO_FLOATS: Iterator[Any] = iter(())
+_MASKED = ("callable", "unread")
 
 
 class OpaqueValueError(TypeError):
@@ -52,35 +55,86 @@ class SideEffectError(RuntimeError):
         self.may_settle = may_settle
 
 
+class ArgumentWriteError(SideEffectError):
+    """The call writes to the input tensors with these indices. The program of a block can repeat that."""
+
+    def __init__(self, name: str, indices: list[int]) -> None:
+        super().__init__(f"writes to {name} in place")
+        self.indices = indices
+
+
+class Leaf:
+    """Takes the place of a value among a call's arguments, and is flattened to the given tree spec."""
+
+    __slots__ = ("spec",)
+
+    def __init__(self, spec: TreeSpec) -> None:
+        self.spec = spec
+
+
+@dataclasses.dataclass
+class MaskedArguments:
+    """A copy of a call's arguments, with a `Leaf` for each callable and each unread option."""
+
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = dataclasses.field(default_factory=dict)
+    callables: list[Any] = dataclasses.field(default_factory=list)
+    unread: dict[str, Any] = dataclasses.field(default_factory=dict)  # by their paths
+    originals: dict[int, Any] = dataclasses.field(default_factory=dict)  # the caller's containers, by their copies' ids
+
+    def value_of(self, leaf: TreeSpec) -> Any:
+        return self.callables[leaf[1]] if leaf[0] == "callable" else self.unread[leaf[1]]
+
+
 @dataclasses.dataclass
 class NonTensors:
     """The floats among a call's arguments, and the containers that the call could write to."""
 
     floats: list[Any] = dataclasses.field(default_factory=list)
     containers: list[Any] = dataclasses.field(default_factory=list)
-    are_arguments: bool = True
+    are_arguments: bool = True  # False in a search for containers only, which passes over objects of other kinds
 
 
 class Call:
     """One call of a wrapped module. Making it raises OpaqueValueError if an argument can't be part of a key."""
 
-    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], device_type: str, weights: Tensors = ()) -> None:
-        """`weights` are given if the module's weights are inputs of its graph. They come last in `inputs`."""
+    def __init__(
+        self,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        device_type: str,
+        weights: Tensors = (),
+        masked: MaskedArguments | None = None,
+        written: Collection[int] = (),
+    ) -> None:
+        """`weights` are given if the module's weights are inputs of its graph. They come last in `inputs`.
+
+        `written` has the indices of the inputs that the module is known to write to.
+        """
         self.args, self.kwargs, self.inputs, self.non_tensors = args, kwargs, list[Tensor](), NonTensors()
-        self.spec = flatten((args, kwargs), self.inputs, self.non_tensors)
+        self.masked, found = masked, self.non_tensors
+        self.spec = flatten((masked.args, masked.kwargs) if masked else (args, kwargs), self.inputs, found)
+        if masked:
+            found.containers = [masked.originals.get(id(container), container) for container in found.containers]
         self.argument_count = len(self.inputs)
+        self.written = _with_own_memory(self.inputs, written) if written else ()
         self.weight_forms = tuple([_flatten_weight(weight, self.inputs) for weight in weights])
         self.autocast = torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else None
         self.aliases = _aliases(self.inputs)  # code may ask whether two arguments are the same tensor
         self.layouts = tuple(map(_layout, self.inputs))
         aliases = (self.aliases, _aliases(self.non_tensors.containers))
-        self.key = (self.layouts, self.spec, self.weight_forms, aliases, self.autocast, _global_settings())
+        self.key: tuple[Any, ...] = (self.layouts, self.spec, self.weight_forms, aliases, self.autocast, _global_settings())
+        self.key += (self.written,) if self.written else ()
         self.scalars: tuple[Any, ...] = ()  # the module's float attributes before the call, then the float arguments
         self.results: list[Any] = []  # holds the result once the user's code has run, so that it never runs twice
 
 
 def flatten(value: Any, tensors: list[Tensor], non_tensors: NonTensors | None = None, name: Any = None) -> TreeSpec:
     """Append the value's tensors to `tensors`, and return its tree spec. Floats go to `non_tensors`, if given."""
+    if type(value) is Leaf:
+        return value.spec
+    if type(value) is Unread:
+        return _NONE if non_tensors else report_read(value)  # without `non_tensors`, it is in a call's result
     if isinstance(value, Tensor) and value.layout == torch.strided and not value.is_nested:
         tensors.append(value)
         return ("tensor",)
@@ -100,6 +154,8 @@ def flatten(value: Any, tensors: list[Tensor], non_tensors: NonTensors | None = 
         form, names, pairs = "mapping", tuple(value), list(value.items())
     elif is_record_class(kind, is_argument=bool(non_tensors and non_tensors.are_arguments)):
         form, names, pairs = "record", tuple(fields := dict(_items_of(value))), list(fields.items())
+    elif non_tensors and not non_tensors.are_arguments:
+        return _NONE
     else:
         where = f"{name} is a {kind.__name__}, which" if isinstance(name, str) else f"a {kind.__name__}"
         raise OpaqueValueError(f"{where} is neither a tensor, a plain value nor a container of them", kind)
@@ -108,13 +164,21 @@ def flatten(value: Any, tensors: list[Tensor], non_tensors: NonTensors | None = 
     return (form, kind, names, tuple([flatten(item, tensors, non_tensors, key) for key, item in pairs]))
 
 
-def unflatten(spec: TreeSpec, tensors: Iterator[Tensor], floats: Iterator[Any] = _NO_FLOATS) -> Any:
+def unflatten(
+    spec: TreeSpec,
+    tensors: Iterator[Tensor],
+    floats: Iterator[Any] = _NO_FLOATS,
+    masked: Callable[[TreeSpec], Any] | None = None,
+) -> Any:
+    """`masked` gives the value for the leaf of a callable or of an unread option."""
     if spec[0] in ("tensor", "number"):
         return next(tensors if spec[0] == "tensor" else floats)
+    if masked and spec[0] in _MASKED:
+        return masked(spec)
     form, kind, names, content = spec
     if form == "value":
         return content
-    items = [unflatten(child, tensors, floats) for child in content]
+    items = [unflatten(child, tensors, floats, masked) for child in content]
     if form == "sequence":
         return kind(*items) if hasattr(kind, "_fields") else kind(items)
     if form == "mapping":
@@ -132,7 +196,7 @@ def unflatten(spec: TreeSpec, tensors: Iterator[Tensor], floats: Iterator[Any] =
 
 def leaves(spec: TreeSpec, path: str = "") -> Iterator[tuple[str, TreeSpec]]:
     """Yield each tensor, float and plain value of a call's `(args, kwargs)`, under a name such as `options.scale`."""
-    if spec[0] in ("tensor", "number", "value"):
+    if spec[0] in ("tensor", "number", "value", *_MASKED):
         yield path.removeprefix("[1].").replace("[0]", "arguments", path.startswith("[0]")), spec
         return
     for index, child in enumerate(spec[3]):
@@ -154,8 +218,8 @@ def with_aliases(tensors: list[Tensor], aliases: tuple[int, ...] | None) -> list
 class EditRecorder:
     """Finds what a call does to the lists, dicts and dataclasses among its arguments. Make it before the call."""
 
-    def __init__(self, arguments: Any) -> None:
-        self._containers = _containers(arguments)
+    def __init__(self, containers: list[Any]) -> None:
+        self._containers = containers
         self._before = list(map(_items_of, self._containers))
 
     def flatten_outcome(self, result: Any, outputs: list[Tensor]) -> TreeSpec:
@@ -163,10 +227,13 @@ class EditRecorder:
         edits: Edits = []
         for index, (before, container) in enumerate(zip(self._before, self._containers, strict=True)):
             after, kept = _items_of(container), [(key, id(item)) for key, item in before]
-            if kept != [(key, id(item)) for key, item in after]:
+            if kept != (left := [(key, id(item)) for key, item in after]):
+                # The real call may have stored the very object that was there, which would count as no edit.
+                if replaced := [old for key, old in before if type(old) is Unread and (key, id(old)) not in left]:
+                    report_read(*replaced)
                 edits.append((index, [(key,) if (key, id(item)) in kept else (key, item) for key, item in after]))
         # A replay builds new containers, so it would make two of a container that is referred to twice.
-        if edits and _aliases([*self._containers, *_containers((result, edits))]):
+        if edits and _aliases([*self._containers, *containers_in((result, edits))]):
             raise SideEffectError("edits its arguments, one of whose containers is kept in two places")
         return flatten((result, edits), outputs)
 
@@ -298,9 +365,15 @@ def _items_of(container: Any) -> list[tuple[Any, Any]]:
     return list((fields | getattr(container, "__dict__", {})).items())
 
 
-def _containers(value: Any) -> list[Any]:
+def containers_in(value: Any) -> list[Any]:
     flatten(value, [], found := NonTensors(are_arguments=False))
     return found.containers
+
+
+def _with_own_memory(inputs: Tensors, indices: Collection[int]) -> tuple[int, ...]:
+    """A write to a tensor that shares its memory would change another input too, and a program wouldn't repeat that."""
+    storages = [tensor.untyped_storage()._cdata for tensor in inputs]
+    return tuple([index for index, storage in enumerate(storages) if index in indices and storages.count(storage) == 1])
 
 
 def _aliases(objects: list[Any]) -> tuple[int, ...] | None:

@@ -9,10 +9,11 @@ import functools
 import itertools
 import json
 import logging
+import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -25,6 +26,8 @@ from .guards.clone import Clone
 from .guards.scalars import ScalarUse, SymbolicFloat, expression_of, indices_in
 from .guards.snapshot import first_difference
 from .guards.subclasses import Form, is_plain_tensor
+from .guards.trusted_globals import Variables, are_current, foreign_function_among, recording_functions, variables_used_by
+from .guards.unread import OptionReadError, Unread, noticing_reads
 from .lowering import LoopInvariants, LoweredGraph, lower
 from .module import WrappedModule, running_module_code, stand_in_for
 from .passes.nodes import info
@@ -56,11 +59,23 @@ class NotCachedError(Exception):
     """The capture mode is "never", and the disk cache lacks this graph or the result of its check."""
 
 
+class EarlierTrace(NamedTuple):
+    """The trace of a closed program, and the state of the module that it is valid for."""
+
+    trace: Trace
+    origin: str
+    lowered: dict[Hashable, LoweredGraph]
+    structure: Hashable
+    identities: list[Any]  # the objects whose ids are hashed in `structure`, kept alive so that no id recurs
+    environment: dict[str, str | None]
+    scalars: ScalarBinding
+
+
 class Specialization:
     def __init__(self, module: WrappedModule, call: Call, cache: DiskCache, may_trace: bool) -> None:
         self.module, self.device, self.cache, self.autocast = module, module.device, cache, call.autocast
         self._spec, self._aliases, self._key, self.may_trace = call.spec, call.aliases, call.key, may_trace
-        self._weight_forms = call.weight_forms
+        self._weight_forms, self.written = call.weight_forms, call.written
         self.invariants = _invariants_of(call, module)
         self._attribute_count = len(call.scalars) - len(call.non_tensors.floats)
         self._layer_numbers = module.changes.snapshot.layer_numbers
@@ -77,6 +92,9 @@ class Specialization:
         self.arithmetic: Arithmetic | None = None  # set if the lowered graph has such products
         self.bound: BoundGraph | None = None  # what `lower` returned, until the program has been checked
         self._trace: Trace | None = None
+        self._lowered: dict[Hashable, LoweredGraph] = self.shared.lowered if self.shared else {}
+        self._earlier: EarlierTrace | None = None
+        self._variables: Variables = {}  # those that the latest run used
         self._clone: Clone | None = None
         self._scalars_after_run: list[Any] = []
 
@@ -109,7 +127,7 @@ class Specialization:
             )
 
         room, stored = (store.budget.room(), store.bytes_derived_from(weights.weights)) if options.prepacks else (0, 0)
-        known = self.shared.lowered if self.shared else {}
+        known = self._lowered
         key = (id(traced), self.backend_name, self.must_be_exact, *(weight.is_watched for weight in weights.weights))
         if key in known and _new_bytes(known[key], is_stored) > room:  # the earlier blocks have used up the budget
             key, room, stored = (*key, "no room"), 0, 0
@@ -119,6 +137,8 @@ class Specialization:
                 room = max(0, share - stored)
             plan = Plan(room, stored, store.budget.is_capped, self.must_be_exact, is_stored, is_unwatched)
             known[key] = lower(traced, passes, plan, self.device, self.invariants)
+        if not self.shared:  # a stage keeps only the graph that is in use
+            self._lowered = known = {key: known[key]}
         self.bound = BoundGraph(known[key], weights, self.scalars)
         self.arithmetic = self.bound.graph.arithmetic
         return self.bound
@@ -127,7 +147,9 @@ class Specialization:
         """Return the module's graph, from the disk cache if it is there."""
         if self._trace is None:
             with self.module.phases.doing("trace"):
-                self._trace = self._siblings_trace(example) or self._load_trace() or self._make_trace(example)
+                self._trace = self._earlier_trace() or self._siblings_trace(example)
+                self._trace = self._trace or self._load_trace() or self._make_trace(example)
+            self.module.changes.trusted_globals.add(self._trace.variables)
             if self.shared and not any(known is self._trace for known in self.shared.traces):
                 self.shared.traces.append(self._trace)
                 self.shared.origin, self.shared.siblings.has_trace = self.graph_origin, True
@@ -135,6 +157,21 @@ class Specialization:
             for index in self._trace.outside_literals():
                 self.weights.include(index, self._trace.literals[index])
         self.result_spec, self.output_aliases = self._trace.result, self._trace.aliases
+        return self._trace
+
+    def for_other_weights(self) -> EarlierTrace | None:
+        """What a program for other weights of the same shapes can reuse. It refers to no weight."""
+        if self._trace is None or self._trace.outside_literals():
+            return None
+        state, environment = self.module.changes.state, dict(self.module.changes.environment)
+        made_for = state.structure, state.identities, environment, self.scalars
+        return EarlierTrace(self._trace, self.graph_origin, self._lowered, *made_for)
+
+    def offer(self, earlier: EarlierTrace | None) -> None:
+        self._earlier = earlier
+
+    @property
+    def traced(self) -> Trace | None:
         return self._trace
 
     @property
@@ -205,6 +242,16 @@ class Specialization:
             found.append([*placed, *inputs[self.argument_count :]])
         return found
 
+    def _earlier_trace(self) -> Trace | None:
+        earlier, self._earlier = self._earlier, None
+        if not earlier or earlier.structure != self.module.changes.state.structure:
+            return None
+        has_same_environment = all(os.environ.get(name) == value for name, value in earlier.environment.items())
+        if has_same_environment and earlier.scalars.has_same_fixed_scalars(self.scalars) and self._accepts(earlier.trace):
+            self.graph_origin, self._lowered = earlier.origin, earlier.lowered
+            return earlier.trace
+        return None
+
     def _siblings_trace(self, example: Tensors) -> Trace | None:
         """Return a sibling block's trace at this signature, or make one from a symbolic trace."""
         if self.shared and (known := self._siblings_trace_at_this_size()):
@@ -216,14 +263,14 @@ class Specialization:
         return None
 
     def _siblings_trace_at_this_size(self) -> Trace | None:
-        return next(filter(self._accepts_scalars, self.shared.traces if self.shared else ()), None)
+        return next(filter(self._accepts, self.shared.traces if self.shared else ()), None)
 
     def _symbolic_trace(self, example: Tensors) -> SymbolicTrace | None:
         known, arguments = self.shared.siblings.symbolic_traces if self.shared else (), example[: self.argument_count]
-        return next((one for one in known if self._accepts_scalars(one.trace) and one.accepts(arguments)), None)
+        return next((one for one in known if self._accepts(one.trace) and one.accepts(arguments)), None)
 
-    def _accepts_scalars(self, traced: Trace) -> bool:
-        return traced.scalars.broken_guard(self.scalars.scalars) is None
+    def _accepts(self, traced: Trace) -> bool:
+        return traced.scalars.broken_guard(self.scalars.scalars) is None and are_current(traced.variables)
 
     def _trace_symbolically(self, example: Tensors) -> Trace | None:
         """Return None unless this is a block whose sizes have been seen to vary."""
@@ -238,6 +285,8 @@ class Specialization:
         try:
             symbolic.finish(self._trace_with(self.scalars.symbolic, example, symbolic))
             traced = symbolic.for_inputs(arguments)
+        except OptionReadError:
+            raise
         except Exception as error:  # an ordinary trace will raise it again, unless symbolic sizes were its cause
             log.debug("%s can't be traced with symbolic sizes: %s", self.module.name, error)
             siblings.may_trace_symbolically = False
@@ -250,7 +299,7 @@ class Specialization:
     def _load_trace(self) -> Trace | None:
         self.graph_origin = "cache"
         loaded = self.cache.read_json("graph", self.cache_key, storage.from_json) if self.cache_key else None
-        return loaded if loaded and self._accepts_scalars(loaded) else None
+        return loaded if loaded and self._accepts(loaded) else None
 
     def _make_trace(self, example: Tensors) -> Trace:
         if not self.may_trace:
@@ -293,7 +342,7 @@ class Specialization:
         scalars = [
             SymbolicFloat(x, ("number", i), use) if i in symbolic else x for i, x in enumerate(self.scalars.scalars)
         ]
-        before = self.module.changes.snapshot_of(clone.root)
+        before = self.module.changes.snapshot_of(clone.root, clone.callables)
         where = device or next((t.device for t in (*clone.tensors, *inputs) if not t.is_cpu), torch.device("cpu"))
         with self._autocasting((device or self.device.weight_device).type):
             weight_count = len(inputs) - self.argument_count
@@ -301,12 +350,12 @@ class Specialization:
         if any(map(is_random, traced.graph.nodes)):
             raise SideEffectError("draws random numbers")
         written = [slot.get() for slot in clone.scalar_slots]
-        if difference := first_difference(before, self.module.changes.snapshot_of(clone.root)):
+        if difference := first_difference(before, self.module.changes.snapshot_of(clone.root, clone.callables)):
             raise SideEffectError(f"changes {difference.name}")
         use.writes += [(index, expression_of(new)) for index, new in enumerate(written) if new is not scalars[index]]
         self._guard_unused_scalars(use, symbolic)
         assert self.result_spec is not None
-        traced.result, traced.aliases = self.result_spec, self.output_aliases
+        traced.result, traced.aliases, traced.variables = self.result_spec, self.output_aliases, self._variables
         return traced
 
     def _guard_unused_scalars(self, use: ScalarUse, symbolic: set[int]) -> None:
@@ -326,16 +375,19 @@ class Specialization:
     def _run(self, clone: Clone, inputs: Tensors, scalars: Sequence[Any]) -> list[Tensor]:
         clone.set_scalars(scalars)
         tensors, floats = signature.with_aliases(list(inputs), self._aliases), scalars[self._attribute_count :]
-        args, kwargs = arguments = signature.unflatten(self._spec, iter(tensors), iter(floats))
-        recorder, outputs, parts = (
-            signature.EditRecorder(arguments),
-            list[Tensor](),
-            iter(tensors[self.argument_count :]),
-        )
+        for index in self.written:
+            tensors[index] = tensors[index].clone()
+
+        def masked(leaf: TreeSpec) -> Any:
+            return clone.callables[leaf[1]] if leaf[0] == "callable" else Unread(leaf[1])
+
+        args, kwargs = arguments = signature.unflatten(self._spec, iter(tensors), iter(floats), masked)
+        recorder, outputs = signature.EditRecorder(signature.containers_in(arguments)), list[Tensor]()
+        parts = iter(tensors[self.argument_count :])
         weights = [form.rebuild(parts) if isinstance(form, Form) else next(parts) for form in self._weight_forms]
         clone.set_input_weights(weights)
         try:
-            with running_module_code():
+            with running_module_code(), noticing_reads(), recording_functions() as ran:
                 result = clone.root(*args, **kwargs)
             for slot, weight in zip(clone.input_weights, weights, strict=True):
                 if slot.get() is not weight:
@@ -345,7 +397,11 @@ class Specialization:
         self.result_spec = recorder.flatten_outcome(result, outputs)
         if self.shared:
             self.output_aliases = self._find_aliases(tensors[: self.argument_count], outputs)
-        return outputs
+        self._variables = variables_used_by(ran)
+        self.module.changes.trusted_globals.add(self._variables)
+        if patched := foreign_function_among(self._variables, ran):
+            raise SideEffectError(f"runs {patched}, which is another package's function with a state of its own")
+        return [*outputs, *(tensors[index] for index in self.written)]
 
     def _find_aliases(self, arguments: Tensors, outputs: Tensors) -> tuple[int, ...]:
         ids, count = [*map(id, arguments), *map(id, outputs)], len(arguments)

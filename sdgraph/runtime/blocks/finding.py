@@ -60,8 +60,11 @@ class BlockFinder:
         """The search is repeated only if a submodule has been added, removed or replaced."""
         if self._paths is None or any(list(parent._modules.values()) != old for parent, old in self._parents):
             roots = self._roots()
-            classes = set() if self._takes_any_submodule else _block_classes(roots)
-            found = (path for root in roots for path in _topmost((root,), classes, self._takes_any_submodule))
+            if self._module.options.blocks_of is not None:
+                found = _layers((self._module.options.blocks_of,))
+            else:
+                classes = set() if self._takes_any_submodule else _block_classes(roots)
+                found = (path for root in roots for path in _topmost((root,), classes, self._takes_any_submodule))
             self._paths = list({id(path[-1]): path for path in found}.values())
             parents = {id(parent): parent for path in self._paths for parent in path[:-1]}
             self._parents = [(parent, list(parent._modules.values())) for parent in (*roots, *parents.values())]
@@ -71,8 +74,9 @@ class BlockFinder:
         return self._paths
 
     def _roots(self) -> list[nn.Module]:
-        if self._module.owner is not None:
-            return [self._module.owner]
+        for root in (self._module.options.blocks_of, self._module.owner):
+            if root is not None:
+                return [root]
         self._module.changes.poll()
         modules = self._module.changes.snapshot.modules
         inner = {id(child) for module in modules for child in module.children()}
@@ -107,11 +111,30 @@ def _block_classes(roots: Sequence[nn.Module]) -> set[str]:
 
 
 def _topmost(path: Path, classes: set[str], takes_any: bool) -> Iterator[Path]:
-    for child in path[-1].children():
+    for child in _children(path[-1]):
         if isinstance(child, _CONTAINERS) or not (takes_any or type(child).__name__ in classes):
             yield from _topmost((*path, child), classes, takes_any)
         elif _has_matrix(child):
             yield (*path, child)
+
+
+def _layers(path: Path) -> Iterator[Path]:
+    """For `blocks_of`: each item of a list of layers, and each part of the model that has no such list in it.
+
+    A Sequential counts as a list, since a model may loop over it and never call it.
+    """
+    is_list = isinstance(path[-1], (*_CONTAINERS, nn.Sequential))
+    for child in _children(path[-1]):
+        is_container = isinstance(child, nn.Sequential) or type(child).forward is nn.Module.forward
+        if is_container or (not is_list and any(isinstance(inner, nn.ModuleList) for inner in child.modules())):
+            yield from _layers((*path, child))
+        elif _has_matrix(child) and not isinstance(child, nn.Embedding):
+            yield (*path, child)
+
+
+def _children(module: nn.Module) -> list[Any]:
+    """A child that was wrapped is replaced by the module inside it."""
+    return [child.sdgraph_target if hasattr(type(child), "sdgraph_target") else child for child in module.children()]
 
 
 def _has_matrix(module: nn.Module) -> bool:

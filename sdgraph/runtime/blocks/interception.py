@@ -42,6 +42,8 @@ class Block:
         # A torch mode that the model's code has entered may change what the block computes.
         if run is None or self._owner.context != _context():
             return self._forward(*args, **kwargs)
+        if before_block := self.dispatcher.module.options.before_block:
+            before_block()
         # The counter of eager work is a dispatch mode, which must not see a trace or a replay.
         with _pop_mode_temporarily() if run.counter else contextlib.nullcontext():
             may_pad = run.registry.row_wise and len(args) == 1 and not kwargs
@@ -117,13 +119,20 @@ class Blocks:
         module, block = path[-1], self._blocks.get(id(path[-1]))
         if block is None or block.sdgraph_target.__func__ is not type(module).forward:  # type: ignore[attr-defined]
             outer, layers = self._module.options, list(map(vars, module.modules()))
-            options = dataclasses.replace(  # the first three describe the stage's arguments, which a block doesn't get
+            device = self._module.device
+            device_type, may_be_offloaded = device.weight_device.type, outer.blocks_of is not None and not device.is_host
+            options = dataclasses.replace(  # the first five describe the stage's arguments, which a block doesn't get
                 outer,
                 invariant_args=0,
                 invariant_keywords=(),
                 check_inputs=None,
+                blocks_of=None,
+                callables=(),
                 weights_move=lambda: (
-                    outer.weights_move() or any(map(hooks.moves_weights, path)) or hooks.casts_weights(layers)
+                    outer.weights_move()
+                    or any(map(hooks.moves_weights, path))
+                    or hooks.casts_weights(layers)
+                    or (may_be_offloaded and _has_weights_off(device_type, layers))
                 ),
                 registry=self.finder.registry,
             )
@@ -132,6 +141,12 @@ class Blocks:
             )
             block = Block(module, dispatcher, self._interception)
         return block
+
+
+def _has_weights_off(device_type: str, layers: list[dict[str, Any]]) -> bool:
+    """ComfyUI leaves the weights that don't fit on the CPU, and each layer copies its own when it runs."""
+    weights = (weight for layer in layers for weight in layer["_parameters"].values())
+    return any(weight is not None and weight.device.type != device_type for weight in weights)
 
 
 def _context() -> object:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from itertools import chain, repeat
 from operator import attrgetter, iadd, is_
 from typing import Any, NamedTuple
@@ -19,6 +19,7 @@ from sdgraph.runtime.weights.weight import Weight, WeightPoller, poll_weights
 
 from .slots import MISSING
 from .snapshot import Difference, Snapshot, buffer_hash, first_difference
+from .trusted_globals import VariableWatcher
 
 
 class Change(NamedTuple):
@@ -30,14 +31,17 @@ _NO_CHANGE, _VERSION = Change(), attrgetter("version")
 
 
 class ChangeDetector:
-    def __init__(self, root: Any, store: WeightStore, is_private: bool, is_block: bool) -> None:
+    def __init__(
+        self, root: Any, store: WeightStore, is_private: bool, is_block: bool, callables: Sequence[Any] = ()
+    ) -> None:
         """A module `is_private` if only sdgraph can reach it. Its weights change only in ways that move a counter."""
-        self._root, self._store, self.is_private = root, store, is_private
+        self._root, self._callables, self._store, self.is_private = root, callables, store, is_private
         self.weights_are_inputs, self._is_block = False, is_block  # change the first only after `forget`
         self.on_cast: Callable[[], None] = lambda: None
         self.on_new_structure: Callable[[Difference], None] = lambda difference: None
         self.varying: set[int] = set()  # indices of the floats that have changed before
         self.environment: dict[str, str | None] = {}  # the environment variables that the module was seen to read
+        self.trusted_globals = VariableWatcher()
         self._found_by_traces: weakref.WeakSet[Weight] = weakref.WeakSet()
         self._state: _State | None = None
 
@@ -59,7 +63,7 @@ class ChangeDetector:
 
     def forget(self) -> None:
         """Drop every reference to the module's contents. The caller must have closed the module's programs."""
-        self._state, self.varying = None, set()
+        self._state, self.varying, self.trusted_globals = None, set(), VariableWatcher()
 
     def poll(self, thorough: bool = False) -> Change:
         """Report what changed since the last poll. Only a thorough poll sees a new attribute of a class."""
@@ -70,17 +74,20 @@ class ChangeDetector:
             poll_weights(self._found_by_traces)
             replaced = next((weight for weight in (*old.weights, *self._found_by_traces) if weight.is_replaced), None)
         if self.environment:
-            variable = next((name for name, value in self.environment.items() if os.environ.get(name) != value), None)
+            changed = (name for name, value in self.environment.items() if os.environ.get(name) != value)
+            variable = next((f"os.environ[{name!r}]" for name in changed), None)
+        variable = variable or self.trusted_globals.changed()
         if replaced or variable or thorough or not old.follow_scalars():
             new = self._read()
             difference = first_difference(old.snapshot, new.snapshot)
-            if replaced or variable:
-                name = old.snapshot.name_of(replaced.tensor) if replaced else f"os.environ[{variable!r}]"
-                difference = difference or Difference(name, is_weight=bool(replaced))
+            if variable and not difference:
+                difference = Difference(variable)
+            elif replaced and not difference:
+                difference = Difference(old.snapshot.name_of(replaced.tensor), is_weight=True)
             if difference:
                 self.on_new_structure(difference)  # first: after Ctrl-C the next poll must find it again
                 self.varying, self.environment, self._found_by_traces = set(), {}, weakref.WeakSet()
-                self._state = new
+                self._state, self.trusted_globals = new, VariableWatcher()
                 return Change(difference)
         written = old.written()
         self._state = new
@@ -93,11 +100,11 @@ class ChangeDetector:
         contents, lengths = self.state.read_contents()
         return hash((*map(id, contents), *lengths, *map(id, self.state.read_namespaces())))
 
-    def snapshot_of(self, root: Any) -> Snapshot:
-        return Snapshot(root, self.weights_are_inputs, self._is_block)
+    def snapshot_of(self, root: Any, callables: Sequence[Any]) -> Snapshot:
+        return Snapshot(root, self.weights_are_inputs, self._is_block, callables)
 
     def _read(self) -> _State:
-        snapshot, listener = self.snapshot_of(self._root), weakref.WeakMethod(self._pass_on_cast)
+        snapshot, listener = self.snapshot_of(self._root, self._callables), weakref.WeakMethod(self._pass_on_cast)
         weights = self._store.weights_of(snapshot.tensors, watches_contents=not self.is_private)
         for weight in weights:
             weight.cast_listeners = [*(old for old in weight.cast_listeners if old() and old != listener), listener]

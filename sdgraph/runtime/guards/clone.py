@@ -23,6 +23,7 @@ class Clone:
         self._wanted: set[int] = original.cloneable
         self._made: dict[int, Any] = {id(old): new for old, new in zip(original.tensors, tensors, strict=True)}
         self.root: Any = self._clone(original.root)
+        self.callables: Sequence[Any] = list(map(self._clone, original.callables))
         slots: list[Slot] = original.scalar_slots
         self.scalar_slots: list[Slot] = [slot._replace(holder=self._made[id(slot.holder)]) for slot in slots]
         slots = original.input_weights

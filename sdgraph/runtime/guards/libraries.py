@@ -7,27 +7,36 @@ import random
 import sys
 import types
 from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+import xxhash
 from torch import nn
 
-LIBRARIES = frozenset({"torch", "diffusers", "transformers", "sdgraph"})
+LIBRARIES = {"torch", "diffusers", "transformers", "sdgraph"}  # `trust` adds to these
 _HELPERS = {"None", "huggingface_hub", "kernels", "typing_extensions"}  # the libraries use their decorators
 # A snapshot doesn't visit the global variables and class attributes of these packages.
-_known = {*LIBRARIES, *_HELPERS, "peft", "accelerate", "numpy", *sys.stdlib_module_names}
+_known = {*LIBRARIES, *_HELPERS, "peft", "accelerate", "numpy", "einops", *sys.stdlib_module_names}
 
-trusted: set[str] = set()
+trusted: set[str] = set()  # the packages that were given to `trust`
+overlooked_packages: set[str] = set()
 # These attributes differ between fine-tunes, and change no result.
 _overlooked_names = {"_name_or_path", "name_or_path", "_commit_hash", "_use_default_values"}
 # A module's hooks for the backward pass and for its state dict don't run in a call without gradients.
 _overlooked_names |= {name for name in vars(nn.Module()) if "backward" in name or "state_dict" in name}
 
 
-def trust(package: str, attributes: tuple[str, ...]) -> None:
+def trust(package: str) -> None:
+    """Treat a package as a library: its code has no side effects that matter, and its files identify it."""
+    for packages in (trusted, LIBRARIES, _known):
+        packages.add(package)
+
+
+def overlook(package: str, attributes: tuple[str, ...]) -> None:
     """Overlook a package's patches, hooks and parameter classes, and the attributes that it leaves on modules."""
-    trusted.add(package)
+    overlooked_packages.add(package)
     _known.add(package)
     _overlooked_names.update(attributes)
 
@@ -37,7 +46,7 @@ def is_overlooked(name: object, value: Any) -> bool:
         return not getattr(value, "hooks", True)
     if isinstance(name, str) and name.startswith("_dynamo"):  # torch.compile marks the tensors that it is given
         return True
-    return name in _overlooked_names or (type(value) is types.FunctionType and package_of(value) in trusted)
+    return name in _overlooked_names or (type(value) is types.FunctionType and package_of(value) in overlooked_packages)
 
 
 def is_training(module: nn.Module) -> bool:
@@ -77,14 +86,28 @@ def library_sources(classes: Iterable[type]) -> list[Any] | None:
     # One library function may have been put in another's place, as in `F.gelu = F.silu`.
     forwards = [getattr(getattr(kind, "forward", None), "__qualname__", None) for kind in classes]
     functions = [getattr(value, "__name__", None) for value in vars(nn.functional).values() if callable(value)]
-    return [[(os.path.basename(file), os.path.getsize(file)) for file in files], forwards, functions]
+    sources = [[(os.path.basename(file), os.path.getsize(file)) for file in files], forwards, functions]
+    uses_trusted_code = any(package_of(kind) in trusted for kind in classes)
+    return [*sources, sorted(map(_hash_of_sources, trusted))] if uses_trusted_code else sources
+
+
+@functools.cache
+def _hash_of_sources(package: str) -> str:
+    """People update a package such as ComfyUI with git, which changes its code and not its version."""
+    module, hashed = sys.modules[package], xxhash.xxh3_64()
+    folders = getattr(module, "__path__", ())
+    for file in [file for folder in folders for file in sorted(Path(folder).rglob("*.py"))] or [module.__file__]:
+        hashed.update(Path(str(file)).read_bytes())
+    return hashed.hexdigest()
 
 
 def _is_unpatched(kind: type) -> bool:
     """Whether a class is a library's, with nothing patched into it or into the file that defines it."""
     if package_of(kind) not in LIBRARIES:
         return False
-    namespaces = [vars(sys.modules[kind.__module__]), *map(vars, kind.__mro__)]
+    namespaces = list(map(vars, kind.__mro__))
+    if package_of(kind) not in trusted:  # a trace records the variables that it uses of a trusted package
+        namespaces.append(vars(sys.modules[kind.__module__]))
     return not any(is_user_function(value) for names in namespaces for value in list(names.values()))
 
 

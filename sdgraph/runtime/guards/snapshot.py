@@ -13,7 +13,7 @@ import threading
 import types
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
@@ -48,8 +48,12 @@ class Snapshot:
     what a clone shares with the original: classes, the globals that their methods use, and Python modules' variables.
     """
 
-    def __init__(self, root: Any, weights_are_inputs: bool = False, is_block: bool = False) -> None:
+    def __init__(
+        self, root: Any, weights_are_inputs: bool = False, is_block: bool = False, callables: Sequence[Any] = ()
+    ) -> None:
+        """`callables` are among the root's arguments. They count as a part of it."""
         self.root, self._weights_are_inputs, self._is_block = root, weights_are_inputs, is_block
+        self.callables = callables
         self.modules: list[nn.Module] = []
         self.input_weights: list[Slot] = []  # with `weights_are_inputs`, the parameters and buffers; not in `tensors`
         self.weight_dicts: list[dict[str, Any]] = []  # the dicts that hold those
@@ -79,13 +83,15 @@ class Snapshot:
         self.is_training = False
         self._classes: dict[type, None] = {}
         self._has_user_code = self._is_shared = False
-        self._seen: dict[Any, int] = {}
+        self.rows: dict[Any, int] = {}  # for the id of each visited object, its row in the description
         self._shared: list[tuple[str, Slot]] = []
         self._hooked: dict[str, Any] | None = None  # the attributes of a module whose hooks run outside the root
         if isinstance(root, types.MethodType) and isinstance(root.__self__, nn.Module):
-            self._seen |= {id(vars(root.__self__)[name]): -1 for name in _OUTER_HOOKS}
+            self.rows |= {id(vars(root.__self__)[name]): -1 for name in _OUTER_HOOKS}
             self._hooked = vars(root.__self__) if hooks.is_own_forward(root, root.__self__) else None
         self._visit(root, 0, "")
+        for function in callables:
+            self._visit(function, 0, getattr(function, "__name__", type(function).__name__))
         self._is_shared = True
         self._shared += [("global hooks", Slot(vars(nn.modules.module), name)) for name in _GLOBAL_HOOKS]
         for name, slot in self._shared:  # the list grows during the loop
@@ -128,7 +134,8 @@ class Snapshot:
         """Watch the libraries' functions, since `F.scaled_dot_product_attention = other` changes a model too."""
         bases = {base for kind in self._classes for base in kind.__mro__[:-1] if not libraries.is_user_code(base)}
         classes = [base for base in bases - {nn.Module} if libraries.package_of(base) in libraries.LIBRARIES]
-        owners: set[Any] = {nn.functional, *classes, *(sys.modules.get(base.__module__) for base in classes)}
+        in_libraries = (base for base in classes if libraries.package_of(base) not in libraries.trusted)
+        owners: set[Any] = {nn.functional, *classes, *(sys.modules.get(base.__module__) for base in in_libraries)}
         for owner in owners - {None}:
             self.namespaces.append(vars(owner))
             for name, value in list(vars(owner).items()):
@@ -150,15 +157,15 @@ class Snapshot:
             self._visit(value, depth, key, is_strength)
 
     def _variable(self, slot: Slot, depth: int, key: str) -> None:
-        if (id(slot.holder), slot.key) not in self._seen:
-            self._seen[id(slot.holder), slot.key] = len(self.description)
+        if (id(slot.holder), slot.key) not in self.rows:
+            self.rows[id(slot.holder), slot.key] = len(self.description)
             self.variables.append(slot)
             self._slot(slot, slot.get(), depth, key)
 
     def _visit(self, value: Any, depth: int, key: Any, is_strength: bool = False) -> None:
         row, self._size = len(self.description), self._size + 1
-        if isinstance(value, PLAIN) or id(value) in self._seen:
-            self.description.append((depth, key, repr(value) if isinstance(value, PLAIN) else self._seen[id(value)]))
+        if isinstance(value, PLAIN) or id(value) in self.rows:
+            self.description.append((depth, key, repr(value) if isinstance(value, PLAIN) else self.rows[id(value)]))
             return
         if self._is_too_large():
             return
@@ -167,7 +174,7 @@ class Snapshot:
             self._shared.append((type(value).__name__, Slot([value], 0)))
             return
         if not isinstance(value, (tuple, types.MethodType, types.BuiltinFunctionType)):  # temporary, so ids recur
-            self._seen[id(value)] = row
+            self.rows[id(value)] = row
         if isinstance(value, Tensor):
             self._tensor(value, depth, key)
             return
@@ -200,8 +207,8 @@ class Snapshot:
         else:
             layout = type(tensor).__qualname__
             self._has_user_code |= libraries.package_of(type(tensor)) not in libraries.LIBRARIES or tensor.is_sparse
-        self.description.append((depth, key, (tuple(tensor.shape), str(tensor.dtype), str(tensor.device), layout)))
-        if isinstance(tensor, FakeTensor) or libraries.package_of(type(tensor)) in libraries.trusted:
+        self.description.append((depth, key, (tuple(tensor.size()), str(tensor.dtype), str(tensor.device), layout)))
+        if isinstance(tensor, FakeTensor) or libraries.package_of(type(tensor)) in libraries.overlooked_packages:
             return
         # A quantised weight keeps its scales and its format in attributes.
         if not all(libraries.is_overlooked(*item) for item in vars(tensor).items()):
@@ -290,17 +297,26 @@ class Snapshot:
         names = all_names(function.__code__) if modules else []
         for module in modules:  # the list grows during the loop
             if reader := libraries.global_generator_reader(module, names):
-                self.hidden.append((self._seen[id(module)], reader))
+                self.hidden.append((self.rows[id(module)], reader))
             for name in filter(vars(module).__contains__, names if libraries.is_user_code(module) else ()):
                 self._shared.append((f"{module.__name__}.{name}", Slot(vars(module), name)))
                 if isinstance(inner := vars(module)[name], types.ModuleType) and inner not in modules:
-                    self._seen.setdefault(id(inner), self._seen[id(module)])
+                    self.rows.setdefault(id(inner), self.rows[id(module)])
                     modules.append(inner)
 
     def _class(self, kind: type) -> None:
-        for base in filter(libraries.is_user_code, kind.__mro__):
-            names = [name for name in vars(base) if name == "__call__" or not name.startswith(("__", "_abc_"))]
-            self._shared += [(f"{base.__name__}.{name}", Slot(base, name, True)) for name in names]
+        for base in kind.__mro__:
+            is_trusted = libraries.package_of(base) in libraries.trusted
+            for name, value in vars(base).items() if is_trusted or libraries.is_user_code(base) else ():
+                if name != "__call__" and name.startswith(("__", "_abc_")):
+                    continue
+                slot = Slot(base, name, True)
+                if isinstance(value, classmethod):  # looking it up on the class gives a new object every time
+                    slot = Slot(value, "__func__", True)
+                    self.namespaces.append(vars(base))
+                # `_library_namespaces` watches a trusted class's own methods.
+                if not (is_trusted and type(slot.get()) is _FUNCTION and not libraries.is_user_code(slot.get())):
+                    self._shared.append((f"{base.__name__}.{name}", slot))
         self.variables += [Slot(kind, name, True) for name in _OWN_CALLS if isinstance(vars(kind).get(name), _FUNCTION)]
 
     def _object(self, value: Any, depth: int) -> None:
@@ -332,8 +348,8 @@ class Snapshot:
             self._shared += [(kind.__name__, Slot([value()], 0))] if isinstance(value, weakref.ref) else []
 
     def _attributes(self, value: Any, depth: int) -> None:
-        if hasattr(value, "__dict__") and id(vars(value)) not in self._seen:
-            self._seen[id(vars(value))] = len(self.description) - 1
+        if hasattr(value, "__dict__") and id(vars(value)) not in self.rows:
+            self.rows[id(vars(value))] = len(self.description) - 1
             self._mark_cloneable(vars(value))
             self._items(vars(value), depth)
         elif not member_slots(value):

@@ -20,8 +20,8 @@ _OF_EVERY_CLASS = {"__module__", "__doc__", "__firstlineno__", "__static_attribu
 
 def is_plain_tensor(tensor: Tensor) -> bool:
     kind = type(tensor)
-    is_known = kind in (Tensor, nn.Parameter) or libraries.package_of(kind) in libraries.trusted or _only_tags(kind)
-    return is_known and is_strided(tensor)
+    is_known = kind in (Tensor, nn.Parameter) or libraries.package_of(kind) in libraries.overlooked_packages
+    return (is_known or _only_tags(kind)) and is_strided(tensor)
 
 
 def is_strided(tensor: Tensor) -> bool:

@@ -71,7 +71,7 @@ class SymbolicTrace:
             if "info" in node.meta:
                 new.meta["info"] = Info(tuple(map(concrete, node.meta["info"].shape)), node.meta["info"].dtype)
         strides = [tuple(map(concrete, output)) for output in old.output_strides]
-        return Trace(graph, old.literals, strides, old.scalars, old.result, old.aliases)
+        return Trace(graph, old.literals, strides, old.scalars, old.result, old.aliases, old.variables)
 
     @property
     def trace(self) -> Trace:

@@ -30,6 +30,7 @@ def to_json(trace: Trace) -> dict[str, Any] | None:
             "scalars": dataclasses.asdict(trace.scalars),
             "result": _spec_to_json(trace.result),
             "aliases": trace.aliases,
+            "variables": trace.variables,
         }
     except TypeError:
         return None
@@ -40,7 +41,7 @@ def from_json(data: dict[str, Any]) -> Trace:
     literals = [torch.tensor(values, dtype=dtype, device=device) for values, dtype, device in parts]
     strides, scalars = list(map(tuple, data["output_strides"])), ScalarUse(**data["scalars"])
     result, aliases = _spec_from_json(data["result"]), tuple(data["aliases"])
-    return Trace(_graph_from_json(data["nodes"]), literals, strides, scalars, result, aliases)
+    return Trace(_graph_from_json(data["nodes"]), literals, strides, scalars, result, aliases, data["variables"])
 
 
 def _encode(value: Any, positions: dict[fx.Node, int] | None = None) -> Any:

@@ -57,7 +57,7 @@ class Tracer(TorchDispatchMode):
 
     def fake(self, like: Tensor, device: torch.device | None = None, layout: Any = None) -> Tensor:
         """`layout` can give the fake tensor a symbolic shape and symbolic strides."""
-        blank = torch.empty_strided(*layout or (like.shape, like.stride()), dtype=like.dtype, device="meta")
+        blank = torch.empty_strided(*layout or (like.size(), like.stride()), dtype=like.dtype, device="meta")
         fake = FakeTensor(self._fakes, blank, device or self._device or like.device)
         if isinstance(like, nn.Parameter):
             fake._is_param = True
@@ -179,6 +179,10 @@ class Tracer(TorchDispatchMode):
         if id(tensor) in self._weights:
             index = self._weights[id(tensor)][1]
             return Value(self._placeholder(tensor, weight=index), Memory(f"weight {index}"))
+        if type(tensor) is FakeTensor:  # `as_subclass` makes an alias without calling an operator
+            same = (value for known, value in self._values.values() if _is_fake_alias(known, tensor))
+            if value := next(same, None):
+                return value
         if type(tensor) is not Tensor or tensor.requires_grad:
             raise RuntimeError("graph break: it reads a weight that sdgraph can't reach, and so couldn't follow")
         return self._literal(tensor, "a tensor that it didn't make")
@@ -191,7 +195,7 @@ class Tracer(TorchDispatchMode):
     def _placeholder(self, like: Tensor, **role: int) -> fx.Node:
         with self.graph.inserting_before(self._first) if self._first else contextlib.nullcontext():
             node = self.graph.placeholder(f"p{len(self.graph.nodes)}")
-        node.meta = {**role, "info": Info(tuple(like.shape), like.dtype)}
+        node.meta = {**role, "info": Info(tuple(like.size()), like.dtype)}
         return node
 
 
@@ -200,7 +204,14 @@ def _memory_of(tensor: Tensor) -> Hashable:
     if isinstance(tensor, FakeTensor) or is_wrapper(tensor) or not is_strided(tensor):
         return None
     with torch._C.DisableTorchFunction():
-        return storage_id(tensor), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
+        return storage_id(tensor), tensor.storage_offset(), tensor.size(), tensor.stride(), tensor.dtype
+
+
+def _is_fake_alias(left: Tensor, right: Tensor) -> bool:
+    if type(left) is not FakeTensor or storage_id(left) != storage_id(right):
+        return False
+    forms = [(tensor.storage_offset(), tensor.size(), tensor.stride(), tensor.dtype) for tensor in (left, right)]
+    return forms[0] == forms[1]
 
 
 def storage_id(tensor: Tensor) -> int:

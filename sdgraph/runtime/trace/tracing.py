@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import traceback
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -14,6 +14,8 @@ from torch.overrides import TorchFunctionMode
 
 from sdgraph.diagnosis.matcher import is_out_of_memory, needs_new_process
 from sdgraph.runtime.guards.scalars import ScalarUse, SymbolicFloat, real_value
+from sdgraph.runtime.guards.trusted_globals import Variables
+from sdgraph.runtime.guards.unread import OptionReadError
 from sdgraph.runtime.passes.nodes import Info
 from sdgraph.runtime.passes.plan import is_random
 from sdgraph.runtime.signature import OpaqueValueError, SideEffectError, TreeSpec
@@ -43,6 +45,7 @@ class Trace:
     scalars: ScalarUse
     result: TreeSpec = ()
     aliases: tuple[int, ...] = ()  # see `Specialization.output_aliases`
+    variables: Variables = field(default_factory=dict)  # the globals of trusted packages that it depends on
 
     def outside_literals(self) -> list[int]:
         """The indices of the literals that the traced code found somewhere, and did not make itself."""
@@ -76,7 +79,7 @@ def trace(
         with torch._C._AutoDispatchBelowAutograd(), tracer, calls:
             outputs = run()
         nodes = tuple(tracer.value(output).node() for output in outputs)
-    except (SideEffectError, OpaqueValueError):
+    except (SideEffectError, OpaqueValueError, OptionReadError):
         raise
     except Exception as error:
         if is_out_of_memory(error) or needs_new_process(error):

@@ -109,7 +109,7 @@ class Weight:
 
     def _read_form(self) -> tuple[Any, ...]:
         tensor = self.tensor
-        return tensor.dtype, tensor.device, tensor.shape, self._has_address and tensor.stride()
+        return tensor.dtype, tensor.device, tensor.size(), self._has_address and tensor.stride()
 
     def _read_counter(self) -> int:
         return 0 if self.tensor.is_inference() else self.tensor._version
@@ -238,7 +238,8 @@ class DeviceContents:
 
 
 def _address_range(tensor: Tensor) -> tuple[int, int]:
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    """This uses `size()`, since ComfyUI-GGUF overrides `shape` to give that of the unpacked weight."""
+    last = sum((size - 1) * stride for size, stride in zip(tensor.size(), tensor.stride(), strict=True))
     has_data = tensor.numel() and tensor.untyped_storage().nbytes()  # FSDP frees a weight by resizing its storage to 0
     return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size() * bool(has_data)
 

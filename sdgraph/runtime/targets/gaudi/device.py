@@ -98,7 +98,7 @@ class GaudiDevice(Device):
         if index:
             raise InputError(f"a process has one Gaudi card: use --device hpu with HABANA_VISIBLE_MODULES={index}")
         # The bridge patches nn.Module, hooks every submodule and wraps every parameter. None of that changes a result.
-        libraries.trust("habana_frameworks", _BRIDGES_ATTRIBUTES)
+        libraries.overlook("habana_frameworks", _BRIDGES_ATTRIBUTES)
         self.is_lazy = bool(_bridge("utils.internal").is_lazy())
         # In lazy mode the eager backend runs the module as it is, with one mark_step after each call.
         self.backends = ("hpu", "hpu:plain", EAGER, HOST) if self.is_lazy else (_COMPILED, EAGER, HOST)
