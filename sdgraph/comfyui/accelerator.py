@@ -37,6 +37,8 @@ class Accelerator:
         # `call(function, *args)` calls the function, and the network's blocks are captured while that runs.
         self.call = self.runner.wrap(_call, name, blocks_of=network, before_block=cancel)
         self._loaded_by: int | None = None  # the id of the patcher that has loaded the network
+        self._weights_id: object = None  # that patcher's `patches_uuid`, which changes with its LoRAs
+        self._is_requested = False  # ComfyUI is about to load the network through an accelerated patcher
 
     def attach(self, patcher: Any) -> None:
         """The patcher's clones inherit these callbacks."""
@@ -50,18 +52,25 @@ class Accelerator:
         self._add_memory_methods(patcher)
 
     def _add_memory_methods(self, patcher: Any) -> None:
-        """ComfyUI has no callbacks for these three. It reports a patcher in a reference cycle as a leak, so it is held weakly."""
-        for method in (self.partially_load, self.partially_unload, self.loaded_size):
+        """ComfyUI has no callbacks for these. It reports a patcher in a reference cycle as a leak, so that is weak."""
+        for method in (self.model_patches_models, self.partially_load, self.partially_unload, self.loaded_size):
             setattr(patcher, method.__name__, functools.partial(method, weakref.ref(patcher)))
 
-    def partially_load(self, reference: Callable[[], Any], *args: Any, **kwargs: Any) -> Any:
+    def model_patches_models(self, reference: Callable[[], Any]) -> Any:
+        """ComfyUI calls this first on each patcher that it is asked to load."""
+        self._is_requested, patcher = True, reference()
+        return type(patcher).model_patches_models(patcher)
+
+    def partially_load(self, reference: Callable[[], Any], device: Any, extra: float = 0, **kwargs: Any) -> Any:
         """ComfyUI calls this before each use of the network, whether or not the weights are loaded already."""
-        patcher = reference()
-        if self._loaded_by != id(patcher):
-            self.runner.release()  # the patcher may replace weights, and the old ones should be freed as it does
-        loaded = type(patcher).partially_load(patcher, *args, **kwargs)
+        self._is_requested, patcher = False, reference()
+        drops_merged_weights = bool(patcher.backup) and self._weights_id != patcher.patches_uuid
+        if drops_merged_weights or extra < 0:  # a negative amount makes ComfyUI move weights off the device
+            self.runner.release()
+        loaded = type(patcher).partially_load(patcher, device, extra, **kwargs)
         saves_memory = patcher.model.model_lowvram or any(map(_is_quantized, self.network.parameters()))
-        self._loaded_by, self.runner.max_packed_bytes = id(patcher), 0 if saves_memory else None
+        self._loaded_by, self._weights_id = id(patcher), patcher.patches_uuid
+        self.runner.max_packed_bytes = 0 if saves_memory else None
         return loaded
 
     def partially_unload(self, reference: Callable[[], Any], device: Any, wanted: int = 0, **kwargs: Any) -> int:
@@ -77,8 +86,11 @@ class Accelerator:
         return type(patcher).loaded_size(patcher) + (self._packed_bytes() if self._loaded_by == id(patcher) else 0)
 
     def _on_detach(self, patcher: Any, unpatches_weights: bool) -> None:
-        """ComfyUI also detaches each patcher that is garbage collected, which says nothing about the loaded one."""
-        if unpatches_weights or self._loaded_by == id(patcher):
+        """Release if the network is unloaded, or if a patcher without the node is about to take it over.
+
+        ComfyUI also detaches the loaded patcher before it loads the same one again, and each one that is deleted.
+        """
+        if unpatches_weights or (self._loaded_by == id(patcher) and not self._is_requested):
             self._loaded_by = None
             self.runner.release()
 

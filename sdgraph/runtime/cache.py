@@ -305,8 +305,8 @@ class EntryTable:
         entry = self.by_key[key] = GraphEntry(record, backends, self._logged, self._throttle)
         return entry
 
-    def drop_everything(self, changed: str) -> None:
-        """Close the programs, and drop every reference to the module's tensors."""
+    def drop_everything(self, changed: str | None) -> None:
+        """Close the programs, and drop every reference to the module's tensors. `changed` names the cause, if any."""
         self._close_all(changed)
         self._module.forget()
 
@@ -330,12 +330,12 @@ class EntryTable:
             self.keep_traces()
         self._close_all(difference.name)
 
-    def _close_all(self, changed: str) -> None:
+    def _close_all(self, changed: str | None) -> None:
         for entry in self.by_key.values():
             if entry.captures or entry.thread:
                 entry.changed = changed
             # A module that fills a cache on some calls and reads it on others would be captured again and again.
-            if entry.backends_before_failure or (entry.captures and entry.backoff.attempts):
+            if changed and (entry.backends_before_failure or (entry.captures and entry.backoff.attempts)):
                 entry.backoff.note_failure(self._capture_mode())
                 entry.record.eager_because = f"{changed} keeps changing"
             entry.backends, entry.backends_before_failure = entry.backends_before_failure or entry.backends, None

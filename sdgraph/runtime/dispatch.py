@@ -364,7 +364,7 @@ class Dispatcher:
         """Free this dispatcher's programs, and its references to weights. Its traces stay."""
         with self._device.lock:
             self._entries.keep_traces()
-            self._entries.drop_everything("what the runner holds")
+            self._entries.drop_everything(None)
             self._variants.drop(keeps_library_functions=True)
             self.module.assume_steady_weights()
 

@@ -46,9 +46,9 @@ class StageRun:
         record.eager_calls += not captures
         if built:
             _describe(record, built)
-        if self.counter:
-            replayed = sum(capture.multiplications for capture in captures)
-            record.captured_share = round(replayed / max(replayed + self.counter.multiplications, 1), 4)
+        replayed = sum(capture.multiplications for capture in captures)
+        if self.counter and (total := replayed + self.counter.multiplications):  # a step cache may skip all the work
+            record.captured_share = round(replayed / total, 4)
         return bool(built) or not captures
 
 

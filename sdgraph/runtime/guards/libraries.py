@@ -51,6 +51,8 @@ def is_overlooked(name: object, value: Any) -> bool:
 
 def is_training(module: nn.Module) -> bool:
     """transformers wraps some functions in modules that it doesn't register, so `eval` never reaches those."""
+    if any(package_of(base) in trusted for base in type(module).__mro__):  # ComfyUI never calls `eval` on some models
+        return False
     return getattr(module, "training", False) and not type(module).__qualname__.startswith("_create_func_module.")
 
 

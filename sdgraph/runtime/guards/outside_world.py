@@ -28,7 +28,7 @@ _FUNCTIONS = {
 _STATEFUL_TYPES = ("socket", "safe_open", "SystemRandom")
 _READS_VARIABLE, _WRITES_LOG = type(os.environ).__getitem__.__code__, logging.Logger.handle.__code__
 # A call through these packages counts as the user's own call.
-_PASSED_THROUGH = {*sys.stdlib_module_names, "numpy"} - {"importlib", "warnings", "linecache"}
+_PASSED_THROUGH = {*sys.stdlib_module_names, "numpy", "psutil"} - {"importlib", "warnings", "linecache"}
 
 
 class OutsideWorld:
