@@ -56,6 +56,31 @@ def cache_without_graphs(request):
         shutil.copy(path, folder)
 
 
+@pytest.fixture
+def traces(monkeypatch):
+    """The class of each module that is traced."""
+    from sdgraph.runtime.specialization import Specialization
+
+    found, trace = [], Specialization._trace_with
+
+    def noting(self, *arguments):
+        found.append(type(self.module.owner).__name__)
+        return trace(self, *arguments)
+
+    monkeypatch.setattr(Specialization, "_trace_with", noting)
+    return found
+
+
+@pytest.fixture
+def restores_trust():
+    """`sdgraph.trust` holds for the process, which later tests share."""
+    from sdgraph.runtime.guards import libraries
+
+    yield
+    for packages in (libraries.LIBRARIES, libraries._known, libraries.trusted):
+        packages -= set(libraries.trusted)
+
+
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
     """checkpoint("sd1") is the path of that reference model's seeded weights."""

@@ -71,6 +71,15 @@ def unet(config=SMALL_UNET):
     return patcher_of(comfy.supported_models.SD15(config))
 
 
+def flux(path):
+    if not path.endswith(".gguf"):
+        return comfy.sd.load_diffusion_model(path)
+    if "UnetLoaderGGUF" not in nodes.NODE_CLASS_MAPPINGS:
+        load_nodes("ComfyUI-GGUF")
+    nodes.folder_paths.get_full_path = lambda folder, name: name
+    return node("UnetLoaderGGUF", unet_name=path)
+
+
 def prompt(seed, tokens=77, width=768, **extras):
     return [[torch.randn(1, tokens, width, generator=torch.Generator().manual_seed(seed)), extras]]
 

@@ -144,10 +144,8 @@ def texts(width, tokens=32):
 
 
 def flux(path):
-    host.load_nodes("nodes_slg.py", "ComfyUI-GGUF")
-    if path.endswith(".gguf"):
-        host.nodes.folder_paths.get_full_path = lambda folder, name: name
-    model = node("UnetLoaderGGUF", unet_name=path) if path.endswith(".gguf") else comfy.sd.load_diffusion_model(path)
+    host.load_nodes("nodes_slg.py")
+    model = host.flux(path)
     settings = {"positive": texts(4096)[0], "negative": texts(4096)[1], "shape": (1, 16, 16, 16)}
     compare(path.rpartition("/")[2], model, **settings)
     compare("  new seed and steps", model, seed=3, steps=5, **settings)

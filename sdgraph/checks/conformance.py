@@ -63,11 +63,11 @@ class Subject:
         _require(error <= self._device.float32_tolerance, f"{what}: relative error {error:.2g}")
 
     def assert_captures(self, programs: int) -> None:
-        """Assert that every call ran on the requested backend, and that this many programs were captured."""
+        """Assert that every call ran on the requested backend, and that this many programs were built."""
         stages = self.runner.report()["stages"]
         _require({stage["backend"] for stage in stages} == {self.top}, f"not every call ran on {self.top}")
         if self.top not in (EAGER, HOST):
-            captures = sum(stage["captures"] - stage["rebuilds"] for stage in stages)
+            captures = sum(stage["captures"] + stage["rebinds"] - stage["rebuilds"] for stage in stages)
             _require(captures == programs, f"{captures} captures, not {programs}")
             _require(not any(stage["eager_calls"] for stage in stages), "some calls ran eagerly")
 

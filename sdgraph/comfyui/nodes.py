@@ -100,7 +100,9 @@ class AccelerateControlNet(_Node):
             raise sdgraph.InputError(f"a {type(given).__name__} has no model that stays loaded between runs")
         control = given.copy()
         control.previous_controlnet = given.previous_controlnet
-        control.control_model_wrapped = _patched(given.control_model_wrapped, ("forward",), "control_net", precision, node_id)
+        control.control_model_wrapped = _patched(
+            given.control_model_wrapped, ("forward",), "control_net", precision, node_id
+        )
         control.control_model = control.control_model_wrapped.model
         return control
 
@@ -145,7 +147,7 @@ def _call_method(accelerator: Accelerator, node_id: str | None, method: Any, /, 
 
 
 def _clone(patcher: Any) -> Any:
-    """Dynamic VRAM maps weights in and out while a layer runs, which no graph can hold. TorchCompileModel does the same."""
+    """Dynamic VRAM maps weights in while a layer runs, which no graph can repeat. So the clone does without it."""
     if not patcher.is_dynamic():
         return patcher.clone()
     if patcher.cached_patcher_init is None:

@@ -34,7 +34,8 @@ class StageRecord:
     device: str
     backend: str
     captures: int = 0
-    rebuilds: int = 0  # programs that were built again only because of a change of weights
+    rebuilds: int = 0  # captures that were repeated because a change of weights may have been missed
+    rebinds: int = 0  # programs that were built from an earlier capture's graph, for other weights or after a release
     replays: int = 0
     eager_calls: int = 0
     capture_seconds: float = 0.0

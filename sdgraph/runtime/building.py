@@ -129,7 +129,7 @@ class ProgramBuilder:
             finally:
                 entry.record.capture_seconds += time.perf_counter() - started
         entry.note_capture(capture)
-        self._log_recapture(entry, changed, is_quiet=capture.is_rebound or self._mask.is_active)
+        self._log_recapture(entry, changed, is_quiet=capture.is_rebound or bool(call.masked or call.written))
         self._keep(entry, capture)
         return capture, outputs
 

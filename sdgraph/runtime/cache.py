@@ -243,9 +243,9 @@ class GraphEntry:
     def note_capture(self, capture: Capture) -> None:
         record, traced = self.record, capture.specialization.traced
         capture.is_rebound = bool(traced and self.last_trace and self.last_trace() is traced)
-        self.last_trace, self.earlier_trace = traced and weakref.ref(traced), None
+        self.last_trace, self.earlier_trace = weakref.ref(traced) if traced else None, None
         record.captures += not capture.is_rebound
-        record.rebuilds += capture.is_rebound
+        record.rebinds += capture.is_rebound
         record.arithmetic, record.check, record.error_against_eager = capture.arithmetic, capture.check, capture.error
         record.graph, record.facts = capture.specialization.graph_origin, dict(capture.program.facts)
 

@@ -72,7 +72,8 @@ class ObservedCall(EagerRun):
         written = [
             index
             for index, (tensor, (copy, marks)) in enumerate(zip(arguments, before, strict=True))
-            if index not in call.written and (_shape_and_version(tensor) != marks or not are_identical([copy], [tensor]))
+            if index not in call.written
+            and (_shape_and_version(tensor) != marks or not are_identical([copy], [tensor]))
         ]
         if written:
             raise ArgumentWriteError(leaf_names(call.spec, "tensor")[written[0]], written)
@@ -224,7 +225,9 @@ class CaptureAttempt:
     def _validation(self, backend: Backend, entry: GraphEntry) -> Validation:
         # A module that isn't prepacked, such as a text encoder, gains too little from int16 products.
         module = self.specialization.module
-        self.specialization.must_be_exact = entry.must_be_exact or module.is_rewritten_often or not module.options.prepacks
+        self.specialization.must_be_exact = (
+            entry.must_be_exact or module.is_rewritten_often or not module.options.prepacks
+        )
         self.specialization.arithmetic, self.specialization.backend_name = None, backend.name
         return Validation(self.specialization, backend.name, self._check, entry.trusts_cached_check)
 

@@ -33,7 +33,15 @@ from .engine import Engine
 from .guards import hooks, libraries
 from .module import WrapOptions, WrappedModule, nesting, running_module_code
 from .policy import EAGER, HOST, Backoff, CaptureConfig
-from .signature import TRANSFORMERS_CACHES, Call, MaskedArguments, OpaqueValueError, SideEffectError, Tensors, describe_shapes
+from .signature import (
+    TRANSFORMERS_CACHES,
+    Call,
+    MaskedArguments,
+    OpaqueValueError,
+    SideEffectError,
+    Tensors,
+    describe_shapes,
+)
 from .variants import Variants
 
 log = logging.getLogger("sdgraph")
@@ -159,7 +167,7 @@ class Dispatcher:
                 self._mask.is_active = True
                 return self.answer(args, kwargs)
             return self._run_without_signature("opaque arguments", args, kwargs, error)
-        if masked:  # the code may ask whether an unread option `is` one of the module's own objects
+        if masked and masked.unread:  # the code may ask whether an unread option `is` one of the module's own objects
             call.key += (tuple(map(changes.snapshot.rows.get, map(id, masked.unread.values()))),)
         if torch.is_grad_enabled() and self._needs_gradients(call):
             return self._run_without_signature("with gradients", args, kwargs)
@@ -225,9 +233,10 @@ class Dispatcher:
     def _replay(self, entry: GraphEntry, call: Call, capture: Capture) -> Any:
         if call.written and call.results:  # the user's code has run, and has overwritten the program's inputs
             return self._run_eagerly(entry, call, None)
-        self.module.note_replay(follows_a_write := capture.weights.have_changed)
-        if follows_a_write:
+        if follows_a_write := capture.weights.have_changed:
             capture.refresh()
+        if self.module.block_class:
+            self.module.note_replay_of_block(follows_a_write)
         result = self._finish(entry, call, capture, capture.run(call.inputs))
         self._engine.programs.touch(capture)
         entry.record.replays += 1

@@ -12,6 +12,7 @@ from sdgraph.host.disk_cache import digest
 from . import background
 from .device import Device
 from .passes.hoist import hoist
+from .passes.low_rank import split_low_rank_updates
 from .passes.nodes import info
 from .passes.plan import Arithmetic, ConstantKey, Pass, Plan
 from .passes.quantized import recognise_quantized
@@ -51,6 +52,8 @@ def lower(trace: Trace, passes: Sequence[Pass], plan: Plan, device: Device, inva
     may_compare = placement.has_addresses and not reads_strides(graph)
     if not placement.has_prologue or (invariants.are_compared and not may_compare):
         invariants = LoopInvariants()
+    if not reads_strides(graph):
+        split_low_rank_updates(graph)
     if device.weight_device.type == "cpu" and not reads_strides(graph):
         plan.literals = literals
         recognise_quantized(graph, plan)

@@ -72,6 +72,9 @@ class WrappedModule:
         is_block = options.registry is not None
         self.changes = ChangeDetector(target, store, options.is_private, is_block, options.callables)
         self.has_moved_weights = False  # they were replaced before each of several calls, by a hook that isn't known
+        # For a block on a CPU whose weights get other values on most calls, as with ComfyUI's hook LoRAs. Prepacking
+        # those weights and checking int16 products would take longer than the block itself, so neither is done.
+        self.is_rewritten_often = False
         self._calls_since_write = self._frequent_writes = 0
         self._host_copies: tuple[object, list[Tensor]] | None = None  # with the weights' versions when they were copied
 
@@ -80,22 +83,14 @@ class WrappedModule:
         """The module's parameters, buffers and other tensors, in the order of its snapshot."""
         return self.changes.snapshot.tensors
 
-    @property
-    def is_rewritten_often(self) -> bool:
-        """Whether it is a block on a CPU whose weights get other values on most calls, as with ComfyUI's hook LoRAs.
-
-        Prepacking those weights and checking int16 products would then take longer than the block itself.
-        """
-        return self._frequent_writes >= _MOST_FREQUENT_WRITES
-
-    def note_replay(self, follows_a_write: bool) -> None:
+    def note_replay_of_block(self, follows_a_write: bool) -> None:
         self._calls_since_write += 1
-        if follows_a_write and self.block_class and self.device.is_host:
+        if follows_a_write and self.device.is_host:
             self._frequent_writes = self._frequent_writes + 1 if self._calls_since_write <= _CALLS_IN_A_STEP else 0
-            self._calls_since_write = 0
+            self._calls_since_write, self.is_rewritten_often = 0, self._frequent_writes >= _MOST_FREQUENT_WRITES
 
     def assume_steady_weights(self) -> None:
-        self.has_moved_weights, self._frequent_writes = False, 0
+        self.has_moved_weights, self.is_rewritten_often, self._frequent_writes = False, False, 0
 
     def input_weights(self) -> list[Tensor]:
         return [slot.holder[slot.key] for slot in self.changes.snapshot.input_weights]

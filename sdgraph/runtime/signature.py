@@ -123,7 +123,14 @@ class Call:
         self.aliases = _aliases(self.inputs)  # code may ask whether two arguments are the same tensor
         self.layouts = tuple(map(_layout, self.inputs))
         aliases = (self.aliases, _aliases(self.non_tensors.containers))
-        self.key: tuple[Any, ...] = (self.layouts, self.spec, self.weight_forms, aliases, self.autocast, _global_settings())
+        self.key: tuple[Any, ...] = (
+            self.layouts,
+            self.spec,
+            self.weight_forms,
+            aliases,
+            self.autocast,
+            _global_settings(),
+        )
         self.key += (self.written,) if self.written else ()
         self.scalars: tuple[Any, ...] = ()  # the module's float attributes before the call, then the float arguments
         self.results: list[Any] = []  # holds the result once the user's code has run, so that it never runs twice

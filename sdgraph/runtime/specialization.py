@@ -26,7 +26,13 @@ from .guards.clone import Clone
 from .guards.scalars import ScalarUse, SymbolicFloat, expression_of, indices_in
 from .guards.snapshot import first_difference
 from .guards.subclasses import Form, is_plain_tensor
-from .guards.trusted_globals import Variables, are_current, foreign_function_among, recording_functions, variables_used_by
+from .guards.trusted_globals import (
+    Variables,
+    are_current,
+    foreign_function_among,
+    recording_functions,
+    variables_used_by,
+)
 from .guards.unread import OptionReadError, Unread, noticing_reads
 from .lowering import LoopInvariants, LoweredGraph, lower
 from .module import WrappedModule, running_module_code, stand_in_for
@@ -102,7 +108,9 @@ class Specialization:
         return self.run_eagerly(inputs)
 
     def run_eagerly(self, inputs: Tensors, on_host: bool = False, may_autocast: bool = True) -> list[Tensor]:
-        clone = self._clone = self._clone or Clone(self.module.changes.snapshot, self.weights.tensors())
+        if self._clone is None or not self._clone.can_take(self.scalars.scalars):
+            self._clone = Clone(self.module.changes.snapshot, self.weights.tensors(), self.scalars.scalars)
+        clone = self._clone
         kernels = nullcontext() if on_host else self.device.eager_kernels()
         with kernels, self._autocasting(self.device.weight_device.type) if may_autocast else nullcontext():
             outputs = self._run(clone, inputs, self.scalars.scalars)
@@ -206,7 +214,7 @@ class Specialization:
         tensors = self.weights.tensors()
         if self.device.placement.has_addresses:  # `module.to(...)` would give a parameter other storage
             tensors = [stand_in_for(t, t.detach()) if type(t) is torch.nn.Parameter else t for t in tensors]
-        self._clone = Clone(self.module.changes.snapshot, tensors)
+        self._clone = Clone(self.module.changes.snapshot, tensors, self.scalars.scalars)
         self.weights.pinned = (tensors, self.module.tensors)
 
     def release(self) -> None:
@@ -247,7 +255,11 @@ class Specialization:
         if not earlier or earlier.structure != self.module.changes.state.structure:
             return None
         has_same_environment = all(os.environ.get(name) == value for name, value in earlier.environment.items())
-        if has_same_environment and earlier.scalars.has_same_fixed_scalars(self.scalars) and self._accepts(earlier.trace):
+        if (
+            has_same_environment
+            and earlier.scalars.has_same_fixed_scalars(self.scalars)
+            and self._accepts(earlier.trace)
+        ):
             self.graph_origin, self._lowered = earlier.origin, earlier.lowered
             return earlier.trace
         return None
@@ -326,7 +338,10 @@ class Specialization:
         device = torch.device("cpu") if self.device.placement.traces_on_host else None
         tracer, use = Tracer(sizes and sizes.shape_env, device), ScalarUse()
         original = self._clone or self.module.changes.snapshot
-        clone = Clone(original, [tracer.fake(t) if is_plain_tensor(t) else t for t in original.tensors])
+        scalars = [
+            SymbolicFloat(x, ("number", i), use) if i in symbolic else x for i, x in enumerate(self.scalars.scalars)
+        ]
+        clone = Clone(original, [tracer.fake(t) if is_plain_tensor(t) else t for t in original.tensors], scalars)
         for tensors in (clone.tensors, self.weights.originals()):  # a class's methods may reach the original weights
             for index, tensor in enumerate(tensors):
                 tracer.add_weight(tensor, index)
@@ -339,9 +354,6 @@ class Specialization:
         forms = itertools.zip_longest(example, are_real, sizes.layouts if sizes else ())
         inputs = [tensor if is_real else tracer.fake(tensor, None, layout) for tensor, is_real, layout in forms]
         inputs = signature.with_aliases(inputs, self._aliases)
-        scalars = [
-            SymbolicFloat(x, ("number", i), use) if i in symbolic else x for i, x in enumerate(self.scalars.scalars)
-        ]
         before = self.module.changes.snapshot_of(clone.root, clone.callables)
         where = device or next((t.device for t in (*clone.tensors, *inputs) if not t.is_cpu), torch.device("cpu"))
         with self._autocasting((device or self.device.weight_device).type):
@@ -365,10 +377,13 @@ class Specialization:
         """
         expressions = [*use.inputs, *(guard for guard, _ in use.guards), *(new for _, new in use.writes)]
         used = {index for expression in expressions for index in indices_in(expression)}
+        # In ComfyUI's low-vram mode, each layer can reach the LoRA strengths of all the other layers.
+        slots = self.module.changes.snapshot.scalar_slots if self.cache_key else ()
+        of_others = {index for index, slot in enumerate(slots) if type(slot.holder) is tuple}
         for index in sorted(self.scalars.symbolic):
             value, itself = self.scalars.scalars[index], ("number", index)
             is_free = index in symbolic and (
-                index in used or index in self._layer_numbers or index >= self._attribute_count
+                index in used or index in self._layer_numbers or index >= self._attribute_count or index in of_others
             )
             use.guards.append((("kind", itself), repr(type(value).__name__)) if is_free else (itself, repr(value)))
 

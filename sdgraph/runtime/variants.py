@@ -19,7 +19,7 @@ class Variants:
         self._new_in_a_row = 0
 
     def dispatcher_for(self, callables: list[Any]) -> Any:
-        """Return None for a new set if the latest sets were all new, as when the caller makes a lambda for each call."""
+        """Return None for a new set if the latest sets were all new, as with a new lambda for each call."""
         key = identity_of(callables)
         self._new_in_a_row = 0 if key in self._known else self._new_in_a_row + 1
         _, dispatcher = self._known.pop(key, (None, None))

@@ -9,27 +9,24 @@ from torch import nn
 
 from .dispatch import Dispatcher
 
-_OWN_NAMES = ("_dispatcher", "sdgraph_target")
 _RETURN_SELF = ("to", "cpu", "cuda", "xpu", "type", "float", "double", "half", "bfloat16", "train", "eval")
 
 
 class Wrapped:
     """Reading, setting or deleting an attribute reaches the function or module itself."""
 
-    _dispatcher: Dispatcher
+    __slots__ = ("__call__", "__dict__", "__weakref__")
+    __call__: Dispatcher  # a slot, so that a call goes straight to the dispatcher
 
     def __init__(self, dispatcher: Dispatcher) -> None:
-        vars(self)["_dispatcher"] = dispatcher
+        object.__setattr__(self, "__call__", dispatcher)
 
     @property
     def sdgraph_target(self) -> Callable[..., Any]:
-        return self._dispatcher.module.target
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._dispatcher(*args, **kwargs)
+        return self.__call__.module.target
 
     def __getattr__(self, name: str) -> Any:
-        if name == "_dispatcher" or name.startswith("__"):
+        if name.startswith("__"):
             raise AttributeError(name)
         return getattr(self.sdgraph_target, name)
 
@@ -44,7 +41,7 @@ class WrappedAsModule(Wrapped, nn.Module):  # type: ignore[misc]
     """Can take the module's place in its parent. It has no state of its own, so the `state_dict` keys stay the same."""
 
     def __getattribute__(self, name: str) -> Any:
-        if name in _OWN_NAMES or name.startswith("__"):
+        if name == "sdgraph_target" or name.startswith("__"):
             return object.__getattribute__(self, name)
         value = getattr(self.sdgraph_target, name)  # the module's class may override any method of nn.Module
         return functools.partial(_returning_wrapper, self, value) if name in _RETURN_SELF else value

@@ -15,7 +15,6 @@ from torch.overrides import TorchFunctionMode
 
 import sdgraph
 from sdgraph.runtime.blocks import finding
-from sdgraph.runtime.specialization import Specialization
 from tests import doubles
 from tests.doubles.offloading import simulate_card
 
@@ -27,19 +26,6 @@ def no_grad():
     torch.manual_seed(0)
     with torch.no_grad():
         yield
-
-
-@pytest.fixture
-def traces(monkeypatch):
-    """The class of each module that is traced."""
-    found, trace = [], Specialization._trace_with
-
-    def noting(self, *arguments):
-        found.append(type(self.module.owner).__name__)
-        return trace(self, *arguments)
-
-    monkeypatch.setattr(Specialization, "_trace_with", noting)
-    return found
 
 
 class FeedForward(nn.Module):
@@ -471,12 +457,20 @@ class WritingToItsArgument(Returning):
         return super().forward(x, prompt.add_(self.layer_idx))
 
 
-@pytest.mark.parametrize(("layer", "cause"), [(ReturningAView, "a view"), (WritingToItsArgument, "in place")])
-def test_a_block_that_shares_memory_with_its_caller_is_split(layer, cause):
-    runner, fast, twin = wrapped(WritingToResults(layer), strict=False)
+def test_a_block_that_returns_a_view_of_its_argument_is_split():
+    runner, fast, twin = wrapped(WritingToResults(ReturningAView), strict=False)
     call_both(fast, twin, 5)
     (fallback,) = runner.report()["fallbacks"]
-    assert cause in fallback["error"] and rows(runner)["FeedForward", "fx"][1] >= DEPTH
+    assert "a view" in fallback["error"] and rows(runner)["FeedForward", "fx"][1] >= DEPTH
+
+
+@pytest.mark.parametrize(("double", "backend"), [("cpu", "fx"), ("cuda", "cuda")])
+def test_a_block_that_writes_to_the_argument_that_it_returns_is_replayed(double, backend, monkeypatch):
+    if double != "cpu":
+        doubles.install(double, monkeypatch)
+    runner, fast, twin = wrapped(WritingToResults(WritingToItsArgument), double, backend)
+    call_both(fast, twin, 6)
+    assert rows(runner)["WritingToItsArgument", backend][1] >= 2 * DEPTH
 
 
 @pytest.mark.parametrize("kind", [float, int, torch.tensor])

@@ -79,7 +79,7 @@ def test_one_lowered_graph_can_be_bound_to_another_modules_weights():
     wrapped, other = runner.wrap(first), runner.wrap(second)
     wrapped(x)
     (capture,) = runner._engine.programs.live()
-    weights = WeightSet(other._dispatcher.module)
+    weights = WeightSet(other.__call__.module)
     rebound = GraphProgram(BoundGraph(capture.program.bound.graph, weights, capture.specialization.scalars))
     torch.testing.assert_close(rebound([x])[0], second(x), rtol=1e-4, atol=1e-4)
     torch.testing.assert_close(wrapped(x), first(x), rtol=1e-4, atol=1e-4)

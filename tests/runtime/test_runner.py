@@ -198,7 +198,7 @@ def test_a_hoisted_result_belongs_to_the_caller():
     weight = torch.ones(3)
     for device in ("cpu", "lazy"):
         fast = sdgraph.GraphRunner(device, strict=True).wrap(lambda x: (weight * 2, x))
-        x = fast._dispatcher.module.device.upload(torch.ones(1))
+        x = fast.__call__.module.device.upload(torch.ones(1))
         fast(x)[0].zero_()
         assert fast(x)[0].tolist() == [2, 2, 2]
 

@@ -120,7 +120,10 @@ class Blocks:
         if block is None or block.sdgraph_target.__func__ is not type(module).forward:  # type: ignore[attr-defined]
             outer, layers = self._module.options, list(map(vars, module.modules()))
             device = self._module.device
-            device_type, may_be_offloaded = device.weight_device.type, outer.blocks_of is not None and not device.is_host
+            device_type, may_be_offloaded = (
+                device.weight_device.type,
+                outer.blocks_of is not None and not device.is_host,
+            )
             options = dataclasses.replace(  # the first five describe the stage's arguments, which a block doesn't get
                 outer,
                 invariant_args=0,

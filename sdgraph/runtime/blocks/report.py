@@ -39,8 +39,10 @@ class StageRun:
                 row.note(id(block), replayed=answer.capture is not None and not answer.was_built)
         captures = [answer.capture for _, answer in self.answers if answer.capture]
         built = [answer.capture for _, answer in self.answers if answer.capture and answer.was_built]
-        is_capture = any(capture.specialization.graph_origin != "resized" and not capture.is_rebound for capture in built)
-        record.rebuilds += any(capture.is_rebound for capture in built)
+        is_capture = any(
+            capture.specialization.graph_origin != "resized" and not capture.is_rebound for capture in built
+        )
+        record.rebinds += any(capture.is_rebound for capture in built)
         record.captures += is_capture
         record.replays += bool(captures) and not is_capture
         record.eager_calls += not captures

@@ -76,7 +76,7 @@ class ChangeDetector:
         if self.environment:
             changed = (name for name, value in self.environment.items() if os.environ.get(name) != value)
             variable = next((f"os.environ[{name!r}]" for name in changed), None)
-        variable = variable or self.trusted_globals.changed()
+        variable = variable or (self.trusted_globals.changed() if self.trusted_globals.variables else None)
         if replaced or variable or thorough or not old.follow_scalars():
             new = self._read()
             difference = first_difference(old.snapshot, new.snapshot)

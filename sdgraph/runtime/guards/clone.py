@@ -18,10 +18,23 @@ from .snapshot import PLAIN, Snapshot, wrapped_parts
 class Clone:
     """`root` is the copy. It holds `tensors` in place of the original's tensors."""
 
-    def __init__(self, original: Snapshot | Clone, tensors: Sequence[Tensor]) -> None:
-        self.tensors = list(tensors)
+    def __init__(self, original: Snapshot | Clone, tensors: Sequence[Tensor], scalars: Sequence[Any]) -> None:
+        """`scalars` has a value for each of the original's `scalar_slots`, and may have more."""
         self._wanted: set[int] = original.cloneable
+        self._in_tuples: dict[int, dict[int, Any]] = {}  # the scalars that can't be set later, by their tuple's id
+        for slot, value in zip(original.scalar_slots, scalars, strict=False):
+            if type(slot.holder) is tuple:
+                self._in_tuples.setdefault(id(slot.holder), {})[slot.key] = value
+        # A weight whose attributes are to be cloned needs another Python object, over the same memory.
+        with_attributes = [index for index, old in enumerate(original.tensors) if id(vars(old)) in self._wanted]
+        tensors = list(tensors)
+        self.tensors: list[Tensor] = tensors
+        for index in with_attributes:
+            tensors[index] = Tensor._make_subclass(type(tensors[index]), tensors[index])
         self._made: dict[int, Any] = {id(old): new for old, new in zip(original.tensors, tensors, strict=True)}
+        for index in with_attributes:
+            attributes = self._made[id(vars(original.tensors[index]))] = vars(tensors[index])
+            attributes.update({name: self._clone(item) for name, item in vars(original.tensors[index]).items()})
         self.root: Any = self._clone(original.root)
         self.callables: Sequence[Any] = list(map(self._clone, original.callables))
         slots: list[Slot] = original.scalar_slots
@@ -37,7 +50,12 @@ class Clone:
 
     def set_scalars(self, scalars: Sequence[Any]) -> None:
         for slot, value in zip(self.scalar_slots, scalars, strict=False):
-            slot.set(value)
+            if type(slot.holder) is not tuple:
+                slot.set(value)
+
+    def can_take(self, scalars: Sequence[Any]) -> bool:
+        pairs = zip(self.scalar_slots, scalars, strict=False)
+        return all(type(slot.holder) is not tuple or slot.get() is value for slot, value in pairs)
 
     def _clone(self, value: Any) -> Any:
         if isinstance(value, PLAIN):
@@ -46,6 +64,9 @@ class Clone:
             return self._made[id(value)]
         if isinstance(value, (tuple, frozenset)):
             items = list(map(self._clone, value))
+            if scalars := self._in_tuples.get(id(value)):
+                self._made[id(value)] = tuple(scalars.get(index, item) for index, item in enumerate(items))
+                return self._made[id(value)]
             if all(new is old for new, old in zip(items, value, strict=True)):
                 return value
             base: Any = tuple if isinstance(value, tuple) else frozenset

@@ -98,8 +98,9 @@ def _hash_of_sources(package: str) -> str:
     """People update a package such as ComfyUI with git, which changes its code and not its version."""
     module, hashed = sys.modules[package], xxhash.xxh3_64()
     folders = getattr(module, "__path__", ())
-    for file in [file for folder in folders for file in sorted(Path(folder).rglob("*.py"))] or [module.__file__]:
-        hashed.update(Path(str(file)).read_bytes())
+    files = [file for folder in folders for file in sorted(Path(folder).rglob("*.py"))]
+    for file in files or [Path(str(module.__file__))]:
+        hashed.update(file.read_bytes())
     return hashed.hexdigest()
 
 
@@ -107,7 +108,7 @@ def _is_unpatched(kind: type) -> bool:
     """Whether a class is a library's, with nothing patched into it or into the file that defines it."""
     if package_of(kind) not in LIBRARIES:
         return False
-    namespaces = list(map(vars, kind.__mro__))
+    namespaces: list[Any] = list(map(vars, kind.__mro__))
     if package_of(kind) not in trusted:  # a trace records the variables that it uses of a trusted package
         namespaces.append(vars(sys.modules[kind.__module__]))
     return not any(is_user_function(value) for names in namespaces for value in list(names.values()))

@@ -25,10 +25,11 @@ from torch._subclasses.fake_tensor import FakeTensor
 
 from . import hooks, libraries
 from .slots import Slot, all_names, cell_slots, global_names, member_slots
-from .subclasses import is_plain_tensor
+from .subclasses import is_plain_tensor, is_wrapper
 
 PLAIN = (type(None), type(...), bool, int, float, complex, str, bytes, enum.Enum, torch.dtype, torch.device, range)
-_STRENGTHS = ("scaling", "scale")  # peft's layers and IP-Adapter's processors keep theirs in containers of these names
+_PATCHES = "patches"  # ComfyUI's name for a weight's LoRAs: a list of tuples that each begin with a strength
+_STRENGTHS = ("scaling", "scale", _PATCHES)  # peft's layers and IP-Adapter's processors use the first two names
 _UNNAMED_KEYS = ("", "_modules", "_parameters", "_buffers")  # messages leave these out of an attribute's path
 _DEEPEST_RECURSION = 100  # what lies deeper is scanned afterwards, as a root of its own
 _LARGE_CONTAINER = 10_000  # a longer container of plain values is described by a hash, not item by item
@@ -210,8 +211,14 @@ class Snapshot:
         self.description.append((depth, key, (tuple(tensor.size()), str(tensor.dtype), str(tensor.device), layout)))
         if isinstance(tensor, FakeTensor) or libraries.package_of(type(tensor)) in libraries.overlooked_packages:
             return
-        # A quantised weight keeps its scales and its format in attributes.
-        if not all(libraries.is_overlooked(*item) for item in vars(tensor).items()):
+        # A quantised weight keeps its scales and its format in attributes. ComfyUI-GGUF keeps its LoRAs there too.
+        if (
+            type(patches := vars(tensor).get(_PATCHES)) is list
+            and patches
+            and not (self._is_shared or is_plain_tensor(tensor) or is_wrapper(tensor))
+        ):
+            self._attributes(tensor, depth + 1)
+        elif not all(libraries.is_overlooked(*item) for item in vars(tensor).items()):
             self._shared.append((str(key), Slot(tensor, "__dict__", True)))
         else:
             self.dicts.append(vars(tensor))
@@ -237,7 +244,10 @@ class Snapshot:
             if isinstance(container, set):
                 self.sequences.append(container)
             for index, item in enumerate(container if isinstance(container, tuple) else sorted(container, key=repr)):
-                self._visit(item, depth, index)
+                if is_strength and type(container) is tuple and isinstance(item, float):
+                    self._slot(Slot(container, index), item, depth, index, is_strength)
+                else:
+                    self._visit(item, depth, index, is_strength and type(item) in (list, tuple))
         if libraries.is_user_code(type(container)) and hasattr(container, "__dict__"):
             self._object(container, depth)
 

@@ -71,27 +71,27 @@ class VariableWatcher:
     """Compares one module's variables on every call, without running Python for each of them."""
 
     def __init__(self) -> None:
-        self._variables: Variables = {}
+        self.variables: Variables = {}
         self._read()
 
     def add(self, variables: Variables) -> None:
-        if not variables.keys() <= self._variables.keys():
-            self._variables = variables | self._variables
+        if not variables.keys() <= self.variables.keys():
+            self.variables = variables | self.variables
             self._read()
 
     def changed(self) -> str | None:
         if all(map(is_, map(dict.get, self._holders, self._keys, repeat(MISSING)), self._values)):
             return None
-        for path, description in self._variables.items():
+        for path, description in self.variables.items():
             if _describe(_slot_value(path)) != description:
                 return path.replace(":", ".")
         self._read()
         return None
 
     def _read(self) -> None:
-        slots = list(map(_slot, self._variables))
+        slots = list(map(_slot, self.variables))
         self._holders, self._keys = [holder for holder, _ in slots], [key for _, key in slots]
-        is_current = are_current(self._variables)  # otherwise `changed` must take its slow path
+        is_current = are_current(self.variables)  # otherwise `changed` must take its slow path
         self._values = [holder.get(key, MISSING) if is_current else object() for holder, key in slots]
 
 

@@ -17,6 +17,7 @@ from sdgraph.runtime.passes.hoist import hoist
 from sdgraph.runtime.passes.nodes import Info, aten
 from sdgraph.runtime.passes.plan import Plan
 from sdgraph.runtime.passes.simplify import channels_last, deduplicate, simplify
+from sdgraph.runtime.runner import engine_of
 from sdgraph.runtime.targets.cpu.kernels import calibration, library, operators
 from sdgraph.runtime.targets.cpu.passes import fusion, onednn, products
 from sdgraph.runtime.targets.lazy import lazy_operators
@@ -308,3 +309,33 @@ def test_without_a_compiler_onednn_takes_over(monkeypatch):
 def test_kernels_stay_off_where_torch_is_much_faster(monkeypatch):
     monkeypatch.setattr(calibration, "relative_speed", lambda library: 0.2)
     assert run_conv() == 1
+
+
+@pytest.mark.parametrize(("beta", "axis", "is_attention"), [(0, -1, True), (1, -1, False), (0, 1, False)])
+def test_attention_that_is_spelled_out_becomes_one_operator(beta, axis, is_attention):
+    def function(q, k, v):
+        return torch.bmm(torch.baddbmm(torch.ones(1, 1, 1), q, k.mT, beta=beta, alpha=0.3).softmax(axis), v)
+
+    runner, inputs = sdgraph.GraphRunner("cpu", strict=True), [noise(3, rows, 16) for rows in (40, 24, 24)]
+    fast = runner.wrap(function)
+    torch.testing.assert_close(fast(*inputs), function(*inputs))
+    (capture,) = engine_of(runner).programs.live()
+    assert ("attention" in capture.program.bound.main.code) == is_attention
+
+
+@pytest.mark.parametrize(("rank", "is_split"), [(2, True), (16, False)])
+def test_loras_that_are_added_to_a_weight_on_every_call_become_side_paths(rank, is_split):
+    weight, bias, factors = noise(48, 32), noise(48), [(noise(48, rank), noise(rank, 32)) for _ in range(2)]
+
+    def function(x, strength):
+        merged = weight.clone()
+        for up, down in factors:
+            merged += (strength * torch.mm(up, down).reshape(weight.shape)).type(weight.dtype)
+        return functional.linear(x, merged, bias)
+
+    runner, x = sdgraph.GraphRunner("cpu", strict=True), noise(2, 5, 32)
+    fast = runner.wrap(function)
+    for strength in (0.5, -1.25):
+        torch.testing.assert_close(fast(x, strength), function(x, strength), atol=1e-4, rtol=1e-5)
+    (capture,) = engine_of(runner).programs.live()
+    assert (capture.program.bound.main.code.count("linear") >= 5) == is_split

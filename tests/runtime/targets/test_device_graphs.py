@@ -206,7 +206,7 @@ def test_fused_and_repacked_weights_follow_an_edit_without_a_capture(device, mon
 
     fast = sdgraph.GraphRunner(device, strict=True).wrap(stage)
     fast(x)
-    (capture,) = fast._dispatcher._engine.programs.live()
+    (capture,) = fast.__call__._engine.programs.live()
     assert capture.program.bound.main.code.count("linear.default") == 1
     for module in (conv, layers[1]):
         module.weight.mul_(3)

@@ -10,6 +10,7 @@ from torch import fx
 from sdgraph._float32 import HALF_TYPES
 from sdgraph.host.processor import processor_name
 from sdgraph.runtime.device import Device, GraphUse
+from sdgraph.runtime.passes.attention import recognise_attention
 from sdgraph.runtime.passes.nodes import info
 from sdgraph.runtime.passes.plan import Pass, Plan
 from sdgraph.runtime.passes.simplify import channels_last, simplify
@@ -62,6 +63,7 @@ class CpuDevice(Device):
         return FLOAT32 if dtype == torch.bfloat16 and calibration.bfloat16_wins(kernels) else fastest
 
     def _use_kernels(self, graph: fx.Graph, plan: Plan) -> None:
+        recognise_attention(graph, plan)
         dtypes = {info(node).dtype for node in graph.nodes if "info" in node.meta}
         coarsest = next((half for half in reversed(HALF_TYPES) if half in dtypes), torch.float32)
         passes, arithmetic = _float32_passes(), FLOAT32 if plan.must_be_exact else self._arithmetic(coarsest)
