@@ -52,34 +52,42 @@ class Accelerator:
         self._add_memory_methods(patcher)
 
     def _add_memory_methods(self, patcher: Any) -> None:
-        """ComfyUI has no callbacks for these. It reports a patcher in a reference cycle as a leak, so that is weak."""
+        """Override four of the patcher's methods, for which ComfyUI has no callbacks.
+
+        They refer to the patcher weakly, because ComfyUI reports a patcher in a reference cycle as a leak.
+        """
         for method in (self.model_patches_models, self.partially_load, self.partially_unload, self.loaded_size):
             setattr(patcher, method.__name__, functools.partial(method, weakref.ref(patcher)))
 
     def model_patches_models(self, reference: Callable[[], Any]) -> Any:
-        """ComfyUI calls this first on each patcher that it is asked to load."""
+        """The result is left as it is. ComfyUI calls this before it loads a patcher, so the call announces a load."""
         self._is_requested, patcher = True, reference()
         return type(patcher).model_patches_models(patcher)
 
-    def partially_load(self, reference: Callable[[], Any], device: Any, extra: float = 0, **kwargs: Any) -> Any:
+    def partially_load(
+        self, reference: Callable[[], Any], device_to: Any, extra_memory: float = 0, **kwargs: Any
+    ) -> Any:
         """ComfyUI calls this before each use of the network, whether or not the weights are loaded already."""
         self._is_requested, patcher = False, reference()
+        # `backup` has the original weights while LoRAs are merged into the network.
         drops_merged_weights = bool(patcher.backup) and self._weights_id != patcher.patches_uuid
-        if drops_merged_weights or extra < 0:  # a negative amount makes ComfyUI move weights off the device
+        if drops_merged_weights or extra_memory < 0:  # a negative amount makes ComfyUI move weights off the device
             self.runner.release()
-        loaded = type(patcher).partially_load(patcher, device, extra, **kwargs)
+        loaded = type(patcher).partially_load(patcher, device_to, extra_memory, **kwargs)
         saves_memory = patcher.model.model_lowvram or any(map(_is_quantized, self.network.parameters()))
         self._loaded_by, self._weights_id = id(patcher), patcher.patches_uuid
         self.runner.max_packed_bytes = 0 if saves_memory else None
         return loaded
 
-    def partially_unload(self, reference: Callable[[], Any], device: Any, wanted: int = 0, **kwargs: Any) -> int:
-        """Graphs hold the weights that they read, so those have to go before any weight can."""
+    def partially_unload(
+        self, reference: Callable[[], Any], device_to: Any, memory_to_free: int = 0, **kwargs: Any
+    ) -> int:
+        """Release the graphs first, since they keep alive the weights that they read. Return the bytes freed."""
         patcher, freed = reference(), self._packed_bytes()
         self.runner.release()
-        if 0 < wanted <= freed:
+        if freed and memory_to_free <= freed:
             return freed
-        return freed + type(patcher).partially_unload(patcher, device, wanted - freed, **kwargs)
+        return freed + type(patcher).partially_unload(patcher, device_to, memory_to_free - freed, **kwargs)
 
     def loaded_size(self, reference: Callable[[], Any]) -> int:
         patcher = reference()
@@ -88,13 +96,15 @@ class Accelerator:
     def _on_detach(self, patcher: Any, unpatches_weights: bool) -> None:
         """Release if the network is unloaded, or if a patcher without the node is about to take it over.
 
-        ComfyUI also detaches the loaded patcher before it loads the same one again, and each one that is deleted.
+        Two other calls are ignored: ComfyUI detaches the loaded patcher before it loads an accelerated one, even the
+        same one, and it detaches any patcher that is garbage collected.
         """
         if unpatches_weights or (self._loaded_by == id(patcher) and not self._is_requested):
             self._loaded_by = None
             self.runner.release()
 
     def _packed_bytes(self) -> int:
+        """The memory of the copies of weights that sdgraph has prepacked for its kernels."""
         return self.runner.report()["packed_bytes"]
 
 

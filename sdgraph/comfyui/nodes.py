@@ -97,9 +97,11 @@ class AccelerateControlNet(_Node):
 
     def _accelerate(self, given: Any, precision: str, node_id: str | None) -> Any:
         if getattr(given, "control_model_wrapped", None) is None:
-            raise sdgraph.InputError(f"a {type(given).__name__} has no model that stays loaded between runs")
+            raise sdgraph.InputError(
+                f"this node takes a full ControlNet, and a {type(given).__name__} has no model of that kind"
+            )
         control = given.copy()
-        control.previous_controlnet = given.previous_controlnet
+        control.previous_controlnet = given.previous_controlnet  # `copy` leaves it out
         control.control_model_wrapped = _patched(
             given.control_model_wrapped, ("forward",), "control_net", precision, node_id
         )
@@ -108,8 +110,11 @@ class AccelerateControlNet(_Node):
 
 
 def fused_attention(chosen: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """On a CPU, ComfyUI computes attention in chunks of matrix products. sdgraph's kernel needs it as one operator."""
-    is_chunked = chosen.__name__ in _CHUNKED_ATTENTION
+    """Run PyTorch's attention in place of ComfyUI's `chosen` function, if that one works in chunks of matrix products.
+
+    sdgraph's CPU kernel takes the place of PyTorch's operator.
+    """
+    is_chunked = getattr(chosen, "__name__", "") in _CHUNKED_ATTENTION
     return (comfy.ldm.modules.attention.attention_pytorch if is_chunked else chosen)(*args, **kwargs)
 
 
@@ -130,12 +135,13 @@ def _sample(accelerator: Accelerator, node_id: str | None, executor: Any, *args:
 
 
 def _patched(original: Any, methods: tuple[str, ...], name: str, precision: str, node_id: str | None) -> Any:
-    """Clone a patcher. ComfyUI puts the clone's methods on the network when it loads it, and takes them off again."""
+    """Return a clone of a patcher. While it is the loaded one, these methods of its network run under sdgraph."""
     patcher = _clone(original)
     accelerator = accelerator_for(patcher, patcher.model, name, precision)
     for method in filter(functools.partial(hasattr, patcher.model), methods):
         inner = patcher.get_model_object(method)
-        inner = inner.args[2] if getattr(inner, "func", None) is _call_method else inner  # the node is there twice
+        if getattr(inner, "func", None) is _call_method:  # an earlier Accelerate node has wrapped the method
+            _, _, inner = inner.args
         patcher.add_object_patch(method, functools.partial(_call_method, accelerator, node_id, inner))
     return patcher
 
@@ -147,7 +153,10 @@ def _call_method(accelerator: Accelerator, node_id: str | None, method: Any, /, 
 
 
 def _clone(patcher: Any) -> Any:
-    """Dynamic VRAM maps weights in while a layer runs, which no graph can repeat. So the clone does without it."""
+    """ComfyUI's dynamic VRAM pages weights in while a layer runs, which no graph can repeat.
+
+    To do without it, ComfyUI loads the model again, with the loader that `cached_patcher_init` holds.
+    """
     if not patcher.is_dynamic():
         return patcher.clone()
     if patcher.cached_patcher_init is None:

@@ -1,9 +1,12 @@
 """What a module does with its arguments: which options it reads, and which tensors it writes to.
 
 A host such as ComfyUI passes every block a dict of options, with request ids, callbacks and the whole noise schedule.
-A block reads few of them. So a signature has only the options that the module was seen to read; when a clone of the
-module runs, each other one is an `Unread`. If the clone uses it, the call is answered eagerly, and later signatures
-include it. A callable argument is keyed by its identity, and is watched as a part of the module.
+A block reads few of them. So a call's signature, which is the key of its graph, has only the options that the module
+was seen to read. The copy of the module that is traced gets a proxy for each other option (`guards/unread.py`). If the
+code uses a proxy, that call is answered eagerly, and later signatures include the option.
+
+A callable argument selects a graph by its identity (`variants.py`). Its closure and globals are checked for changes on
+every call, as the module's own are.
 """
 
 from __future__ import annotations
@@ -19,7 +22,8 @@ from .guards import libraries
 from .guards.snapshot import PLAIN
 from .signature import Leaf, MaskedArguments
 
-_ALWAYS_READ = (type(None), bool, str, float)  # `is None` and `is True` can't be noticed, and these are cheap to key on
+# A proxy can't notice `is None` or `is True`. Strings seldom vary, and a float is an input of the graph anyway.
+_ALWAYS_READ = (type(None), bool, str, float)
 _PLAIN_KEYS = (*PLAIN, tuple)
 
 
@@ -33,7 +37,8 @@ class ArgumentUse:
         """
         self._disk, self._name = disk, f"{kind.__module__}.{kind.__qualname__}"
         stored = disk and disk.read_json("arguments", digest(self._name), _parse)
-        self.options, self.written = stored or (set[str](), set[int]())  # the second has indices into `Call.inputs`
+        # The paths of the options that are read, and the positions of the argument tensors that are written to.
+        self.options, self.written = stored or (set[str](), set[int]())
 
     def add(self, options: list[str], written: list[int]) -> None:
         self.options, self.written = self.options | set(options), self.written | set(written)
@@ -51,7 +56,7 @@ class OptionMask:
 
     def __init__(self, use: ArgumentUse) -> None:
         self.use = use
-        self.is_active = False  # set once a call has had an argument that no signature can hold
+        self.is_active = False  # the dispatcher sets it at the first call with a callable, or with an object in a dict
         # Options that only this block reads, such as a patch for its attention. They would cost its siblings a trace.
         self._own_options: set[str] = set()
 
@@ -83,6 +88,7 @@ class _Masking:
 
     def argument(self, value: Any, path: str) -> Any:
         kind = type(value)
+        self._first_paths.setdefault(id(value), path)
         if kind is dict and all(isinstance(key, _PLAIN_KEYS) for key in value):
             copy: Any = {key: self._option(item, f"{path}[{key!r}]") for key, item in value.items()}
         elif kind in (list, tuple):
@@ -91,7 +97,6 @@ class _Masking:
             self.result.callables.append(value)
             return Leaf(("callable", len(self.result.callables) - 1))
         else:
-            self._first_paths.setdefault(id(value), path)
             return value
         self.result.originals[id(copy)] = value
         return copy
@@ -100,8 +105,9 @@ class _Masking:
         if type(value) in _ALWAYS_READ or path in self._read or _is_compared_by_identity(value):
             return self.argument(value, path)
         self.result.unread[path] = value
-        # `type` and `is` can't be noticed. So the signature has all that they could tell, and the check against eager
-        # fails if the code has asked.
+        # A proxy can't notice `type(value)` or `value is other`. Code that asks so takes a wrong branch in the trace,
+        # and the graph fails its check against eager. That check holds for later calls only if they would get the same
+        # answers, so the signature has the value's type, its name, and the first argument that is the same object.
         identity: Hashable = None
         if not isinstance(value, (int, tuple)):
             name = getattr(value, "__qualname__", None) if callable(value) else None
@@ -110,15 +116,17 @@ class _Masking:
 
 
 def _is_compared_by_identity(value: Any) -> bool:
-    """Whether it is a dtype, an enum's member or a sentinel."""
+    """Code may test a sentinel, a dtype or an enum's member with `is`. Of the plain values, only ints get a proxy."""
     return type(value) is object or (isinstance(value, PLAIN) and type(value) is not int)
 
 
 def is_users_callable(value: Any) -> bool:
+    """Whether it is any callable but a library's plain function. Such a callable may hold state and tensors."""
     return callable(value) and (type(value) is not types.FunctionType or libraries.is_user_code(value))
 
 
-def identity_of(callables: list[Any]) -> Hashable:
+def identity_of(value: Any) -> Hashable:
     """A bound method is a new object each time that it is looked up, so its parts stand for it."""
-    is_method = (types.MethodType, types.BuiltinMethodType)
-    return tuple([(id(one.__self__), one.__name__) if isinstance(one, is_method) else id(one) for one in callables])
+    if isinstance(value, types.MethodType):
+        return id(value.__self__), id(value.__func__)
+    return (id(value.__self__), value.__name__) if isinstance(value, types.BuiltinMethodType) else id(value)

@@ -81,6 +81,7 @@ class ProgramBuilder:
             entry.record.eager_because = str(read)
         except (SideEffectError, OpaqueValueError, TraceError) as error:
             if self._learns_write(error):
+                error.__traceback__ = None  # its frames hold the call's tensors, and refer to the error
                 return None
             has_blocks = self._blocks.exist()
             if isinstance(error, TraceError) and not has_blocks:

@@ -195,6 +195,7 @@ def test_a_workflow_without_the_node_runs_none_of_sdgraph(host):
 
 def test_a_deleted_model_is_freed(host):
     model = host.sd.load_model()
+    assert_as_stock(host, model)
     weight, patcher = weakref.ref(next(model.model.parameters())), weakref.ref(assert_as_stock(host, model))
     host.memory.unload_all()
     assert patcher() is None  # without the garbage collector, or ComfyUI would report a leak

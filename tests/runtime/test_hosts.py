@@ -128,7 +128,8 @@ def test_a_new_callable_on_every_call_is_not_captured_each_time(runner):
     fast = runner.wrap(lambda x, patch: patch(x))
     for step in range(12):
         torch.testing.assert_close(fast(X, lambda x, step=step: x + step), X + step)
-    assert total(runner, "captures") == 2 and "new function" in runner.report()["fallbacks"][0]["error"]
+        torch.testing.assert_close(fast(X, torch.sin), X.sin())
+    assert total(runner, "captures") == 4 and "new function" in runner.report()["fallbacks"][0]["error"]
 
 
 def test_a_swapped_parameter_needs_no_trace_but_a_changed_setting_with_it_does(runner, traces):
@@ -202,10 +203,14 @@ def test_einops_and_classmethods_cost_nothing(monkeypatch):
 PACKAGE = """
 import argparse, torch
 args = argparse.Namespace(gain=2)
+factors = (1, 1)
+def adding(amount):
+    return lambda x: x + amount
+add = adding(0)
 class Net(torch.nn.Linear):
     shift = 0
     def forward(self, x):
-        return super().forward(x) * args.gain + self.shift + {offset}
+        return add(super().forward(x)) * args.gain * factors[1] + self.shift + {offset}
 """
 
 
@@ -226,6 +231,9 @@ def test_a_trusted_packages_graphs_are_cached_by_its_source_and_its_settings(
         torch.testing.assert_close(fast(X), net(X))
         count, package.args.gain = len(traces), 7
         torch.testing.assert_close(fast(X), net(X))
+        for name, value in {"factors": (1, 3), "add": package.adding(5)}.items() if offset else ():
+            setattr(package, name, value)
+            torch.testing.assert_close(fast(X), net(X))
         return count
 
     assert [new_process(gain=7), new_process(gain=7), new_process(gain=3)] == [1, 0, 1]

@@ -1,7 +1,8 @@
 """Watches the global variables that a trusted package's code has used, such as its choice of attention function.
 
-A snapshot doesn't visit a trusted package's globals: in ComfyUI they lead to every loaded model. Instead, sdgraph
-records which of the package's functions run during a trace, and compares only the variables that those name.
+A package is trusted if it was given to `sdgraph.trust`. For other code, sdgraph looks for changes in all that the
+globals can reach. In ComfyUI that would be every loaded model. So for a trusted package, sdgraph records which
+functions run during a trace, and compares only the variables that those name.
 """
 
 import argparse
@@ -16,7 +17,7 @@ from operator import is_
 from typing import Any
 
 from . import libraries
-from .slots import MISSING, all_names, global_names
+from .slots import MISSING, all_names, cell_slots, global_names
 from .snapshot import PLAIN
 
 # From a variable's path, such as "comfy.ops:run_every_op" or "comfy.cli_args:args:fast", to a description of its value.
@@ -24,6 +25,7 @@ Variables = dict[str, str]
 _Ran = dict[types.CodeType, dict[str, Any]]  # each function's code, and its globals
 
 _SETTINGS = (argparse.Namespace, types.SimpleNamespace)
+_MOST_ITEMS = 64
 
 
 @contextlib.contextmanager
@@ -46,16 +48,20 @@ def recording_functions() -> Iterator[_Ran]:
 
 
 def variables_used_by(ran: _Ran) -> Variables:
+    """A variable that the traced code assigns to is left out. It is that code's own state, such as a cache."""
     used, written = set[str](), set[str]()
     for code, names in ran.items():
         if (module := str(names.get("__name__"))).partition(".")[0] in libraries.trusted and module in sys.modules:
-            written |= {f"{module}:{name}" for name in _written_names(code)}  # these are caches and flags, not settings
+            written |= {f"{module}:{name}" for name in _written_names(code)}
             used |= set(_paths_in(module, global_names(code), all_names(code), set()))
     return {path: _describe(_slot_value(path)) for path in sorted(used - written)}
 
 
 def foreign_function_among(variables: Variables, ran: _Ran) -> str | None:
-    """Name a variable that holds another package's function, if that function ran. Nothing watches its state."""
+    """Name a variable that holds another package's function which ran, or a partial, which may have.
+
+    Nothing watches such a function's state, so a graph that contains it must not be replayed.
+    """
     for path in variables:
         value = _slot_value(path)
         if libraries.is_user_function(value) and (isinstance(value, functools.partial) or _code_of(value) in ran):
@@ -123,13 +129,18 @@ def _slot_value(path: str) -> Any:
     return holder.get(key, MISSING)
 
 
-def _describe(value: Any) -> str:
-    """The description is the same in another process. Of most objects it gives only the type."""
+def _describe(value: Any, depth: int = 2) -> str:
+    """The description is the same in another process. Of a dict or another object it gives only the type."""
     if isinstance(value, PLAIN):
         return repr(value)
+    if depth and type(value) in (tuple, frozenset, set) and len(value) <= _MOST_ITEMS:
+        items = [_describe(item, depth - 1) for item in value]
+        return repr(items if type(value) is tuple else sorted(items))
     if isinstance(value, (type, types.FunctionType)):
         defined_in = libraries.package_of(value), getattr(_code_of(value), "co_firstlineno", None)
-        return f"{value.__module__}.{value.__qualname__} {defined_in}"
+        cells = cell_slots(value) if depth and isinstance(value, types.FunctionType) else ()
+        closure = [_describe(slot.get(), depth - 1) for _, slot in cells]
+        return f"{value.__module__}.{value.__qualname__} {defined_in} {closure}"
     return type(value).__qualname__
 
 
