@@ -254,6 +254,7 @@ _START = """
 import importlib.util, json, sys, torch
 for name in ("diffusers", "transformers", "open_clip", "omegaconf", "click", "gguf"):
     sys.modules[name] = None  # the node's requirements don't include these
+sys.path += sys.argv[2:]
 import comfy.sd, folder_paths
 spec = importlib.util.spec_from_file_location("custom_nodes_x_sdgraph", sys.argv[1])
 spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
@@ -267,14 +268,17 @@ print(json.dumps(fast.callbacks["detach", "sdgraph"].__self__.runner.report()))
 
 @pytest.mark.slow
 def test_a_clone_in_custom_nodes_loads_and_its_second_start_needs_no_trace(tmp_path):
-    def start():
-        command, variables = [sys.executable, "-c", _START, ROOT / "__init__.py"], {"PYTHONPATH": str(STAND_IN)}
+    def start(*more_paths):
+        command, variables = (
+            [sys.executable, "-c", _START, ROOT / "__init__.py", *more_paths],
+            {"PYTHONPATH": str(STAND_IN)},
+        )
         output = subprocess.run(command, cwd=tmp_path, env=os.environ | variables, stdout=subprocess.PIPE, check=True)
         (stage,) = (report := json.loads(output.stdout))["stages"]
         assert not report["fallbacks"] and stage["captured_share"] == 1
         return stage["graph"], stage["check"], stage["blocks"][-1]["backend"]
 
-    assert start() == ("traced", "passed", "fx")
+    assert start(STAND_IN) == ("traced", "passed", "fx")  # ComfyUI's first start puts its folder on the path twice
     assert start() == ("cache", "cached", "fx")
 
 

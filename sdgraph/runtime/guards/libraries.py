@@ -97,8 +97,9 @@ def library_sources(classes: Iterable[type]) -> list[Any] | None:
 def _hash_of_sources(package: str) -> str:
     """People update a package such as ComfyUI with git, which changes its code and not its version."""
     module, hashed = sys.modules[package], xxhash.xxh3_64()
-    folders = getattr(module, "__path__", ())
-    files = [file for folder in folders for file in sorted(Path(folder).rglob("*.py"))]
+    # A namespace package lists its folder once for each time that its parent is on sys.path.
+    folders = {Path(folder).resolve() for folder in getattr(module, "__path__", ())}
+    files = sorted(file for folder in folders for file in folder.rglob("*.py"))
     for file in files or [Path(str(module.__file__))]:
         hashed.update(file.read_bytes())
     return hashed.hexdigest()
