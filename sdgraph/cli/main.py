@@ -26,6 +26,7 @@ _COMMANDS = {
     "quantize": "quantize",
     "bench": "bench",
     "doctor": "doctor",
+    "diagnose": "diagnose",
     "explain": "explain",
     "selftest": "selftest",
 }

@@ -56,10 +56,10 @@ def write_failure_report(
             "Log tail": log_tail,
             "System": _read_or_explain(_system),
             "Versions": _read_or_explain(_versions),
-            "Variables": _read_or_explain(_variables),
+            "Variables": _read_or_explain(relevant_variables),
         }
         text = f"# sdgraph failure report (format {_FORMAT_VERSION})\n" + "".join(
-            _section(title, redact(body, secrets)) for title, body in sections.items() if body.strip()
+            markdown_section(title, redact(body, secrets)) for title, body in sections.items() if body.strip()
         )
     except Exception:
         _log.debug("could not compose a failure report", exc_info=True)
@@ -94,12 +94,12 @@ def _versions() -> str:
     return "\n".join(f"{name} {version}" for name, version in versions.library_versions().items())
 
 
-def _variables() -> str:
+def relevant_variables() -> str:
     names = sorted(filter(_RELEVANT.fullmatch, os.environ))
     return "\n".join(f"{name}={MASK if is_secret_name(name) else os.environ[name]}" for name in names)
 
 
-def _section(title: str, body: str) -> str:
+def markdown_section(title: str, body: str) -> str:
     if len(body) > _SECTION_LIMIT:
         body = f"{body[: _SECTION_LIMIT // 4]}\n[...]\n{body[-_SECTION_LIMIT * 3 // 4 :]}"
     # A fence longer than any run of backticks inside keeps the text from being read as Markdown.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import re
+from collections.abc import Iterable
 from importlib import metadata
 from pathlib import Path
 
@@ -13,12 +14,12 @@ from packaging.version import InvalidVersion, Version
 
 REQUIRED = ("torch", "diffusers", "transformers", "open-clip-torch", "huggingface-hub", "safetensors", "numpy")
 _OPTIONAL = ("sdgraph", "torchvision", "tokenizers", "accelerate", "peft", "triton", "xformers", "torch-xla")
-_VENDORS = ("habana-torch-plugin", "intel-extension-for-pytorch", "pjrt-plugin-tt")
+VENDORS = ("habana-torch-plugin", "intel-extension-for-pytorch", "pjrt-plugin-tt")
 
 
-def library_versions() -> dict[str, str]:
+def library_versions(names: Iterable[str] = (*REQUIRED, *_OPTIONAL, *VENDORS)) -> dict[str, str]:
     found = {}
-    for name in (*REQUIRED, *_OPTIONAL, *_VENDORS):
+    for name in names:
         try:
             found[name] = metadata.version(name) or "unknown"
         except (metadata.PackageNotFoundError, KeyError):  # KeyError: what an interrupted install leaves

@@ -5,10 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 from PIL import Image
 
 from sdgraph.host.memory_plan import MemoryPlan
+
+from .faults import Failure
 
 
 class Event:
@@ -52,6 +55,36 @@ class CaptureStarted(Event):
 @dataclass(frozen=True)
 class CaptureEnded(Event):
     pass
+
+
+@dataclass(frozen=True)
+class BuildStarted(Event):
+    """A backend is about to build this graph. If the process dies before BuildEnded, the graph is bisected."""
+
+    stage: str
+    shape: str
+    device: str
+    backend: str
+    path: str  # of a block in its stage; "" for a whole stage
+    must_be_exact: bool  # the build may not use int16 products
+    graph: list[Any]  # as JSON data
+
+
+@dataclass(frozen=True)
+class BuildEnded(Event):
+    pass
+
+
+@dataclass(frozen=True)
+class TrialStarted(Event):
+    """A bisection is about to build and run a part of a graph."""
+
+    operators: int
+
+
+@dataclass(frozen=True)
+class TrialEnded(Event):
+    failure: Failure | None
 
 
 @dataclass(frozen=True)

@@ -39,6 +39,7 @@ class StageRecord:
     replays: int = 0
     eager_calls: int = 0
     capture_seconds: float = 0.0
+    float32_check_seconds: float = 0.0  # of those, the time that a check in half precision spent on runs in float32
     check: str | None = None  # "passed", "cached" or "unchecked"
     error_against_eager: float | None = None
     graph: str | None = None  # "traced", "cache", "resized" or "not traced"

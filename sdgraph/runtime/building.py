@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 from . import validate
 from .arguments import OptionMask
+from .bisection.recovery import Recovery
 from .blocks.finding import BlockFinder
 from .cache import Capture, EntryTable, GraphEntry, Split, State
 from .capture import CaptureAttempt
@@ -112,9 +113,10 @@ class ProgramBuilder:
         backend = self._engine.backend(entry.backends[0], self.module.device)
         changed = self._changed_float(entry, call) or entry.changed
         attempt.specialization.offer(entry.earlier_trace)
+        recovery = Recovery(self._engine, attempt, backend, entry)
         if self.config.mode == "background" and not (entry.shared and entry.shared.has_program):
             self.in_background.append(entry)
-            if attempt.start_in_background(backend, entry):
+            if attempt.start_in_background(recovery.build, entry):
                 self._log_recapture(entry, changed)
                 return None
         if entry.thread:  # it was started before the capture mode changed
@@ -126,7 +128,7 @@ class ProgramBuilder:
                 if any(attempt.extends(old) and entry.capture_for(call) for old in entry.captures):
                     return None  # an existing program now accepts this call's floats
                 self._engine.programs.make_room(entry.shared)
-                capture, outputs = attempt.build(backend, entry)
+                capture, outputs = recovery.build()
             finally:
                 entry.record.capture_seconds += time.perf_counter() - started
         entry.note_capture(capture)

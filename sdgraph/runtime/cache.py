@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 import xxhash
 
+from sdgraph.reporting.faults import BisectionResult
 from sdgraph.reporting.report import StageRecord
 
 from . import background
@@ -96,7 +97,7 @@ class Capture:
     def __init__(self, specialization: Specialization, backend: str, program: Program) -> None:
         self.specialization, self.backend, self.weights = specialization, backend, specialization.weights
         self.program, self.is_closed, self.shared = program, False, specialization.shared
-        self.has_replayed = False
+        self.has_replayed, self.captured_share = False, program.captured_share
         self.is_rebound = False  # its graph is that of the entry's previous program, bound to other weights
         self.stats = self.shared.stats if self.shared else CaptureStats()
         self.build_seconds, self.multiplications = 0.0, 0  # the second is counted only for a block
@@ -105,6 +106,7 @@ class Capture:
         self.result_spec: TreeSpec = ()
         self.arithmetic, self.check = "", "unchecked"  # as the report gives them
         self.error: float | None = None
+        self.float32_check_seconds = 0.0
         self.checked_range: CheckedRange | None = None  # only with int16 products
         self.last_checked: tuple[Tensors, Tensors] | None = None  # inputs and outputs, only if it may miss writes
 
@@ -204,6 +206,7 @@ class GraphEntry:
     earlier_trace: EarlierTrace | None = None  # for a stage whose program was closed to free or to replace its weights
     last_trace: weakref.ref[Trace] | None = None  # of the latest program
     changed: str | None = None  # names what made another capture necessary
+    bisection: BisectionResult | None = None  # what was found out about the latest failed build, for its fallback
     must_be_exact: bool = False  # int16 products have failed the check
     trusts_cached_check: bool = True
     has_run_eagerly: bool = False
@@ -236,7 +239,8 @@ class GraphEntry:
             if old.specialization.scalars.symbolic < capture.specialization.scalars.symbolic:
                 old.close()  # the new program takes more floats as inputs, and so replaces this one
         self.captures = [*(old for old in self.captures if not old.is_closed), capture]
-        self.record.backend, self.record.eager_because, self.record.captured_share = self.backends[0], None, 1.0
+        self.record.backend, self.record.eager_because = self.backends[0], None
+        self.record.captured_share = capture.captured_share
         self.split = self.record.by_block_because = None
         self.trusts_cached_check, self.eager_seconds = True, 0.0
 
@@ -246,6 +250,7 @@ class GraphEntry:
         self.last_trace, self.earlier_trace = weakref.ref(traced) if traced else None, None
         record.captures += not capture.is_rebound
         record.rebinds += capture.is_rebound
+        record.float32_check_seconds += capture.float32_check_seconds
         record.arithmetic, record.check, record.error_against_eager = capture.arithmetic, capture.check, capture.error
         record.graph, record.facts = capture.specialization.graph_origin, dict(capture.program.facts)
 

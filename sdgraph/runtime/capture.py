@@ -1,9 +1,10 @@
 """Turns one call into a checked program: observe the real call, build on a clone, and compare the two."""
 
 import contextlib
+import functools
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -15,7 +16,7 @@ from .cache import Capture, GraphEntry
 from .check import Check, EagerRun, ExactRun, MismatchError, TooCoarseError, are_identical
 from .guards.outside_world import OutsideWorld
 from .module import WrappedModule, stand_in_for
-from .program import PluginProgram, Program, graph_mode
+from .program import as_program, graph_mode
 from .signature import ArgumentWriteError, Call, EditRecorder, OpaqueValueError, SideEffectError, Tensors, leaf_names
 from .specialization import Backend, NotCachedError, Specialization
 from .trace.tracing import TraceError
@@ -54,7 +55,8 @@ class ObservedCall(EagerRun):
         before = [(t.to("cpu" if on_host else None, copy=True), _shape_and_version(t)) for t in arguments]
         weights_before = [(id(weight), _shape_and_version(weight)) for weight in weights]
         world = OutsideWorld(snapshot.native_objects) if self._specialization.cache_key is None else None
-        result = world.observe(lambda: module.run(call, on_host)) if world else module.run(call, on_host)
+        run = functools.partial(module.run, call, self._specialization.eager_on_host)
+        result = world.observe(run) if world else run()
         try:
             device.synchronize()
         except Exception:
@@ -110,6 +112,25 @@ class CaptureAttempt:
         self.specialization = Specialization(module, call, disk, may_trace)
         self.eager: EagerRun = ObservedCall(self.specialization, call)
         self._check = Check(self.specialization, self.eager)
+        self.has_reached_backend = False  # whether the latest `build` got as far as calling its backend
+
+    @property
+    def check_inputs(self) -> Tensors:
+        return self._check.inputs
+
+    @property
+    def has_failed_eagerly(self) -> bool:
+        """Whether the unwrapped module raises on this call. It runs now, unless it has already run."""
+        with contextlib.suppress(Exception):
+            if self.eager.failure is None:
+                self.eager.expected()
+                return False
+        return True
+
+    def forget_result_from_host(self) -> None:
+        """The CPU has stood in for the device's eager mode. A fallback to eager must not take that for a success."""
+        if isinstance(self.eager, ObservedCall) and not self.specialization.device.placement.weights_on_host:
+            self.eager.call.results.clear()
 
     def observe_user_code(self) -> None:
         """Run the real call first, unless it is library code. Side effects must show before a clone repeats them."""
@@ -125,7 +146,7 @@ class CaptureAttempt:
 
     def build(self, backend: Backend, entry: GraphEntry) -> tuple[Capture, Tensors]:
         """Build a program and check it. Return it, with its outputs for the call."""
-        started = time.perf_counter()
+        started, self.has_reached_backend = time.perf_counter(), False
         validation = self._validation(backend, entry)
         check = self._check
         if not validation.passed:
@@ -143,10 +164,9 @@ class CaptureAttempt:
             on_failure.callback(setattr, specialization, "bound", None)
             device.synchronize()  # so that an earlier error of the device isn't blamed on this build
             with phases.doing("pack"), graph_mode():
+                specialization.runs_trace, self.has_reached_backend = False, True
                 program = backend.build(specialization, self._check.perturbed(inputs))
-            capture = Capture(
-                specialization, backend.name, program if isinstance(program, Program) else PluginProgram(program)
-            )
+            capture = Capture(specialization, backend.name, as_program(program))
             on_failure.callback(capture.close)
             device.synchronize()
             built = time.perf_counter()
@@ -154,7 +174,7 @@ class CaptureAttempt:
                 outputs = capture.run_and_wait(inputs)
             assert specialization.result_spec is not None
             run_seconds, capture.result_spec = time.perf_counter() - built, specialization.result_spec
-            if specialization.bound is None:
+            if not specialization.runs_trace:
                 specialization.guard_on_all_scalars()
             coarse = specialization.arithmetic
             capture.arithmetic = coarse.name if coarse else str(self._check.dtype).removeprefix("torch.")
@@ -185,33 +205,33 @@ class CaptureAttempt:
         return len(shared.traces) == 1 and self._check.is_in_float32
 
     def _count_work(self) -> int:
-        if self.specialization.bound:
+        if self.specialization.runs_trace:
             return multiplications_in(self.specialization.trace(self.eager.inputs).graph)
         with graph_mode(), WorkCounter() as counter:  # the program was recorded without a trace
             self.specialization(self.eager.inputs)
         return counter.multiplications
 
-    def start_in_background(self, backend: Backend, entry: GraphEntry) -> bool:
-        """Answer the call eagerly, and build on another thread. Return False if there is no memory to run eagerly."""
+    def start_in_background(self, build: Callable[[], tuple[Capture, Tensors]], entry: GraphEntry) -> bool:
+        """Answer the call eagerly, and `build` on another thread. Return False if there is no memory to run eagerly."""
         if self.eager.expected() is None:
             return False
         self._refuse_random_numbers()
         self._detach_from_caller()
         self.specialization.freeze()
-        entry.thread = CaptureThread(lambda: self._build_in_background(backend, entry))
+        entry.thread = CaptureThread(lambda: self._build_in_background(build, entry))
         if self.specialization.shared:
             self.specialization.shared.thread = entry.thread
         return True
 
-    def _build_in_background(self, backend: Backend, entry: GraphEntry) -> Capture:
+    def _build_in_background(self, build: Callable[[], tuple[Capture, Tensors]], entry: GraphEntry) -> Capture:
         device, weights = self.specialization.device, self.specialization.weights
         try:
             if device.placement.has_addresses:
-                capture, _ = self.build(backend, entry)
+                capture, _ = build()
             else:  # a lazy device joins the work of all threads into one graph, so this thread can only trace
                 with contextlib.suppress(TraceError), graph_mode():
                     self.specialization.trace(self.eager.inputs)
-                capture, _ = device.run_exclusively(graph_mode()(lambda: self.build(backend, entry)))
+                capture, _ = device.run_exclusively(graph_mode()(build))
         except Exception as error:
             poll_weights(weights.weights)
             if weights.have_changed:  # then the check compared old weights with new ones
@@ -244,6 +264,7 @@ class CaptureAttempt:
         if isinstance(old, ObservedCall) and old.has_initialised_module:
             old.call.scalars = (*before.module.changes.state.scalars, *old.call.non_tensors.floats)
             self.specialization = Specialization(before.module, old.call, before.cache, before.may_trace)
+            self.specialization.eager_on_host, self.specialization.on_lower = before.eager_on_host, before.on_lower
         with graph_mode():
             count = before.argument_count  # the inputs after these are weights, which are too large to copy
             weights = [stand_in_for(weight, weight.detach()) for weight in old.inputs[count:]]

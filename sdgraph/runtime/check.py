@@ -4,6 +4,7 @@ import contextlib
 import functools
 import logging
 import math
+import time
 from collections.abc import Callable, Iterator
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 from sdgraph._float32 import HALF_TYPES, is_only_stored, widen
 from sdgraph.diagnosis.matcher import is_out_of_memory, needs_new_process
 from sdgraph.quantized.operators import Unrounded
+from sdgraph.reporting.report import summarise
 
 from .device import EXACT_TOLERANCE
 from .guards.subclasses import is_plain_tensor
@@ -19,6 +21,7 @@ from .guards.unread import OptionReadError
 from .program import BoundGraph, graph_mode
 from .signature import OpaqueValueError, SideEffectError, Tensors, TreeSpec
 from .specialization import Backend, Specialization
+from .trace.work import multiplications_in
 
 log = logging.getLogger("sdgraph")
 
@@ -61,14 +64,25 @@ class EagerRun:
             except (SideEffectError, OpaqueValueError, OptionReadError):
                 raise
             except Exception as error:
+                if self._may_work_on_host(error):
+                    log.warning("eager mode failed too, so the check's reference is the CPU: %s", summarise(error))
+                    self._specialization.eager_on_host = True
+                    return self.expected()
                 self.failure = error
                 if not is_out_of_memory(error):
                     raise
                 error.__traceback__ = None  # its frames hold the tensors that did fit
         return self.outputs
 
+    def _may_work_on_host(self, error: Exception) -> bool:
+        """Whether the error may be the compiler's fault on one operator, which a program could work around."""
+        device = self._specialization.device
+        if self._specialization.eager_on_host or not device.compiles_eager_mode:
+            return False
+        return not (is_out_of_memory(error) or needs_new_process(error)) and device.still_works()
+
     def _run(self) -> None:
-        specialization, on_host = self._specialization, self._specialization.device.placement.weights_on_host
+        specialization, on_host = self._specialization, self._specialization.eager_on_host
         with torch.no_grad():
             outputs = specialization.run_eagerly([t.cpu() if on_host else t for t in self.inputs], on_host)
         specialization.device.synchronize()
@@ -100,7 +114,12 @@ class Check:
 
     def __init__(self, specialization: Specialization, call: EagerRun, uses_check_inputs: bool = True) -> None:
         self._specialization, self._device, self._call = specialization, specialization.device, call
-        self._uses_check_inputs, self._on_host = uses_check_inputs, self._device.placement.weights_on_host
+        self._uses_check_inputs = uses_check_inputs
+        self.float32_seconds = 0.0  # for the report: the time of the runs in float32
+
+    @property
+    def _on_host(self) -> bool:
+        return self._specialization.eager_on_host
 
     @functools.cached_property
     def dtype(self) -> torch.dtype:
@@ -175,7 +194,8 @@ class Check:
         """Copy inputs with other values. A program is built on those, so that a value frozen at capture shows."""
         # On a lazy device, the perturbation would join the module's graph and be compiled with it.
         count = self._specialization.argument_count  # the inputs after these are weights
-        return [*(_perturbed(tensor.cpu() if self._on_host else tensor) for tensor in inputs[:count]), *inputs[count:]]
+        on_host = self._device.placement.weights_on_host
+        return [*(perturbed(tensor.cpu() if on_host else tensor) for tensor in inputs[:count]), *inputs[count:]]
 
     @property
     def _epsilon(self) -> float:
@@ -246,13 +266,17 @@ class Check:
 
     @functools.cached_property
     def _float32_outputs(self) -> Tensors | None:
-        """What the eager module gives on the same weights when nothing is rounded to half."""
+        """What the eager module gives on the same weights when nothing is rounded to half; None if that is unknown."""
+        traced = self._specialization.traced
+        if traced and multiplications_in(traced.graph) > self._device.largest_float32_check:
+            return None
         run = functools.partial(self._specialization.run_eagerly, on_host=self._on_host, may_autocast=False)
         return self._in_float32(run)
 
     def _in_float32(self, run: Run) -> Tensors | None:
         count = self._specialization.argument_count  # `Unrounded` widens the weights one at a time
         inputs = [*(widen(t.cpu() if self._on_host else t) for t in self.inputs[:count]), *self.inputs[count:]]
+        started = time.perf_counter()
         try:
             with graph_mode(), Unrounded():
                 outputs = run(inputs)
@@ -263,6 +287,8 @@ class Check:
                 raise
             log.debug("%s can't run in float32 for its check: %s", self._specialization.module.name, error)
             return None
+        finally:
+            self.float32_seconds += time.perf_counter() - started
         return outputs if are_finite(outputs) else None
 
 
@@ -288,7 +314,7 @@ def _relative_l2_error(got: Tensor, wanted: Tensor) -> float:
     return float((got - wanted).norm() / wanted.norm().clamp(min=1e-30))
 
 
-def _perturbed(tensor: Tensor) -> Tensor:
+def perturbed(tensor: Tensor) -> Tensor:
     """Integers may be indices, so they stay within their range."""
     if tensor.is_floating_point():
         return tensor * 0.4 + 0.173  # no round number stays as it was

@@ -1,5 +1,7 @@
 """The base class of devices. Each kind of device, in `targets/`, overrides what is different there."""
 
+import logging
+import math
 import os
 import platform
 import threading
@@ -19,6 +21,8 @@ from sdgraph.host.memory import host_memory, peak_resident_bytes
 from . import background
 from .passes.plan import Pass
 from .policy import EAGER
+
+log = logging.getLogger("sdgraph")
 
 T = TypeVar("T")
 # How a backend runs a graph: from Python, through a compiler that takes only ATen operators, or as a device graph.
@@ -64,6 +68,7 @@ class Device:
     backends: tuple[str, ...] = ("fx", EAGER)  # the fallback chain of `--backend auto`, fastest first
     placement = Placement()
     is_host = False
+    compiles_eager_mode = False  # eager operators go through the graph compiler too, and so have its faults
     precision = "full"  # or "mixed", which allows products of float32 tensors to have fewer bits
     softmax_flavor = "1"  # `--softmax_flavor`; only Gaudi has a choice
     default_dtype = torch.float16
@@ -117,6 +122,14 @@ class Device:
     def has_bfloat16(self) -> bool:
         """False if bfloat16 is only emulated."""
         return False
+
+    @property
+    def largest_float32_check(self) -> float:
+        """In multiplications. A larger graph in half precision is checked without a run in float32.
+
+        On an accelerator that is a video model, whose attention has no flash kernel in float32.
+        """
+        return math.inf if self.is_host else 2e13
 
     @property
     def recorder(self) -> Recorder:
@@ -209,6 +222,16 @@ class Device:
         self.synchronize()
         if total.item() != 64:
             raise RuntimeError(f"{self.name} computed a wrong result for a 4x4 matrix product")
+
+    def still_works(self) -> bool:
+        """After an error: whether the device can still do a tiny computation."""
+        for _ in range(2):  # a lazy device may raise the earlier error once more
+            try:
+                self.probe()
+                return True
+            except Exception as error:
+                log.debug("%s failed its probe: %s", self.name, error)
+        return False
 
     def release_memory(self) -> None:
         """Give the allocator's unused memory back to the system."""

@@ -10,12 +10,14 @@ from typing import Any
 from sdgraph.diagnosis.matcher import diagnose_error
 from sdgraph.host.disk_cache import DiskCache
 from sdgraph.reporting.events import Events
+from sdgraph.reporting.faults import budget_seconds
 from sdgraph.reporting.phases import Phases
 from sdgraph.reporting.report import StageRecord, fallback_entry, summarise
 
 from .cache import ProgramCache
 from .device import Device
 from .fallback import FallbackHandler
+from .known_faults import KnownFaults
 from .policy import EAGER, HOST, CaptureConfig
 from .specialization import Backend
 from .targets import platforms, selection
@@ -37,6 +39,8 @@ class Engine:
         self.dispatchers: weakref.WeakSet[Any] = weakref.WeakSet()  # those of stages and of blocks
         self._keeps_backends = False
         self._backends: dict[tuple[str, str], Backend] = {}
+        self._known_faults: dict[tuple[str, str], KnownFaults] = {}
+        self.bisection_budget, self.bisection_seconds = budget_seconds(), 0.0  # the second is what has been spent
         self._stores: dict[str, WeightStore] = {}
         self.prepack_limit: int | None = None
         self.device = self.open(device)
@@ -76,6 +80,11 @@ class Engine:
         if (device.name, name) not in self._backends:
             self._backends[device.name, name] = selection.make_backend(name, device)
         return self._backends[device.name, name]
+
+    def known_faults(self, backend: str, device: Device) -> KnownFaults:
+        if (device.name, backend) not in self._known_faults:
+            self._known_faults[device.name, backend] = KnownFaults(self.disk, device, backend)
+        return self._known_faults[device.name, backend]
 
     def store_for(self, device: Device) -> WeightStore:
         if device.name not in self._stores:

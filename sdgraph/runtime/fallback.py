@@ -73,6 +73,7 @@ class FallbackHandler:
     ) -> None:
         """The first of `backends` has raised `error`. Move the entry to the next backend that can help, or raise."""
         record, (failed, *rest) = entry.record, backends
+        bisection, entry.bisection = entry.bisection, None
         if isinstance(error, (CaptureError, DeviceLostError, RestartNeeded)):
             raise error
         if isinstance(error, TooCoarseError):  # stay on this backend, with exact products
@@ -94,7 +95,7 @@ class FallbackHandler:
             self._free_memory()
             gc.collect()
             device.release_memory()
-        elif needs_new_process(error) or not _still_works(device):
+        elif needs_new_process(error) or not device.still_works():
             # The card worked when it was opened, so one new process is more promising than the CPU.
             may_recover = needs_new_process(error) or not (self.is_retry or device.restart_variables)
             if HOST not in rest or (self.can_restart and may_recover):
@@ -104,6 +105,7 @@ class FallbackHandler:
         restart = device.restart_variables if self.can_restart and rest[0] == HOST else None
         destination = "a new process" if restart else rest[0]
         fallback = fallback_entry(record.stage, record.shape, failed, destination, summarise(error), cause)
+        fallback = bisection.added_to(fallback) if bisection else fallback
         is_repeated = not entry.is_first_mention(str(fallback)) and (entry.backoff.attempts or entry.shared)
         if self.strict or restart or not is_repeated:
             self.note(fallback, error)
@@ -125,14 +127,4 @@ def _error_in_eager(error: Exception, device: Device, eager: Callable[[], EagerR
     if (run := eager()).failure is None:
         with contextlib.suppress(Exception):
             run.expected()
-    return None if run.failure is None or is_out_of_memory(run.failure) or not _still_works(device) else run.failure
-
-
-def _still_works(device: Device) -> bool:
-    for _ in range(2):  # a lazy device may raise the earlier error once more
-        try:
-            device.probe()
-            return True
-        except Exception as error:
-            log.debug("%s failed its probe: %s", device.name, error)
-    return False
+    return None if run.failure is None or is_out_of_memory(run.failure) or not device.still_works() else run.failure

@@ -37,6 +37,7 @@ class WrapOptions:
     streams_blocks: Callable[[], bool] = bool  # a block's weights are on the device only while it runs
     device_name: str | None = None  # for `attach`: where the network runs, if not on the runner's device
     registry: BlockRegistry | None = None  # given for a block, and not for a stage
+    path: str = ""  # a block's name in its stage, such as "transformer_blocks.3"
     blocks_of: nn.Module | None = None  # the stage always runs as Python, and this module's blocks are captured
     before_block: Callable[[], object] | None = None  # called before each block runs; it may raise
     callables: Sequence[Any] = ()  # every call has these among its arguments (see variants.py)
@@ -118,7 +119,7 @@ class WrappedModule:
 
     def traced_tensors(self) -> list[Tensor]:
         """The tensors that a trace's weight inputs stand for."""
-        return self._tensors_on_host() if self.device.placement.weights_on_host else self.tensors
+        return self.tensors_on_host() if self.device.placement.weights_on_host else self.tensors
 
     def forget(self) -> None:
         """Drop every reference to the module's tensors. The caller must have closed the module's programs."""
@@ -148,11 +149,11 @@ class WrappedModule:
         return result
 
     def _weights_moved_to_host(self) -> contextlib.AbstractContextManager[None]:
-        pairs = zip(self.tensors, self._tensors_on_host(), strict=True)
+        pairs = zip(self.tensors, self.tensors_on_host(), strict=True)
         stand_ins = {id(weight): copy for weight, copy in pairs if copy is not weight}
         return self.changes.snapshot.replacing(stand_ins) if stand_ins else contextlib.nullcontext()
 
-    def _tensors_on_host(self) -> list[Tensor]:
+    def tensors_on_host(self) -> list[Tensor]:
         versions = [(weight.key, weight.version) for weight in self.changes.state.weights]
         if self._host_copies is None or self._host_copies[0] != versions:
             self._host_copies = None  # so that the old copies are freed first

@@ -35,6 +35,7 @@ def graph_mode() -> Iterator[None]:
 class Program:
     fingerprint = ""  # names the code that it runs, so that the disk cache can remember its check; "" for unknown
     facts: dict[str, Any] = {}  # for the report
+    captured_share = 1.0  # of its multiplications, those that run on its backend
     follows_weights = False  # `refresh` can't miss a change of weights, so the program needs no new check after one
 
     def __call__(self, inputs: Tensors) -> Tensors:
@@ -62,6 +63,10 @@ class PluginProgram(Program):
 
     def __call__(self, inputs: Tensors) -> Tensors:
         return self._program(inputs)
+
+
+def as_program(built: Any) -> Program:
+    return built if isinstance(built, Program) else PluginProgram(built)
 
 
 class WeightSet:

@@ -52,6 +52,7 @@ class SharedBuild:
     multiplications: int | None = None
     is_cheap: bool = False  # it needs neither a trace nor a compiler, so `RecaptureThrottle` doesn't apply
     lowered: dict[Hashable, Any] = field(default_factory=dict)  # LoweredGraphs, by trace, backend and memory
+    partitions: dict[Hashable, Any] = field(default_factory=dict)  # for a backend with faults; see bisection/
     passed: dict[str, dict[str, Any]] = field(default_factory=dict)  # for each backend, like `Validation.passed`
     # For each backend and fingerprint that a block has passed with: the first such block's error against eager.
     checked_once: dict[tuple[str, str], float] = field(default_factory=dict)

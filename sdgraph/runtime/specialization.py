@@ -97,6 +97,10 @@ class Specialization:
         self.must_be_exact = False  # forbids matrix products that round their operands, such as int16 ones
         self.arithmetic: Arithmetic | None = None  # set if the lowered graph has such products
         self.bound: BoundGraph | None = None  # what `lower` returned, until the program has been checked
+        self.runs_trace = False  # the latest program was built from the trace, and not from a run of the module
+        self.on_lower: Callable[[Trace], None] | None = None  # called when a backend asks for the graph
+        # Whether the check's reference is computed on the CPU. On Gaudi that is set once the card has failed.
+        self.eager_on_host = self.device.placement.weights_on_host
         self._trace: Trace | None = None
         self._lowered: dict[Hashable, LoweredGraph] = self.shared.lowered if self.shared else {}
         self._earlier: EarlierTrace | None = None
@@ -110,9 +114,11 @@ class Specialization:
     def run_eagerly(self, inputs: Tensors, on_host: bool = False, may_autocast: bool = True) -> list[Tensor]:
         if self._clone is None or not self._clone.can_take(self.scalars.scalars):
             self._clone = Clone(self.module.changes.snapshot, self.weights.tensors(), self.scalars.scalars)
-        clone = self._clone
+        clone, device_type = self._clone, self.device.weight_device.type
+        if on_host and not self.device.placement.weights_on_host:
+            clone = Clone(self.module.changes.snapshot, self.module.tensors_on_host(), self.scalars.scalars)
         kernels = nullcontext() if on_host else self.device.eager_kernels()
-        with kernels, self._autocasting(self.device.weight_device.type) if may_autocast else nullcontext():
+        with kernels, self._autocasting("cpu" if on_host else device_type) if may_autocast else nullcontext():
             outputs = self._run(clone, inputs, self.scalars.scalars)
         self._scalars_after_run = [slot.get() for slot in clone.scalar_slots]
         return outputs
@@ -123,6 +129,8 @@ class Specialization:
         `copies_weights` may be False only for a backend that reads the graph's constants afresh on every replay.
         """
         traced, weights, store, options = self.trace(example), self.weights, self.module.store, self.module.options
+        if self.on_lower:
+            self.on_lower(traced)
         for weight in weights.weights if copies_weights and not options.is_private else ():
             weight.watch_contents()
 
@@ -148,7 +156,7 @@ class Specialization:
         if not self.shared:  # a stage keeps only the graph that is in use
             self._lowered = known = {key: known[key]}
         self.bound = BoundGraph(known[key], weights, self.scalars)
-        self.arithmetic = self.bound.graph.arithmetic
+        self.arithmetic, self.runs_trace = self.bound.graph.arithmetic, True
         return self.bound
 
     def trace(self, example: Tensors) -> Trace:
@@ -355,6 +363,7 @@ class Specialization:
         inputs = [tensor if is_real else tracer.fake(tensor, None, layout) for tensor, is_real, layout in forms]
         inputs = signature.with_aliases(inputs, self._aliases)
         before = self.module.changes.snapshot_of(clone.root, clone.callables)
+        tracer.module_paths.add_root(getattr(clone.root, "__self__", clone.root))
         where = device or next((t.device for t in (*clone.tensors, *inputs) if not t.is_cpu), torch.device("cpu"))
         with self._autocasting((device or self.device.weight_device).type):
             weight_count = len(inputs) - self.argument_count

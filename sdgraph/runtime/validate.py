@@ -76,7 +76,7 @@ class Validation:
                     error = check.compare(outputs, shared.checked_once[code])
                 else:
                     error = check.judge(capture.run_and_wait, outputs, capture.result_spec)
-            capture.check, capture.error = "passed", error
+            capture.check, capture.error, capture.float32_check_seconds = "passed", error, check.float32_seconds
             if is_coarse:
                 checked.add(capture.arguments(check.inputs), outputs, check.headroom(error))
         is_proven = bool(cached) or (expected is not None and are_finite(expected))  # agreeing on NaN proves nothing

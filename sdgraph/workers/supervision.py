@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 import numbers
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from sdgraph._errors import InputError
+from sdgraph.reporting.faults import budget_seconds
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,7 @@ class Supervision:
     # After crashes have demoted a stage to a slower backend, the seconds to wait before trying the faster one again.
     # The wait doubles with each retry. The default is never.
     retry_after: float = math.inf
+    bisection_seconds: float = field(default_factory=budget_seconds)  # for all the graphs that crash or hang a worker
 
     def __post_init__(self) -> None:
         limits = (self.capture_timeout, self.step_timeout)

@@ -30,9 +30,11 @@ from sdgraph.diagnosis.matcher import Cause, cause_of, diagnose_error
 from sdgraph.host.memory_plan import MemoryPlan
 from sdgraph.reporting import events
 from sdgraph.reporting.events import Progress
+from sdgraph.reporting.faults import BisectionResult, Conclusion, Fault
 from sdgraph.reporting.report import describe_fallback, fallback_entry
 from sdgraph.runtime.policy import EAGER, HOST
 
+from .bisection import SupervisedBisection
 from .messages import CANCEL, Done, Failed, WorkerCall
 from .process import WorkerProcess
 from .supervision import Supervision
@@ -72,6 +74,14 @@ class _WorkerLost(Exception):
         self.what, self.cause, self.trace = what, cause, trace
         self.out_of_memory, self.planned = out_of_memory, planned
 
+    @property
+    def may_be_of_an_operator(self) -> bool:
+        return not (self.out_of_memory or self.planned or (self.cause and self.cause.kind == "killed_from_outside"))
+
+
+def _has_workaround(bisection: BisectionResult | None) -> bool:
+    return bisection is not None and bisection.conclusion is Conclusion.WORKED_AROUND
+
 
 class SupervisedWorker:
     """Calls block, and come from one thread at a time. `cancel`, `report` and `close` may come from any."""
@@ -95,6 +105,8 @@ class SupervisedWorker:
         self._info: ModelInfo | None = None
         self._plan, self._banned = MemoryPlan(), set[tuple[str, str]]()
         self._backends: dict[str, tuple[str, str]] = {}  # for each stage, its backend and the one to fall back to
+        self._unfinished_build: events.BuildStarted | None = None
+        self._bisection_seconds, self._faults = 0.0, set[Fault]()  # the time that was spent, and what it has found
         self._crashes, self._last_crash_call = Counter[str](), 0
         self._last_report: dict[str, Any] = {"format": 1, "device": options.device, "stages": [], "fallbacks": []}
         self._live_fallbacks: list[dict[str, str]] = []
@@ -203,12 +215,37 @@ class SupervisedWorker:
                 if self._closed:
                     raise CancelledError("the worker was closed") from None
                 self._is_restarting = True
-                restarts += not lost.out_of_memory
-                self._prepare_restart(lost, process.output, restarts)
+                bisection = self._bisect(lost)
+                restarts += not (lost.out_of_memory or _has_workaround(bisection))
+                self._prepare_restart(lost, process.output, restarts, bisection)
             except BaseException as error:
                 if is_new or not isinstance(error, Exception):  # Ctrl-C can't wait for the next step
                     self._stop()
                 raise
+
+    def _bisect(self, lost: _WorkerLost) -> BisectionResult | None:
+        """If the worker was lost in a build, find the operator at fault. The next worker reads it from the cache."""
+        build, self._unfinished_build = self._unfinished_build, None
+        seconds = self._supervision.bisection_seconds - self._bisection_seconds
+        if build is None or not lost.may_be_of_an_operator or seconds <= 0:
+            return None
+        log.warning("the worker %s while %s built %s; bisecting that graph", lost.what, build.backend, build.stage)
+        started, has_hung = time.monotonic(), lost.what.startswith("hung")
+        bisection = SupervisedBisection(build, self._options, has_hung, self._supervision.capture_timeout, seconds)
+        try:
+            result = bisection.run(self._new_process_for_trials)
+        finally:
+            self._stop()
+            self._bisection_seconds += time.monotonic() - started
+        if result and _has_workaround(result):
+            if self._faults.issuperset(result.faults):  # the worker didn't get them, as when the cache can't be written
+                result.conclusion = Conclusion.NO_WORKAROUND
+            self._faults.update(result.faults)
+        return result
+
+    def _new_process_for_trials(self) -> WorkerProcess:
+        self._stop()
+        return self._ensure_process()[0]
 
     def _warm(self, process: WorkerProcess) -> None:
         if self._debug_variables:  # a process with debug switches serves only one call, so its graphs would be wasted
@@ -290,6 +327,8 @@ class SupervisedWorker:
                 position.building = True
             case events.CaptureEnded():
                 position.capturing = False
+            case events.BuildStarted() | events.BuildEnded():
+                self._unfinished_build = event if isinstance(event, events.BuildStarted) else None
             case events.FellBack(entry):
                 self._live_fallbacks = [*self._live_fallbacks, entry]
             case events.PlanChanged(plan):
@@ -313,7 +352,9 @@ class SupervisedWorker:
             return CaptureError(f"{failed.message}{report_note}")
         return SdgraphError(self._with_advice(f"{self._position} failed: {failed.message}", failed.cause) + report_note)
 
-    def _prepare_restart(self, lost: _WorkerLost, output: str, restarts: int) -> None:
+    def _prepare_restart(
+        self, lost: _WorkerLost, output: str, restarts: int, bisection: BisectionResult | None
+    ) -> None:
         position, device = self._position, self._last_report["device"].partition(":")[0]
         error = f"the worker {lost.what}, in {position}"
         phase = "load" if position.stage == "loading" else "capture" if position.capturing else "replay"
@@ -329,23 +370,26 @@ class SupervisedWorker:
         if self._call_number - self._last_crash_call > _FORGET_CRASHES_AFTER_CALLS:
             self._crashes.clear()
         self._last_crash_call = self._call_number
-        self._crashes[position.stage] += not lost.out_of_memory
+        self._crashes[position.stage] += not (lost.out_of_memory or _has_workaround(bisection))
         if remedy:
             self._record_fallback(
                 fallback_entry(position.stage, position.shape, "this memory plan", remedy[1], error, cause), report_note
             )
             self._plan = remedy[0]
+        elif _has_workaround(bisection):  # the next worker logs the fallback, or refuses it under --strict
+            log.info("%s; restarting it with a workaround%s", error, report_note)
         elif position.stage in self._backends and (position.capturing or self._crashes[position.stage] > 1):
             backend, next_backend = self._backends.pop(position.stage)
-            self._record_fallback(
-                fallback_entry(position.stage, position.shape, backend, next_backend, error, cause), report_note
-            )
+            fallback = fallback_entry(position.stage, position.shape, backend, next_backend, error, cause)
+            self._record_fallback(bisection.added_to(fallback) if bisection else fallback, report_note)
             self._banned.add((position.stage, backend))
             self._retry_at = time.monotonic() + self._supervision.retry_after * 2**self._retries
         else:
             log.warning("%s%s", self._with_advice(f"{error}; restarting it", cause), report_note)
         self._restarts = [*self._restarts[-999:], {"stage": position.stage, "kind": cause.kind, "error": error}]
-        is_unexplained = not (lost.out_of_memory or lost.planned or self._supervision.debug)
+        is_unexplained = not (
+            lost.out_of_memory or lost.planned or self._supervision.debug or _has_workaround(bisection)
+        )
         self._debug_variables = debug_variables(device) if is_unexplained else {}
 
     def _record_fallback(self, entry: dict[str, str], report_note: str) -> None:

@@ -12,6 +12,7 @@ import signal
 import sys
 import threading
 import traceback
+from dataclasses import replace
 from multiprocessing import connection
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,8 @@ from sdgraph.api.options import ModelOptions
 from sdgraph.diagnosis.matcher import UNKNOWN, diagnose_error, needs_new_process
 from sdgraph.host.logs import log_to_stderr
 from sdgraph.host.memory_plan import MemoryPlan
-from sdgraph.reporting.events import DeviceOpened, Event, StepsDone
+from sdgraph.reporting.events import BuildStarted, DeviceOpened, Event, StepsDone
+from sdgraph.reporting.faults import Failure
 from sdgraph.reporting.report import summarise
 from sdgraph.runtime.policy import EAGER
 
@@ -82,6 +84,19 @@ class _Worker:
         gc.enable()
         self._pipe = load_pipeline(options, runner, plan)
         return self._pipe._info
+
+    def bisect(self, options: ModelOptions, build: BuildStarted, seconds: float, outcomes: list[Failure | None]) -> Any:
+        """This is called instead of `load`, in a process of its own. See workers/bisection.py."""
+        from sdgraph.runtime.runner import engine_of
+
+        runner = open_runner(replace(options, device=build.device, backend=build.backend, strict=True))
+        from sdgraph.runtime.bisection import standalone
+
+        self._engine = engine = engine_of(runner)
+        engine.device.make_default()
+        engine.device.softmax_flavor = options.softmax_flavor
+        engine.events.add(self._send)
+        return standalone.bisect(engine, build, seconds, outcomes)
 
     def render(self, request: Any) -> Any:
         return self._pipe._render(request, None)

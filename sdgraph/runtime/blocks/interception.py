@@ -138,12 +138,17 @@ class Blocks:
                     or (may_be_offloaded and _has_weights_off(device_type, layers))
                 ),
                 registry=self.finder.registry,
+                path=".".join(filter(None, (outer.path, *map(_name_in, path, path[1:])))),
             )
             dispatcher = self._make_dispatcher(
                 types.MethodType(type(module).forward, module), self._module.name, options
             )
             block = Block(module, dispatcher, self._interception)
         return block
+
+
+def _name_in(parent: nn.Module, child: nn.Module) -> str:
+    return next((name for name, module in parent._modules.items() if module is child), "")
 
 
 def _has_weights_off(device_type: str, layers: list[dict[str, Any]]) -> bool:

@@ -48,8 +48,9 @@ class StageRun:
         record.eager_calls += not captures
         if built:
             _describe(record, built)
-        replayed = sum(capture.multiplications for capture in captures)
-        if self.counter and (total := replayed + self.counter.multiplications):  # a step cache may skip all the work
+        in_programs = sum(capture.multiplications for capture in captures)
+        if self.counter and (total := in_programs + self.counter.multiplications):  # a step cache may skip all work
+            replayed = sum(capture.multiplications * capture.captured_share for capture in captures)
             record.captured_share = round(replayed / total, 4)
         return bool(built) or not captures
 
@@ -65,6 +66,7 @@ def _describe(record: StageRecord, built: list[Capture]) -> None:
     """Give a stage's entry in the report the least favourable facts of its blocks' programs."""
     record.backend, record.eager_because = Counter(one.backend for one in built).most_common(1)[0][0], None
     record.capture_seconds += sum(capture.build_seconds for capture in built)
+    record.float32_check_seconds += sum(capture.float32_check_seconds for capture in built)
     record.graph = _first_of(
         ("traced", "cache", "resized", "not traced"), [c.specialization.graph_origin for c in built]
     )

@@ -27,12 +27,12 @@ def simplify(graph: fx.Graph, plan: Plan) -> None:
             continue
         if calls(node, aten.view.default, aten._unsafe_view.default):
             node.target = aten.reshape.default
-        if _returns_its_input(node):
+        if returns_its_input(node):
             forward(node, node.args[0])
     graph.eliminate_dead_code()
 
 
-def _returns_its_input(node: fx.Node) -> bool:
+def returns_its_input(node: fx.Node) -> bool:
     source = node.args[0] if node.args else None
     if not isinstance(source, fx.Node) or "info" not in node.meta or source.meta.get("info") != info(node):
         return False

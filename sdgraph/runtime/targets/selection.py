@@ -8,6 +8,7 @@ import logging
 import torch
 
 from sdgraph._errors import InputError
+from sdgraph.diagnosis.versions import VENDORS, library_versions
 from sdgraph.runtime.device import Device
 from sdgraph.runtime.policy import AUTOTUNE
 from sdgraph.runtime.specialization import Backend
@@ -17,6 +18,7 @@ from .platforms import AUTOMATIC, ENTRY_POINTS, GENERAL_BACKENDS, PLATFORMS, bui
 log = logging.getLogger("sdgraph")
 
 _PACKAGES = {name: needs for platform in PLATFORMS.values() for name, needs in platform.backend_packages.items()}
+_COMPILERS = ("torch", "triton", "torch-xla", *VENDORS, "iree-turbine", "iree-base-compiler", "iree-base-runtime")
 
 
 def open_device(name: str) -> Device:
@@ -61,6 +63,23 @@ def check_installed(name: str, device: Device) -> None:
         usual = sorted({*torch.compiler.list_backends(), *packaged, AUTOTUNE})
         close = difflib.get_close_matches(option, known)
         raise InputError(f"torch.compile has no backend {option!r}; try {', '.join(close or usual)}")
+
+
+def module_of(backend: str) -> str | None:
+    """The module that a built-in backend imports from another package, if it needs one."""
+    needs = _PACKAGES.get(backend) or _PACKAGES.get(backend.partition(":")[0])
+    return needs[0] if needs else None
+
+
+def package_versions(backend: str) -> dict[str, str]:
+    """The versions of the packages that decide how a backend compiles."""
+    family, _, option = backend.partition(":")
+    names = [*_COMPILERS, *([option, f"torch-{option}"] if family == "compile" and option else [])]
+    if family not in built_in_backends():
+        names += [
+            one.dist.name for one in importlib.metadata.entry_points(group=ENTRY_POINTS, name=backend) if one.dist
+        ]
+    return library_versions(names)
 
 
 def make_backend(name: str, device: Device) -> Backend:

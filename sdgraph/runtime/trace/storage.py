@@ -24,7 +24,7 @@ def to_json(trace: Trace) -> dict[str, Any] | None:
         return None
     try:
         return {
-            "nodes": _graph_to_json(trace.graph),
+            "nodes": graph_to_json(trace.graph),
             "literals": [_encode([literal.tolist(), literal.dtype, literal.device]) for literal in trace.literals],
             "output_strides": trace.output_strides,
             "scalars": dataclasses.asdict(trace.scalars),
@@ -41,7 +41,7 @@ def from_json(data: dict[str, Any]) -> Trace:
     literals = [torch.tensor(values, dtype=dtype, device=device) for values, dtype, device in parts]
     strides, scalars = list(map(tuple, data["output_strides"])), ScalarUse(**data["scalars"])
     result, aliases = _spec_from_json(data["result"]), tuple(data["aliases"])
-    return Trace(_graph_from_json(data["nodes"]), literals, strides, scalars, result, aliases, data["variables"])
+    return Trace(graph_from_json(data["nodes"]), literals, strides, scalars, result, aliases, data["variables"])
 
 
 def _encode(value: Any, positions: dict[fx.Node, int] | None = None) -> Any:
@@ -73,7 +73,7 @@ def _decode(data: Any, nodes: list[fx.Node]) -> Any:
     return value
 
 
-def _graph_to_json(graph: fx.Graph) -> list[Any]:
+def graph_to_json(graph: fx.Graph) -> list[Any]:
     positions = {node: position for position, node in enumerate(graph.nodes)}
     rows = []
     for node in graph.nodes:
@@ -84,7 +84,7 @@ def _graph_to_json(graph: fx.Graph) -> list[Any]:
     return rows
 
 
-def _graph_from_json(rows: list[Any]) -> fx.Graph:
+def graph_from_json(rows: list[Any]) -> fx.Graph:
     graph, nodes = fx.Graph(), list[fx.Node]()
     for name, args, kwargs, meta in rows:
         if name == "placeholder":

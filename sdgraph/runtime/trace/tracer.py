@@ -21,6 +21,7 @@ from sdgraph.runtime.guards.subclasses import is_plain_tensor, is_strided, is_wr
 from sdgraph.runtime.passes.nodes import Info, aten
 from sdgraph.runtime.signature import SideEffectError
 
+from .module_paths import ModulePaths
 from .views import Memory, Value, boxed
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
@@ -49,6 +50,7 @@ class Tracer(TorchDispatchMode):
         super().__init__()
         self._device, self.has_subclass_weights = device, False
         self.graph, self.literals = fx.Graph(), list[Tensor]()
+        self.module_paths = ModulePaths()
         self._fakes = FakeTensorMode(shape_env=shape_env)
         self._values: dict[int, tuple[Tensor, Value]] = {}  # by id; holding the tensor keeps its id unique
         self._weights: dict[int, tuple[Tensor, int]] = {}
@@ -120,7 +122,7 @@ class Tracer(TorchDispatchMode):
         if tensors_in(result):
             operands = _mapped((tuple(args), kwargs), lambda tensor: self.value(tensor).node())
             node = self.graph.call_function(func, *boxed(operands) if self._fakes.shape_env else operands)
-            self._first = self._first or node
+            self._first, node.meta["module"] = self._first or node, self.module_paths.current()
             bases = {storage_id(tensor): original for original, tensor in zip(given, seen, strict=True)}
             return self._track(result, node, bases, is_known)
         return result
@@ -142,7 +144,7 @@ class Tracer(TorchDispatchMode):
                 if isinstance(item, Tensor):
                     self._track(item, self.graph.call_function(operator.getitem, (node, index)), bases, is_known)
             return result
-        node.meta["info"] = Info(tuple(result.shape), result.dtype)
+        node.meta |= _description_of(result)
         base = self.value(bases[storage_id(result)]) if storage_id(result) in bases else None
         value = Value(node, base.memory if base else Memory(is_known=is_known), base)
         self._values.setdefault(id(result), (result, value))
@@ -195,8 +197,12 @@ class Tracer(TorchDispatchMode):
     def _placeholder(self, like: Tensor, **role: int) -> fx.Node:
         with self.graph.inserting_before(self._first) if self._first else contextlib.nullcontext():
             node = self.graph.placeholder(f"p{len(self.graph.nodes)}")
-        node.meta = {**role, "info": Info(tuple(like.size()), like.dtype)}
+        node.meta = {**role, **_description_of(like)}
         return node
+
+
+def _description_of(tensor: Tensor) -> dict[str, Any]:
+    return {"info": Info(tuple(tensor.size()), tensor.dtype)} | ({} if tensor.is_cpu else {"on_accelerator": True})
 
 
 def _memory_of(tensor: Tensor) -> Hashable:

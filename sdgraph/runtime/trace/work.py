@@ -14,8 +14,12 @@ _LEFT_OPERAND |= {"addmm": 1, "baddbmm": 1}
 
 
 def multiplications_in(graph: fx.Graph) -> int:
-    nodes = [node for node in graph.nodes if hasattr(node.target, "overloadpacket") and "info" in node.meta]
-    return sum(_count(node.target, node.args, node, lambda operand: info(operand).shape) for node in nodes)
+    return sum(map(multiplications_of, graph.nodes))
+
+
+def multiplications_of(node: fx.Node) -> int:
+    is_operator = hasattr(node.target, "overloadpacket") and "info" in node.meta
+    return _count(node.target, node.args, node, lambda operand: info(operand).shape) if is_operator else 0
 
 
 class WorkCounter(TorchDispatchMode):

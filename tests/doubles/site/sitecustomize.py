@@ -15,7 +15,7 @@ def set_kernel_place(module):
         from sdgraph.diagnosis import versions
 
         installed = versions.library_versions
-        versions.library_versions = lambda: installed() | {"torch": SETTING["torch"]}
+        versions.library_versions = lambda *names: installed(*names) | {"torch": SETTING["torch"]}
 
 
 def install_double(module):

@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import os
 import sys
 import types
 
@@ -15,6 +16,7 @@ from sdgraph._errors import DeviceLostError
 from sdgraph.runtime.backends import device_graph
 from sdgraph.runtime.dispatch import Dispatcher
 from sdgraph.runtime.module import WrapOptions
+from sdgraph.runtime.targets import platforms
 from tests import doubles
 
 GRAPH_DEVICES = ["cuda", "xpu", "hpu"]
@@ -334,6 +336,33 @@ def test_tenstorrents_compiler_gets_the_functions_that_it_has_kernels_for(monkey
     names = ("group_norm", "layer_norm", "gelu", "scaled_dot_product_attention")
     called = [node.target for node in card.compiled_modules[0].graph.nodes if node.op == "call_function"]
     assert called == [getattr(nn.functional, name) for name in names]
+
+
+@pytest.mark.parametrize("settings", [{"scale_factor": 2.0}, {"size": (5, 7)}, {"size": (5, 7), "mode": "bilinear"}])
+def test_tenstorrents_compiler_gets_upsampling_in_the_form_that_it_rewrites(settings, monkeypatch):
+    card, x, layer = doubles.install("tt", monkeypatch), torch.randn(1, 2, 4, 8), nn.Upsample(**settings).eval()
+    torch.testing.assert_close(sdgraph.GraphRunner("tt", strict=True).wrap(layer)(x), layer(x))
+    (call,) = [node for node in card.compiled_modules[0].graph.nodes if node.op == "call_function"]
+    assert call.target is nn.functional.interpolate and len(call.args) == 1 and {"mode", *settings} <= set(call.kwargs)
+
+
+@pytest.mark.parametrize("device, setting", [("tt", None), ("xla", "1")])
+def test_scalars_stay_constants_on_tenstorrent(device, setting, monkeypatch):
+    monkeypatch.setattr("os.environ", {name: value for name, value in os.environ.items() if "XLA_" not in name})
+    platforms.prepare(device, use_graph=True)
+    assert os.environ.get("XLA_NO_SPECIAL_SCALARS") == setting
+
+
+@pytest.mark.parametrize("limit, runs_in_float32", [(1e9, True), (10, False)])
+def test_a_very_large_graph_is_checked_without_a_run_in_float32(limit, runs_in_float32, monkeypatch, empty_cache):
+    doubles.install("rocm", monkeypatch)
+    monkeypatch.setattr("sdgraph.runtime.targets.gpu.vendors.CudaDevice.largest_float32_check", limit)
+    monkeypatch.setattr("sdgraph.runtime.check._SURELY_ROUNDING", -1)  # so that even an exact result gets a closer look
+    monkeypatch.setattr("sdgraph.runtime.check._NEAR_SIBLING", float("nan"))
+    runner = sdgraph.GraphRunner("cuda", strict=True)
+    runner.wrap(nn.Linear(64, 64).half().eval())(torch.randn(4, 64).half())
+    (stage,) = runner.report()["stages"]
+    assert stage["check"] == "passed" and (stage["float32_check_seconds"] > 0) == runs_in_float32
 
 
 def test_closing_one_graph_leaves_the_others_their_workspace(monkeypatch):

@@ -1,5 +1,6 @@
 """What is chosen for a card, on a double whose clock the test sets."""
 
+import contextlib
 import logging
 from types import SimpleNamespace
 
@@ -9,6 +10,7 @@ from torch import nn
 from torch.nn import functional
 
 import sdgraph
+from sdgraph.runtime.passes.simplify import channels_last
 from sdgraph.runtime.targets.gpu import recorder
 from sdgraph.runtime.targets.gpu.kernels import launching, operators
 from sdgraph.runtime.targets.gpu.tuning import libraries, tune, tuner
@@ -171,6 +173,30 @@ def test_trouble_while_timing_costs_no_graph(fault, monkeypatch):
     clock(monkeypatch, cost, triton=False)
     tuning = tuned()
     assert tuning["layout"] == "channels-last" and not winners(tuning)
+
+
+@pytest.mark.parametrize("double, layout", [("cuda", "channels-last"), ("rocm", "channels-first")])
+def test_without_timings_rocm_keeps_channels_first(double, layout, monkeypatch):
+    clock(monkeypatch, lambda name, arguments: 1e-4, double, triton=False)
+    monkeypatch.setattr(tuner, "BUDGET_SECONDS", 0)
+    monkeypatch.setattr(torch.version, "hip", "7.2" if double == "rocm" else None)
+    assert tuned()["layout"] == layout
+    assert (channels_last in CudaDevice().passes("compiled")) == (layout == "channels-last")
+
+
+def test_waiting_for_other_calls_costs_none_of_the_budget(monkeypatch):
+    doubles.install("cuda", monkeypatch)
+    device, now = CudaDevice(), [0.0]
+
+    class BusyLock(contextlib.nullcontext):
+        def __enter__(self):
+            now[0] += 2 * tuner.BUDGET_SECONDS
+
+    device.lock = BusyLock()
+    monkeypatch.setattr(tuner, "time", SimpleNamespace(perf_counter=lambda: now[0]))
+    monkeypatch.setattr(tuner.Stopwatch, "_time", lambda self, work, repeats: 1.0)
+    timer, candidates = tuner.Tuner(device), {tuner.TORCH: tuner.Candidate(abs)}
+    assert [timer.times(tuner.Problem("abs", (x,), candidates)) for x in (1, 2)] == [{tuner.TORCH: 1.0}] * 2
 
 
 def test_a_card_that_is_lost_while_timing_is_not_taken_for_a_slow_kernel(monkeypatch):

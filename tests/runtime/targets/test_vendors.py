@@ -12,6 +12,7 @@ from torch import nn
 import sdgraph
 from tests import reference
 from tests.runtime import test_blocks, test_quantized
+from tests.runtime.bisection import test_reproducers
 
 pytestmark = pytest.mark.vendor
 needs_xla = pytest.mark.skipif(not importlib.util.find_spec("torch_xla"), reason="pip install torch_xla")
@@ -97,6 +98,29 @@ def test_one_cached_iree_binary_serves_other_weights(dtype, empty_cache, monkeyp
     (loaded,) = first_call("iree", dtype)["stages"]
     assert (loaded["backend"], loaded["dispatches"]) == ("iree", built["dispatches"])
     assert loaded["binary_bytes"] < 512 * 512 * dtype.itemsize / 4
+
+
+@needs_iree
+@torch.no_grad()
+def test_an_operator_that_iree_refuses_runs_between_two_of_its_programs(empty_cache):
+    first, last = nn.Conv2d(4, 8, 3).eval(), nn.Conv2d(8, 4, 1).eval()
+
+    def shrink(x):
+        return last(nn.functional.interpolate(first(x), (5, 5), mode="bilinear", antialias=True))
+
+    runner, x = sdgraph.GraphRunner("cpu", "iree"), torch.randn(1, 4, 10, 10)
+    torch.testing.assert_close(runner.wrap(shrink)(x), shrink(x))
+    (stage,), (fallback,) = runner.report()["stages"], runner.report()["fallbacks"]
+    assert (stage["backend"], stage["segments"], fallback["operator"]) == ("iree", 3, "aten._upsample_bilinear2d_aa")
+    script = subprocess.run([sys.executable, f"{fallback['reproducer']}/reproduce.py"], capture_output=True, text=True)
+    assert "CompilerToolError" in script.stderr and "_upsample_bilinear2d_aa" in script.stderr
+
+
+@pytest.mark.parametrize(
+    ("device", "backend"), [pytest.param("xla", "xla", marks=needs_xla), pytest.param("cpu", "iree", marks=needs_iree)]
+)
+def test_a_reproducer_passes_on_a_vendors_stack_that_has_no_fault(device, backend):
+    test_reproducers.assert_script_passes(device, backend)
 
 
 @needs_iree

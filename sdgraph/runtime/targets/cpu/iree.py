@@ -25,7 +25,7 @@ log = logging.getLogger("sdgraph")
 _TUNING_SPEC = "SDGRAPH_IREE_TUNING_SPEC"
 
 
-def _target_flags(chip: str | None) -> list[str]:
+def target_flags(chip: str | None) -> list[str]:
     if chip is None:
         local = ["--iree-hal-target-device=local", "--iree-hal-local-target-device-backends=llvm-cpu"]
         return [*local, "--iree-llvmcpu-target-cpu=host"]
@@ -121,7 +121,7 @@ class IreeBackend:
                 warnings.simplefilter("ignore")
                 aot.export(bound.main, args=example, strict_export=False).save_mlir(source)
             flags = [
-                *_target_flags(self._chip),
+                *target_flags(self._chip),
                 "--iree-scheduling-dump-statistics-format=json",
                 f"--iree-scheduling-dump-statistics-file={statistics}",
                 *([f"--iree-codegen-tuning-spec-path={self._spec}"] if self._spec else []),

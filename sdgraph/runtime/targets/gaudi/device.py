@@ -76,6 +76,7 @@ class GaudiDevice(Device):
     kind = "hpu"
     default_dtype = half_dtype = torch.bfloat16
     float32_tolerance = 2e-2  # its matrix engine may round float32 inputs
+    compiles_eager_mode = True
     placement = Placement(traces_on_host=True, has_addresses=False, may_miss_writes=True)
 
     def __init__(self, index: int | None = None) -> None:

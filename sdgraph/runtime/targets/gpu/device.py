@@ -49,6 +49,11 @@ class GpuDevice(Device):
         return False
 
     @property
+    def prefers_channels_last(self) -> bool:
+        """Whether convolutions get that layout when the two layouts weren't timed."""
+        return True
+
+    @property
     def has_memory_snapshot(self) -> bool:
         """Whether torch's allocator can list its segments, and the pool of each."""
         return False
@@ -64,7 +69,7 @@ class GpuDevice(Device):
         self.api.set_device(self.ordinal)
 
     def passes(self, use: GraphUse) -> list[Pass]:
-        return [*self.untimed_passes, channels_last]
+        return [*self.untimed_passes, *([channels_last] if self.prefers_channels_last else [])]
 
     def upload(self, tensor: Tensor) -> Tensor:
         # A copy from pageable memory would wait for everything queued before it.

@@ -47,6 +47,15 @@ class CudaDevice(RecordingGpuDevice):
         return not torch.version.hip and cudnn.enabled and not (cudnn.benchmark or cudnn.deterministic)
 
     @property
+    def prefers_channels_last(self) -> bool:
+        return not torch.version.hip  # by default torch gives MIOpen channels-first tensors, and would copy others
+
+    @property
+    def largest_float32_check(self) -> float:
+        # MIOpen searches for a kernel for each convolution in a new type, and runs the candidates at full size.
+        return 2e12 if torch.version.hip else super().largest_float32_check
+
+    @property
     def has_memory_snapshot(self) -> bool:
         return self.api.get_allocator_backend() == "native"  # cudaMallocAsync has no pools of torch's
 

@@ -18,7 +18,6 @@ class LazyPlatform(Platform):
 
 class _XlaBasedPlatform(Platform):
     def prepare(self, use_graph: bool, backend: str) -> None:
-        os.environ.setdefault("XLA_NO_SPECIAL_SCALARS", "1")  # else the values 0 and 1 each compile a new graph
         DiskCache().lend_folder("XLA_PERSISTENT_CACHE_PATH", self.kind)
 
 
@@ -31,6 +30,12 @@ class XlaPlatform(_XlaBasedPlatform):
     ray_resource = "TPU"
     debug_switches = {"PT_XLA_DEBUG_LEVEL": "2"}
     doctor_backends = ("xla",)
+
+    def prepare(self, use_graph: bool, backend: str) -> None:
+        super().prepare(use_graph, backend)
+        # Otherwise the values 0 and 1 each compile a new graph. Tenstorrent must not get this variable: its compiler
+        # needs every scalar to be a constant, and refuses a norm whose epsilon is an operand.
+        os.environ.setdefault("XLA_NO_SPECIAL_SCALARS", "1")
 
     def card_variables(self, number: str) -> dict[str, str]:
         return super().card_variables(number) | {"TPU_CHIPS_PER_HOST_BOUNDS": "1,1,1", "TPU_HOST_BOUNDS": "1,1,1"}

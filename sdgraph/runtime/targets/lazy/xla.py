@@ -29,6 +29,7 @@ _FORMS: dict[Any, tuple[Callable[..., Any], tuple[str, ...], tuple[str, ...]]] =
         ("attn_mask", "dropout_p", "is_causal", "scale", "enable_gqa"),
     ),
 }
+_UPSAMPLING: dict[Any, str] = {aten.upsample_nearest2d.vec: "nearest", aten.upsample_bilinear2d.vec: "bilinear"}
 
 
 class XlaDevice(Device):
@@ -109,7 +110,12 @@ class TenstorrentBackend(FoldingBackend):
 
 
 def functional_forms(graph: fx.Graph, plan: Plan) -> None:
-    """Call norms, GELU and attention by their `torch.nn.functional` names, which is how tt-xla finds them."""
+    """Call norms, GELU, attention and upsampling as `torch.nn.functional` does, which is how tt-xla finds them."""
+    for node in find(graph, *_UPSAMPLING):
+        call = arguments(node)  # tt-xla reads these only as keywords, and makes a gather of any other form
+        size = {"size": call["output_size"]} if call["output_size"] else {"scale_factor": call["scale_factors"]}
+        corners = {"align_corners": call["align_corners"]} if "align_corners" in call else {}
+        replace(node, functional.interpolate, call["input"], mode=_UPSAMPLING[node.target], **size, **corners)
     for node in find(graph, *_FORMS):
         function, by_position, by_name = _FORMS[node.target]
         call = arguments(node)

@@ -15,7 +15,8 @@ def tune(graph: fx.Graph, plan: Plan, device: GpuDevice) -> None:
     tuner = Tuner(device)
     with device.selected():
         last, first = (libraries.layout_seconds(graph, plan, tuner, layout) for layout in (True, False))
-        is_channels_last = bool(find(graph, aten.conv2d.default)) and not (last and first and first < last)
+        suits_last = last <= first if last and first else device.prefers_channels_last
+        is_channels_last = suits_last and bool(find(graph, aten.conv2d.default))
         if is_channels_last:
             channels_last(graph, plan)
             fusions.fuse_group_norms(graph, plan, tuner)

@@ -31,7 +31,7 @@ _FILLERS = ((256, 1), (1024, 1), (2048, 1), (4096, 1), (4096, 8))
 _LONG_ENOUGH, _MOST_REPEATS, _ROUNDS = 1e-3, 8, 2
 log = logging.getLogger("sdgraph")
 
-BUDGET_SECONDS = 10.0  # Triton's builds are not counted
+BUDGET_SECONDS = 10.0  # Triton's builds and the waits for other calls are not counted
 _MUST_TAKE_UNDER = 0.97  # of torch's time; less of a gain may be noise
 _EPSILONS_APART = 4
 
@@ -99,9 +99,12 @@ class Stopwatch:
 
     def __init__(self, device: GpuDevice) -> None:
         self._device, self._level = device, 0
+        self.waited = 0.0  # the seconds that it has spent waiting for the device's lock
 
     def seconds(self, work: Callable[[], object]) -> float:
+        asked = time.perf_counter()
         with self._device.lock:  # a background capture must not time other calls' work
+            self.waited += time.perf_counter() - asked
             once = self._time(work, 1)
             repeats = max(1, min(_MOST_REPEATS, int(_LONG_ENOUGH / max(once, 1e-9))))
             return min(self._time(work, repeats) for _ in range(_ROUNDS))
@@ -189,7 +192,7 @@ class Tuner:
         return [TORCH, *(name for name in others if _label(problem, name) not in self._failures)]
 
     def _measure(self, problem: Problem, known: Times) -> None:
-        started = time.perf_counter()
+        started, waited = time.perf_counter(), self._stopwatch.waited
         try:
             arguments = problem.arguments_on(self._device)
             expected = problem.candidates[TORCH].run(*arguments)
@@ -198,7 +201,7 @@ class Tuner:
                     work = functools.partial(self._time_candidate, problem, name, arguments, expected)
                     self._attempt(problem, name, work)
         finally:
-            self._seconds_left -= time.perf_counter() - started
+            self._seconds_left -= time.perf_counter() - started - (self._stopwatch.waited - waited)
 
     def _time_candidate(self, problem: Problem, name: str, arguments: list[Any], expected: Any) -> None:
         candidate, seconds = problem.candidates[name], None
