@@ -9,6 +9,9 @@ from sdgraph.reporting.faults import CACHE_KIND, BisectionResult, Conclusion, Fa
 from .device import Device
 from .targets import selection
 
+# A broken installation may be repaired, and an intermittent fault may not come back. So neither is remembered.
+_LASTING = (Conclusion.NO_WORKAROUND, Conclusion.NOT_LOCATED, Conclusion.OUT_OF_TIME)
+
 
 class KnownFaults:
     """The faults of one backend on one device."""
@@ -26,12 +29,12 @@ class KnownFaults:
             CACHE_KIND, digest(self._key, graph_key), _result_from
         )
 
-    def add(self, result: BisectionResult, graph_key: str) -> None:
+    def add(self, result: BisectionResult, graph_key: str | None) -> None:
+        """Remember the workarounds. With a `graph_key`, also remember a search that has failed on that graph."""
         if solved := [fault for fault in result.faults if fault.workaround]:
             self.faults = [*self.faults, *solved]
             self._disk.write_json(CACHE_KIND, self._key, list(map(dataclasses.asdict, self.faults)), self._label)
-        # A broken installation may be repaired, and an intermittent fault may not come back. Neither is remembered.
-        if result.conclusion in (Conclusion.NO_WORKAROUND, Conclusion.NOT_LOCATED, Conclusion.OUT_OF_TIME):
+        if graph_key and result.conclusion in _LASTING:
             self._unsolved[graph_key] = result
             data = {"conclusion": result.conclusion.name, "faults": list(map(dataclasses.asdict, result.faults))}
             self._disk.write_json(CACHE_KIND, digest(self._key, graph_key), data, f"unsolved: {self._label}")

@@ -1,4 +1,4 @@
-"""After a worker has crashed or hung in a build, has the graph bisected by other processes, each under a deadline.
+"""Runs a bisection in other processes, under deadlines, after a worker has crashed or hung in a build.
 
 A trial that crashes or hangs ends its process. The next process is told the outcomes so far, and goes on from there.
 No two of these processes run at the same time, since some devices can be opened by only one.
@@ -14,7 +14,7 @@ from collections.abc import Callable
 
 from sdgraph.api.options import ModelOptions
 from sdgraph.reporting.events import BuildStarted, TrialEnded, TrialStarted
-from sdgraph.reporting.faults import CRASHES, HANGS, RAISES, BisectionResult, Conclusion, Failure
+from sdgraph.reporting.faults import CRASHES, HANGS, RAISES, BisectionResult, Failure
 
 from .messages import Done, Failed, WorkerCall
 from .process import WorkerProcess
@@ -26,7 +26,9 @@ _TRIAL_SECONDS, _TRIAL_SECONDS_PER_OPERATOR = 30.0, 0.1
 
 
 class _ProcessEnded(Exception):
-    def __init__(self, failure: Failure) -> None:
+    """A trial has cost its process. `failure` is None if the trial was only stopped because the budget was spent."""
+
+    def __init__(self, failure: Failure | None) -> None:
         self.failure = failure
 
 
@@ -39,16 +41,16 @@ class SupervisedBisection:
 
     def run(self, new_process: Callable[[], WorkerProcess]) -> BisectionResult | None:
         """Return None if the search itself fails."""
-        while (seconds := self._deadline - time.monotonic()) > 0:
-            process = new_process()
+        while True:
+            # With no time left, a process makes no new trial. It only reports and remembers what has been found.
+            process, seconds = new_process(), self._deadline - time.monotonic()
             try:
                 process.send(WorkerCall(0, "bisect", (self._options, self._build, seconds, self._outcomes)))
                 return self._follow(process)
             except _ProcessEnded as ended:
-                self._outcomes.append(ended.failure)
+                self._outcomes += [ended.failure] if ended.failure else []
             finally:
                 process.kill()
-        return BisectionResult(Conclusion.OUT_OF_TIME)
 
     def _follow(self, process: WorkerProcess) -> BisectionResult | None:
         """Note each trial's outcome until the process returns the result. Raise if a trial ends the process."""
@@ -58,15 +60,17 @@ class SupervisedBisection:
             try:
                 received = process.receive(limit)
             except queue.Empty:
-                if trial and (self._has_hung or limit == self._timeout):
-                    raise _ProcessEnded(Failure(HANGS, f"it was silent for {limit:g} s")) from None
-                return BisectionResult(Conclusion.OUT_OF_TIME) if trial else None
+                if trial is None:
+                    return None
+                is_hang = self._has_hung or limit == self._timeout  # otherwise the limit was the rest of the budget
+                raise _ProcessEnded(Failure(HANGS, f"it was silent for {limit:g} s") if is_hang else None) from None
             if received is None:
-                what, kind = process.ending()
-                if trial and kind is None:  # neither a lack of memory nor somebody's kill
+                what, other_cause = process.ending()
+                if trial and not other_cause:  # such as a lack of memory, or somebody's kill
                     raise _ProcessEnded(Failure(CRASHES, f"the process {what}"))
                 return None
-            match received[1]:
+            _, reply = received
+            match reply:
                 case TrialStarted() as started:
                     trial = started
                 case TrialEnded(failure):
@@ -75,7 +79,7 @@ class SupervisedBisection:
                 case Done(result):
                     return result
                 case Failed(outcome, message, traceback):
-                    if trial and outcome == "lost":
+                    if trial and outcome == "lost":  # the device has stopped working
                         raise _ProcessEnded(Failure(RAISES, message))
                     log.debug("the bisection failed: %s", traceback)
                     return None

@@ -45,10 +45,17 @@ def operands_of(node: fx.Node, with_sizes: bool = True) -> str:
     return ", ".join([*map(describe, node.args), *(f"{name}={describe(x)}" for name, x in node.kwargs.items())])
 
 
-def patterns_of(node: fx.Node) -> tuple[str, str, str]:
+class Patterns(NamedTuple):
     """Three descriptions that fit a node, from narrow to wide. A fault's workaround applies to one of them."""
+
+    exact: str  # the operator, its settings and its tensors' types and shapes
+    any_shape: str
+    any_call: str  # the operator alone
+
+
+def patterns_of(node: fx.Node) -> Patterns:
     name = operator_of(node)
-    return f"{name}({operands_of(node)})", f"{name}({operands_of(node, with_sizes=False)})", name
+    return Patterns(f"{name}({operands_of(node)})", f"{name}({operands_of(node, with_sizes=False)})", name)
 
 
 def is_operator(node: fx.Node) -> bool:

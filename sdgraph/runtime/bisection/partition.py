@@ -33,9 +33,12 @@ class SubgraphSpecialization(Specialization):
 
     def __init__(self, stage: Specialization, trace: Trace, invariants: Sequence[int] = (), lowered: Any = None):
         """`invariants` are the indices of its loop-invariant inputs. `lowered` is a dict to keep lowered graphs in."""
-        vars(self).update(vars(stage), _trace=trace, _lowered={} if lowered is None else lowered)
+        vars(self).update(vars(stage))  # a shallow copy of the stage, in which the following are replaced
+        self._trace, self._lowered = trace, {} if lowered is None else lowered
         self._subgraph, self.invariants = trace, LoopInvariants(invariants, stage.invariants.are_compared)
-        self.scalars = ScalarBinding((), set(), self.device.upload)  # the stage's floats arrive as an ordinary input
+        self.scalars = ScalarBinding(
+            (), set(), self.device.upload
+        )  # the stage's vector of Python floats is an input here
         self.arithmetic = self.bound = None
 
     def trace(self, example: Tensors) -> Trace:
@@ -52,11 +55,11 @@ class Segment:
     workaround: str | None  # EAGERLY, ON_HOST, or None for a segment on the backend
     subgraph: Subgraph
     last_reads: list[fx.Node] = field(default_factory=list)  # its inputs that no later segment needs
-    lowered: dict[Hashable, Any] = field(default_factory=dict)  # sibling blocks share the segment, and so this
+    lowered: dict[Hashable, Any] = field(default_factory=dict)  # its lowered graphs, which sibling blocks reuse
 
 
 class Partition:
-    """A trace with workarounds for some faults, cut into segments. It refers to no module."""
+    """A trace with workarounds for some faults, cut into segments. It holds no weights, so sibling blocks share it."""
 
     def __init__(self, trace: Trace, faults: Sequence[Fault], device: torch.device) -> None:
         self._faults = faults
@@ -66,7 +69,7 @@ class Partition:
         trace = replace(trace, graph=graph)
         self.inputs = {node: node.meta["input"] for node in graph.nodes if "input" in node.meta}
         self.outputs = outputs_of(graph)
-        operators = list(filter(is_operator, graph.nodes))  # fx's own iterator starts again after its end
+        operators = list(filter(is_operator, graph.nodes))  # on fx's own iterator, groupby would never end
         runs = itertools.groupby(operators, self._workaround_off_the_backend)
         self.segments = [Segment(workaround, extract(trace, list(nodes))) for workaround, nodes in runs]
         last_readers = {node: segment for segment in self.segments for node in segment.subgraph.inputs}
@@ -123,7 +126,8 @@ class SegmentedProgram(Program):
         if segment.workaround == EAGERLY:
             return UnrecordedGraph(stage.device, part.lower(example, copies_weights=False))
         program = as_program(backend.build(part, example))
-        stage.arithmetic, part.bound = part.arithmetic or stage.arithmetic, None
+        stage.arithmetic = part.arithmetic or stage.arithmetic  # the check must allow for any segment's int16 products
+        part.bound = None  # only the program may keep the prepacked weights alive
         return program
 
     def _run(self, inputs: Tensors, run_segment: Callable[[int, Tensors], Tensors]) -> Tensors:
@@ -145,7 +149,7 @@ class SegmentedProgram(Program):
         def run_segment(index: int, given: Tensors) -> Tensors:
             results = self._programs[index].run_unrecorded(given)
             unrecorded.append(results is not None)
-            return results or self._programs[index](given)
+            return self._programs[index](given) if results is None else results
 
         outputs = self._run(inputs, run_segment)
         return outputs if any(unrecorded) else None
@@ -188,6 +192,6 @@ class BackendWithWorkarounds:
         self.name, self._backend, self._partition = backend.name, backend, partition
 
     def build(self, specialization: Specialization, example: Tensors) -> Program:
-        specialization.trace(example)  # this also tells the specialization what its result looks like
+        specialization.trace(example)  # this also sets `result_spec`, the nesting of the outputs
         specialization.runs_trace = True
         return SegmentedProgram(self._partition, self._backend, specialization, example)

@@ -51,28 +51,30 @@ class Recovery:
         self._device, self._module = attempt.specialization.device, attempt.specialization.module
         self._known = engine.known_faults(backend.name, self._device)
         self._has_announced = False
-        # Gaudi's eager mode has the compiler's faults too, so it can't be the check's reference.
+        # A new program is checked against eager. Gaudi's eager mode would meet the known faults too, and might hang.
         attempt.specialization.eager_on_host |= self._device.compiles_eager_mode and bool(self._known.faults)
 
     def build(self) -> tuple[Capture, Tensors]:
         """Return a checked program and its outputs. If no workaround helps, set `entry.bisection` and raise."""
-        self._entry.bisection = None
-        for _ in range(MOST_FAULTS):
+        faults_found = 0
+        while True:
             try:
                 return self._build_once()
             except Exception as error:
-                result = self._entry.bisection = self._bisect(error)
+                is_hopeless = faults_found == MOST_FAULTS
+                result = BisectionResult(Conclusion.NO_WORKAROUND) if is_hopeless else self._bisect(error)
                 if result is None or result.conclusion is not Conclusion.WORKED_AROUND:
+                    self._entry.bisection = result
                     if self._attempt.specialization.eager_on_host:
                         self._attempt.forget_result_from_host()
                     raise
-        return self._build_once()
+                faults_found += 1
 
     def _build_once(self) -> tuple[Capture, Tensors]:
         stage, partition = self._attempt.specialization, self._partition()
         faults = list(starmap(self._as_met_here, partition.applied.items())) if partition else []
         if self._engine.fallbacks.strict:
-            self._note(faults)
+            self._note(faults)  # raises CaptureError if there is one, and so saves the build
         stage.on_lower = self._announce
         if self._device.compiles_eager_mode and self._engine.fallbacks.can_restart and (trace := self._trace()):
             self._announce(trace)  # the check's eager run comes before the build, and may be what crashes
@@ -84,22 +86,22 @@ class Recovery:
                 self._end_announcement()
             raise
         finally:
-            stage.on_lower = self._attempt.specialization.on_lower = None
+            stage.on_lower = self._attempt.specialization.on_lower = None  # the build may have replaced `stage`
         self._end_announcement()
         self._note(faults)
         return built
 
     def _as_met_here(self, fault: Fault, node: fx.Node) -> Fault:
-        """The fault may have been found in another stage, or in another model."""
+        """Give a fault this graph's operands and module path. It may have been found in another stage or model."""
         return replace(fault, operands=operands_of(node), module=module_of(node, self._module.options.path))
 
     def _announce(self, trace: Trace) -> None:
         """Send the graph to the supervisor, which has it bisected if this process crashes or hangs in the build."""
         stage, record = self._attempt.specialization, self._entry.record
-        is_proven = stage.shared and stage.shared.has_program
-        if self._engine.fallbacks.can_restart and not (self._has_announced or is_proven):
+        has_sibling_built_it = stage.shared and stage.shared.has_program
+        if self._engine.fallbacks.can_restart and not (self._has_announced or has_sibling_built_it):
             with contextlib.suppress(TypeError):  # the graph has an argument that JSON can't hold
-                graph = storage.graph_to_json((stage.traced or trace).graph)
+                graph = storage.graph_to_json((stage.traced or trace).graph)  # `trace` may be only one segment
                 names = record.stage, record.shape, self._device.name, self._backend.name, self._module.options.path
                 self._engine.events.send(BuildStarted(*names, stage.must_be_exact, graph))
                 self._has_announced = True
@@ -166,7 +168,9 @@ class Recovery:
         finally:
             engine.bisection_seconds += time.monotonic() - started
         log.debug("the bisection of %s took %d trials", self._module.name, result.trials)
-        self._known.add(result, key)
+        # A search that got only the end of the budget deserves another chance at the next start.
+        was_cut_short = result.conclusion is Conclusion.OUT_OF_TIME and seconds < engine.bisection_budget / 2
+        self._known.add(result, None if was_cut_short else key)
         return result
 
     def _fails_again(self) -> bool:
@@ -175,7 +179,7 @@ class Recovery:
         try:
             self._attempt.build(backend, self._entry)[0].close()
         except Exception as error:
-            if needs_new_process(error):
+            if needs_new_process(error) or is_out_of_memory(error):
                 raise
             return True
         return False

@@ -30,12 +30,12 @@ class _Concluded(Exception):
 
 
 class Search:
-    """The graph of `trials` has failed, although it had the workarounds of the `known` faults."""
+    """Searches a graph that has failed. Each trial applies the workarounds of the `known` faults and of new ones."""
 
     def __init__(
         self, trials: Trials, known: Sequence[Fault], path: str, write_reproducer: Callable[[Fault, Subgraph], str]
     ) -> None:
-        """If the graph is a block's, `path` is that block's path in its stage."""
+        """`path` goes in front of the module paths. It is set if the graph is that of one block of a network."""
         self._path = path
         self._trials, self._known, self._write_reproducer = trials, known, write_reproducer
         self._suspects = suspects_in(trials.trace.graph)
@@ -43,10 +43,14 @@ class Search:
         self._outcomes: dict[tuple[frozenset[fx.Node], int], Failure | None] = {}
 
     def run(self, fails_again: Callable[[], bool] | None = None) -> BisectionResult:
-        """With `fails_again`, which repeats the build that failed, find one fault. Without it, find all of them."""
+        """A caller that has the model passes `fails_again`, which repeats the build that failed.
+
+        Such a caller gets one fault, and builds again itself. Without the model, a new build would cost a restart. So
+        the search then goes on until the whole graph passes a trial.
+        """
         conclusion = Conclusion.WORKED_AROUND
         try:
-            if all(map(self._trials.run_one_operator, SIMPLEST_OPERATORS)):
+            if all(map(self._trials.failure_of_one_operator, SIMPLEST_OPERATORS)):
                 raise _Concluded(Conclusion.INSTALLATION)
             self._work_around(self._locate(fails_again))
             while not fails_again and self._fails(self._suspects):
@@ -65,28 +69,30 @@ class Search:
 
     def _fails(self, nodes: Sequence[fx.Node]) -> Failure | None:
         if (key := (frozenset(nodes), len(self._found))) not in self._outcomes:
-            self._outcomes[key] = self._trials.run(nodes, self._faults)
+            self._outcomes[key] = self._trials.failure_of(nodes, self._faults)
         return self._outcomes[key]
 
     def _locate(self, fails_again: Callable[[], bool] | None) -> list[fx.Node]:
         """Return a set of operators that fails, and that passes without any one of them."""
-        remaining = failing = self._suspects
+        remaining = failing = self._suspects  # `failing` is the smallest range that a trial has seen fail
         while len(remaining) > 1:  # if the first half passes, the second is presumed to fail
             first, second = remaining[: len(remaining) // 2], remaining[len(remaining) // 2 :]
             remaining, failing = (first, first) if self._fails(with_producers(first)) else (second, failing)
         if remaining and self._fails(remaining):
             return remaining
         if remaining and self._fails(neighbours := with_producers(remaining)):
-            return self._minimise(remaining, neighbours[:-1])
+            return self._minimise(neighbours)
         # The operators that fail together are far apart, or the fault has gone.
-        if failing is self._suspects and fails_again and not fails_again():
+        has_no_half_failed = failing is self._suspects
+        if has_no_half_failed and fails_again and not fails_again():
             raise _Concluded(Conclusion.INTERMITTENT)
         if not (failing and self._fails(with_producers(failing))):
             raise _Concluded(Conclusion.NOT_LOCATED if fails_again else Conclusion.INTERMITTENT)
-        return self._minimise([], with_producers(failing))
+        return self._minimise(with_producers(failing))
 
-    def _minimise(self, needed: list[fx.Node], others: list[fx.Node]) -> list[fx.Node]:
-        """`needed` passes, but fails with `others`. Add those of the others that it takes to fail."""
+    def _minimise(self, others: list[fx.Node]) -> list[fx.Node]:
+        """These nodes fail together. Return those that it takes, by finding the last such node, then the one before."""
+        needed: list[fx.Node] = []
         while others and not (needed and self._fails(needed)):
             if len(needed) == _LARGEST_PART:
                 raise _Concluded(Conclusion.NOT_LOCATED)
@@ -95,24 +101,24 @@ class Search:
         return needed
 
     def _end_of_shortest_failing_prefix(self, nodes: list[fx.Node], needed: list[fx.Node]) -> int:
-        ends = range(len(nodes) - 1)  # all of the nodes are known to fail
+        ends = range(len(nodes) - 1)  # the longest prefix needs no trial: it is known to fail
         return bisect.bisect_left(ends, True, key=lambda end: bool(self._fails([*nodes[: end + 1], *needed])))
 
     def _work_around(self, part: list[fx.Node]) -> None:
         failure = self._fails(part)
-        if not (failure and all(self._trials.run(part, self._faults) for _ in range(_REPEATS))):
+        if not (failure and all(self._trials.failure_of(part, self._faults) for _ in range(_REPEATS))):
             raise _Concluded(Conclusion.INTERMITTENT)
         node = min(reversed(part), key=multiplications_of)  # the cheapest one to move off the backend
         partners = [other for other in part if other is not node]
         fault = Fault(
-            operator_of(node),
-            operands_of(node),
-            module_of(node, self._path),
-            " and ".join(patterns_of(other)[0] for other in partners),
-            failure.symptom,
-            failure.error,
-            failure.details,
-            pattern=patterns_of(node)[0],
+            operator=operator_of(node),
+            operands=operands_of(node),
+            module=module_of(node, self._path),
+            partners=" and ".join(patterns_of(other).exact for other in partners),
+            symptom=failure.symptom,
+            error=failure.error,
+            details=failure.details,
+            pattern=patterns_of(node).exact,
         )
         try:
             fault = replace(fault, workaround=self._first_workaround_that_passes(fault, node, part))
@@ -125,33 +131,36 @@ class Search:
     def _first_workaround_that_passes(self, fault: Fault, node: fx.Node, part: list[fx.Node]) -> str:
         device = self._trials.device
         for workaround in WORKAROUNDS:
-            is_possible = workaround == EAGERLY or (workaround == ON_HOST and not device.is_host)
+            if workaround in (EAGERLY, ON_HOST):
+                applies = workaround == EAGERLY or not device.is_host
+            else:
+                applies = replacement_for(node, workaround, device.torch_device) is not None
             faults = [*self._faults, replace(fault, workaround=workaround)]
-            if (is_possible or replacement_for(node, workaround, device.torch_device)) and not self._trials.run(
-                part, faults, compares=True
-            ):
+            if applies and self._trials.failure_of(part, faults, compares=True) is None:
                 return workaround
         raise _Concluded(Conclusion.NO_WORKAROUND)
 
     def _widest_failing_pattern(self, fault: Fault, node: fx.Node, partners: list[fx.Node]) -> str:
-        """See whether the operator also fails at other shapes, and with other settings such as another stride."""
+        """Choose the calls that get the workaround, by trying the operator's other calls in this graph.
+
+        A trial may miss a call that fails. So an operator's second fault is widened to any shape without a trial, and
+        its third to any call.
+        """
         exact, any_shape, any_call = patterns_of(node)
-        others = {patterns_of(one)[0]: one for one in reversed(self._suspects) if operator_of(one) == any_call}
-        others.pop(exact, None)
-        earlier = [other.pattern for other in self._faults if other.operator == any_call]
-        if len(earlier) > 1 or not others:
-            return any_call if earlier else exact
+        earlier_faults = sum(other.operator == fault.operator for other in self._faults)
+        calls = {patterns_of(one).exact: one for one in reversed(self._suspects) if operator_of(one) == any_call}
+        others = [one for pattern, one in calls.items() if pattern != exact]
 
         def fail(nodes: list[fx.Node]) -> bool:
             nodes = sorted(nodes, key=_operand_bytes)[:_OTHER_CALLS_TRIED]  # the trial holds all of them in memory
             nodes = [*with_producers(nodes), *partners] if partners and nodes else nodes
-            return bool(nodes and self._trials.run(nodes, [*self._faults, fault]))
+            return bool(nodes and self._trials.failure_of(nodes, [*self._faults, fault]))
 
-        if fail([one for one in others.values() if patterns_of(one)[1] != any_shape]):
+        if earlier_faults > 1 or fail([one for one in others if patterns_of(one).any_shape != any_shape]):
             return any_call
-        return (
-            any_shape if earlier or fail([one for one in others.values() if any_shape in patterns_of(one)]) else exact
-        )
+        if earlier_faults or fail([one for one in others if patterns_of(one).any_shape == any_shape]):
+            return any_shape
+        return exact
 
 
 def _operand_bytes(node: fx.Node) -> int:

@@ -57,10 +57,10 @@ class Trials:
         self.trace, self.device, self.count = trace, stage.device, 0
         self._stage, self._backend, self._send, self._real_inputs = stage, backend, send, real_inputs
         self._deadline, self._earlier_outcomes = time.monotonic() + seconds, earlier_outcomes
-        # Where eager computes the reference: on the CPU if the device's eager mode goes through its compiler too.
+        # Where eager computes the reference. For Gaudi and the lazy devices, which are traced on the CPU, it is there.
         self._reference_device = torch.device("cpu") if self.device.placement.traces_on_host else None
 
-    def run(self, nodes: Sequence[fx.Node], faults: Sequence[Fault], compares: bool = False) -> Failure | None:
+    def failure_of(self, nodes: Sequence[fx.Node], faults: Sequence[Fault], compares: bool = False) -> Failure | None:
         """Try these operators, with the workarounds of `faults`. With `compares`, even random values are compared."""
 
         def attempt() -> Failure | None:
@@ -70,7 +70,7 @@ class Trials:
 
         return self._counted(len(nodes), attempt)
 
-    def run_one_operator(self, operator: torch._ops.OpOverload) -> Failure | None:
+    def failure_of_one_operator(self, operator: torch._ops.OpOverload) -> Failure | None:
         """Try an operator of two small matrices, which has nothing to do with the stage's graph."""
         graph = fx.Graph()
         x, like = graph.placeholder("x"), {"info": Info((4, 4), torch.float32)}
@@ -106,7 +106,7 @@ class Trials:
     def _build_and_run(self, trace: Trace, inputs: Tensors, faults: Sequence[Fault], compares: bool) -> Failure | None:
         stage, device = SubgraphSpecialization(self._stage, trace), self.device
         partition = Partition(trace, faults, device.torch_device)
-        example = list(map(perturbed, inputs)) if compares else inputs  # so that a frozen input shows
+        example = list(map(perturbed, inputs)) if compares else inputs  # a backend may bake these into its program
         # A device reports an error late, at the next wait. So each trial begins and ends with a wait of its own.
         device.synchronize()
         try:
@@ -124,18 +124,22 @@ class Trials:
         return self._compare(trace, inputs, outputs, stage) if compares else None
 
     def _compare(self, trace: Trace, inputs: Tensors, outputs: Tensors, stage: Specialization) -> Failure | None:
-        """This has the limits of the check's distance test (see check.py)."""
+        """Compare with eager, using the tolerances of the distance test in check.py."""
         nodes, weights = outputs_of(trace.graph), stage.weights.tensors()
         expected = evaluate(trace, nodes, inputs, weights, self._reference_device)
         if [(one.shape, one.dtype) for one in outputs] != [(one.shape, one.dtype) for one in expected]:
             return Failure(MISCOMPUTES, "an output has another shape or type than eager's")
-        limit = max(self.device.float32_tolerance, stage.arithmetic.tolerance if stage.arithmetic else 0)
+        of_int16_products = stage.arithmetic.tolerance if stage.arithmetic else 0
+        limit = max(self.device.float32_tolerance, of_int16_products)
         limits, types = [limit] * len(nodes), {info(node).dtype for node in trace.graph.nodes if "info" in node.meta}
         if epsilon := max((torch.finfo(dtype).eps for dtype in types.intersection(HALF_TYPES)), default=0):
-            with Unrounded():
+            with Unrounded():  # computes in float32, whatever the types
                 exact = evaluate(trace, nodes, widen(inputs), weights, self._reference_device)
             allowed = [self.device.rounding_allowance * error for error in relative_errors(expected, exact)]
-            expected, limits = exact, [max(error, _EPSILONS_OF_ROUNDING * epsilon) for error in allowed]
+            expected, limits = (
+                exact,
+                [max(error, _EPSILONS_OF_ROUNDING * epsilon, of_int16_products) for error in allowed],
+            )
         for error, limit in zip(relative_errors(outputs, expected), limits, strict=True):
             if not error <= limit:
                 return Failure(
