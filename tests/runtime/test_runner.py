@@ -205,6 +205,7 @@ def test_a_hoisted_result_belongs_to_the_caller():
 
 @pytest.mark.parametrize("method", [(CpuBackend, "build"), (GraphProgram, "__call__")])
 def test_a_failure_falls_back_once_even_after_eviction(method, monkeypatch, caplog):
+    monkeypatch.setenv("SDGRAPH_BISECT_SECONDS", "0")  # its trials would count as attempts
     attempts = []
     monkeypatch.setattr(*method, lambda *args: attempts.append(1) or 1 / 0)
     runner, x = sdgraph.GraphRunner("cpu", max_graphs=1), torch.randn(3)
