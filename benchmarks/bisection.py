@@ -80,7 +80,8 @@ def trials(seeds):
         runner = sdgraph.GraphRunner("cpu", "faulty")
         return float((runner.wrap(unet)(*inputs).sample - wanted).norm() / wanted.norm()), runner.report()
 
-    print(f"{run()[1]['stages'][0]['operators']} operators", flush=True)
+    run()
+    print(f"{len(faulty_compiler.builds[-1])} operators", flush=True)
     calls = set(faulty_compiler.calls)
     for seed in seeds:
         sizes.clear()

@@ -39,7 +39,7 @@ class SubgraphSpecialization(Specialization):
         self.scalars = ScalarBinding(
             (), set(), self.device.upload
         )  # the stage's vector of Python floats is an input here
-        self.arithmetic = self.bound = None
+        self.arithmetic = self.bound = self.on_lower = self._clone = None
 
     def trace(self, example: Tensors) -> Trace:
         return self._subgraph
@@ -192,6 +192,8 @@ class BackendWithWorkarounds:
         self.name, self._backend, self._partition = backend.name, backend, partition
 
     def build(self, specialization: Specialization, example: Tensors) -> Program:
-        specialization.trace(example)  # this also sets `result_spec`, the nesting of the outputs
+        trace = specialization.trace(example)  # this also sets `result_spec`, the nesting of the outputs
+        if specialization.on_lower:
+            specialization.on_lower(trace)
         specialization.runs_trace = True
         return SegmentedProgram(self._partition, self._backend, specialization, example)

@@ -101,7 +101,7 @@ class Recovery:
         has_sibling_built_it = stage.shared and stage.shared.has_program
         if self._engine.fallbacks.can_restart and not (self._has_announced or has_sibling_built_it):
             with contextlib.suppress(TypeError):  # the graph has an argument that JSON can't hold
-                graph = storage.graph_to_json((stage.traced or trace).graph)  # `trace` may be only one segment
+                graph = storage.graph_to_json(trace.graph)
                 names = record.stage, record.shape, self._device.name, self._backend.name, self._module.options.path
                 self._engine.events.send(BuildStarted(*names, stage.must_be_exact, graph))
                 self._has_announced = True

@@ -7,6 +7,7 @@ import importlib.metadata
 import importlib.resources
 import logging
 import math
+import os
 import platform
 import string
 from typing import Any
@@ -30,6 +31,12 @@ from .rewrites import rewritten
 log = logging.getLogger("sdgraph")
 
 _FORMAT_VERSION = 1
+# For each kind of device, the variables that change what it compiles. The script sets them as this process has them.
+_VARIABLES = {
+    "hpu": ("PT_HPU_LAZY_MODE", "GC_KERNEL_PATH"),
+    "xla": ("PJRT_DEVICE", "XLA_NO_SPECIAL_SCALARS"),
+    "tt": ("TT_METAL_OPERATION_TIMEOUT_SECONDS",),
+}
 _EPSILONS_APART = 16  # the script's limit for an error in half precision
 
 
@@ -54,7 +61,10 @@ def _script(device: Device, backend: str, graph: fx.Graph) -> str:
     names = {node: f"x{index}" for index, node in enumerate(placeholders)}
     names |= {node: f"y{index}" for index, node in enumerate(steps)}
     types = {info(node).dtype for node in graph.nodes if "info" in node.meta} & {torch.float16, torch.bfloat16}
+    chosen = [name for name in _VARIABLES.get(device.kind, ()) if name in os.environ]
+    settings = [f"os.environ.setdefault({name!r}, {os.environ[name]!r})\n" for name in chosen]
     return _template("script").substitute(
+        variables="".join(["import os\n\n", *settings, "\n"]) if settings else "",
         parameters=", ".join(names[node] for node in placeholders),
         body="\n".join(f"    {names[node]} = {_call(node, names)}" for node in steps),
         outputs=_source(list(outputs_of(graph)), names),

@@ -1,9 +1,11 @@
 """Backends that raise an error or give a wrong result on one operator."""
 
+import gc
 import random
 import subprocess
 import sys
 import time
+import weakref
 from pathlib import Path
 
 import pytest
@@ -199,6 +201,21 @@ def test_a_program_with_a_workaround_follows_the_weights(faulty):
         weight.data.mul_(-2)
     torch.testing.assert_close(fast(x), module(x))
     assert runner.report()["stages"][0]["replays"] == 4
+
+
+def test_a_program_with_a_workaround_does_not_keep_its_module_alive(faulty):
+    faulty("refuse", "aten.tanh")
+    run(calls=1)
+    runner, module = sdgraph.GraphRunner("cpu", "faulty"), Network().eval()
+    fast, x = runner.wrap(module), torch.randn(2, 4, 8, 8)
+    fast(x)
+    argument, weight = weakref.ref(x), weakref.ref(module.halve.weight)
+    del x
+    gc.collect()
+    assert argument() is None
+    del fast, module
+    gc.collect()
+    assert weight() is None and runner.report()["stages"][0]["segments"] == 3
 
 
 def test_a_background_capture_bisects_on_its_own_thread(faulty):

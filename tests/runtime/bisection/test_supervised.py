@@ -15,6 +15,7 @@ from sdgraph.runtime.trace.storage import graph_to_json
 from sdgraph.workers import bisection
 from sdgraph.workers.process import WorkerProcess
 from tests import doubles, reference
+from tests.doubles.gaudi import INTELS_TORCH
 from tests.doubles.gpu import ILLEGAL_ADDRESS
 from tests.running import Run
 
@@ -49,7 +50,8 @@ def test_a_hang_is_located_under_a_deadline_and_the_job_avoids_it(faulty, monkey
 @pytest.mark.skipif(not doubles.simulated.AVAILABLE, reason="this torch can't register a device from Python")
 def test_a_kernel_that_loses_the_card_is_located(monkeypatch):
     fault = {"at": "tanh", "message": ILLEGAL_ADDRESS, "times": None, "poisons": True}
-    variables = doubles.environment("hpu", [fault], kernels=__file__, simulated=True)
+    variables = doubles.environment("hpu", [fault], kernels=__file__, simulated=True, torch_version=INTELS_TORCH)
+    monkeypatch.syspath_prepend(Path(doubles.__file__).with_name("gaudi_package"))  # a worker gets this process's path
     result, _ = bisect_in_workers(monkeypatch, False, "hpu", "hpu", variables)
     assert [(fault.operator, fault.workaround) for fault in result.faults] == [("aten.tanh", "on the CPU")]
 

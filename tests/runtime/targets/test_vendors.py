@@ -170,5 +170,5 @@ def test_a_tuning_spec_must_name_its_chip(monkeypatch):
 @torch.no_grad()
 def test_quantised_weights_are_unpacked_in_the_graph(library, format, device, backend):
     if (library, backend) == ("diffusers", "iree"):
-        library = "sdgraph"  # IREE can't unpack in float16, as diffusers does; docs/quantized.md says so
+        library = "sdgraph"  # IREE refuses the bit shift in diffusers' unpacking; docs/quantized.md says so
     test_quantized.unpacked_in_the_graph(library, format, device, backend)
