@@ -154,6 +154,7 @@ def test_the_next_start_makes_no_trial_and_still_logs_the_fallback(faulty, trial
     trials.clear(), compiler.shown.clear(), caplog.clear()
     stage, second = run(size=12)
     assert first[0]["to"] == second[0]["to"] and "aten.group_norm" in caplog.text
+    assert "[2, 16, 8, 8]" in first[0]["operands"] and "[2, 16, 12, 12]" in second[0]["operands"]
     assert not trials and not compiler.shown and stage["backend"] == "faulty"
 
 

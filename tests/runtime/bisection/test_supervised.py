@@ -57,12 +57,12 @@ def test_a_kernel_that_loses_the_card_is_located(monkeypatch):
 
 
 def test_a_job_survives_a_crash_and_keeps_its_backend_and_its_picture(faulty, tmp_path):
-    faulty("crash", "aten.gelu")
+    faulty("crash", "aten.embedding")  # only the text encoder has it, so one search is enough
     prompt, flags = "a red circle", ("--steps", 4, "--n_samples", 1, "--n_iter", 1, "--skip_grid", "--seed", 5)
     job = Run(tmp_path / "out", "--backend", "faulty", "--prompt", prompt, *flags).finish()
-    assert {fallback["operator"] for fallback in job.report["fallbacks"]} == {"aten.gelu"}
-    modules = {fallback["stage"]: fallback["module"] for fallback in job.report["fallbacks"]}
-    assert ".mlp." in modules["text_encoder"] and modules["unet_step"].endswith(".transformer_blocks.0.ff.net.0")
+    (fallback,) = job.report["fallbacks"]
+    assert (fallback["stage"], fallback["operator"]) == ("text_encoder", "aten.embedding")
+    assert fallback["module"] == "encoders.0.token_embedding"
     assert {(stage["backend"], stage["captured_share"]) for stage in job.report["stages"]} == {("faulty", 1)}
     assert len(job.report["restarts"]) == 1 and "SIGSEGV" in job.report["fallbacks"][0]["error"]
     reference.assert_same_pictures(job.pictures, sdgraph.load(use_graph=False)(prompt, steps=4, seed=5))
