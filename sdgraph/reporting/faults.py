@@ -74,6 +74,7 @@ class Conclusion(enum.Enum):
     WORKED_AROUND = ""
     NO_WORKAROUND = "No workaround passed."
     INSTALLATION = "Even a graph of one operator fails on this backend, so the installation is at fault, not the model."
+    UNSUPPORTED_TYPE = "Even a graph of one operator fails in this half-precision type, so use another precision."
     INTERMITTENT = "The fault is intermittent: it did not recur when the same work was repeated."
     NOT_LOCATED = "Bisection found no small part of the graph that fails by itself."
     OUT_OF_TIME = "Bisection ran out of time. `sdgraph diagnose` has no time limit."

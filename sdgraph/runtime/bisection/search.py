@@ -9,8 +9,10 @@ import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+import torch
 from torch import fx
 
+from sdgraph._float32 import HALF_TYPES
 from sdgraph.reporting.faults import EAGERLY, ON_HOST, WORKAROUNDS, BisectionResult, Conclusion, Failure, Fault
 from sdgraph.runtime.trace.work import multiplications_of
 
@@ -50,8 +52,7 @@ class Search:
         """
         conclusion = Conclusion.WORKED_AROUND
         try:
-            if all(map(self._trials.failure_of_one_operator, SIMPLEST_OPERATORS)):
-                raise _Concluded(Conclusion.INSTALLATION)
+            self._rule_out_general_faults()
             self._work_around(self._locate(fails_again))
             while not fails_again and self._fails(self._suspects):
                 if len(self._found) == MOST_FAULTS:
@@ -62,6 +63,13 @@ class Search:
         except OutOfTimeError:
             conclusion = Conclusion.OUT_OF_TIME
         return BisectionResult(conclusion, self._found, self._trials.count)
+
+    def _rule_out_general_faults(self) -> None:
+        """No operator is to blame if the simplest ones fail too, either in float32 or in the graph's half type."""
+        types = {node.meta["info"].dtype for node in self._suspects if "info" in node.meta}
+        for dtype in (torch.float32, *(half for half in HALF_TYPES if half in types)):
+            if all(self._trials.failure_of_one_operator(operator, dtype) for operator in SIMPLEST_OPERATORS):
+                raise _Concluded(Conclusion.INSTALLATION if dtype == torch.float32 else Conclusion.UNSUPPORTED_TYPE)
 
     @property
     def _faults(self) -> list[Fault]:

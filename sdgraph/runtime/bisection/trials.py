@@ -16,7 +16,7 @@ from sdgraph.reporting.events import Event, TrialEnded, TrialStarted
 from sdgraph.reporting.faults import MISCOMPUTES, RAISES, Failure, Fault
 from sdgraph.reporting.report import summarise
 from sdgraph.runtime import background
-from sdgraph.runtime.check import perturbed, relative_errors
+from sdgraph.runtime.check import MismatchError, perturbed, relative_errors
 from sdgraph.runtime.guards.scalars import ScalarUse
 from sdgraph.runtime.passes.nodes import Info, aten, info
 from sdgraph.runtime.program import graph_mode
@@ -70,14 +70,14 @@ class Trials:
 
         return self._counted(len(nodes), attempt)
 
-    def failure_of_one_operator(self, operator: torch._ops.OpOverload) -> Failure | None:
+    def failure_of_one_operator(self, operator: torch._ops.OpOverload, dtype: torch.dtype) -> Failure | None:
         """Try an operator of two small matrices, which has nothing to do with the stage's graph."""
         graph = fx.Graph()
-        x, like = graph.placeholder("x"), {"info": Info((4, 4), torch.float32)}
+        x, like = graph.placeholder("x"), {"info": Info((4, 4), dtype)}
         result = graph.call_function(operator, (x, x))
         graph.output((result,))
         x.meta, result.meta = {"input": 0, **like}, dict(like)
-        values = torch.arange(16.0, dtype=torch.float32).view(4, 4).to(self.device.weight_device)
+        values = torch.arange(16.0, dtype=dtype).view(4, 4).to(self.device.weight_device)
         return self._counted(
             1, lambda: self._build_and_run(Trace(graph, [], [(4, 1)], ScalarUse()), [values], (), True)
         )
@@ -142,7 +142,6 @@ class Trials:
             )
         for error, limit in zip(relative_errors(outputs, expected), limits, strict=True):
             if not error <= limit:
-                return Failure(
-                    MISCOMPUTES, f"the output differs from eager: relative error {error:.2g}, limit {limit:.2g}"
-                )
+                distance = f"relative error {error:.2g}, limit {limit:.2g}"
+                return Failure(MISCOMPUTES, summarise(MismatchError(f"the output differs from eager: {distance}")))
         return None

@@ -111,6 +111,12 @@ def test_an_operator_that_fails_only_in_half_precision_runs_in_float32(faulty):
     assert fallback["to"] == "faulty, with aten.tanh in float32" and (stage["segments"], stage["replays"]) == (1, 2)
 
 
+def test_no_operator_is_blamed_if_the_backend_lacks_the_type(faulty):
+    faulty("refuse", "*", dtype="torch.bfloat16")
+    _, (fallback,) = run(dtype=torch.bfloat16)
+    assert fallback["to"] == "fx" and "another precision" in fallback["cause"] and "operator" not in fallback
+
+
 def test_a_fault_that_needs_the_models_own_values_is_found(faulty):
     module = Network().eval()
     module.up[0].weight.fill_(30)

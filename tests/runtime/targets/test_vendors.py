@@ -134,6 +134,7 @@ def test_iree_says_that_it_lacks_bfloat16():
 def test_iree_compiles_for_hip_with_a_spec_only_on_its_chip(chip, is_tuned, empty_cache, tmp_path, monkeypatch):
     from iree import compiler
 
+    monkeypatch.setenv("SDGRAPH_BISECT_SECONDS", "0")  # its trials would compile too
     spec = tmp_path / "spec.mlir"
     spec.write_text(
         """module attributes {transform.with_named_sequence} {
