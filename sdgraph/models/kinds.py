@@ -16,8 +16,8 @@ _KINDS = (
     (r"lora|hada_|lokr_", "a LoRA; pass it to --lora"),
     (
         r"double_blocks\.|joint_blocks\.|noise_refiner\.|\.cross_attn\.k\.|^(model\.diffusion_model\.)?transformer_blocks\.",
-        "part of a transformer model, or one of a family that doesn't load from a single file. docs/models.md lists "
-        "those that do. For any other, pass its diffusers folder",
+        "part of a transformer model, or one of a family that doesn't load from a single GGUF or safetensors file. "
+        "docs/models.md lists those that do. For any other, pass its diffusers folder",
     ),
     (
         r"^(enc\.)?blk\.|^encoder\.block\.|^(model\.)?layers\.0\.self_attn\.|^text_model\.encoder\.",
