@@ -21,6 +21,10 @@ if not any(map(os.path.exists, ("/dev/nvidiactl", "/dev/kfd"))):
     os.environ.setdefault("TRITON_INTERPRET", "1")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--kernels", help="the variant of the C kernels that their tests use; see tests/variants.py")
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_collection():
     """Keep the garbage collector off the libraries' objects, which stay for good: each pass over them takes 0.5 s."""
@@ -54,6 +58,16 @@ def cache_without_graphs(request):
     for path in kernels:
         (folder := root / path.parent.name).mkdir(0o700, exist_ok=True)
         shutil.copy(path, folder)
+
+
+@pytest.fixture(scope="module")
+def kernels(request, tmp_path_factory):
+    """The operators use this processor's C kernels, on three threads."""
+    from sdgraph.runtime.targets.cpu.kernels import library
+    from tests import variants
+
+    with variants.using(request.config.getoption("kernels") or library.load().name, tmp_path_factory.getbasetemp()):
+        yield
 
 
 @pytest.fixture

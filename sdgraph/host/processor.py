@@ -1,12 +1,9 @@
 """The name and the instruction sets of this machine's processor."""
 
 import contextlib
-import ctypes
 import functools
 import platform
 from pathlib import Path
-
-_ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA = 158, 0x1023, 18  # Linux's numbers on x86-64
 
 
 @functools.cache
@@ -30,11 +27,3 @@ def processor_features() -> str:
 
 def has_matrix_unit() -> bool:
     return "amx_bf16" in processor_features().split()
-
-
-def enable_amx() -> bool:
-    """Ask Linux to let this process use AMX's int8 instructions. Return whether it may."""
-    has_amx = "amx_int8" in processor_features().split()
-    return (
-        has_amx and ctypes.CDLL(None).syscall(*map(ctypes.c_long, (_ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA))) == 0
-    )

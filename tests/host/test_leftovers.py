@@ -24,11 +24,9 @@ def test_a_killed_processs_folder_is_swept_and_a_live_ones_is_not(empty_cache):
 
 
 def test_a_kernel_library_that_cannot_be_written_is_not_blamed_on_the_compiler(empty_cache, monkeypatch, caplog):
-    def build(compiler, path):
-        raise subprocess.CalledProcessError(1, compiler, stderr="ld: error: final link: No space left on device")
-
-    monkeypatch.setattr(library, "_build", build)
+    failure = "ld: error: final link: No space left on device"
+    monkeypatch.setattr(library.build, "build", lambda libraries, *_: dict.fromkeys(libraries, failure))
     monkeypatch.setattr(library, "why_off", "")
     with caplog.at_level(logging.INFO):
-        assert library._load_or_explain([]) is None
+        assert library._load_or_explain("") is None
     assert "can't be written (No space left on device)" in caplog.text and "gcc" not in caplog.text

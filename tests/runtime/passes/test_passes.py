@@ -18,7 +18,7 @@ from sdgraph.runtime.passes.nodes import Info, aten
 from sdgraph.runtime.passes.plan import Plan
 from sdgraph.runtime.passes.simplify import channels_last, deduplicate, simplify
 from sdgraph.runtime.runner import engine_of
-from sdgraph.runtime.targets.cpu.kernels import calibration, library, operators
+from sdgraph.runtime.targets.cpu.kernels import calibration, operators
 from sdgraph.runtime.targets.cpu.passes import fusion, onednn, products
 from sdgraph.runtime.targets.lazy import lazy_operators
 
@@ -32,22 +32,6 @@ NATIVE = [
     fusion.fuse_neighbours,
 ]
 batches, flags, layouts = st.integers(1, 3), st.booleans(), st.sampled_from(["dense", "reversed", "gaps"])
-
-
-@pytest.fixture(
-    scope="module",
-    params=["", *(pytest.param(f"-DLANES={lanes}", marks=pytest.mark.slow) for lanes in (4, 8, 16))],
-)
-def kernels(request):
-    """This processor's kernels, and those of narrower and wider vectors, which the compiler emulates."""
-    if request.param == f"-DLANES={library.load().panel // 2}":  # a panel is two vectors wide
-        pytest.skip("the case without a flag tests this processor's own width")
-    operators.use(library.load(*request.param.split()))
-    threads = torch.get_num_threads()
-    torch.set_num_threads(3)  # so that work is split, and unevenly
-    yield
-    torch.set_num_threads(threads)
-    operators.use(library.load())
 
 
 def noise(*shape, layout="dense"):

@@ -21,7 +21,7 @@ from sdgraph.runtime.targets.cpu.device import CpuDevice
 from sdgraph.runtime.targets.cpu.kernels import calibration, operators
 from tests import reference
 from tests.census import unets
-from tests.runtime.passes.test_passes import batches, kernels, layouts, noise  # noqa: F401
+from tests.runtime.passes.test_passes import batches, layouts, noise
 
 needs_int16 = pytest.mark.usefixtures("int16")
 depths = st.sampled_from([32, 33, 77, 320, 321, 700])

@@ -15,7 +15,7 @@ from sdgraph.runtime.targets.cpu.kernels import stored
 from sdgraph.runtime.targets.cpu.kernels.rows import run_on_rows
 from sdgraph.runtime.targets.cpu.passes.rows import fuse_rows
 from tests.quantized.layers import GGML, error, matrix
-from tests.runtime.passes.test_passes import kernels, layouts, noise, rewritten  # noqa: F401
+from tests.runtime.passes.test_passes import layouts, noise, rewritten
 
 pytestmark = pytest.mark.usefixtures("kernels")
 PLAIN = {name: dtype for dtype, name in stored.PLAIN_FORMATS.items()}
@@ -143,7 +143,6 @@ def test_a_long_chain_is_cut_into_programs():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kernels", [""], indirect=True)
 def test_under_address_sanitizer(tmp_path):
     # Instrumenting every kernel at -O3 takes minutes, so only the files that these tests run are instrumented.
     (compiler := tmp_path / "cc").write_text(

@@ -25,6 +25,7 @@ from sdgraph.runtime.trace.tracer import tensors_in
 from .kernels import operators
 
 _READS_OF_VALUES = (aten.item.default, aten._local_scalar_dense.default)
+_NOT_RECORDED = ("words", "packed_token_floats", "format_number", "prefer_huge_pages")  # they compute no tensor
 _LARGEST_TAPE_BYTES = 48 << 20  # past the processor's cache, reusing memory matters more than Python's overhead does
 
 
@@ -40,6 +41,8 @@ class CpuProgram(GraphProgram):
         self._specialization, budget = specialization, specialization.module.store.budget
         if not operators.are_called_by(bound.main.graph):
             return
+        self.facts["kernels"] = operators.in_use().name  # each variant rounds in its own way, and so has its own check
+        self.fingerprint = f"{self.fingerprint} {self.facts['kernels']}"
         # A tape keeps all of its activations between calls, which a memory limit doesn't allow.
         registry = specialization.module.options.registry
         if (
@@ -128,13 +131,14 @@ class _TapeRecorder(TorchDispatchMode):
     def __init__(self, kernels: Any) -> None:
         super().__init__()
         self._kernels = kernels
-        self.panel, self.prefer_huge_pages = kernels.panel, kernels.prefer_huge_pages
         self.steps: list[Callable[[], Any]] = []  # each returns a true value if it ran out of memory
         self.kept: list[Tensor] = []
         self.threads = ctypes.c_int64()
 
     def __getattr__(self, name: str) -> Any:
         kernel = getattr(self._kernels, name)
+        if not callable(kernel) or name.endswith(_NOT_RECORDED):
+            return kernel
 
         def record(*arguments: Any) -> int:
             kept = [self.threads if isinstance(one, operators.Threads) else one for one in arguments]

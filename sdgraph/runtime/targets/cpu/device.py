@@ -69,6 +69,8 @@ class CpuDevice(Device):
         passes, arithmetic = _float32_passes(), FLOAT32 if plan.must_be_exact else self._arithmetic(coarsest)
         if arithmetic is not FLOAT32 and (widen_from_products(graph, plan) or self.precision == "mixed"):
             passes = [simplify, *(functools.partial(one, allowed=arithmetic) for one in _PRODUCTS), *_AFTER_PRODUCTS]
+        elif coarsest == torch.bfloat16 and _kernels() and calibration.bfloat16_wins(_kernels()):
+            passes = [functools.partial(onednn.onednn, dtype=torch.bfloat16), *passes]
         for rewrite in [*passes, stored.fast_dequantize] if _kernels() else passes:
             plan.survey(graph)
             rewrite(graph, plan)
@@ -84,5 +86,5 @@ def _float32_passes() -> list[Pass]:
 
 def _kernels() -> Any:
     if kernels := library.load():
-        operators.use(kernels)
+        operators.use(kernels := calibration.fastest(kernels))
     return kernels

@@ -1,99 +1,34 @@
-/* The inner product of stored.c on Intel's matrix unit (AMX). stored.c includes this after it has defined its types.
- *
- * stored.c explains runs, words and panels. Its `Tile` is a block of the result, and not one of AMX's registers.
- *
- * AMX has eight registers of 16 rows by 64 bytes, and its only integers are bytes. Registers 0 to 3 hold sums, 4 and 5
- * hold 16 tokens each, and 6 and 7 hold weights.
- *
- * The int16 build stores a value as 256 * high + low, with two signed bytes. It computes high * high, high * low and
- * low * high. It leaves out low * low, which is about as small as the rounding to 16 bits. The sums are 1/256
- * of the true product, and the operands' scales make up for that. */
+/* `multiply_bytes` on Intel's matrix unit, for operands that are split into high and low bytes (split_bytes.h). */
 #pragma once
+#include "simd.h"
 
-_Static_assert(ROWS == 32 && VECTORS == PER_WORD / 2, "a tile must fill the four registers of sums");
+#include "amx_instructions.h"
 
-#define LOAD_REGISTER(instruction, number, from, stride) \
-    __asm__ volatile(instruction " (%0,%1,1), %%tmm" #number : : "r"(from), "r"((idx)(stride)) : "memory")
-#define LOAD_TOKENS(number, from) LOAD_REGISTER("tileloadd", number, from, 4 * RUN_WORDS)
-/* This form of load doesn't push the tokens out of the first-level cache. */
-#define LOAD_WEIGHTS(number, from) LOAD_REGISTER("tileloaddt1", number, from, 4 * COLUMNS)
-#define STORE_SUMS(number, to) \
-    __asm__ volatile("tilestored %%tmm" #number ", (%0,%1,1)" : : "r"(to), "r"((idx)(2 * sizeof(ivec))) : "memory")
+#define TILE_ROWS 16
 
-#ifdef INT8
-#define MULTIPLY_REGISTERS "tdpbsud"
-#define SECOND_WEIGHTS LANES /* register 7 gets the next 16 outputs */
-#else
-#define MULTIPLY_REGISTERS "tdpbssd"
-#define SECOND_WEIGHTS (LANES * COLUMNS) /* register 7 gets the low bytes */
-#endif
-#define ADD_PRODUCT(sums, tokens, weights) \
-    __asm__ volatile(MULTIPLY_REGISTERS " %%tmm" #weights ", %%tmm" #tokens ", %%tmm" #sums : :)
+INLINE void arrange_columns(vec *words) {}
 
-#define STEP_WORDS (64 / PER_WORD) /* one step sums over 64 values */
-#define STEPS (RUN_WORDS / STEP_WORDS)
-
-/* Each thread calls this before it multiplies, since oneDNN may have set other shapes. */
-INLINE void begin_products(void) {
-    /* Palette 1; then 64 bytes a row for each register; then 16 rows for each. */
-    static const uint16_t shapes[32] = {[0] = 1, [8 ... 15] = 64, [24 ... 27] = 16 << 8 | 16};
-    __asm__ volatile("ldtilecfg %0" : : "m"(shapes));
-}
-
-INLINE void end_products(void) { __asm__ volatile("tilerelease"); }
-
-INLINE void multiply_step(const float *a, const float *b) {
-    LOAD_WEIGHTS(6, b);
-    LOAD_TOKENS(4, a);
-    ADD_PRODUCT(0, 4, 6);
-    LOAD_WEIGHTS(7, b + SECOND_WEIGHTS);
-    ADD_PRODUCT(1, 4, 7);
-    LOAD_TOKENS(5, a + 16 * RUN_WORDS);
-    ADD_PRODUCT(2, 5, 6);
-#ifdef INT16
-    LOAD_TOKENS(4, a + LANES);
-    ADD_PRODUCT(1, 4, 6);
-#endif
-    ADD_PRODUCT(3, 5, 7);
-#ifdef INT16
-    LOAD_TOKENS(5, a + 16 * RUN_WORDS + LANES);
-    ADD_PRODUCT(3, 5, 6);
-#endif
-}
-
-/* Scale the integer sums of token `r`, and add them to its row of the tile. */
-INLINE void add_sums(const ivec sums[2], const TokenRun *tokens, const WeightRun *weights, idx r, Tile tile) {
-    for (int v = 0; v < VECTORS; v++) {
-#ifdef INT8
-        vec sum = __builtin_convertvector(sums[v] + tokens->starts[r], vec);
-#else
-        vec sum = __builtin_convertvector(sums[0], vec) * 256 + __builtin_convertvector(sums[1], vec);
-#endif
-        tile[r][v] += sum * load(weights->scales + v * LANES) * tokens->scales[r];
+/* Registers 0 to 3 hold the sums. 4 and 5 hold the rows' high and low bytes, and 6 and 7 those of 16 columns. */
+INLINE void multiply_bytes(idx words, const float *a, idx a_row, const float *b, const float *ahead,
+                           ByteSums sums[TILE_ROWS][2]) {
+    CLEAR_FIRST_FOUR_REGISTERS();
+    for (const float *end = a + words; a < end; a += 2 * LANES, b += 2 * LANES * PANEL) {
+        LOAD_REGISTER(4, a, 4 * a_row);
+        LOAD_REGISTER(6, b, 4 * PANEL);
+        ADD_PRODUCT(0, 4, 6);
+        LOAD_REGISTER(7, b + LANES * PANEL, 4 * PANEL);
+        ADD_PRODUCT(1, 4, 7);
+        LOAD_REGISTER(5, a + LANES, 4 * a_row);
+        ADD_PRODUCT(1, 5, 6);
+        LOAD_REGISTER(7, b + LANES * PANEL + LANES, 4 * PANEL);
+        ADD_PRODUCT(3, 4, 7);
+        LOAD_REGISTER(6, b + LANES, 4 * PANEL);
+        ADD_PRODUCT(2, 4, 6);
+        ADD_PRODUCT(3, 5, 6);
+        for (int line = 0; line < LANES; line++, ahead += 16) __builtin_prefetch(ahead, 0, 2);
     }
-}
-
-/* Add one run's product to the tile of each panel, and prefetch the `next` run of tokens.
- * The vector unit scales one panel's sums while the matrix unit computes the next panel's. */
-static void add_run_to_tiles(const TokenRun *tokens, const WeightRun *weights, idx panels, idx words,
-                             const TokenRun *next, Tile *tiles) {
-    ivec sums[ROWS][2];
-    const char *ahead = (const char *)next;
-    idx lines = divide_up(sizeof(TokenRun) / 64, panels * STEPS);
-    for (idx p = 0; p <= panels; p++) {
-        __asm__ volatile("tilezero %tmm0; tilezero %tmm1; tilezero %tmm2; tilezero %tmm3");
-        for (idx step = 0; step < STEPS; step++) {
-            if (p < panels && step * STEP_WORDS < words) {
-                multiply_step(tokens->words[0] + step * STEP_WORDS, weights[p].words[step * STEP_WORDS]);
-                for (idx line = 0; line < lines; line++, ahead += 64) __builtin_prefetch(ahead, 0, 2);
-            }
-            for (idx r = step * (ROWS / STEPS); p && r < (step + 1) * (ROWS / STEPS); r++)
-                add_sums(sums[r], tokens, weights + p - 1, r, tiles[p - 1]);
-        }
-        if (p == panels) break;
-        STORE_SUMS(0, &sums[0][0]);
-        STORE_SUMS(1, &sums[0][1]);
-        STORE_SUMS(2, &sums[16][0]);
-        STORE_SUMS(3, &sums[16][1]);
-    }
+    STORE_REGISTER(0, &sums[0][0].high, sizeof sums[0]);
+    STORE_REGISTER(1, &sums[0][0].mixed, sizeof sums[0]);
+    STORE_REGISTER(2, &sums[0][1].high, sizeof sums[0]);
+    STORE_REGISTER(3, &sums[0][1].mixed, sizeof sums[0]);
 }

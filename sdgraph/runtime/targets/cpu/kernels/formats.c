@@ -164,7 +164,7 @@ static const struct {
 };
 
 /* -1 for a format that has no decoder. */
-idx format_number(const char *name) {
+EXPORT idx format_number(const char *name) {
     for (size_t number = 0; number < sizeof FORMATS / sizeof *FORMATS; number++)
         if (!strcmp(FORMATS[number].name, name)) return number;
     return -1;
@@ -203,14 +203,24 @@ void prefetch_values(const Stored *weight, idx row, idx first, idx count) {
     for (idx at = 0; at < count / DECODED * bytes + 63; at += 64) __builtin_prefetch(from + at, 0, 2);
 }
 
-/* The whole matrix as float32, for a product that the C kernels don't compute. */
-idx dequantize(const Stored *weight, float *out, idx threads) {
-#pragma omp parallel for num_threads(threads_for(weight->outputs * weight->depth, threads))
-    for (idx row = 0; row < weight->outputs; row++)
-        for (idx first = 0; first < weight->depth; first += DECODED) {
+typedef struct {
+    const Stored *weight;
+    float *out;
+} Decoding;
+
+static void decode_rows(const void *arguments, idx row, idx end, idx thread) {
+    const Decoding d = *(const Decoding *)arguments;
+    for (idx depth = d.weight->depth; row < end; row++)
+        for (idx first = 0; first < depth; first += DECODED) {
             float values[DECODED];
-            decode(weight, row, first, values);
-            memcpy(out + row * weight->depth + first, values, 4 * least(DECODED, weight->depth - first));
+            decode(d.weight, row, first, values);
+            memcpy(d.out + row * depth + first, values, 4 * least(DECODED, depth - first));
         }
+}
+
+/* The whole matrix as float32, for a product that the C kernels don't compute. */
+EXPORT idx dequantize(const Stored *weight, float *out, idx threads) {
+    threads = threads_for(weight->outputs * weight->depth, threads);
+    run_tasks(decode_rows, &(Decoding){weight, out}, weight->outputs, STATIC, threads);
     return 0;
 }

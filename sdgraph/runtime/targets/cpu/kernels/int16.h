@@ -1,4 +1,4 @@
-/* Operands as 16-bit integers, for the build with INT16 defined.
+/* Operands as 16-bit integers, for processors that multiply those. split_bytes.h is its counterpart for the others.
  *
  * The values of a sum are quantized in runs, each with its own scale. A 32-bit word holds two values, which one
  * instruction multiplies and adds. So a run is stored as `terms` words, half as many as it has values, and then its
@@ -12,12 +12,11 @@
 #define ROW_LENGTH 32700.0f
 #define COLUMN_LENGTH 65400.0f
 #define LARGEST_VALUE 32767.0f
-#define LONGEST_RUN 320 /* an outlier costs only its own run precision */
+#define TERMS(values) divide_up(values, 2)
+#define RUN_UNIT(values) ((values) > LONGEST_RUN ? 32 : 2)
 
-#if LANES == 16 && defined(__AVX512VNNI__)
-#define MULTIPLY_ADD "vpdpwssd"
-#elif LANES == 8 && defined(__AVXVNNI__) && !defined(__AVX512F__)
-#define MULTIPLY_ADD "%{vex%} vpdpwssd"
+#if defined(VNNI_PREFIX)
+#define MULTIPLY_ADD VNNI_PREFIX "vpdpwssd"
 #elif LANES == 16 && defined(__AVX512BW__) || LANES == 8 && defined(__AVX2__)
 #define MULTIPLY "vpmaddwd"
 #endif
@@ -35,25 +34,11 @@ INLINE vec add_pairs(vec sum, vec a, vec b) {
     return sum;
 }
 
-/* How a sum over `values` terms is cut into equal runs. */
-typedef struct {
-    idx values, terms, words;
-} Runs;
-
-INLINE Runs runs_of(idx values) {
-    idx run = even_piece(values, LONGEST_RUN, values > LONGEST_RUN ? 32 : 2);
-    return (Runs){values, run / 2, divide_up(values, run) * (run / 2 + 1)};
-}
-
-/* Round `low * factor + offset` into the lower half of each word, and the same of `high` into the upper half. */
-INLINE vec to_words(vec low, vec high, vec factor, int offset) {
-    return (vec)(((uvec)(low * factor + (ROUNDER + offset)) & 0xffff) | (uvec)(high * factor + (ROUNDER + offset)) << 16);
-}
-
 /* For values so small that their squares underflow. It is never 0. */
 static float length_bound(const float *x, idx count, idx step) {
-    float largest = 1e-30f;
-    for (idx i = 0; i < count; i++) largest = __builtin_fmaxf(largest, __builtin_fabsf(x[i * step]));
+    float largest = SMALLEST_PEAK;
+    for (idx i = 0; i < count; i++)
+        if (__builtin_fabsf(x[i * step]) > largest) largest = __builtin_fabsf(x[i * step]);
     return largest * __builtin_sqrtf(count);
 }
 
@@ -87,11 +72,6 @@ INLINE void quantize_runs(const float *x, idx step, idx rows, idx count, idx ter
         }
 }
 
-static void quantize_row(const float *x, Runs runs, float *to) {
-    for (idx first = 0; first < runs.values; first += 2 * runs.terms, to += runs.terms + 1)
-        quantize_runs(x + first, 0, 1, least(2 * runs.terms, runs.values - first), runs.terms, to, 0);
-}
-
 /* One run of LANES columns, whose rows are `step` floats apart on both sides. It may work in place. */
 INLINE void encode_columns(const float *x, idx count, idx terms, idx step, vec scale, float *to) {
     vec factor = 1 / scale;
@@ -102,7 +82,8 @@ INLINE void encode_columns(const float *x, idx count, idx terms, idx step, vec s
     store(to + terms * step, scale);
 }
 
-static void quantize_columns(const float *x, idx count, idx terms, idx step, float length, float *to) {
+/* `length` is ROW_LENGTH for a left operand, and COLUMN_LENGTH for a right one. */
+INLINE void quantize_to_length(const float *x, idx count, idx terms, idx step, float length, float *to) {
     vec squares = splat(0), largest = splat(0), lengths;
     for (idx i = 0; i < count; i++) {
         vec value = load(x + i * step);
@@ -110,4 +91,8 @@ static void quantize_columns(const float *x, idx count, idx terms, idx step, flo
     }
     for (int j = 0; j < LANES; j++) lengths[j] = length_of(squares[j], x + j, count, step);
     encode_columns(x, count, terms, step, at_least(lengths / length, largest / LARGEST_VALUE), to);
+}
+
+static void quantize_columns(const float *x, idx count, idx terms, idx step, float *to) {
+    quantize_to_length(x, count, terms, step, COLUMN_LENGTH, to);
 }

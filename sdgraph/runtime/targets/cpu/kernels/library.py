@@ -1,28 +1,33 @@
-"""Compiles the C kernels for this processor at first use, caches them, and loads them."""
+"""Loads the fastest variant of the C kernels that this processor can run.
+
+An installed package has every variant as a shared library. In a checkout, the one that is needed is compiled at first
+use, and kept in the disk cache.
+"""
 
 import ctypes
 import logging
 import os
 import platform
 import re
-import shlex
-import shutil
 import subprocess
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from sdgraph._errors import InputError
 from sdgraph.host.disk_cache import DiskCache, digest
-from sdgraph.host.processor import enable_amx, processor_features, processor_name
+from sdgraph.host.processor import processor_features, processor_name
 
+from . import build, openmp
 from .arithmetics import ARITHMETICS
 
 log = logging.getLogger("sdgraph")
 
+PREBUILT = build.SOURCES / "prebuilt"
 _TYPES = {"p": ctypes.c_void_p, "i": ctypes.c_int64, "d": ctypes.c_double}
 # The functions of the files that are compiled for several arithmetics. Each letter is the type of an argument.
-_PRODUCTS = {
+PRODUCTS = {
     "gemm": {"words": "i"},
     "linear": {"pack_linear": "ppiii", "linear": "pppppiiiii"},
     "stored": {"packed_token_floats": "ii", "pack_tokens": "pppiiii", "stored_linear": "ppppiii"},
@@ -30,94 +35,129 @@ _PRODUCTS = {
     "winograd4": {"pack_winograd4": "ppiii", "winograd4": "pppppppiiiiiiii"},
     "attention": {"attention": "pppppiiiiidi"},
 }
-_SIGNATURES = {
+SIGNATURES = {
     **{
-        one.prefix + name: signature
-        for one in ARITHMETICS.values()
-        for file in one.files
-        for name, signature in _PRODUCTS[file].items()
+        ARITHMETICS[arithmetic].prefix + name: signature
+        for arithmetic, files in build.PRODUCT_FILES.items()
+        for file in files
+        for name, signature in PRODUCTS[file].items()
     },
-    "multiplies_bytes": "",
+    "use_openmp": "p",
     "format_number": "p",
     "dequantize": "ppi",
     "run_on_rows": "pipippi",
     "panel_width": "",
-    "multiplies_pairs": "",
     "prefer_huge_pages": "pi",
     "patches": "pppiiiiiiiiii",
     "group_affine": "ppppiiiidi",
     "layer_norm": "ppppiidi",
 }
-_FLAGS = ["-std=gnu11", "-O3", "-ffp-contract=fast", "-fno-math-errno", "-fno-strict-aliasing", "-fPIC", "-pthread"]
-_COMPILE_SECONDS = 300
 _NO_ROOM = re.compile("No space left on device|Disk quota exceeded|File too large|File size limit exceeded")
 
-why_off = "SDGRAPH_NATIVE is 0"  # or what stopped the last build
+why_off = "SDGRAPH_NATIVE is 0"  # or what stopped the last load
 _loading = threading.Lock()
-_loaded: dict[tuple[str, ...], Any] = {}
+_loaded: dict[tuple[str, ...], "Kernels | None"] = {}
 if hasattr(os, "register_at_fork"):  # the thread that is compiling doesn't exist in a forked child
     os.register_at_fork(after_in_child=_loading._at_fork_reinit)  # type: ignore[attr-defined]
 
 
-def load(*extra_flags: str) -> Any:
-    """Return the kernels, or None where they can't be built. SDGRAPH_NATIVE=0 turns them off."""
+class BuildError(Exception):
+    """It has the compiler's message."""
+
+
+class Kernels:
+    """One variant of the kernels. Each function in SIGNATURES is an attribute."""
+
+    def __init__(self, variant: str, library: Any) -> None:
+        self.name, self.arithmetics = variant, build.VARIANTS[variant].arithmetics
+        self.key = digest(variant, processor_name(), processor_features())  # for cached timings
+        self.challenger: Kernels | None = None  # a variant that may be faster; calibration.py times the two
+        for name, signature in SIGNATURES.items():
+            function = getattr(library, name)
+            function.argtypes, function.restype = [_TYPES[letter] for letter in signature], ctypes.c_int64
+            setattr(self, name, function)
+        self.panel = library.panel_width()
+        library.use_openmp(openmp.runtime_functions())
+
+
+def load() -> Any:
+    """Return the kernels, or None if they are off or can't be had. SDGRAPH_KERNELS can name the variant."""
     if os.environ.get("SDGRAPH_NATIVE") == "0":
         return None
-    key = (os.environ.get("CC", ""), *extra_flags)
+    key = (os.environ.get("CC", ""), wanted := os.environ.get("SDGRAPH_KERNELS", ""))
     with _loading:
         if key not in _loaded:
-            _loaded[key] = _load_or_explain(list(extra_flags))
+            _loaded[key] = _load_or_explain(wanted)
     return _loaded[key]
 
 
-def _load_or_explain(extra_flags: list[str]) -> Any:
+def supported_variants() -> list[str]:
+    """Fastest first."""
+    supports = open_library(build.PROCESSOR).supports
+    return [name for name in build.variants_for(platform.machine()) if supports(name.encode())]
+
+
+def _load_or_explain(wanted: str) -> Kernels | None:
     global why_off
     try:
-        return _load(extra_flags)
-    except (OSError, ValueError, subprocess.SubprocessError) as error:
-        text = str(getattr(error, "stderr", None) or error)
-        if full := _NO_ROOM.search(text):
-            folders = f"{DiskCache().root} and the temporary folder"
-            why_off = f"their library can't be written ({full[0]}); make room in {folders}"
-        elif "kernels.so" in text and isinstance(error, OSError):
-            why_off = f"their library can't be loaded, likely from a noexec mount; SDGRAPH_CACHE_DIR moves it ({text})"
-        else:
-            detail = next((line for line in text.splitlines() if "error" in line), text.partition("\n")[0])
-            why_off = f"they need gcc, or clang with OpenMP; CC names it ({detail})"
-        log.info("the fast CPU kernels are off: %s", why_off)
+        openmp.runtime_functions()
+        return _load(wanted)
+    except (OSError, ValueError, BuildError, subprocess.SubprocessError) as error:
+        why_off = _explain(error)
+        log.warning("the fast CPU kernels are off: %s", why_off)
         return None
 
 
-def _load(extra_flags: list[str]) -> Any:
-    named = shlex.split(os.environ.get("CC", ""))
-    native = "-march=native" if platform.machine().lower() in ("x86_64", "amd64") else "-mcpu=native"
-    flags = [*_FLAGS, native, "-fopenmp", *(["-DMAY_USE_AMX"] if enable_amx() else []), *extra_flags]
-    cache = DiskCache()
-    key = digest(named, flags, processor_name(), processor_features(), platform.libc_ver())
+def _load(wanted: str) -> Kernels:
+    names = supported_variants()
+    if wanted:
+        if wanted not in names:
+            raise InputError(f"SDGRAPH_KERNELS is {wanted!r}, but this processor runs only {', '.join(names)}")
+        return Kernels(wanted, open_library(wanted))
+    challenger = None
+    for name in names[:-1]:
+        try:
+            kernels = Kernels(name, open_library(name))
+        except BuildError as error:
+            if _NO_ROOM.search(str(error)):
+                raise
+            log.info("the %s kernels don't compile, so slower ones are used: %s", name, _first_error(error))
+            continue
+        if not build.VARIANTS[name].baseline:
+            kernels.challenger = challenger if challenger and build.VARIANTS[challenger.name].baseline == name else None
+            return kernels
+        challenger = kernels
+    return Kernels(names[-1], open_library(names[-1]))
+
+
+def open_library(name: str, extra_flags: Sequence[str] = ()) -> ctypes.CDLL:
+    """Open a variant's library, or that of processor.c. It is compiled if the package lacks it, or with `extra_flags`."""
+    if (prebuilt := PREBUILT / f"{name}{build.SUFFIX}").exists() and not extra_flags:
+        return ctypes.CDLL(str(prebuilt))
+    cache, system = DiskCache(), (platform.system(), platform.machine(), platform.libc_ver())
+    key = digest(name, os.environ.get("CC", ""), extra_flags, system)
     with cache.scratch_folder() as folder:
-        path, binary = Path(folder, "kernels.so"), cache.read("kernels", key)
+        path, binary = Path(folder, f"kernels{build.SUFFIX}"), cache.read("kernels", key)
         if binary is None:
-            compiler = named or [next(filter(shutil.which, ("cc", "gcc", "clang")), "cc")]
-            _build([*compiler, *flags], path)
-            cache.write("kernels", key, path.read_bytes(), f"C kernels for {processor_name()}")
+            if failures := build.build({name: path}, build.find_compiler(), extra_flags):
+                raise BuildError(failures[name])
+            cache.write("kernels", key, path.read_bytes(), f"C kernels: {name}")
         else:
             path.write_bytes(binary)  # load the bytes that the cache has verified, since its file could change
-        library: Any = ctypes.CDLL(str(path))
-    for name, signature in _SIGNATURES.items():
-        function = getattr(library, name)
-        function.argtypes, function.restype = [_TYPES[letter] for letter in signature], ctypes.c_int64
-    library.key, library.panel = key, library.panel_width()
-    return library
+        return ctypes.CDLL(str(path))
 
 
-def _build(compiler: list[str], path: Path) -> None:
-    def run(arguments: list[str]) -> None:
-        subprocess.run([*compiler, *arguments], check=True, capture_output=True, text=True, timeout=_COMPILE_SECONDS)
+def _explain(error: Exception) -> str:
+    text = str(error)
+    if full := _NO_ROOM.search(text):
+        return f"their library can't be written ({full[0]}); make room in {DiskCache().root} and the temporary folder"
+    if "OpenMP" in text or "libiomp" in text or str(PREBUILT) in text or isinstance(error, InputError):
+        return text
+    if f"kernels{build.SUFFIX}" in text and isinstance(error, OSError):
+        return f"their library can't be loaded, likely from a noexec mount; SDGRAPH_CACHE_DIR moves it ({text})"
+    return f"install sdgraph from a wheel that has them, or install gcc or clang; CC names it ({_first_error(error)})"
 
-    folder = Path(__file__).parent
-    parts = [[str(folder / f"{file}.c"), *one.flags] for one in ARITHMETICS.values() for file in one.files]
-    parts += [[str(file)] for file in sorted(folder.glob("*.c")) if file.stem not in _PRODUCTS]
-    objects = [str(path.with_name(f"{number}.o")) for number in range(len(parts))]
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        list(pool.map(run, [["-c", *part, "-o", name] for part, name in zip(parts, objects, strict=True)]))
-    run(["-shared", *objects, "-o", str(path), "-lm"])
+
+def _first_error(error: Exception) -> str:
+    lines = str(error).splitlines() or [type(error).__name__]
+    return next((line for line in lines if "error" in line.lower()), lines[0])

@@ -17,66 +17,98 @@ static void transpose(const float *weight, idx outputs, idx depth, idx first, id
         }
 }
 
-/* From [outputs][depth] to panels. */
-idx NAMED(pack_linear)(const float *weight, float *packed, idx outputs, idx depth, idx threads) {
-#pragma omp parallel for num_threads(threads_for(outputs * depth, threads))
-    for (idx first = 0; first < outputs; first += PANEL) {
-        float *to = packed + first * WORDS(depth);
+typedef struct {
+    const float *weight;
+    float *packed;
+    idx outputs, depth;
+} Packing;
+
+/* A task is one run of one panel. */
+static void pack_runs(const void *arguments, idx task, idx end, idx thread) {
+    const Packing p = *(const Packing *)arguments;
+    const Runs runs = runs_of(p.depth);
+    for (; task < end; task++) {
+        idx first = task / runs.count * PANEL, run = task % runs.count;
+        idx left = run * runs.length, count = least(runs.length, p.depth - left);
+        float *to = p.packed + first * runs.words + run * (runs.terms + SCALE_WORDS) * PANEL;
 #ifdef INT16
-        float run[LONGEST_RUN * PANEL];
-        for (idx terms = runs_of(depth).terms, k = 0; k < depth; k += 2 * terms, to += (terms + 1) * PANEL) {
-            transpose(weight, outputs, depth, first, k, least(2 * terms, depth - k), run);
-            quantize_panel(run, least(2 * terms, depth - k), terms, to);
-        }
+        float floats[LONGEST_RUN * PANEL];
+        transpose(p.weight, p.outputs, p.depth, first, left, count, floats);
+        quantize_panel(floats, count, runs.terms, to);
 #else
-        transpose(weight, outputs, depth, first, 0, depth, to);
+        transpose(p.weight, p.outputs, p.depth, first, left, count, to);
 #endif
     }
+}
+
+/* From [outputs][depth] to panels. */
+EXPORT idx NAMED(pack_linear)(const float *weight, float *packed, idx outputs, idx depth, idx threads) {
+    idx tasks = divide_up(outputs, PANEL) * runs_of(depth).count;
+    run_tasks(pack_runs, &(Packing){weight, packed, outputs, depth}, tasks, STATIC, threads_for(outputs * depth, threads));
     return 0;
 }
 
-/* If `gated`, the weight has 2 * outputs rows, and the result is its first half times the GELU of its second. */
-idx NAMED(linear)(const float *x, const float *packed, const float *bias, const float *residual, float *out,
-                  idx rows, idx outputs, idx depth, idx gated, idx threads) {
-    threads = threads_for(rows * outputs * depth, threads);
-    idx height = even_piece(rows, BLOCK_ROWS, TILE_ROWS), row_blocks = divide_up(rows, height);
-    idx widest = least(BLOCK_COLUMNS >> gated, round_up(divide_up(outputs, divide_up(2 * threads, row_blocks)), PANEL));
-    idx width = even_piece(outputs, widest, PANEL), column_blocks = divide_up(outputs, width);
-    idx stride = (width << gated) + 16; /* the padding spreads the rows over the cache's sets */
-    idx words = WORDS(depth), quantized_row_floats = SCALE_WORDS * (round_up(words, 32) + 16), quantized_top = -1;
-    float *scratch = scratch_acquire(threads * height * (stride + quantized_row_floats));
-    if (!scratch) return 1;
-#pragma omp parallel for num_threads(threads) schedule(dynamic) firstprivate(quantized_top)
-    for (idx task = 0; task < row_blocks * column_blocks; task++) {
-        idx top = task / column_blocks * height, left = task % column_blocks * width;
-        idx count = least(height, rows - top), columns = least(width, outputs - left);
-        float *block = scratch + omp_get_thread_num() * height * (stride + quantized_row_floats);
-#ifdef INT16
-        float *a = block + height * stride;
-        idx a_row = quantized_row_floats;
-        for (idx r = 0; r < count && quantized_top != top; r++)
-            quantize_row(x + (top + r) * depth, runs_of(depth), a + r * a_row);
-        quantized_top = top;
-#else
-        const float *a = x + top * depth;
-        idx a_row = depth;
-#endif
-        for (idx half = 0; half <= gated; half++)
-            NAMED(multiply_block)(count, divide_up(columns, PANEL), depth, BLOCK_DEPTH, a, a_row,
-                                  packed + (half * outputs + left) * words, block + half * width, stride);
-        for (idx r = 0; r < count; r++)
-            for (idx j = 0; j < columns; j += LANES) {
-                idx at = (top + r) * outputs + left + j;
-                vec y = load(block + r * stride + j);
-                if (bias) y += load_some(bias + left + j, columns - j);
-                if (gated) {
-                    vec gate = load(block + r * stride + width + j);
-                    y *= gelu(bias ? gate + load(bias + outputs + left + j) : gate);
-                }
-                if (residual) y += load_some(residual + at, columns - j);
-                store_some(out + at, y, columns - j);
+typedef struct {
+    const float *x, *packed, *bias, *residual;
+    float *out, *scratch;
+    idx rows, outputs, depth, gated;
+    Blocks blocks;
+    idx stride, quantized_stride; /* of the rows of a block of the result, and of the quantized input */
+} Layer;
+
+/* Add the bias, the gate and the residual to a block of products, and write it to the layer's output. */
+INLINE void write_block(const Layer l, const float *block, idx top, idx left, idx rows, idx columns) {
+    for (idx r = 0; r < rows; r++)
+        for (idx j = 0; j < columns; j += LANES) {
+            idx at = (top + r) * l.outputs + left + j;
+            vec y = load(block + r * l.stride + j);
+            if (l.bias) y += load_some(l.bias + left + j, columns - j);
+            if (l.gated) {
+                vec gate = load(block + r * l.stride + l.blocks.width + j);
+                y *= gelu(l.bias ? gate + load(l.bias + l.outputs + left + j) : gate);
             }
+            if (l.residual) y += load_some(l.residual + at, columns - j);
+            store_some(l.out + at, y, columns - j);
+        }
+}
+
+static void compute_blocks(const void *arguments, idx first, idx end, idx thread) {
+    const Layer l = *(const Layer *)arguments;
+    const Runs runs = runs_of(l.depth);
+    idx height = l.blocks.height, width = l.blocks.width;
+    float *block = l.scratch + thread * height * (l.stride + l.quantized_stride);
+    for (idx task = first; task < end; task++) {
+        idx top = task / l.blocks.across * height, left = task % l.blocks.across * width;
+        idx rows = least(height, l.rows - top), columns = least(width, l.outputs - left);
+#ifdef INT16
+        float *a = block + height * l.stride;
+        idx a_row = l.quantized_stride, has_new_rows = task == first || left == 0;
+        for (idx r = 0; r < rows && has_new_rows; r++)
+            for (idx run = 0, k = 0; run < runs.count; run++, k += runs.length)
+                quantize_runs(l.x + (top + r) * l.depth + k, 0, 1, least(runs.length, l.depth - k), runs.terms,
+                              a + r * a_row + run * (runs.terms + ROW_SCALE_WORDS), 0);
+#else
+        const float *a = l.x + top * l.depth;
+        idx a_row = l.depth;
+#endif
+        for (idx half = 0; half <= l.gated; half++)
+            NAMED(multiply_block)(rows, divide_up(columns, PANEL), l.depth, BLOCK_DEPTH, a, a_row,
+                                  l.packed + (half * l.outputs + left) * runs.words, block + half * width, l.stride);
+        write_block(l, block, top, left, rows, columns);
     }
+}
+
+/* If `gated`, the weight has 2 * outputs rows, and the result is its first half times the GELU of its second. */
+EXPORT idx NAMED(linear)(const float *x, const float *packed, const float *bias, const float *residual, float *out,
+                         idx rows, idx outputs, idx depth, idx gated, idx threads) {
+    threads = threads_for(rows * outputs * depth, threads);
+    /* A block must fetch its weights, and fetch and quantize its rows. */
+    Axis down = {rows, BLOCK_ROWS, TILE_ROWS, 8}, across = {outputs, BLOCK_COLUMNS >> gated, PANEL, 24 >> gated};
+    Layer l = {x, packed, bias, residual, out, NULL, rows, outputs, depth, gated, split_into_blocks(1, down, across, threads)};
+    l.stride = (l.blocks.width << gated) + 16; /* the padding spreads the rows over the cache's sets */
+    l.quantized_stride = SCALE_WORDS * (round_up(runs_of(depth).row_words, 32) + 16);
+    if (!(l.scratch = scratch_acquire(threads * l.blocks.height * (l.stride + l.quantized_stride)))) return 1;
+    run_tasks(compute_blocks, &l, l.blocks.down * l.blocks.across, GUIDED, threads);
     scratch_release();
     return 0;
 }

@@ -20,7 +20,7 @@ _SMALLEST_RECYCLED = 1 << 23  # elements; glibc itself reuses blocks below 32 MB
 _PREFIXES = {arithmetic.packed_dtype: arithmetic.prefix for arithmetic in ARITHMETICS.values()}
 _Strides = ctypes.c_int64 * 9
 _kernels: Any = None
-# The backend sets these two for its own thread. The first replaces the C library while a tape is recorded.
+# These two hold for one thread. The first replaces the kernels while a tape is recorded, or a variant is timed.
 stand_in: ContextVar[Any] = ContextVar("stand_in", default=None)
 idle_blocks: ContextVar[list[np.ndarray] | None] = ContextVar("idle_blocks", default=None)  # for `empty` to reuse
 
@@ -93,9 +93,8 @@ def address(tensor: Tensor | None) -> int | None:
     return None if tensor is None else tensor.data_ptr()
 
 
-def kernel_of(name: str, arithmetic: str, is_query: bool = False) -> Any:
-    """A query only returns a number, so a tape must not record it."""
-    return getattr(_kernels if is_query else in_use(), ARITHMETICS[arithmetic].prefix + name)
+def kernel_of(name: str, arithmetic: str) -> Any:
+    return getattr(in_use(), ARITHMETICS[arithmetic].prefix + name)
 
 
 def _kernel_for(name: str, packed: Tensor) -> Any:
@@ -103,7 +102,7 @@ def _kernel_for(name: str, packed: Tensor) -> Any:
 
 
 def packed_shape(outputs: int, depth: int, arithmetic: str = "float32") -> tuple[int, int, int]:
-    return -(-outputs // panel()), kernel_of("words", arithmetic, is_query=True)(depth), panel()
+    return -(-outputs // panel()), kernel_of("words", arithmetic)(depth), panel()
 
 
 def _pack(name: str, weight: Tensor, dense: Tensor, points: tuple[int, ...], arithmetic: str) -> Tensor:

@@ -3,19 +3,13 @@
 #include "formats.h"
 
 #define VECTORS_ROTATED (DECODED / LANES)
-#define FLIP_1(i) (i ^ 1)
-#define FLIP_2(i) (i ^ 2)
-#define FLIP_4(i) (i ^ 4)
-#define FLIP_8(i) (i ^ 8)
 
 /* Vector j of x, after each value was swapped with the one whose index differs in `bit`. */
 INLINE vec partners(const vec *x, int j, int bit) {
     if (bit >= LANES) return x[j ^ bit / LANES];
     if (bit == 1) return SHUFFLE(x[j], x[j], FLIP_1);
     if (bit == 2) return SHUFFLE(x[j], x[j], FLIP_2);
-#if LANES == 16
     if (bit == 8) return SHUFFLE(x[j], x[j], FLIP_8);
-#endif
     return SHUFFLE(x[j], x[j], FLIP_4);
 }
 

@@ -69,34 +69,47 @@ INLINE void run(idx operation, const float *a, const float *b, float constant, f
     }
 }
 
-/* `shape` has AXES sizes, and then the rows' width, which is a multiple of 32. */
-idx run_on_rows(const Instruction *program, idx length, const Input *inputs, idx input_count, const idx *shape,
-                float *out, idx threads) {
-    idx rows = shape[0] * shape[1] * shape[2], width = shape[AXES], stride = width + 16, count = input_count + length;
-    threads = threads_for(rows * width * 4, threads);
-    float *scratch = scratch_acquire(threads * count * stride);
-    if (!scratch) return 1;
-#pragma omp parallel for num_threads(threads)
-    for (idx outer = 0; outer < shape[0] * shape[1]; outer++) {
-        float *own = scratch + omp_get_thread_num() * count * stride;
-        idx first = outer / shape[1], second = outer % shape[1];
-        for (idx third = 0; third < shape[2]; third++) {
-            const float *values[MOST_REGISTERS];
-            for (idx n = 0; n < input_count; n++) {
-                const idx *strides = inputs[n].strides;
-                const char *from = inputs[n].data + first * strides[0] + second * strides[1] + third * strides[2];
-                values[n] = inputs[n].is_bfloat16 ? own + n * stride : (const float *)from;
-                for (idx i = 0; inputs[n].is_bfloat16 && i < width; i += LANES)
-                    store(own + n * stride + i, (vec)((uvec)load_shorts((const uint8_t *)from + 2 * i) << 16));
-            }
-            for (idx n = input_count; n < count; n++) {
-                const Instruction *step = program + n - input_count;
-                float *to = n + 1 < count ? own + n * stride : out + (outer * shape[2] + third) * width;
-                run(step->operation, values[step->a], values[step->b], step->constant, to, width);
-                values[n] = to;
-            }
+typedef struct {
+    const Instruction *program;
+    const Input *inputs;
+    idx input_count, count; /* the second is the number of all values */
+    const idx *shape;
+    float *out, *scratch;
+    idx stride; /* between the values in the scratch memory */
+} Rows;
+
+static void run_program(const void *arguments, idx row, idx end, idx thread) {
+    const Rows r = *(const Rows *)arguments;
+    const idx width = r.shape[AXES], seconds = r.shape[1], thirds = r.shape[2];
+    float *own = r.scratch + thread * r.count * r.stride;
+    for (idx first = row / thirds / seconds, second = row / thirds % seconds, third = row % thirds; row < end; row++) {
+        const float *values[MOST_REGISTERS];
+        for (idx n = 0; n < r.input_count; n++) {
+            const Input *input = r.inputs + n;
+            const char *from = input->data + first * input->strides[0] + second * input->strides[1] + third * input->strides[2];
+            values[n] = input->is_bfloat16 ? own + n * r.stride : (const float *)from;
+            for (idx i = 0; input->is_bfloat16 && i < width; i += LANES)
+                store(own + n * r.stride + i, (vec)((uvec)load_shorts((const uint8_t *)from + 2 * i) << 16));
         }
+        for (idx n = r.input_count; n < r.count; n++) {
+            const Instruction *step = r.program + n - r.input_count;
+            float *to = n + 1 < r.count ? own + n * r.stride : r.out + row * width;
+            run(step->operation, values[step->a], values[step->b], step->constant, to, width);
+            values[n] = to;
+        }
+        if (++third == thirds) third = 0, second++;
+        if (second == seconds) second = 0, first++;
     }
+}
+
+/* `shape` has AXES sizes, and then the rows' width, which is a multiple of 32. */
+EXPORT idx run_on_rows(const Instruction *program, idx length, const Input *inputs, idx input_count, const idx *shape,
+                       float *out, idx threads) {
+    idx rows = shape[0] * shape[1] * shape[2], width = shape[AXES];
+    threads = threads_for(rows * width * 4, threads);
+    Rows r = {program, inputs, input_count, input_count + length, shape, out, NULL, width + 16};
+    if (!(r.scratch = scratch_acquire(threads * r.count * r.stride))) return 1;
+    run_tasks(run_program, &r, rows, STATIC, threads);
     scratch_release();
     return 0;
 }

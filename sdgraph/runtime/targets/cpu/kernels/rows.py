@@ -52,7 +52,6 @@ def run_on_rows(program: tuple[Instruction, ...], inputs: Sequence[Tensor], shap
 
 
 def _four_axes(shape: Sequence[int]) -> tuple[int, ...]:
-    """Threads share the first two axes, so the padding comes after the given ones."""
     return (*shape[:-1], *[1] * (MOST_AXES - len(shape)), shape[-1])
 
 

@@ -18,13 +18,26 @@
 #define AVX_REGISTERS
 #endif
 
-/* Files that multiply are compiled once for each arithmetic in arithmetics.py. */
+/* VNNI is x86's integer multiply-add. Without AVX-512 the assembler must be told to use the older encoding. */
+#if defined(VNNI) && LANES == 16 && defined(__AVX512F__)
+#define VNNI_PREFIX ""
+#elif defined(VNNI) && LANES == 8 && !defined(__AVX512F__)
+#define VNNI_PREFIX "%{vex%} "
+#endif
+
+/* build.py compiles the files that multiply once for each arithmetic, with INT8, INT16 or neither defined. */
 #if defined(INT8)
 #define NAMED(name) int8_##name
 #elif defined(INT16)
 #define NAMED(name) int16_##name
 #else
 #define NAMED(name) name
+#endif
+
+#ifdef _WIN32
+#define EXPORT __declspec(dllexport)
+#else
+#define EXPORT __attribute__((visibility("default")))
 #endif
 
 #define INLINE static inline __attribute__((always_inline))
@@ -37,6 +50,7 @@ typedef uint32_t uvec __attribute__((vector_size(4 * LANES)));
 #define ROUNDER 12582912.0f /* adding 1.5 * 2^23 leaves the nearest integer in the low bits */
 
 INLINE idx least(idx a, idx b) { return a < b ? a : b; }
+INLINE idx most(idx a, idx b) { return a > b ? a : b; }
 INLINE idx divide_up(idx a, idx b) { return (a + b - 1) / b; }
 INLINE idx round_up(idx a, idx b) { return divide_up(a, b) * b; }
 
@@ -146,6 +160,37 @@ INLINE float sum_in_halves(vec x) {
     for (int width = LANES / 8; width; width /= 2)
         for (int i = 0; i < width; i++) parts[i] += parts[i + width];
     return (parts[0][0] + parts[0][2]) + (parts[0][1] + parts[0][3]);
+}
+
+#define FLIP_1(i) (i ^ 1)
+#define FLIP_2(i) (i ^ 2)
+#define FLIP_4(i) ((i ^ 4) % LANES)
+#define FLIP_8(i) ((i ^ 8) % LANES)
+
+INLINE float largest_lane(vec x) {
+    x = at_least(x, SHUFFLE(x, x, FLIP_1));
+    x = at_least(x, SHUFFLE(x, x, FLIP_2));
+    if (LANES > 4) x = at_least(x, SHUFFLE(x, x, FLIP_4));
+    if (LANES > 8) x = at_least(x, SHUFFLE(x, x, FLIP_8));
+    return x[0];
+}
+
+#define SMALLEST_PEAK 1e-30f /* so that a scale is never 0 */
+
+/* The largest magnitude of `count` values. It is NaN if a value is NaN or infinite. */
+INLINE float peak_of(const float *x, idx count) {
+    vec peaks[2] = {splat(SMALLEST_PEAK), splat(0)}, poison = splat(0);
+    for (idx i = 0; i < count; i += 2 * LANES) {
+        vec one = load_some(x + i, count - i), two = load_some(x + i + LANES, count - i - LANES);
+        peaks[0] = at_least(magnitude(one), peaks[0]), peaks[1] = at_least(magnitude(two), peaks[1]);
+        poison += (one - one) + (two - two);
+    }
+    return largest_lane(at_least(peaks[0], peaks[1])) + sum_in_halves(poison);
+}
+
+/* Round `low * factor + offset` into the lower half of each 32-bit word, and the same of `high` into the upper half. */
+INLINE vec to_words(vec low, vec high, vec factor, int offset) {
+    return (vec)(((uvec)(low * factor + (ROUNDER + offset)) & 0xffff) | (uvec)(high * factor + (ROUNDER + offset)) << 16);
 }
 
 /* 2 to the x, for x up to 126. It stops at 2^-80, which keeps later products clear of slow denormals. */

@@ -9,11 +9,6 @@
 #include "gemm.h"
 #include "rotation.h"
 
-/* library.py defines MAY_USE_AMX once the system has allowed this process to use the matrix unit. */
-#if defined(MAY_USE_AMX) && LANES == 16 && (defined(INT8) || defined(INT16))
-#define AMX
-#endif
-
 #if defined(INT8)
 #define PER_WORD 4
 #define RUN 1024
@@ -33,6 +28,9 @@
 #if defined(AMX)
 #define ROWS 32
 #define VECTORS (PER_WORD / 2)
+#elif defined(DOTPROD)
+#define ROWS TILE_ROWS
+#define VECTORS 2
 #elif LANES == 16
 #define ROWS 8
 #define VECTORS 3
@@ -67,35 +65,17 @@ typedef struct {
 /* The words of a run that take part in the product, if `values` are left of the sum. Zeros fill the last ones. */
 INLINE idx words_for(idx values) { return round_up(least(values, RUN), 4 * LANES) / PER_WORD; }
 
-INLINE float largest_lane(vec x) {
-    x = at_least(x, partners(&x, 0, 1));
-    x = at_least(x, partners(&x, 0, 2));
-    for (int bit = 4; bit < LANES; bit *= 2) x = at_least(x, partners(&x, 0, bit));
-    return x[0];
-}
-
-/* The largest magnitude in a run, which is never 0. It is NaN if a value is NaN or infinite. */
-INLINE float peak_of(const float *x) {
-    vec peaks[2] = {splat(1e-30f), splat(0)}, poison = splat(0);
-    for (int i = 0; i < RUN; i += 2 * LANES) {
-        vec one = load(x + i), two = load(x + i + LANES);
-        peaks[0] = at_least(magnitude(one), peaks[0]), peaks[1] = at_least(magnitude(two), peaks[1]);
-        poison += (one - one) + (two - two);
-    }
-    return largest_lane(at_least(peaks[0], peaks[1])) + sum_in_halves(poison);
-}
-
 #if defined(INT8)
-#if LANES == 16 && defined(__AVX512VNNI__)
-#define MULTIPLY_BYTES "vpdpbusd"
-#elif LANES == 8 && defined(__AVXVNNI__) && !defined(__AVX512F__)
-#define MULTIPLY_BYTES "%{vex%} vpdpbusd"
+/* x86 takes one unsigned operand. So this is added to each weight, and `starts` takes it off again. */
+#ifdef DOTPROD
+#define WEIGHT_OFFSET 0u
+#else
+#define WEIGHT_OFFSET 128u
 #endif
 
-/* The instruction takes one unsigned operand. So 128 is added to each weight, and `starts` takes that off again. */
 INLINE vec add_product(vec sum, vec token, vec weights) {
-#ifdef MULTIPLY_BYTES
-    __asm__(MULTIPLY_BYTES " %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(token));
+#ifdef VNNI_PREFIX
+    __asm__(VNNI_PREFIX "vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(token));
 #else
     for (int up = 0; up < 32; up += 8)
         sum = (vec)((ivec)sum + (ivec)((uvec)weights << up >> 24) * ((ivec)((uvec)token << up) >> 24));
@@ -103,52 +83,36 @@ INLINE vec add_product(vec sum, vec token, vec weights) {
     return sum;
 }
 
-idx multiplies_bytes(void) {
-#ifdef MULTIPLY_BYTES
-    return 1;
-#else
-    return 0;
-#endif
-}
-
 static void encode_token(const float *x, TokenRun *run, idx row) {
     typedef int8_t narrow __attribute__((vector_size(LANES)));
     ivec sums = {0};
-    float scale = peak_of(x) / 127, factor = 1 / scale;
+    float scale = peak_of(x, RUN) / 127, factor = 1 / scale;
     for (int i = 0; i < RUN; i += LANES) {
         ivec codes = (ivec)((uvec)(load(x + i) * factor + ROUNDER) << 24) >> 24;
         narrow bytes = __builtin_convertvector(codes, narrow);
         memcpy((char *)run->words[row] + i, &bytes, LANES);
         sums += codes;
     }
-    run->scales[row] = scale, run->starts[row] = -128 * (int32_t)sum_in_halves(__builtin_convertvector(sums, vec));
+    run->scales[row] = scale;
+    run->starts[row] = -(int32_t)WEIGHT_OFFSET * (int32_t)sum_in_halves(__builtin_convertvector(sums, vec));
 }
 
 /* The weight is int8 already. */
 static float encode_weights(const Stored *weight, idx row, idx first, float *to) {
     const float *from = (const float *)(weight->codes + row * weight->row_bytes + first);
     if (weight->depth - first < RUN) from = memcpy(memset(to, 0, RUN), from, weight->depth - first);
-    for (int t = 0; t < RUN_WORDS; t += LANES) store(to + t, (vec)((uvec)load(from + t) ^ 0x80808080u));
+    for (int t = 0; t < RUN_WORDS; t += LANES) store(to + t, (vec)((uvec)load(from + t) ^ WEIGHT_OFFSET * 0x01010101u));
     return weight->scale ? weight->scale[row * weight->scale_step] : 1;
 }
 
 #elif defined(INT16)
-#ifdef AMX
-/* Write each 64 values as their 64 high bytes, and then their 64 low bytes (amx.h). Return the scale. */
-INLINE float encode(const float *x, float length, float *to) {
-    float scale = peak_of(x) * (1.0f / (127 * 256)), factor = 1 / scale;
-    for (int i = 0; i < RUN; i += 4 * LANES, to += 2 * LANES) {
-        /* With 128 added, a value's upper byte is `high`, and its lower byte is `low` + 128. */
-        uvec one = (uvec)to_words(load(x + i), load(x + i + LANES), splat(factor), 128);
-        uvec two = (uvec)to_words(load(x + i + 2 * LANES), load(x + i + 3 * LANES), splat(factor), 128);
-        store(to, (vec)((one >> 8 & 0x00ff00ff) | (two & 0xff00ff00)));
-        store(to + LANES, (vec)(((one & 0x00ff00ff) | (two << 8 & 0xff00ff00)) ^ 0x80808080));
-    }
-    return scale * 16; /* amx.h's sums lack a factor of 256, so each operand's scale gets 16 */
-}
-
+#ifdef SPLIT_BYTES
+#define encode_row(x, to) split_run(x, RUN, RUN_WORDS, to)
+#define encode_column encode_row
 #else
 #define add_product add_pairs
+#define encode_row(x, to) encode(x, ROW_LENGTH, to)
+#define encode_column(x, to) encode(x, COLUMN_LENGTH, to)
 
 /* Scale a run so that its Euclidean norm is `length`, which keeps sums from overflowing (int16.h). Return the scale. */
 INLINE float encode(const float *x, float length, float *to) {
@@ -167,7 +131,7 @@ INLINE float encode(const float *x, float length, float *to) {
 #endif
 
 static void encode_token(const float *x, TokenRun *run, idx row) {
-    run->scales[row] = encode(x, ROW_LENGTH, run->words[row]);
+    run->scales[row] = encode_row(x, run->words[row]);
 }
 
 static float encode_weights(const Stored *weight, idx row, idx first, float *to) {
@@ -176,7 +140,7 @@ static float encode_weights(const Stored *weight, idx row, idx first, float *to)
         if (first + i < weight->depth) decode(weight, row, first + i, values + i);
         else memset(values + i, 0, 4 * DECODED);
     }
-    return encode(values, COLUMN_LENGTH, to);
+    return encode_column(values, to);
 }
 
 #else
@@ -186,30 +150,41 @@ static float encode_weights(const Stored *weight, idx row, idx first, float *to)
 #endif
 
 /* The floats that `pack_tokens` writes. */
-idx NAMED(packed_token_floats)(idx rows, idx depth) {
+EXPORT idx NAMED(packed_token_floats)(idx rows, idx depth) {
     return divide_up(rows, ROWS) * divide_up(depth, RUN) * (sizeof(TokenRun) / 4);
+}
+
+typedef struct {
+    const float **parts;
+    const idx *layout;
+    TokenRun *packed;
+    idx rows, depth, group;
+} Tokens;
+
+static void pack_rows(const void *arguments, idx row, idx end, idx thread) {
+    const Tokens t = *(const Tokens *)arguments;
+    for (idx tiles = divide_up(t.rows, ROWS); row < end; row++)
+        for (idx first = 0, part = 0, at = 0; first < t.depth; first += RUN) {
+            float values[RUN] __attribute__((aligned(64)));
+            idx filled = 0;
+            while (row < t.rows && filled < least(RUN, t.depth - first)) {
+                idx count = least(RUN - filled, t.layout[2 * part] - at);
+                memcpy(values + filled, t.parts[part] + row * t.layout[2 * part + 1] + at, 4 * count);
+                filled += count, at += count;
+                if (at == t.layout[2 * part]) part++, at = 0;
+            }
+            memset(values + filled, 0, 4 * (RUN - filled));
+            for (idx i = 0; t.group && i < filled; i += DECODED) rotate(values + i, t.group);
+            encode_token(values, t.packed + first / RUN * tiles + row / ROWS, row % ROWS);
+        }
 }
 
 /* Pack a layer's input, which is the concatenation of `parts` along the last axis. `layout` has each part's width and
  * row stride. Unless `group` is 0, the values first get the Hadamard rotation of rotation.h. */
-idx NAMED(pack_tokens)(const float **parts, const idx *layout, TokenRun *packed, idx rows, idx depth, idx group,
-                       idx threads) {
-    idx tiles = divide_up(rows, ROWS);
-#pragma omp parallel for num_threads(threads_for(rows * depth * 8, threads))
-    for (idx row = 0; row < tiles * ROWS; row++)
-        for (idx first = 0, part = 0, at = 0; first < depth; first += RUN) {
-            float values[RUN] __attribute__((aligned(64)));
-            idx filled = 0;
-            while (row < rows && filled < least(RUN, depth - first)) {
-                idx count = least(RUN - filled, layout[2 * part] - at);
-                memcpy(values + filled, parts[part] + row * layout[2 * part + 1] + at, 4 * count);
-                filled += count, at += count;
-                if (at == layout[2 * part]) part++, at = 0;
-            }
-            memset(values + filled, 0, 4 * (RUN - filled));
-            for (idx i = 0; group && i < filled; i += DECODED) rotate(values + i, group);
-            encode_token(values, packed + first / RUN * tiles + row / ROWS, row % ROWS);
-        }
+EXPORT idx NAMED(pack_tokens)(const float **parts, const idx *layout, TokenRun *packed, idx rows, idx depth, idx group,
+                              idx threads) {
+    const Tokens tokens = {parts, layout, packed, rows, depth, group};
+    run_tasks(pack_rows, &tokens, round_up(rows, ROWS), STATIC, threads_for(rows * depth * 8, threads));
     return 0;
 }
 
@@ -228,16 +203,17 @@ static void unpack_block(const Stored *weight, idx left, idx panels, idx first, 
                 vec square[LANES];
                 for (int j = 0; j < LANES; j++) square[j] = load(words[j] + t);
                 transpose_square(square);
+#ifdef DOTPROD
+                arrange_columns(square);
+#endif
                 for (int i = 0; i < LANES; i++) store(run->words[t + i] + column % COLUMNS, square[i]);
             }
         }
 }
 
 #ifdef AMX
-#include "amx.h"
+#include "stored_amx.h"
 #else
-#define begin_products()
-#define end_products()
 #define EACH_OF_TILE \
     _Pragma("GCC unroll 8") for (int r = 0; r < ROWS; r++) _Pragma("GCC unroll 3") for (int v = 0; v < VECTORS; v++)
 
@@ -245,6 +221,15 @@ static void unpack_block(const Stored *weight, idx left, idx panels, idx first, 
 static __attribute__((noinline)) void add_run(const TokenRun *tokens, const WeightRun *weights, idx words,
                                               const char *ahead, Tile tile) {
     Tile sums;
+#ifdef DOTPROD
+    ByteSums bytes[ROWS][VECTORS];
+    multiply_bytes(words, tokens->words[0], RUN_WORDS, weights->words[0], (const float *)ahead, bytes);
+#ifdef INT16
+    EACH_OF_TILE sums[r][v] = join_sums(bytes[r][v].high, bytes[r][v].mixed);
+#else
+    EACH_OF_TILE sums[r][v] = __builtin_convertvector(bytes[r][v].high, vec);
+#endif
+#else
     EACH_OF_TILE sums[r][v] = PER_WORD == 4 ? (vec)(tokens->starts[r] + (ivec){0}) : splat(0);
     const float *a = tokens->words[0], *b = weights->words[0];
     for (const float *end = a + words; a < end; ahead += 64) {
@@ -263,10 +248,9 @@ static __attribute__((noinline)) void add_run(const TokenRun *tokens, const Weig
             }
         }
     }
-    EACH_OF_TILE {
-        if (PER_WORD == 1) tile[r][v] += sums[r][v];
-        else tile[r][v] += __builtin_convertvector((ivec)sums[r][v], vec) * load(weights->scales + v * LANES) * tokens->scales[r];
-    }
+    if (PER_WORD > 1) EACH_OF_TILE sums[r][v] = __builtin_convertvector((ivec)sums[r][v], vec);
+#endif
+    EACH_OF_TILE tile[r][v] += PER_WORD == 1 ? sums[r][v] : sums[r][v] * load(weights->scales + v * LANES) * tokens->scales[r];
 }
 
 /* Add one run's product to the tile of each panel. Meanwhile, fetch the `next` run of tokens from main memory. */
@@ -287,49 +271,63 @@ INLINE void write_tile(Tile tile, idx rows, idx columns, const float *before, id
         }
 }
 
-/* out = activation(tokens * weight + bias) */
-idx NAMED(stored_linear)(const TokenRun *tokens, const Stored *weight, const float *bias, float *out, idx rows,
-                         idx activation, idx threads) {
-    idx outputs = weight->outputs, depth = weight->depth, tiles = divide_up(rows, ROWS), all_runs = divide_up(depth, RUN);
-    threads = threads_for(tiles * ROWS * outputs * depth, threads);
-    idx width = even_piece(outputs, BLOCK_COLUMNS, COLUMNS), column_blocks = divide_up(outputs, width);
-    /* Splitting the tokens has each weight unpacked several times, so it is done only to give every thread work. */
-    idx height = divide_up(tiles, divide_up(threads > 1 ? 4 * threads : 1, column_blocks));
-    height = least(tiles, height < 16 ? 16 : height);
-    idx row_blocks = divide_up(tiles, height), most_runs = even_piece(all_runs, divide_up(BLOCK_WORDS, RUN_WORDS), 1);
-    idx block_size = width / COLUMNS * most_runs;
-    WeightRun *blocks = (WeightRun *)scratch_acquire(threads * block_size * (sizeof(WeightRun) / 4));
-    if (!blocks) return 1;
-#pragma omp parallel for num_threads(threads) schedule(dynamic)
-    for (idx task = 0; task < column_blocks * row_blocks; task++) {
-        WeightRun *block = blocks + omp_get_thread_num() * block_size;
-        idx left = task / row_blocks * width, panels = divide_up(least(width, outputs - left), COLUMNS);
-        idx first_tile = task % row_blocks * height, end_tile = least(first_tile + height, tiles);
-        begin_products();
-        for (idx first_run = 0; first_run < all_runs; first_run += most_runs) {
-            idx runs = least(most_runs, all_runs - first_run), is_last = first_run + runs == all_runs;
-            unpack_block(weight, left, panels, first_run * RUN, runs, block);
+typedef struct {
+    const TokenRun *tokens;
+    const Stored *weight;
+    const float *bias;
+    float *out;
+    idx rows, activation;
+    Blocks blocks;             /* their height is in tiles */
+    idx most_runs, block_size; /* the runs of an output that are unpacked at a time, and the WeightRuns of such a block */
+    WeightRun *scratch;
+} Layer;
+
+static void compute_blocks(const void *arguments, idx task, idx end, idx thread) {
+    const Layer l = *(const Layer *)arguments;
+    idx outputs = l.weight->outputs, depth = l.weight->depth, tiles = divide_up(l.rows, ROWS), all_runs = divide_up(depth, RUN);
+    WeightRun *block = l.scratch + thread * l.block_size;
+    begin_products();
+    for (; task < end; task++) {
+        idx left = task / l.blocks.down * l.blocks.width, panels = divide_up(least(l.blocks.width, outputs - left), COLUMNS);
+        idx first_tile = task % l.blocks.down * l.blocks.height, end_tile = least(first_tile + l.blocks.height, tiles);
+        for (idx first_run = 0; first_run < all_runs; first_run += l.most_runs) {
+            idx runs = least(l.most_runs, all_runs - first_run), is_last = first_run + runs == all_runs;
+            unpack_block(l.weight, left, panels, first_run * RUN, runs, block);
             for (idx t = first_tile; t < end_tile; t++) {
                 Tile sums[BLOCK_COLUMNS / COLUMNS];
-                idx count = least(ROWS, rows - t * ROWS);
-                float *to = out + t * ROWS * outputs + left;
+                idx count = least(ROWS, l.rows - t * ROWS);
+                float *to = l.out + t * ROWS * outputs + left;
                 memset(sums, 0, panels * sizeof(Tile));
                 for (idx r = 0; r < runs; r++) {
-                    const TokenRun *run = tokens + (first_run + r) * tiles + t;
+                    const TokenRun *run = l.tokens + (first_run + r) * tiles + t;
                     for (idx row = r * count / runs; row < (r + 1) * count / runs; row++)
                         for (idx j = 0; j < panels * COLUMNS; j += 16) __builtin_prefetch(to + row * outputs + j, 1, 2);
                     const TokenRun *next = r + 1 < runs ? run + tiles : run - r * tiles + 1;
                     add_run_to_tiles(run, block + r * panels, panels, words_for(depth - (first_run + r) * RUN), next, sums);
                 }
                 for (idx p = 0, column = left; p < panels; p++, column += COLUMNS, to += COLUMNS) {
-                    const float *before = first_run ? to : bias ? bias + column : NULL;
+                    const float *before = first_run ? to : l.bias ? l.bias + column : NULL;
                     write_tile(sums[p], count, least(COLUMNS, outputs - column), before, first_run ? outputs : 0,
-                               is_last ? activation : NO_ACTIVATION, to, outputs);
+                               is_last ? l.activation : NO_ACTIVATION, to, outputs);
                 }
             }
         }
-        end_products();
     }
+    end_products();
+}
+
+/* out = activation(tokens * weight + bias) */
+EXPORT idx NAMED(stored_linear)(const TokenRun *tokens, const Stored *weight, const float *bias, float *out, idx rows,
+                                idx activation, idx threads) {
+    idx tiles = divide_up(rows, ROWS);
+    threads = threads_for(tiles * ROWS * weight->outputs * weight->depth, threads);
+    /* Each block unpacks its weights, which takes about as long as multiplying four tiles of tokens by them. */
+    Axis down = {tiles, tiles, 1, 4}, across = {weight->outputs, BLOCK_COLUMNS, COLUMNS, 16};
+    Layer l = {tokens, weight, bias, out, rows, activation, split_into_blocks(1, down, across, threads)};
+    l.most_runs = even_piece(divide_up(weight->depth, RUN), divide_up(BLOCK_WORDS, RUN_WORDS), 1);
+    l.block_size = l.blocks.width / COLUMNS * l.most_runs;
+    if (!(l.scratch = (WeightRun *)scratch_acquire(threads * l.block_size * (sizeof(WeightRun) / 4)))) return 1;
+    run_tasks(compute_blocks, &l, l.blocks.down * l.blocks.across, GUIDED, threads);
     scratch_release();
     return 0;
 }

@@ -39,7 +39,7 @@ class StoredWeight(ctypes.Structure):
 def decoder_number(format: str) -> int:
     """-1 if the C kernels can't read this format. A rotated int8 weight is read as it is, without its rotation."""
     name = "int8" if format in FORMATS and FORMATS[format].is_int8 else format
-    return int(kernel_of("format_number", "float32", is_query=True)(name.encode()))
+    return int(kernel_of("format_number", "float32")(name.encode()))
 
 
 # The check in float32 runs graphs under a torch function mode, which would swap half-precision weights for copies.
@@ -57,7 +57,7 @@ def pack_tokens(parts: Sequence[Tensor], rotation: int, arithmetic: str) -> Tens
     matrices = [part.float().reshape(-1, part.shape[-1]) for part in parts]
     matrices = [matrix if matrix.stride(1) == 1 else matrix.contiguous() for matrix in matrices]
     rows, depth = len(matrices[0]), sum(matrix.shape[1] for matrix in matrices)
-    packed = empty(kernel_of("packed_token_floats", arithmetic, is_query=True)(rows, depth))
+    packed = empty(kernel_of("packed_token_floats", arithmetic)(rows, depth))
     starts = (ctypes.c_void_p * len(parts))(*map(address, matrices))
     layout = (ctypes.c_int64 * (2 * len(parts)))(
         *(n for matrix in matrices for n in (matrix.shape[1], matrix.stride(0)))

@@ -38,33 +38,45 @@ static void transform_panel(const float *weight, idx outputs, idx channels, idx 
     }
 }
 
-/* From [outputs][channels][3][3] to [POINTS][panels][words][PANEL]. */
-idx PACK(const float *weight, float *packed, idx outputs, idx channels, idx threads) {
-    idx matrix = round_up(outputs, PANEL) * WORDS(channels);
-    threads = threads_for(matrix * POINTS, threads);
+typedef struct {
+    const float *weight;
+    float *packed, *scratch;
+    idx outputs, channels;
+} Packing;
+
+/* The floats between two points of one run of a panel, before the run is quantized. */
+INLINE idx unquantized_plane(Runs runs) { return runs.length * PANEL + 16; }
+
+/* A task is one run of channels of one panel. */
+static void pack_runs(const void *arguments, idx task, idx end, idx thread) {
+    const Packing p = *(const Packing *)arguments;
+    const Runs runs = runs_of(p.channels);
+    idx matrix = round_up(p.outputs, PANEL) * runs.words;
+    for (; task < end; task++) {
+        idx first = task / runs.count * PANEL, run = task % runs.count;
+        idx left = run * runs.length, count = least(runs.length, p.channels - left);
+        float *to = p.packed + first * runs.words + run * (runs.terms + SCALE_WORDS) * PANEL;
 #ifdef INT16
-    idx terms = runs_of(channels).terms, plane = 2 * terms * PANEL + 16;
-    float *scratch = scratch_acquire(threads * POINTS * plane);
-    if (!scratch) return 1;
-#endif
-#pragma omp parallel for num_threads(threads)
-    for (idx first = 0; first < outputs; first += PANEL) {
-        float *to = packed + first * WORDS(channels);
-#ifdef INT16
-        float *run = scratch + omp_get_thread_num() * POINTS * plane;
-        for (idx c = 0; c < channels; c += 2 * terms, to += (terms + 1) * PANEL) {
-            idx count = least(2 * terms, channels - c);
-            transform_panel(weight, outputs, channels, first, c, count, run, plane);
-            for (int point = 0; point < POINTS; point++)
-                quantize_panel(run + point * plane, count, terms, to + point * matrix);
-        }
+        idx plane = unquantized_plane(runs);
+        float *floats = p.scratch + thread * POINTS * plane;
+        transform_panel(p.weight, p.outputs, p.channels, first, left, count, floats, plane);
+        for (int point = 0; point < POINTS; point++)
+            quantize_panel(floats + point * plane, count, runs.terms, to + point * matrix);
 #else
-        transform_panel(weight, outputs, channels, first, 0, channels, to, matrix);
+        transform_panel(p.weight, p.outputs, p.channels, first, left, count, to, matrix);
 #endif
     }
-#ifdef INT16
+}
+
+/* From [outputs][channels][3][3] to [POINTS][panels][words][PANEL]. */
+EXPORT idx PACK(const float *weight, float *packed, idx outputs, idx channels, idx threads) {
+    const Runs runs = runs_of(channels);
+    threads = threads_for(round_up(outputs, PANEL) * runs.words * POINTS, threads);
+    float *scratch = scratch_acquire(SCALE_WORDS ? threads * POINTS * unquantized_plane(runs) : 1);
+    if (!scratch) return 1;
+    const Packing packing = {weight, packed, scratch, outputs, channels};
+    run_tasks(pack_runs, &packing, divide_up(outputs, PANEL) * runs.count, STATIC, threads);
     scratch_release();
-#endif
     return 0;
 }
 
@@ -94,19 +106,19 @@ INLINE void transform_tile(const Picture *in, const float **pixels, idx sample, 
     }
 }
 
-static void read_tile(const Picture *in, Tile tile, float *to, idx plane) {
+/* Transform one run of a tile's channels. `row` is the start of the tile's row in the matrix of the first point. */
+INLINE void read_tile(const Picture *in, Tile tile, Runs runs, idx run, float *row, idx plane) {
     const float *pixels[POINTS];
     for (int i = 0; i < POINTS; i++)
         pixels[i] = pixel_at(in, tile.sample, tile.top + i / SPAN - 1, tile.left + i % SPAN - 1);
+    idx left = run * runs.length, count = least(runs.length, in->channels - left);
+    float *to = row + run * (runs.terms + ROW_SCALE_WORDS);
 #ifdef INT16
-    vec run[POINTS * LONGEST_RUN / LANES];
-    for (idx terms = runs_of(in->channels).terms, c = 0; c < in->channels; c += 2 * terms, to += terms + 1) {
-        idx count = least(2 * terms, in->channels - c), step = round_up(count, LANES);
-        transform_tile(in, pixels, tile.sample, c, c + count, (float *)run, step);
-        quantize_runs((float *)run, step, POINTS, count, terms, to, plane);
-    }
+    vec floats[POINTS * LONGEST_RUN / LANES];
+    transform_tile(in, pixels, tile.sample, left, left + count, (float *)floats, round_up(count, LANES));
+    quantize_runs((float *)floats, round_up(count, LANES), POINTS, count, runs.terms, to, plane);
 #else
-    transform_tile(in, pixels, tile.sample, 0, in->channels, to, plane);
+    transform_tile(in, pixels, tile.sample, left, left + count, to, plane);
 #endif
 }
 
@@ -116,11 +128,12 @@ typedef struct {
     idx channels;
 } Result;
 
-static void write_tile(const Picture *in, Tile tile, const float *from, idx plane, Result out) {
+/* The output channels from `left` to `right`. */
+INLINE void write_tile(const Picture *in, Tile tile, const float *from, idx plane, Result out, idx left, idx right) {
     idx outputs = out.channels;
     idx rows = least(SIDE, in->height - tile.top), columns = least(SIDE, in->width - tile.left);
     idx corner = ((tile.sample * in->height + tile.top) * in->width + tile.left) * outputs;
-    for (idx c = 0; c < outputs; c += LANES) {
+    for (idx c = left; c < right; c += LANES) {
         vec half[SIDE * SPAN], y[SIDE], offset = out.bias ? load_some(out.bias + c, outputs - c) : splat(0);
         if (out.sample_bias) offset += load_some(out.sample_bias + tile.sample * outputs + c, outputs - c);
         for (int x = 0; x < SPAN; x++)
@@ -143,51 +156,86 @@ static void write_tile(const Picture *in, Tile tile, const float *from, idx plan
 INLINE idx row_floats(idx channels) { return round_up(channels, 32) + 16; }
 INLINE idx plane_floats(idx tiles, idx channels) { return tiles * row_floats(channels) + 16; }
 
-/* Up to `chunk` tiles from `first` on, shared among the threads of the enclosing parallel region. */
-static void convolve_chunk(const Picture *in, const float *packed, Result out, idx first, idx chunk, idx tiles,
-                           float *scratch) {
-    idx channels = in->channels, padded = round_up(out.channels, PANEL), count = least(chunk, tiles - first);
-    idx block = even_piece(padded, BLOCK_COLUMNS, PANEL), blocks = divide_up(padded, block);
-    idx words = WORDS(channels), v_row = row_floats(words), v_plane = plane_floats(chunk, words);
-    idx m_row = row_floats(padded), m_plane = plane_floats(chunk, padded);
-    float *v = scratch, *m = v + POINTS * v_plane;
-#pragma omp for
-    for (idx t = 0; t < count; t++) read_tile(in, tile_at(in, first + t), v + t * v_row, v_plane);
-#pragma omp for schedule(guided)
-    for (idx task = 0; task < POINTS * blocks; task++) {
-        idx point = task / blocks, left = task % blocks * block;
-        NAMED(multiply_block)(count, least(block, padded - left) / PANEL, channels, BLOCK_DEPTH, v + point * v_plane,
-                              v_row, packed + (point * padded + left) * words, m + point * m_plane + left, m_row);
+/* The tiles are convolved a chunk at a time, in three steps: `read_tiles`, `multiply_points` and `write_tiles`. */
+typedef struct {
+    Picture in;
+    Result out;
+    const float *packed;
+    Runs runs;
+    idx tiles, chunk, padded; /* all tiles; those of a full chunk; the output channels, rounded up to whole panels */
+    idx v_row, v_plane, m_row, m_plane;
+    float *v, *m;     /* the chunk's transformed inputs, and their products: [POINTS][chunk][channels] */
+    idx first, count; /* the chunk's tiles */
+    Blocks blocks;    /* how the step that is running is split */
+} Convolution;
+
+static void read_tiles(const void *arguments, idx task, idx end, idx thread) {
+    const Convolution c = *(const Convolution *)arguments;
+    for (; task < end; task++) {
+        idx t = task / c.runs.count;
+        read_tile(&c.in, tile_at(&c.in, c.first + t), c.runs, task % c.runs.count, c.v + t * c.v_row, c.v_plane);
     }
-#pragma omp for nowait
-    for (idx t = 0; t < count; t++) write_tile(in, tile_at(in, first + t), m + t * m_row, m_plane, out);
 }
 
-idx CONVOLVE(const float *x, const float *affine, const float *packed, const float *bias, const float *sample_bias,
-             const float *residual, float *result, idx batch, idx height, idx width, idx channels, idx outputs,
-             idx activated, idx doubled, idx threads) {
-    const Picture in = {x, affine, height, width, channels, activated, doubled};
-    const Result out = {result, bias, sample_bias, residual, outputs};
+static void multiply_points(const void *arguments, idx task, idx end, idx thread) {
+    const Convolution c = *(const Convolution *)arguments;
+    for (; task < end; task++) {
+        idx top = task % c.blocks.down * c.blocks.height, column_block = task / c.blocks.down;
+        idx point = column_block / c.blocks.across, left = column_block % c.blocks.across * c.blocks.width;
+        NAMED(multiply_block)(least(c.blocks.height, c.count - top), least(c.blocks.width, c.padded - left) / PANEL,
+                              c.in.channels, BLOCK_DEPTH, c.v + point * c.v_plane + top * c.v_row, c.v_row,
+                              c.packed + (point * c.padded + left) * c.runs.words,
+                              c.m + point * c.m_plane + top * c.m_row + left, c.m_row);
+    }
+}
+
+static void write_tiles(const void *arguments, idx task, idx end, idx thread) {
+    const Convolution c = *(const Convolution *)arguments;
+    for (; task < end; task++) {
+        idx t = task / c.blocks.across, left = task % c.blocks.across * c.blocks.width;
+        idx right = least(left + c.blocks.width, c.out.channels);
+        write_tile(&c.in, tile_at(&c.in, c.first + t), c.m + t * c.m_row, c.m_plane, c.out, left, right);
+    }
+}
+
+static void convolve_chunk(Convolution c, idx number, float *scratch, idx threads) {
+    c.first = number * c.chunk, c.count = least(c.chunk, c.tiles - c.first);
+    c.v = scratch, c.m = scratch + POINTS * c.v_plane;
+    run_tasks(read_tiles, &c, c.count * c.runs.count, STATIC, threads);
+    Axis tiles = {c.count, c.count, TILE_ROWS, 12}, outputs = {c.padded, BLOCK_COLUMNS, PANEL, 8};
+    c.blocks = split_into_blocks(POINTS, tiles, outputs, threads);
+    run_tasks(multiply_points, &c, POINTS * c.blocks.down * c.blocks.across, GUIDED, threads);
+    c.blocks = split_into_blocks(c.count, NO_AXIS, (Axis){c.out.channels, c.out.channels, 16, 16}, threads);
+    run_tasks(write_tiles, &c, c.count * c.blocks.across, STATIC, threads);
+}
+
+INLINE idx chunk_floats(const Convolution *c) { return POINTS * (c->v_plane + c->m_plane); }
+
+/* Each thread does all three steps of its own chunks. `v` is the start of the threads' scratch memory. */
+static void convolve_own_chunks(const void *arguments, idx task, idx end, idx thread) {
+    const Convolution *c = arguments;
+    for (; task < end; task++) convolve_chunk(*c, task, c->v + thread * chunk_floats(c), 1);
+}
+
+EXPORT idx CONVOLVE(const float *x, const float *affine, const float *packed, const float *bias, const float *sample_bias,
+                    const float *residual, float *result, idx batch, idx height, idx width, idx channels, idx outputs,
+                    idx activated, idx doubled, idx threads) {
     idx tiles = batch * divide_up(height, SIDE) * divide_up(width, SIDE), padded = round_up(outputs, PANEL);
     threads = threads_for(tiles * POINTS * channels * padded, threads);
     /* Passing a chunk between cores' caches is slow, so each takes its own unless rereading the weights costs more. */
     int alone = tiles >= threads * OWN_CHUNK_TILES && TERMS(channels) * padded <= WEIGHTS_TO_WORK_ALONE;
+    idx shared_tiles = most(CHUNK_TILES, 4 * threads); /* every thread needs several tiles to transform */
     idx chunk = alone ? round_up(divide_up(tiles, round_up(divide_up(tiles, OWN_CHUNK_TILES), threads)), TILE_ROWS)
-                      : even_piece(tiles, tiles <= 3 * CHUNK_TILES / 2 ? tiles : CHUNK_TILES, TILE_ROWS);
-    idx floats = POINTS * (plane_floats(chunk, WORDS(channels)) + plane_floats(chunk, padded));
-    float *scratch = scratch_acquire(alone ? threads * floats : floats);
-    if (!scratch) return 1;
-#pragma omp parallel num_threads(threads)
-    if (alone) {
-        float *own = scratch + omp_get_thread_num() * floats;
-#pragma omp for schedule(dynamic)
-        for (idx first = 0; first < tiles; first += chunk)
-#pragma omp parallel num_threads(1)
-            convolve_chunk(&in, packed, out, first, chunk, tiles, own);
-    } else {
-        for (idx first = 0; first < tiles; first += chunk)
-            convolve_chunk(&in, packed, out, first, chunk, tiles, scratch);
-    }
+                      : even_piece(tiles, tiles <= 3 * shared_tiles / 2 ? tiles : shared_tiles, TILE_ROWS);
+    const Runs runs = runs_of(channels);
+    Convolution c = {
+        {x, affine, height, width, channels, activated, doubled}, {result, bias, sample_bias, residual, outputs},
+        packed, runs, tiles, chunk, padded,
+        row_floats(runs.row_words), plane_floats(chunk, runs.row_words), row_floats(padded), plane_floats(chunk, padded),
+    };
+    if (!(c.v = scratch_acquire((alone ? threads : 1) * chunk_floats(&c)))) return 1;
+    if (alone) run_tasks(convolve_own_chunks, &c, divide_up(tiles, chunk), GUIDED, threads);
+    else for (idx number = 0; number * chunk < tiles; number++) convolve_chunk(c, number, c.v, threads);
     scratch_release();
     return 0;
 }

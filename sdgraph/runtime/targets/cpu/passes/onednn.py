@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor, fx
 
-from sdgraph.runtime.passes.nodes import arguments, aten, discard, find, info, insert, is_float32, replace
+from sdgraph.runtime.passes.nodes import arguments, aten, discard, find, has_type, info, insert, replace
 from sdgraph.runtime.passes.plan import Plan
 
 _FEWEST_ROWS = 16  # below this the plain matrix-vector product is as fast
@@ -34,11 +34,12 @@ def packed_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
 
 
-def onednn(graph: fx.Graph, plan: Plan) -> None:
+def onednn(graph: fx.Graph, plan: Plan, dtype: torch.dtype = torch.float32) -> None:
+    """Rewrite the layers whose tensors all have this type."""
     for node in find(graph, aten.conv2d.default, aten.linear.default):
         named = arguments(node)
         x, weight, bias = named["input"], named["weight"], named["bias"]
-        if not (is_float32(node, x, weight, bias) and plan.is_constant(weight)) or plan.is_constant(x):
+        if not (has_type(dtype, node, x, weight, bias) and plan.is_constant(weight)) or plan.is_constant(x):
             continue
         geometry: list[object] = []
         if node.target is aten.conv2d.default and len(info(x).shape) == 4:
