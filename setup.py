@@ -1,5 +1,6 @@
 """Compiles the CPU kernels into the wheel. setup.cfg and pyproject.toml have the package's metadata."""
 
+import os
 import runpy
 import subprocess
 import sysconfig
@@ -23,11 +24,15 @@ class BuildWithKernels(build_py):
             leftover.unlink()
         names = [build["PROCESSOR"], *build["variants_for"](sysconfig.get_platform())]
         try:
-            failures = build["build"]({name: folder / (name + build["SUFFIX"]) for name in names}, build["find_compiler"]())
+            failures = build["build"](
+                {name: folder / (name + build["SUFFIX"]) for name in names}, build["find_compiler"]()
+            )
         except (OSError, subprocess.SubprocessError) as error:
             failures = {"all variants": str(error)}
         for name, message in failures.items():  # sdgraph works without them, and says so when it first runs
             self.warn(f"the CPU kernels were not built ({name}): {message}")
+        if failures and os.environ.get("SDGRAPH_REQUIRE_KERNELS") == "1":  # for a wheel that is to be published
+            raise SystemExit("SDGRAPH_REQUIRE_KERNELS is 1, and some of the CPU kernels were not built")
 
 
 class WheelForAnyPython(bdist_wheel):

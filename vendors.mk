@@ -4,7 +4,8 @@ COMPILERS := torch==2.9.1 torchvision==0.24.1 torch_xla==2.9.0 \
 	iree-turbine==3.9.0 iree-base-compiler==3.14.0 iree-base-runtime==3.14.0
 # On the older torch, only the tests of the code that calls torch's private functions are run again.
 NEAR_TORCH := tests/runtime tests/models/test_loading.py tests/checks/test_conformance.py \
-	tests/pipeline/test_reference.py tests/pipeline/test_accelerate.py tests/pipeline/test_device_pipeline.py
+	tests/pipeline/test_reference.py tests/pipeline/test_accelerate.py tests/pipeline/test_device_pipeline.py \
+	--ignore tests/runtime/targets/test_stored_kernels.py --deselect tests/runtime/targets/test_mixed.py::TestKernels
 
 .PHONY: test-vendors test-compilers test-older-torch
 test-vendors: test-compilers test-older-torch

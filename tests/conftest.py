@@ -2,7 +2,6 @@ import gc
 import logging
 import multiprocessing
 import os
-import shutil
 import signal
 import traceback
 
@@ -37,8 +36,17 @@ def pytest_collection():
 
 
 @pytest.fixture(scope="session", autouse=True)
-def shared_cache(tmp_path_factory):
-    """One cache for the whole run, so that each graph is traced once and the user's cache is left alone."""
+def shared_cache(tmp_path_factory, pytestconfig):
+    """One cache for the whole run, so that each graph is traced once and the user's cache is left alone.
+
+    The C kernels are in a shipped cache. Each test with an empty cache would otherwise take seconds to compile them.
+    """
+    from sdgraph.runtime.targets.cpu.kernels import library
+
+    os.environ["SDGRAPH_CACHE_DIR"] = str(pytestconfig.cache.mkdir("sdgraph") / "kernels")  # kept between runs
+    library.load()
+    DiskCache().export_to(shipped := tmp_path_factory.mktemp("shipped"))
+    os.environ["SDGRAPH_SHIPPED_CACHE"] = str(shipped)
     os.environ["SDGRAPH_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
@@ -47,17 +55,6 @@ def shared_cache(tmp_path_factory):
 def empty_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("SDGRAPH_CACHE_DIR", str(tmp_path / "cache"))
     return tmp_path / "cache"
-
-
-@pytest.fixture
-def cache_without_graphs(request):
-    """An empty cache but for the C kernels, which a subprocess would otherwise take several seconds to compile."""
-    kernels = [entry.path for entry in DiskCache().entries() if entry.kind == "kernels"]
-    root = request.getfixturevalue("empty_cache")
-    root.mkdir(0o700)
-    for path in kernels:
-        (folder := root / path.parent.name).mkdir(0o700, exist_ok=True)
-        shutil.copy(path, folder)
 
 
 @pytest.fixture(scope="module")

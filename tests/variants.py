@@ -14,7 +14,8 @@ from sdgraph.runtime.targets.cpu.kernels import build, library, operators
 from tests.doubles.kernels.remote import RemoteLibrary
 
 DOUBLES = Path(__file__).parent / "doubles" / "kernels"
-ARM_COMPILER, WINDOWS_COMPILER = "aarch64-linux-gnu-gcc", "x86_64-w64-mingw32-gcc"
+ARM_COMPILER = os.environ.get("ARM_CC", "aarch64-linux-gnu-gcc")
+WINDOWS_COMPILER = "x86_64-w64-mingw32-gcc"
 # For each variant, the oldest processor of QEMU's that should run it.
 ARM_PROCESSORS = {"generic": "cortex-a57", "dotprod": "neoverse-n1", "i8mm": "max"}
 # The compiler emulates wide vectors with narrow ones.
@@ -45,7 +46,8 @@ def on_arm(name, processor, folder):
     """The command that serves this Arm library."""
     require("qemu-aarch64")
     server, libraries = cross_compile(ARM_COMPILER, [build.PROCESSOR, *ARM_PROCESSORS], folder / "arm")
-    return ["qemu-aarch64", "-cpu", processor, "-L", "/usr/aarch64-linux-gnu", server, libraries[name], "libgomp.so.1"]
+    emulator = ["qemu-aarch64", "-cpu", processor, "-L", "/usr/aarch64-linux-gnu"]
+    return [*emulator, server, libraries[name], "libgomp.so.1"]
 
 
 def on_windows(name, folder):

@@ -11,7 +11,11 @@ import faulthandler
 import importlib
 import json
 import os
+import re
 from collections.abc import Sequence
+from pathlib import Path
+
+import psutil
 
 from sdgraph.diagnosis.finding import Finding, problem
 from sdgraph.diagnosis.matcher import cause_of, diagnose_error
@@ -77,7 +81,7 @@ def _import(step: str, name: str) -> Finding:
 def _kernels(step: str) -> Finding:
     import torch
 
-    from sdgraph.runtime.targets.cpu.kernels import library, operators
+    from sdgraph.runtime.targets.cpu.kernels import calibration, library, operators
 
     if (kernels := library.load()) is None:
         return problem(
@@ -87,16 +91,23 @@ def _kernels(step: str) -> Finding:
             "unknown",
             "Remove that cause: a CPU is much slower without them.",
         )
-    operators.use(kernels)
+    operators.use(kernels := calibration.fastest(kernels))
     query, key, value = torch.randn(3, 1, 2, 32, 16).unbind()
     wanted = torch.nn.functional.scaled_dot_product_attention(query, key, value)
     error = float((operators.attention(query, key, value, 0.25) - wanted).norm() / wanted.norm())
-    detail = f"the C kernels are built and run, relative error {error:.0e} against torch"
-    return (
-        Finding(step, "ok", detail)
-        if error < 1e-4
-        else problem(step, "fail", detail, "unknown", "Set SDGRAPH_NATIVE=0.")
-    )
+    detail = f"the C kernels run ({kernels.name}), relative error {error:.0e} against torch"
+    if not error < 1e-4:
+        return problem(step, "fail", detail, "unknown", "Set SDGRAPH_NATIVE=0.")
+    if len(runtimes := _openmp_runtimes()) > 1:
+        detail += f"; they use torch's OpenMP runtime, but other packages have loaded more: {', '.join(runtimes)}"
+    return Finding(step, "ok", detail)
+
+
+def _openmp_runtimes() -> list[str]:
+    """Those that are loaded. macOS doesn't let a process list its libraries in this way."""
+    process = psutil.Process()
+    paths = {Path(region.path) for region in process.memory_maps()} if hasattr(process, "memory_maps") else set()
+    return sorted(str(path) for path in paths if re.match(r"lib(gomp|iomp5(md)?|omp)[-.]", path.name))
 
 
 def _capture(step: str, device: str, backend: str) -> Finding:

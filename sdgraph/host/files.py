@@ -25,6 +25,8 @@ def write_new(data: bytes, names: Iterable[Path]) -> Path:
             file.write(data)
             file.flush()
             os.fsync(descriptor)
+            if source == partial:
+                file.close()  # Windows can't rename a file that is open
             while not _claim(source, name, descriptor if source != partial else None):
                 name = next(names)
     finally:
@@ -35,7 +37,10 @@ def write_new(data: bytes, names: Iterable[Path]) -> Path:
 def _claim(source: Path, name: Path, descriptor: int | None) -> bool:
     """Give the temporary file this name. Return False if the name is taken."""
     try:
-        os.link(source, name, src_dir_fd=descriptor)  # with a descriptor, Python follows the /proc link
+        if os.name == "nt":  # there, renaming never replaces a file, and needs no hard links
+            source.rename(name)
+        else:
+            os.link(source, name, src_dir_fd=descriptor)  # with a descriptor, Python follows the /proc link
     except FileExistsError:
         return False
     except OSError as error:

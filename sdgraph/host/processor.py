@@ -1,9 +1,13 @@
-"""The name and the instruction sets of this machine's processor."""
+"""This machine's processor: its name, its instruction sets, and how many of its cores this process may use."""
 
 import contextlib
 import functools
 import platform
 from pathlib import Path
+
+import psutil
+
+from . import cgroups
 
 
 @functools.cache
@@ -27,3 +31,11 @@ def processor_features() -> str:
 
 def has_matrix_unit() -> bool:
     return "amx_bf16" in processor_features().split()
+
+
+def usable_cores() -> int:
+    """The physical cores, or fewer if the process's affinity or its container's CPU quota allows fewer."""
+    process = psutil.Process()
+    allowed = len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else psutil.cpu_count()  # macOS has none
+    limits = [allowed, psutil.cpu_count(logical=False), *cgroups.cpu_quotas()]
+    return max(1, int(min(filter(None, limits), default=1)))

@@ -83,7 +83,7 @@ class EagerRun:
 
     def _run(self) -> None:
         specialization, on_host = self._specialization, self._specialization.eager_on_host
-        with torch.no_grad():
+        with torch.no_grad(), specialization.device.reference_kernels():
             outputs = specialization.run_eagerly([t.cpu() if on_host else t for t in self.inputs], on_host)
         specialization.device.synchronize()
         self.outputs, self.result_spec = outputs, specialization.result_spec

@@ -1,5 +1,6 @@
 """The base class of devices. Each kind of device, in `targets/`, overrides what is different there."""
 
+import functools
 import logging
 import math
 import os
@@ -15,6 +16,7 @@ import torch
 from torch import Tensor
 
 from sdgraph._errors import SdgraphError
+from sdgraph.host import cgroups
 from sdgraph.host.logs import warn_once
 from sdgraph.host.memory import host_memory, peak_resident_bytes
 
@@ -63,6 +65,18 @@ class Recorder(Protocol):
         """Order the current stream's work after the last replay, which may be running on another stream."""
 
 
+@functools.cache
+def _keep_to_cpu_quota() -> None:
+    """torch starts a thread for each of the machine's cores, whatever a container's quota is.
+
+    The system then suspends them all for most of each period. This acts once, so `torch.set_num_threads` can undo it.
+    """
+    quota, threads = min(cgroups.cpu_quotas(), default=math.inf), torch.get_num_threads()
+    if quota < threads and not {"OMP_NUM_THREADS", "MKL_NUM_THREADS"} & os.environ.keys():
+        torch.set_num_threads(max(1, int(quota)))
+        log.info("the container's CPU quota is %g, so torch's %d threads are cut to fit it", quota, threads)
+
+
 class Device:
     kind: str
     backends: tuple[str, ...] = ("fx", EAGER)  # the fallback chain of `--backend auto`, fastest first
@@ -83,6 +97,7 @@ class Device:
         self.name = self.kind if index is None else f"{self.kind}:{index}"
         self.lock = _LOCKS[self.kind]  # allows one capture or replay at a time, across all runners
         self.turns = _TURNS[self.kind]  # the work that `run_exclusively` has queued
+        _keep_to_cpu_quota()
 
     def follow_fork(self) -> None:
         """In a forked child, compute on one thread. OpenMP's threads are gone, and torch would wait for them."""
@@ -156,6 +171,10 @@ class Device:
 
     def eager_kernels(self) -> AbstractContextManager[Any]:
         """Inside this context, an eager module uses the vendor's kernels that torch doesn't choose by itself."""
+        return nullcontext()
+
+    def reference_kernels(self) -> AbstractContextManager[Any]:
+        """Inside this context, the eager run for a check may use faster kernels that are verified against torch's."""
         return nullcontext()
 
     def run_exclusively(self, work: Callable[[], T]) -> T:

@@ -8,10 +8,9 @@ import subprocess
 import sys
 from dataclasses import dataclass, replace
 
-import psutil
-
 from sdgraph._errors import InputError
 from sdgraph.api.options import ModelOptions
+from sdgraph.host.processor import usable_cores
 from sdgraph.runtime.policy import HOST
 from sdgraph.runtime.targets.platforms import PLATFORMS, parse_device
 
@@ -72,10 +71,8 @@ def _thread_share(found: list[Card]) -> dict[str, str]:
     """Divide the cores among the workers. If each used all of them, their threads would wait for each other."""
     if len(found) == 1 or "OMP_NUM_THREADS" in os.environ:
         return {}
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    cores = min(allowed, psutil.cpu_count(logical=False) or allowed)
     on_cpu = sum(card.device == HOST for card in found)
-    return {"OMP_NUM_THREADS": str(max(cores // (on_cpu or len(found)), 1))}
+    return {"OMP_NUM_THREADS": str(max(usable_cores() // (on_cpu or len(found)), 1))}
 
 
 def _all_of(device: str) -> list[str]:

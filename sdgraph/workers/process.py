@@ -17,6 +17,7 @@ import time
 from collections import deque
 from typing import Any
 
+import psutil
 from tqdm import tqdm
 
 from sdgraph.host.memory import oom_kills
@@ -25,6 +26,7 @@ from .messages import Message, WorkerCall
 
 _BOOT = "import json, sys; sys.path[:] = json.loads(sys.argv[1]); from sdgraph.workers.worker import main; main()"
 _STACK_WAIT_SECONDS = 0.5
+_FIRST_WINDOWS_ERROR = 0xC0000000  # Windows has no signals; an access violation is the status 0xc0000005
 _STACK_LINE = re.compile(r'(Current t|T)hread 0x|  File "|  <no Python|Extension modules:|Stack \(most|$')
 
 
@@ -77,8 +79,16 @@ class WorkerProcess:
 
     def kill(self) -> None:
         """End the worker and whatever it started."""
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(self.pid, signal.SIGKILL) if hasattr(os, "killpg") else self._process.kill()
+        if sys.platform != "win32":
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.pid, signal.SIGKILL)
+        elif self._process.poll() is None:
+            # In a virtual environment the interpreter is itself a child of the python.exe that was started.
+            with contextlib.suppress(psutil.Error):
+                for child in psutil.Process(self.pid).children(recursive=True):
+                    with contextlib.suppress(psutil.Error):
+                        child.kill()
+            self._process.kill()
         with contextlib.suppress(subprocess.TimeoutExpired):  # stuck in a driver
             self._process.wait(10)
         self._relay.join(2)
@@ -88,6 +98,8 @@ class WorkerProcess:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(2)
         code = self._process.returncode
+        if code is not None and code >= _FIRST_WINDOWS_ERROR:
+            return f"crashed with status {code:#x}", None
         if code is None or code >= 0:
             return f"exited with status {code}", None
         if -code == signal.SIGKILL and oom_kills() > self._oom_kills:
@@ -103,9 +115,8 @@ class WorkerProcess:
                     stdin=subprocess.DEVNULL,
                     stdout=subprocess.PIPE,
                     stderr=subprocess.STDOUT,
-                    env=os.environ | variables,
-                    start_new_session=True,
-                    **_inherit_options(child_end.fileno()),
+                    env=os.environ | {"PYTHONIOENCODING": "utf-8"} | variables,
+                    **_detached_with_handle(child_end.fileno()),
                 )
         except OSError as error:
             started.put(error)
@@ -125,14 +136,16 @@ class WorkerProcess:
             for raw in lines:
                 line = raw.decode(errors="replace").rstrip()
                 self._tail.append(line)
-                self._dumping |= line.startswith("Fatal Python error")
+                self._dumping |= line.startswith(("Fatal Python error", "Windows fatal exception"))
                 if not (self._dumping and _STACK_LINE.match(line)):  # stacks go to the failure report
                     with contextlib.suppress(OSError, ValueError):
                         tqdm.write(line, file=sys.stderr)
 
 
-def _inherit_options(handle: int) -> dict[str, Any]:
+def _detached_with_handle(handle: int) -> dict[str, Any]:
+    """Popen's options for a child that inherits the pipe's handle, and that Ctrl-C in the terminal doesn't reach."""
     if sys.platform == "win32":
         os.set_handle_inheritable(handle, True)
-        return {"startupinfo": subprocess.STARTUPINFO(lpAttributeList={"handle_list": [handle]})}
-    return {"pass_fds": [handle]}
+        startup = subprocess.STARTUPINFO(lpAttributeList={"handle_list": [handle]})
+        return {"startupinfo": startup, "creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
+    return {"pass_fds": [handle], "start_new_session": True}

@@ -8,9 +8,9 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-import select
 import subprocess
 import sys
+import threading
 
 import psutil
 
@@ -25,9 +25,11 @@ def sweep_after_exit() -> subprocess.Popen[bytes]:
 def _main() -> None:
     """Keep listing the parent's descendants, since they can't be found after it exits. Its exit closes stdin."""
     parent, started = psutil.Process(os.getppid()), set[psutil.Process]()
-    while not select.select([sys.stdin], [], [], _POLL_SECONDS)[0]:
+    (reader := threading.Thread(target=sys.stdin.buffer.read)).start()
+    while reader.is_alive():
         with contextlib.suppress(psutil.Error):
             started = {process for process in started if process.is_running()} | set(parent.children(recursive=True))
+        reader.join(_POLL_SECONDS)
     for process in started - {psutil.Process()}:
         with contextlib.suppress(psutil.Error):
             process.kill()

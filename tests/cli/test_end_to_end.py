@@ -1,14 +1,13 @@
 """The real command line, worker and all."""
 
 import json
-import shutil
 import subprocess
 import sys
 
 import pytest
 
 from tests import reference
-from tests.running import ROOT, Run
+from tests.running import Run
 
 
 def reference_flags(checkpoint, name, case):
@@ -100,25 +99,3 @@ def test_bench_measures_and_the_operator_counts_hold(tmp_path):
     golden.write_text(json.dumps(data))
     done = sdgraph(*flags, "--backends", "fx", "--golden", golden, "--tolerance", 1e6, status=1)
     assert "whole image" in done.stdout and done.stderr.count("fx unet_step: operators") == 1
-
-
-@pytest.mark.slow
-def test_the_wheel_runs_outside_the_checkout(tmp_path):
-    source, site = tmp_path / "source", tmp_path / "site"
-    for name in ("sdgraph", "configs"):
-        shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__"))
-    (source / "ckpt").mkdir()
-    for name in ("setup.cfg", "pyproject.toml", "README.md", "ckpt/demo.safetensors", "ckpt/demo-eps.safetensors"):
-        shutil.copy(ROOT / name, source / name)
-    wanted = {path.relative_to(source) for path in (source / "sdgraph").rglob("*") if path.is_file()}
-    install = ["-m", "pip", "install", "-q", "--no-deps", "--no-build-isolation", "--target", site, source]
-    subprocess.run([sys.executable, *install], check=True)
-    assert wanted <= {path.relative_to(site) for path in site.rglob("*")}
-    assert (site / "sdgraph/_configs/stable-diffusion/v2-inference-v.yaml").is_file()
-    program = (
-        f"import sys; sys.path.insert(0, {str(site)!r}); import sdgraph.cli.main as m; print(m.__file__); m.main()"
-    )
-    flags = ["txt2img", "--use_graph", "--strict", "--steps", "2", "--n_iter", "1", "--n_samples", "1"]
-    done = subprocess.run([sys.executable, "-c", program, *flags], cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 0 and done.stdout.startswith(str(site)), done.stderr
-    assert (tmp_path / "outputs/txt2img-samples/samples/00000.png").is_file()

@@ -18,7 +18,7 @@ from tests.comfyui.conftest import STAND_IN
 from tests.doubles.offloading import simulate_card
 
 ROOT = Path(__file__).parents[2]
-pytestmark = pytest.mark.usefixtures("cache_without_graphs")
+pytestmark = pytest.mark.usefixtures("empty_cache")
 
 
 def accelerate(host, given, kind="", precision="full"):

@@ -24,6 +24,7 @@ def test_a_killed_processs_folder_is_swept_and_a_live_ones_is_not(empty_cache):
 
 
 def test_a_kernel_library_that_cannot_be_written_is_not_blamed_on_the_compiler(empty_cache, monkeypatch, caplog):
+    monkeypatch.delenv("SDGRAPH_SHIPPED_CACHE")
     failure = "ld: error: final link: No space left on device"
     monkeypatch.setattr(library.build, "build", lambda libraries, *_: dict.fromkeys(libraries, failure))
     monkeypatch.setattr(library, "why_off", "")

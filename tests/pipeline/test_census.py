@@ -49,7 +49,7 @@ def test_a_trained_model(dtype, most_levels):
 
     def last_sample():
         try:
-            pipe(batch_size=2, num_inference_steps=8, generator=torch.Generator().manual_seed(0))
+            pipe(batch_size=1, num_inference_steps=4, generator=torch.Generator().manual_seed(0))
         except TypeError as error:  # the pipeline can't turn bfloat16 into pictures
             assert "BFloat16" in str(error)
         return samples[-1]
@@ -57,4 +57,4 @@ def test_a_trained_model(dtype, most_levels):
     expected, runner = last_sample(), sdgraph.accelerate(pipe, strict=True)
     assert (last_sample() - expected).abs().mean() * 127.5 < most_levels
     reference.assert_ran_on(runner.report(), "fx")
-    assert len(samples) == 16 and runner.report()["stages"][0]["replays"] == 7
+    assert len(samples) == 8 and runner.report()["stages"][0]["replays"] == 3

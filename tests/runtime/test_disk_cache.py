@@ -104,13 +104,15 @@ def test_a_damaged_cache_costs_one_warning_and_heals(damage, caplog):
     assert len(warnings(caplog)) == 1
 
 
-def test_an_unwritable_cache_costs_one_warning(empty_cache, caplog):
+def test_an_unwritable_cache_costs_one_warning(empty_cache, caplog, monkeypatch):
+    monkeypatch.delenv("SDGRAPH_SHIPPED_CACHE")  # with one, no writable cache is expected
     empty_cache.write_text("a file, not a folder")
     assert first_call(network()) == first_call(network()) == FRESH
     assert len(warnings(caplog)) == 1
 
 
-def test_a_cache_that_others_can_write_is_not_trusted(empty_cache, caplog):
+def test_a_cache_that_others_can_write_is_not_trusted(empty_cache, caplog, monkeypatch):
+    monkeypatch.delenv("SDGRAPH_SHIPPED_CACHE")
     first_call(network())
     assert empty_cache.stat().st_mode & 0o077 == 0
     (empty_cache / "graph-cache").chmod(0o777)

@@ -14,6 +14,7 @@ import pytest
 
 from sdgraph._errors import InputError
 from sdgraph.api.options import ModelOptions
+from sdgraph.host import cgroups
 from sdgraph.workers.placement import cards
 from sdgraph.workers.pool import make_workers
 from sdgraph.workers.ray_workers import plan
@@ -38,7 +39,8 @@ def test_each_gaudi_worker_sees_one_card_of_those_visible(monkeypatch):
 
 
 def test_cpu_workers_share_the_cores_unless_the_user_decides(monkeypatch):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(16)), raising=False)
+    monkeypatch.setattr(psutil.Process, "cpu_affinity", lambda process: list(range(16)), raising=False)
+    monkeypatch.setattr(cgroups, "cpu_quotas", list)
     monkeypatch.setattr(psutil, "cpu_count", lambda logical: 8)
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     assert [card.variables for card in cards("cpu,cpu", "auto")] == [{"OMP_NUM_THREADS": "4"}] * 2

@@ -57,9 +57,7 @@ def test_a_signal_in_mid_run_costs_no_picture(tmp_path, undisturbed, number):
 
 
 @crash_or_hang
-def test_a_signal_in_a_capture_moves_that_stage_to_the_next_backend(
-    tmp_path, undisturbed, cache_without_graphs, number
-):
+def test_a_signal_in_a_capture_moves_that_stage_to_the_next_backend(tmp_path, undisturbed, empty_cache, number):
     run = Run(
         tmp_path / "out", *FLAGS, "--n_iter", 2, "--debug", "--capture_timeout", 15 if number == signal.SIGSTOP else 900
     )

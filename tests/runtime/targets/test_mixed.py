@@ -318,3 +318,32 @@ def test_the_png_text_names_the_arithmetic_that_ran_and_a_request_keeps_its_pict
     eager, first, later = draw("never"), draw("background"), draw("blocking")
     assert "Precision: float32" in eager.info["parameters"] and "Precision: mixed int16" in first.info["parameters"]
     assert first.tobytes() == later.tobytes() and first.info == later.info
+
+
+@needs_int16
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("spoiled", [None, (1, 63, 0, 47), (0, 5, 20, 20)])
+def test_the_checks_reference_takes_winograd_only_where_torch_confirms_it(spoiled, layout, monkeypatch):
+    net, x = nn.Conv2d(64, 64, 3, padding=1), torch.randn(2, 64, 40, 48).contiguous(memory_format=layout)
+    expected, winograd = net(x), operators.winograd_conv
+
+    def with_one_wrong_value(*arguments):
+        (result := winograd(*arguments))[spoiled] += 1
+        return result
+
+    if spoiled:
+        monkeypatch.setattr(operators, "winograd_conv", with_one_wrong_value)
+    (device := CpuDevice()).precision = "mixed"
+    with device.reference_kernels():
+        actual = net(x)
+    assert actual.stride() == expected.stride()
+    assert torch.equal(actual, expected) if spoiled else 0 < error(actual, expected) < 5e-6
+
+
+@needs_int16
+def test_a_fault_of_every_winograd_kernel_still_fails_the_check(monkeypatch, empty_cache):
+    pack = operators._pack
+    monkeypatch.setattr(operators, "_pack", lambda name, weight, dense, *rest: pack(name, weight, dense.flip(2), *rest))
+    net, x = nn.Conv2d(64, 64, 3, padding=1).eval(), torch.randn(2, 64, 40, 48)
+    runner = sdgraph.GraphRunner("cpu", precision="mixed")
+    assert error(runner.wrap(net)(x), net(x)) < 1e-5 and runner.report()["fallbacks"]

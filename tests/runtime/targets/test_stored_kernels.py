@@ -157,7 +157,7 @@ def test_under_address_sanitizer(tmp_path):
         "LD_PRELOAD": f"{runtime.strip()} {standard.strip()}",
         "ASAN_OPTIONS": "detect_leaks=0:malloc_context_size=0",
     }
-    variables |= {"CC": f"sh {compiler}", "PYTEST_ADDOPTS": "-q -p no:cacheprovider -p no:xdist"}
+    variables |= {"CC": f"sh {compiler}", "PYTEST_ADDOPTS": "-q -p no:xdist"}
     command = [sys.executable, "-m", "pytest", __file__, "-m", "not slow"]
     run = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
     assert run.returncode == 0 and " passed" in run.stdout, run.stdout[-3000:] + run.stderr[-3000:]

@@ -33,7 +33,11 @@ def with_arguments(test):
 
 
 def check_float32():
-    for case in [(2, 17, 35, 21, 30, True, "gaps"), (1, 331, 19, 18, 17, False, "dense"), (3, 16, 5, 70, 31, True, "dense")]:
+    for case in [
+        (2, 17, 35, 21, 30, True, "gaps"),
+        (1, 331, 19, 18, 17, False, "dense"),
+        (3, 16, 5, 70, 31, True, "dense"),
+    ]:
         with_arguments(passes.test_winograd)(None, *case)
     with_arguments(passes.test_winograd_with_small_tiles_on_small_maps)(None, 2, 181, 5, 7, True, "dense")
     with_arguments(passes.test_patch_conv)(None, 2, 19, 35, 12, 3, 2, 1, "reversed")
@@ -135,7 +139,10 @@ def linear(rows, depth, outputs):
 
 
 def stored_linear(rows, depth, outputs):
-    tokens, weight = stored.pack_tokens([noise(rows, depth)], 0, "int16"), (noise(outputs, depth), None, None, "f32", False)
+    tokens, weight = (
+        stored.pack_tokens([noise(rows, depth)], 0, "int16"),
+        (noise(outputs, depth), None, None, "f32", False),
+    )
     return functools.partial(stored.stored_linear, tokens, weight, None, (rows, outputs), "int16")
 
 
@@ -151,8 +158,18 @@ def group_norm(batch, channels, side):
 def test_the_layers_of_stable_diffusion_fill_many_threads_with_the_same_results(folder, monkeypatch):
     many = variants.ManyThreads(folder)
     monkeypatch.setattr(operators, "_kernels", many.kernels)
-    layers = [(winograd, 2, 320, 320, 64), (winograd, 2, 640, 640, 32), (winograd, 2, 1280, 1280, 8), (attention, 10, 1024, 1024)]
-    layers += [(linear, 8192, 320, 320), (linear, 128, 1280, 1280), (stored_linear, 512, 256, 3072), (group_norm, 2, 320, 64)]
+    layers = [
+        (winograd, 2, 320, 320, 64),
+        (winograd, 2, 640, 640, 32),
+        (winograd, 2, 1280, 1280, 8),
+        (attention, 10, 1024, 1024),
+    ]
+    layers += [
+        (linear, 8192, 320, 320),
+        (linear, 128, 1280, 1280),
+        (stored_linear, 512, 256, 3072),
+        (group_norm, 2, 320, 64),
+    ]
     for layer, *sizes in layers:
         monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
         expected = (run := layer(*sizes))()

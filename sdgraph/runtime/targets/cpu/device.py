@@ -2,6 +2,7 @@
 
 import functools
 import threading
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from sdgraph.runtime.passes.nodes import info
 from sdgraph.runtime.passes.plan import Pass, Plan
 from sdgraph.runtime.passes.simplify import channels_last, simplify
 
+from .fast_reference import VerifiedWinograd
 from .kernels import calibration, library, operators
 from .kernels.arithmetics import FLOAT32, FOR_FLOAT_LAYERS, CpuArithmetic
 from .passes import fusion, onednn, products, rows, stored
@@ -53,6 +55,9 @@ class CpuDevice(Device):
 
     def prepare_kernels(self) -> None:
         threading.Thread(target=library.load, name="sdgraph kernels").start()
+
+    def reference_kernels(self) -> AbstractContextManager[Any]:
+        return nullcontext() if self._arithmetic(torch.float32) is FLOAT32 else VerifiedWinograd()
 
     def _arithmetic(self, dtype: torch.dtype) -> CpuArithmetic:
         """Half-precision tensors may always have coarse products. Float32 ones may only with `precision="mixed"`."""

@@ -27,7 +27,7 @@ class Variant(NamedTuple):
     flags: str
     integer_flags: str  # added for the integer arithmetics
     arithmetics: tuple[str, ...]  # those that the instruction set has fast instructions for, besides float32
-    # Another variant of the same vector width. Each kernel of this variant is used only if it is faster than that one's.
+    # Another variant of the same vector width. A kernel of this variant is used only if it beats that one's.
     baseline: str = ""
 
 

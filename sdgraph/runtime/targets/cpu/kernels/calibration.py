@@ -40,7 +40,9 @@ Product = Callable[[], Tensor]
 def relative_speed(kernels: Any) -> float:
     """The speed of the C kernels' float32 matrix product, divided by torch's."""
     # A bad figure may only mean a busy moment, so it isn't kept.
-    return _speed("float32 against torch", kernels, lambda: _speed_over(_linear("float32"), _torch_linear()), PAYS_AS_IS)
+    return _speed(
+        "float32 against torch", kernels, lambda: _speed_over(_linear("float32"), _torch_linear()), PAYS_AS_IS
+    )
 
 
 def bfloat16_wins(kernels: Any) -> bool:

@@ -131,7 +131,7 @@ def _load(wanted: str) -> Kernels:
 
 
 def open_library(name: str, extra_flags: Sequence[str] = ()) -> ctypes.CDLL:
-    """Open a variant's library, or that of processor.c. It is compiled if the package lacks it, or with `extra_flags`."""
+    """Open a variant's library, or processor.c's. It is compiled if the package lacks it, or with `extra_flags`."""
     if (prebuilt := PREBUILT / f"{name}{build.SUFFIX}").exists() and not extra_flags:
         return ctypes.CDLL(str(prebuilt))
     cache, system = DiskCache(), (platform.system(), platform.machine(), platform.libc_ver())

@@ -16,7 +16,7 @@ def runtime_functions() -> ctypes.Array[ctypes.c_void_p]:
     """Return their addresses, for `use_openmp`. Raise OSError if PyTorch has no OpenMP runtime."""
     for library in _libraries():
         if hasattr(library, "GOMP_parallel") or hasattr(library, "__kmpc_fork_call"):
-            addresses = (ctypes.cast(getattr(library, name, None), ctypes.c_void_p) for name in _FUNCTIONS)
+            addresses = (ctypes.cast(getattr(library, name, 0), ctypes.c_void_p) for name in _FUNCTIONS)
             return (ctypes.c_void_p * len(_FUNCTIONS))(*addresses)
     raise OSError("this build of torch has no OpenMP runtime")
 

@@ -180,10 +180,15 @@ INLINE float largest_lane(vec x) {
 /* The largest magnitude of `count` values. It is NaN if a value is NaN or infinite. */
 INLINE float peak_of(const float *x, idx count) {
     vec peaks[2] = {splat(SMALLEST_PEAK), splat(0)}, poison = splat(0);
-    for (idx i = 0; i < count; i += 2 * LANES) {
-        vec one = load_some(x + i, count - i), two = load_some(x + i + LANES, count - i - LANES);
+    idx i = 0;
+    for (; i + 2 * LANES <= count; i += 2 * LANES) {
+        vec one = load(x + i), two = load(x + i + LANES);
         peaks[0] = at_least(magnitude(one), peaks[0]), peaks[1] = at_least(magnitude(two), peaks[1]);
         poison += (one - one) + (two - two);
+    }
+    for (; i < count; i += LANES) {
+        vec rest = load_some(x + i, count - i);
+        peaks[0] = at_least(magnitude(rest), peaks[0]), poison += rest - rest;
     }
     return largest_lane(at_least(peaks[0], peaks[1])) + sum_in_halves(poison);
 }

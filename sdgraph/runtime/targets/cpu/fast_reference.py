@@ -1,0 +1,57 @@
+"""Shortens the eager run that a graph with int16 products is checked against.
+
+Most of that run goes to 3x3 convolutions, which Winograd's method computes three times as fast in float32. The C kernel
+is not taken on trust, since the check is there to test it. Each result is verified against torch by Freivalds' method:
+a random mix of its output channels must equal torch's convolution with the same mix of the weights. That covers every
+pixel and channel, at the cost of one output channel.
+"""
+
+import logging
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from .kernels import operators
+
+log = logging.getLogger("sdgraph")
+
+_FEWEST_PIXELS, _FEWEST_CHANNELS = 2048, 64  # with less, packing the weight and changing the layout cost too much
+_LARGEST_ERROR = 2e-5  # relative; a 250th of what int16 products are allowed
+
+
+class VerifiedWinograd(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.conv2d and not kwargs and _suits_winograd(*args):
+            if (result := _verified_convolution(*args[:3])) is not None:
+                return result
+            log.debug("a convolution failed its verification, so torch computes it for the check")
+        return func(*args, **(kwargs or {}))
+
+
+def _suits_winograd(x: Tensor, weight: Tensor, bias: Tensor | None = None, *geometry: Any) -> bool:
+    """`geometry` is the stride, padding, dilation and groups, as nn.Conv2d passes them."""
+    tensors = [tensor for tensor in (x, weight, bias) if tensor is not None]
+    if not all(type(t) in (Tensor, torch.nn.Parameter) and t.dtype == torch.float32 and t.is_cpu for t in tensors):
+        return False
+    if geometry != ((1, 1), (1, 1), (1, 1), 1) or x.dim() != 4 or weight.shape[1:] != (x.shape[1], 3, 3):
+        return False
+    is_large = x.numel() >= _FEWEST_PIXELS * x.shape[1] and min(weight.shape[:2]) >= _FEWEST_CHANNELS
+    return is_large and not torch.is_autocast_enabled("cpu")
+
+
+def _verified_convolution(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
+    pixels = x.contiguous(memory_format=torch.channels_last)
+    result = operators.winograd_conv(pixels, operators.pack_winograd(weight, 4), bias, len(weight))
+
+    mix = torch.randn(len(weight), generator=torch.Generator().manual_seed(0), dtype=torch.float32, device="cpu")
+    mixed_weight, mixed_bias = torch.tensordot(mix, weight, 1)[None], None if bias is None else (mix @ bias)[None]
+    expected = functional.conv2d(pixels, mixed_weight, mixed_bias, padding=1)[:, 0]
+    if not (result.permute(0, 2, 3, 1) @ mix - expected).norm() <= _LARGEST_ERROR * expected.norm() < torch.inf:
+        return None
+    # The module's next operators must get the layout that torch gives them.
+    is_channels_last = any(t.is_contiguous(memory_format=torch.channels_last) for t in (x, weight))
+    del pixels
+    return result if is_channels_last else result.contiguous()
