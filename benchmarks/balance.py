@@ -17,7 +17,7 @@ from contenders import wrapped
 from sdgraph.runtime.targets.cpu.kernels import operators
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
-from tests.variants import ManyThreads  # noqa: E402
+from tests.variants import ManyThreads
 
 
 @torch.no_grad()

@@ -80,7 +80,7 @@ def using(variant, folder):
 
 
 class ManyThreads:
-    """This processor's kernels with many_threads.c, which says how well their tasks would fill any number of threads."""
+    """This processor's kernels with many_threads.c, which says how well their tasks would fill many threads."""
 
     def __init__(self, folder, timed=False):
         name, double = library.load().name, Path(folder, "many_threads.o")

@@ -4,8 +4,8 @@
   cause: Compiling needs a C++ compiler, Python's headers and, on a GPU, Triton. One of them is missing or broken.
   fix: >-
     Install g++ and python3-dev (or point CXX and CC at a compiler), and on a GPU the Triton made for your torch.
-    --backend eager needs none of them. --backend fx also runs without them, but on a CPU it loses nearly all its
-    speed-up without a C compiler.
+    --backend eager needs none of them. Nor does --backend fx, if sdgraph was installed from a wheel that has
+    its CPU kernels.
   phases: [capture]
   signs:
     - invalidcxxcompiler|no working c(\+\+)? compiler|(failed to|cannot|could not|unable to) find (a )?c(\+\+)? compiler
