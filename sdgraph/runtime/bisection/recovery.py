@@ -79,8 +79,7 @@ class Recovery:
         if self._device.compiles_eager_mode and self._engine.fallbacks.can_restart and (trace := self._trace()):
             self._announce(trace)  # the check's eager run comes before the build, and may be what crashes
         try:
-            backend = BackendWithWorkarounds(self._backend, partition) if partition and faults else self._backend
-            built = self._attempt.build(backend, self._entry)
+            built = self._build_with(partition)
         except BaseException as error:
             if not needs_new_process(error):
                 self._end_announcement()
@@ -90,6 +89,10 @@ class Recovery:
         self._end_announcement()
         self._note(faults)
         return built
+
+    def _build_with(self, partition: Partition | None) -> tuple[Capture, Tensors]:
+        backend = BackendWithWorkarounds(self._backend, partition) if partition and partition.applied else self._backend
+        return self._attempt.build(backend, self._entry)
 
     def _as_met_here(self, fault: Fault, node: fx.Node) -> Fault:
         """Give a fault this graph's operands and module path. It may have been found in another stage or model."""
@@ -175,9 +178,8 @@ class Recovery:
 
     def _fails_again(self) -> bool:
         partition = self._partition()
-        backend = BackendWithWorkarounds(self._backend, partition) if partition and partition.applied else self._backend
         try:
-            self._attempt.build(backend, self._entry)[0].close()
+            self._build_with(partition)[0].close()
         except Exception as error:
             if needs_new_process(error) or is_out_of_memory(error):
                 raise

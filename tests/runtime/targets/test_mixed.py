@@ -18,7 +18,7 @@ from sdgraph.host.paths import bundled
 from sdgraph.runtime.cache import CheckedRange
 from sdgraph.runtime.check import Check
 from sdgraph.runtime.targets.cpu.device import CpuDevice
-from sdgraph.runtime.targets.cpu.kernels import calibration, operators
+from sdgraph.runtime.targets.cpu.kernels import calibration, library, operators
 from tests import reference
 from tests.census import unets
 from tests.runtime.passes.test_passes import batches, layouts, noise
@@ -175,6 +175,16 @@ def test_without_the_kernels_mixed_is_float32(monkeypatch):
     runner, net = sdgraph.GraphRunner("cpu", strict=True, precision="mixed"), block()
     x = torch.randn(2, 64, 32, 32)
     assert error(runner.wrap(net)(x), net(x)) < 1e-5 and arithmetic(runner) == ["float32"]
+
+
+def test_a_variant_is_chosen_by_name_and_a_wrong_name_is_refused(monkeypatch):
+    monkeypatch.setenv("SDGRAPH_KERNELS", "avx3")
+    with pytest.raises(sdgraph.InputError, match="SDGRAPH_KERNELS is 'avx3', but this processor runs only .*generic"):
+        sdgraph.GraphRunner("cpu")
+    monkeypatch.setenv("SDGRAPH_KERNELS", name := library.supported_variants()[0])
+    runner = sdgraph.GraphRunner("cpu", strict=True, precision="mixed")
+    runner.wrap(block())(torch.randn(2, 64, 32, 32))
+    assert runner.report()["stages"][0]["kernels"] == name
 
 
 def normed_linear(gain):

@@ -128,6 +128,14 @@ def test_a_challenger_is_used_where_it_is_right_and_clearly_faster(speeds, is_wr
     assert "amx for stored weights in int8" in chosen.name and chosen.key != kernels.key
 
 
+@pytest.mark.parametrize("against_torch, arithmetics", [(1.5, ("int16", "int8")), (0.3, ("int8",))])
+def test_on_arm_int16_must_beat_torch_too(against_torch, arithmetics, monkeypatch, empty_cache):
+    kernels, timings = library.Kernels("dotprod", library.open_library(library.load().name)), iter([1.3, against_torch])
+    monkeypatch.setattr(calibration, "_speed_over", lambda *products: [run() for run in products] and next(timings))
+    monkeypatch.setattr(calibration, "_measured", {})
+    assert calibration.fastest(kernels).arithmetics == arithmetics
+
+
 def winograd(batch, channels, outputs, side):
     weight = operators.pack_winograd(noise(outputs, channels, 3, 3), 4 if side > 8 else 2, "int16")
     return functools.partial(operators.winograd_conv, torch.ones(batch, channels, side, side), weight, None, outputs)

@@ -1,6 +1,7 @@
 """The CPU as a device, and the choice of its passes and its arithmetic."""
 
 import functools
+import os
 import threading
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -38,6 +39,11 @@ class CpuDevice(Device):
     is_host = True
     default_dtype = torch.float32
     half_dtype = torch.bfloat16
+
+    def __init__(self, index: int | None = None) -> None:
+        super().__init__(index)
+        if os.environ.get("SDGRAPH_KERNELS"):
+            library.load()  # a wrong name is an error now, rather than a failed capture later
 
     @property
     def torch_device(self) -> torch.device:

@@ -2,8 +2,8 @@
 
 Most of that run goes to 3x3 convolutions, which Winograd's method computes three times as fast in float32. The C kernel
 is not taken on trust, since the check is there to test it. Each result is verified against torch by Freivalds' method:
-a random mix of its output channels must equal torch's convolution with the same mix of the weights. That covers every
-pixel and channel, at the cost of one output channel.
+the sum of its output channels, each with a random sign, must equal torch's convolution with the same sum of the
+weights. Every pixel and channel counts in that, and it costs as much as one output channel.
 """
 
 import logging
@@ -44,14 +44,14 @@ def _suits_winograd(x: Tensor, weight: Tensor, bias: Tensor | None = None, *geom
 
 def _verified_convolution(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
     pixels = x.contiguous(memory_format=torch.channels_last)
-    result = operators.winograd_conv(pixels, operators.pack_winograd(weight, 4), bias, len(weight))
+    result = operators.winograd_conv(pixels, operators.pack_winograd(weight, side=4), bias, len(weight))
 
-    mix = torch.randn(len(weight), generator=torch.Generator().manual_seed(0), dtype=torch.float32, device="cpu")
+    mix = torch.randint(2, weight.shape[:1], generator=torch.Generator().manual_seed(0), device="cpu").float() * 2 - 1
     mixed_weight, mixed_bias = torch.tensordot(mix, weight, 1)[None], None if bias is None else (mix @ bias)[None]
     expected = functional.conv2d(pixels, mixed_weight, mixed_bias, padding=1)[:, 0]
     if not (result.permute(0, 2, 3, 1) @ mix - expected).norm() <= _LARGEST_ERROR * expected.norm() < torch.inf:
         return None
     # The module's next operators must get the layout that torch gives them.
     is_channels_last = any(t.is_contiguous(memory_format=torch.channels_last) for t in (x, weight))
-    del pixels
+    del pixels  # before the next copy, to keep the peak memory down
     return result if is_channels_last else result.contiguous()

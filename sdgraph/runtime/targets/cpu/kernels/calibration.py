@@ -23,9 +23,9 @@ from .arithmetics import ARITHMETICS
 
 log = logging.getLogger("sdgraph")
 
-# The relative speeds from which the kernels are used. Fusion, and Winograd's fewer multiplications, make up the rest.
-PAYS_AS_IS = 0.8
-PAYS_WITH_WINOGRAD = 0.4
+# The kernels' float32 product may be slower than torch's and still pay, since the kernels fuse other operators into it.
+PAYS_AS_IS = 0.8  # the lowest speed, as a share of torch's, at which all kernels are used
+PAYS_WITH_WINOGRAD = 0.4  # the same for Winograd's convolutions, which need a quarter of the multiplications
 _BFLOAT16_WINS_AT = 2.5
 _CLEARLY_FASTER = 1.1
 _LARGEST_DIFFERENCE = 2e-3  # between two variants' results, relative
@@ -66,21 +66,21 @@ def fastest(kernels: Any) -> Any:
             chosen.name += f", {challenger.name} for {label}"
     chosen.key = digest(kernels.key, chosen.name)
     # On x86, int16 has always been measured to be faster than float32. On Arm it takes three products of bytes.
-    if build.VARIANTS[kernels.name].architecture == "aarch64":
-        with _using(chosen):
-            if _speed("int16 against float32", chosen, _measure_int16, _CLEARLY_FASTER) < _CLEARLY_FASTER:
-                chosen.arithmetics = tuple(name for name in chosen.arithmetics if name != "int16")
+    is_in_doubt = build.VARIANTS[kernels.name].architecture == "aarch64"
+    if is_in_doubt and _speed("int16 against float32", chosen, _measure_int16, _CLEARLY_FASTER) < _CLEARLY_FASTER:
+        chosen.arithmetics = tuple(name for name in chosen.arithmetics if name != "int16")
     return chosen
 
 
-def _speed(subject: str, kernels: Any, measure: Callable[[], float], kept_from: float = 0) -> float:
+def _speed(subject: str, kernels: Any, measure: Callable[[], float], lowest_to_cache: float = 0) -> float:
+    """Return a cached ratio of speeds, or else `measure` it with these kernels."""
     key = digest(subject, kernels.key)
     if key not in _measured:
         cache = DiskCache()
         if (speed := cache.read_json("speed", key, float)) is None:
-            with torch.autocast("cpu", enabled=False):
+            with _using(kernels), torch.autocast("cpu", enabled=False):
                 speed = measure()
-            if speed >= kept_from:
+            if speed >= lowest_to_cache:
                 cache.write_json("speed", key, speed, f"{subject}: {speed:.2f} times the speed")
         _measured[key] = speed
     return _measured[key]
@@ -88,10 +88,10 @@ def _speed(subject: str, kernels: Any, measure: Callable[[], float], kept_from: 
 
 def _challenge(challenger: Any, baseline: Any, prepare: Callable[[], Product]) -> float:
     """Return the challenger's speed divided by the baseline's, or 0 if their results differ."""
-    products = []
+    products: list[Product] = []
     for kernels in (challenger, baseline):
         with _using(kernels):
-            products.append(_using(kernels)(prepare()))
+            products.append(functools.partial(_run_with, kernels, prepare()))
     result, expected = (product() for product in products)
     if not (result - expected).norm() <= _LARGEST_DIFFERENCE * expected.norm():
         log.warning("a product of the %s kernels is wrong on this processor, so it isn't used", challenger.name)
@@ -113,11 +113,17 @@ def _measure_bfloat16() -> float:
 
 @contextlib.contextmanager
 def _using(kernels: Any) -> Iterator[None]:
+    """Make the functions of `operators` call these kernels, in this thread."""
     outer = operators.stand_in.set(kernels)
     try:
         yield
     finally:
         operators.stand_in.reset(outer)
+
+
+def _run_with(kernels: Any, product: Product) -> Tensor:
+    with _using(kernels):
+        return product()
 
 
 def _noise(*shape: int) -> Tensor:
@@ -146,7 +152,8 @@ def _attention(arithmetic: str) -> Product:
 
 def _stored_linear(arithmetic: str) -> Product:
     x, values = _operands(2048)
-    weight, shape = ((values * 20).to(torch.int8), None, None, "int8", False), (len(x), len(values))
+    weight = (values * 20).to(torch.int8), None, None, "int8", False  # `StoredWeight`'s arguments; there are no scales
+    shape = len(x), len(values)
     return lambda: stored.stored_linear(stored.pack_tokens([x], 0, arithmetic), weight, None, shape, arithmetic)
 
 

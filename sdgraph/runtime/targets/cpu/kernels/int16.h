@@ -72,7 +72,7 @@ INLINE void quantize_runs(const float *x, idx step, idx rows, idx count, idx ter
         }
 }
 
-/* One run of LANES columns, whose rows are `step` floats apart on both sides. It may work in place. */
+/* One run of LANES columns, whose rows are `step` floats apart in `x` and in `to`. It may work in place. */
 INLINE void encode_columns(const float *x, idx count, idx terms, idx step, vec scale, float *to) {
     vec factor = 1 / scale;
     for (idx t = 0; t < terms; t++) {

@@ -26,7 +26,8 @@ log = logging.getLogger("sdgraph")
 
 PREBUILT = build.SOURCES / "prebuilt"
 _TYPES = {"p": ctypes.c_void_p, "i": ctypes.c_int64, "d": ctypes.c_double}
-# The functions of the files that are compiled for several arithmetics. Each letter is the type of an argument.
+# The functions of each C file that is compiled once for every number format in arithmetics.py. The C files describe
+# them. Each letter is the type of an argument.
 PRODUCTS = {
     "gemm": {"words": "i"},
     "linear": {"pack_linear": "ppiii", "linear": "pppppiiiii"},
@@ -62,7 +63,7 @@ if hasattr(os, "register_at_fork"):  # the thread that is compiling doesn't exis
 
 
 class BuildError(Exception):
-    """It has the compiler's message."""
+    """The compiler failed. The error's text is the compiler's output."""
 
 
 class Kernels:
@@ -102,6 +103,8 @@ def _load_or_explain(wanted: str) -> Kernels | None:
     try:
         openmp.runtime_functions()
         return _load(wanted)
+    except InputError:
+        raise
     except (OSError, ValueError, BuildError, subprocess.SubprocessError) as error:
         why_off = _explain(error)
         log.warning("the fast CPU kernels are off: %s", why_off)
@@ -114,20 +117,23 @@ def _load(wanted: str) -> Kernels:
         if wanted not in names:
             raise InputError(f"SDGRAPH_KERNELS is {wanted!r}, but this processor runs only {', '.join(names)}")
         return Kernels(wanted, open_library(wanted))
-    challenger = None
-    for name in names[:-1]:
-        try:
-            kernels = Kernels(name, open_library(name))
-        except BuildError as error:
-            if _NO_ROOM.search(str(error)):
-                raise
-            log.info("the %s kernels don't compile, so slower ones are used: %s", name, _first_error(error))
-            continue
-        if not build.VARIANTS[name].baseline:
-            kernels.challenger = challenger if challenger and build.VARIANTS[challenger.name].baseline == name else None
-            return kernels
-        challenger = kernels
-    return Kernels(names[-1], open_library(names[-1]))
+    # A variant that has a baseline is never used alone. It comes as its baseline's challenger.
+    *preferred, generic = (name for name in names if not build.VARIANTS[name].baseline)
+    kernels = next(filter(None, map(_open_if_it_compiles, preferred)), None) or Kernels(generic, open_library(generic))
+    for name in names:
+        if build.VARIANTS[name].baseline == kernels.name:
+            kernels.challenger = _open_if_it_compiles(name)
+    return kernels
+
+
+def _open_if_it_compiles(name: str) -> Kernels | None:
+    try:
+        return Kernels(name, open_library(name))
+    except BuildError as error:
+        if _NO_ROOM.search(str(error)):
+            raise
+        log.info("the %s kernels don't compile, so slower ones are used: %s", name, _first_error(error))
+        return None
 
 
 def open_library(name: str, extra_flags: Sequence[str] = ()) -> ctypes.CDLL:
@@ -135,7 +141,7 @@ def open_library(name: str, extra_flags: Sequence[str] = ()) -> ctypes.CDLL:
     if (prebuilt := PREBUILT / f"{name}{build.SUFFIX}").exists() and not extra_flags:
         return ctypes.CDLL(str(prebuilt))
     cache, system = DiskCache(), (platform.system(), platform.machine(), platform.libc_ver())
-    key = digest(name, os.environ.get("CC", ""), extra_flags, system)
+    key = digest(name, os.environ.get("CC", ""), extra_flags, system)  # every digest covers the source files too
     with cache.scratch_folder() as folder:
         path, binary = Path(folder, f"kernels{build.SUFFIX}"), cache.read("kernels", key)
         if binary is None:
@@ -151,7 +157,7 @@ def _explain(error: Exception) -> str:
     text = str(error)
     if full := _NO_ROOM.search(text):
         return f"their library can't be written ({full[0]}); make room in {DiskCache().root} and the temporary folder"
-    if "OpenMP" in text or "libiomp" in text or str(PREBUILT) in text or isinstance(error, InputError):
+    if "OpenMP" in text or "libiomp" in text or str(PREBUILT) in text:
         return text
     if f"kernels{build.SUFFIX}" in text and isinstance(error, OSError):
         return f"their library can't be loaded, likely from a noexec mount; SDGRAPH_CACHE_DIR moves it ({text})"

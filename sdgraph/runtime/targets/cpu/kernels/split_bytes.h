@@ -1,18 +1,20 @@
 /* 16-bit operands for the units that multiply only bytes. This file takes the place of int16.h in their builds.
  *
  * A value is stored as 256 * high + low, with two signed bytes. A product computes high * high, high * low and
- * low * high. It leaves out low * low, which is about as small as the rounding to 16 bits. No sum can overflow.
+ * low * high. It leaves out low * low, which is about as small as the rounding to 16 bits.
  *
- * The values of a sum are quantized in runs, each with a scale that its largest magnitude sets. A run with NaN or
- * infinity gets the scale NaN. Each GROUP of values is stored as LANES 32-bit words of high bytes, and then LANES words
- * of low bytes. Word t has the values t, t + LANES, t + 2 * LANES and t + 3 * LANES. The scale follows the run's words. */
+ * The axis that a product sums over is cut into runs, and each run has a scale that its largest magnitude sets. A run with
+ * NaN or infinity gets the scale NaN. The 32-bit sums can't overflow in runs of up to 65,536 values.
+ *
+ * Each GROUP of values is stored as LANES 32-bit words of high bytes, and then LANES words of low bytes. Word t has the
+ * values t, t + LANES, t + 2 * LANES and t + 3 * LANES. `terms` is the number of a run's words, and its scale follows them. */
 #pragma once
 #include "byte_products.h"
 
 #define GROUP (4 * LANES)
 #define LARGEST_VALUE (127.0f * 256)
 #define TERMS(values) (round_up(values, GROUP) / 2)
-#define RUN_UNIT(values) GROUP
+#define RUN_UNIT(values) GROUP /* a run's length is a multiple of this */
 
 /* `join_sums` gives 1/256 of the true product. Each operand's stored scale is 16 times larger to make up for that. */
 #define SCALE_FACTOR 16
@@ -44,7 +46,7 @@ INLINE void quantize_runs(const float *x, idx step, idx rows, idx count, idx ter
     for (idx r = 0; r < rows; r++, x += step, to += to_step) to[terms] = split_run(x, count, terms, to);
 }
 
-/* One run of LANES columns, whose rows are `step` floats apart on both sides. It may work in place. */
+/* One run of LANES columns, whose rows are `step` floats apart in `x` and in `to`. It may work in place. */
 INLINE void encode_columns(const float *x, idx count, idx terms, idx step, vec scale, float *to) {
     vec factor = 1 / scale;
     for (idx i = 0; i < 2 * terms; i += GROUP) {
@@ -53,7 +55,7 @@ INLINE void encode_columns(const float *x, idx count, idx terms, idx step, vec s
             for (idx j = 0, at = i + t; j < 4; j++, at += LANES) values[j] = at < count ? load(x + at * step) : splat(0);
             split_values(values, factor, words + t, words + LANES + t);
         }
-        arrange_columns(words), arrange_columns(words + LANES);
+        arrange_columns(words), arrange_columns(words + LANES); /* see byte_products.h */
         for (int t = 0; t < 2 * LANES; t++) store(to + (i / 2 + t) * step, words[t]);
     }
     store(to + terms * step, scale * SCALE_FACTOR);
@@ -63,7 +65,7 @@ static void quantize_columns(const float *x, idx count, idx terms, idx step, flo
     vec largest = splat(SMALLEST_PEAK), poison = splat(0);
     for (idx i = 0; i < count; i++) {
         vec value = load(x + i * step);
-        largest = at_least(magnitude(value), largest), poison += value - value;
+        largest = at_least(magnitude(value), largest), poison += value - value; /* NaN unless all are finite */
     }
     encode_columns(x, count, terms, step, largest * (1 / LARGEST_VALUE) + poison, to);
 }

@@ -28,9 +28,10 @@ typedef struct {
     idx next;
 } Loop;
 
+/* Each thread of the team runs this. The runtime may have given the team fewer threads than were asked for. */
 static void run_share(void *shared) {
     Loop *loop = shared;
-    idx thread = openmp.thread_number(), team = openmp.team_size(), count = loop->count; /* the team can be smaller */
+    idx thread = openmp.thread_number(), team = openmp.team_size(), count = loop->count;
     if (loop->schedule == STATIC) {
         idx first = count * thread / team, end = count * (thread + 1) / team;
         if (first < end) loop->tasks(loop->arguments, first, end, thread);
@@ -47,7 +48,7 @@ static void run_share(void *shared) {
 static void run_share_for_fork_call(int32_t *global_thread, int32_t *thread, void *loop) { run_share(loop); }
 
 void run_tasks(Tasks *tasks, const void *arguments, idx count, Schedule schedule, idx threads) {
-    static Location unknown = {.flags = 2, .source = ";unknown;unknown;0;0;;"};
+    static Location unknown = {.flags = 2 /* KMP_IDENT_KMPC */, .source = ";unknown;unknown;0;0;;"};
     Loop loop = {tasks, arguments, count, schedule};
     if (threads == 1 || count <= 1) {
         if (count) tasks(arguments, 0, count, 0);
@@ -66,6 +67,7 @@ static idx smaller_block(Axis axis, idx size) {
     return size > axis.unit ? even_piece(axis.size, size - axis.unit, axis.unit) : 0;
 }
 
+/* Tries ever smaller blocks, and estimates for each size how long the busiest thread works. threads.h explains `Axis`. */
 Blocks split_into_blocks(idx matrices, Axis rows, Axis columns, idx threads) {
     idx tallest = even_piece(rows.size, rows.limit, rows.unit), widest = even_piece(columns.size, columns.limit, columns.unit);
     idx enough = threads == 1 ? 0 : ENOUGH_TASKS * threads, shortest_time = INT64_MAX;
@@ -74,8 +76,9 @@ Blocks split_into_blocks(idx matrices, Axis rows, Axis columns, idx threads) {
         idx down = divide_up(rows.size, height);
         for (idx width = widest; width; width = smaller_block(columns, width)) {
             idx across = divide_up(columns.size, width), tasks = matrices * down * across;
-            /* In quarters of a task. One quarter is added because cores never run at quite the same speed. */
-            idx time = (4 * divide_up(tasks, threads) + 1) * (height + rows.overhead) * (width + columns.overhead);
+            /* A quarter of a task is added to the busiest thread's, because cores never run at quite the same speed. */
+            idx quarter_tasks = 4 * divide_up(tasks, threads) + 1;
+            idx time = quarter_tasks * (height + rows.overhead) * (width + columns.overhead);
             if (time < shortest_time) shortest_time = time, best = (Blocks){height, width, down, across};
             if (tasks >= enough) break;
         }
