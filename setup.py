@@ -1,9 +1,9 @@
 """Compiles the CPU kernels into the wheel. setup.cfg and pyproject.toml have the package's metadata."""
 
 import os
+import platform
 import runpy
 import subprocess
-import sysconfig
 from pathlib import Path
 
 from setuptools import Distribution, setup
@@ -22,7 +22,7 @@ class BuildWithKernels(build_py):
         (folder := Path(self.build_lib, KERNELS, "prebuilt")).mkdir(exist_ok=True)
         for leftover in folder.iterdir():
             leftover.unlink()
-        names = [build["PROCESSOR"], *build["variants_for"](sysconfig.get_platform())]
+        names = [build["PROCESSOR"], *build["variants_for"](platform.machine())]
         try:
             failures = build["build"](
                 {name: folder / (name + build["SUFFIX"]) for name in names}, build["find_compiler"]()

@@ -6,10 +6,13 @@
 import contextlib
 import functools
 import itertools
+import platform
+import sys
 
 import pytest
 import torch
 
+from sdgraph.host.processor import processor_features
 from sdgraph.quantized.formats import FORMATS
 from sdgraph.runtime.targets.cpu.kernels import build, calibration, library, operators, stored
 from tests import variants
@@ -85,6 +88,14 @@ def test_a_variant_computes_what_torch_does(variant, folder):
         pytest.skip("the other tests use this variant")
     with variants.using(variant, folder):
         check_float32(), check_int16(), check_stored_weights()
+
+
+@pytest.mark.skipif(sys.platform != "linux" or platform.machine() != "x86_64", reason="it reads Linux's x86 flags")
+def test_this_processor_gets_the_variants_that_linux_says_it_can_run():
+    flags, avx512 = set(processor_features().split()), {"avx512f", "avx512bw", "avx512vl", "avx512dq"}
+    needs = {"amx": {"amx_int8"}, "avx512-vnni": {*avx512, "avx512_vnni"}, "avx512": avx512}
+    needs |= {"avx2-vnni": {"avx_vnni"}, "avx2": {"avx2", "fma"}, "generic": set()}
+    assert library.supported_variants() == [name for name, needed in needs.items() if needed <= flags]
 
 
 def test_an_arm_processor_gets_the_variants_that_it_can_run(folder, monkeypatch):

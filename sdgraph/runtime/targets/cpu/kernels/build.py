@@ -23,7 +23,7 @@ PROCESSOR = "processor"  # the small library that says which variants the proces
 class Variant(NamedTuple):
     """One build of the kernels. processor.c knows the variants by their names."""
 
-    architecture: str  # as `architecture` returns it, or "" for any
+    architecture: str  # as Linux names it, or "" for any
     flags: str
     integer_flags: str  # added for the integer arithmetics
     arithmetics: tuple[str, ...]  # those that the instruction set has fast instructions for, besides float32
@@ -52,14 +52,10 @@ _FLAGS = "-std=gnu11 -O3 -ffp-contract=fast -fno-math-errno -fno-strict-aliasing
 _COMPILE_SECONDS = 300
 
 
-def architecture(name: str) -> str:
-    """Take a machine's name or a platform's, such as AMD64 or macosx-11.0-arm64. Each system has its own words."""
-    known = {"x86_64": "x86_64", "amd64": "x86_64", "aarch64": "aarch64", "arm64": "aarch64"}
-    return next((ours for word, ours in known.items() if word in name.lower()), name)
-
-
 def variants_for(machine: str) -> list[str]:
-    return [name for name, variant in VARIANTS.items() if variant.architecture in (architecture(machine), "")]
+    """Take what `platform.machine` returns."""
+    architecture = {"amd64": "x86_64", "arm64": "aarch64"}.get(machine.lower(), machine)  # Windows' and macOS's names
+    return [name for name, variant in VARIANTS.items() if variant.architecture in (architecture, "")]
 
 
 def find_compiler() -> list[str]:
