@@ -14,13 +14,24 @@ from ._version import __version__ as __version__
 if TYPE_CHECKING:
     from .pipeline.accelerate import accelerate, decelerate
     from .runtime.runner import GraphRunner, trust
-    from .workers.library import load
+    from .workers.library import load, load_upscaler
 
-__all__ = ["CaptureError", "GraphRunner", "InputError", "SdgraphError", "accelerate", "decelerate", "load", "trust"]
+__all__ = [
+    "CaptureError",
+    "GraphRunner",
+    "InputError",
+    "SdgraphError",
+    "accelerate",
+    "decelerate",
+    "load",
+    "load_upscaler",
+    "trust",
+]
 
 # Imported on first use: torch takes seconds, and Gaudi's variables must be set before it.
 _LAZY_IMPORTS = {
     "load": ".workers.library",
+    "load_upscaler": ".workers.library",
     "accelerate": ".pipeline.accelerate",
     "decelerate": ".pipeline.accelerate",
     "GraphRunner": ".runtime.runner",

@@ -20,10 +20,10 @@ def picture(seed, size=(64, 64)):
     return Image.fromarray(blocks).resize(size, Image.Resampling.BILINEAR)
 
 
-def controlnet(unet, seed=0, **changes):
+def controlnet(unet, seed=0, kind=diffusers.ControlNetModel, **changes):
     torch.manual_seed(seed)
-    shared = diffusers.ControlNetModel.extract_init_dict(dict(unet.config))[0]
-    network = diffusers.ControlNetModel(**shared | {"conditioning_embedding_out_channels": (4, 8, 8, 16)} | changes)
+    shared = kind.extract_init_dict(dict(unet.config))[0]
+    network = kind(**shared | {"conditioning_embedding_out_channels": (4, 8, 8, 16)} | changes)
     with torch.no_grad():
         for name, weight in network.named_parameters():
             if name.startswith("controlnet_") and weight.ndim > 1:  # most of these start as zeros
@@ -89,3 +89,14 @@ def write_refiner(path):
     weights = seeded.drawn(seeded.shapes(spec, [(128, 3)]), torch.float32)
     save_file(weights, path)
     return weights
+
+
+def upscaler(path, seed=0, scale=2):
+    """Save a small Real-ESRGAN "compact" network as its trainer does, and return it. It sees 3 pixels to each side."""
+    from spandrel.architectures.Compact import Compact
+
+    torch.manual_seed(seed)
+    network = Compact(num_feat=8, num_conv=1, upscale=scale).eval()
+    unaveraged = {key: torch.zeros_like(value) for key, value in network.state_dict().items()}
+    torch.save({"params": unaveraged, "params_ema": network.state_dict()}, path)
+    return network

@@ -8,37 +8,37 @@ from __future__ import annotations
 
 from typing import Any
 
-from sdgraph._errors import InputError
 from sdgraph.sampling.samplers import SAMPLERS
 from sdgraph.sampling.schedule import SCHEDULES
 
+from .fields import UnknownNameError
 from .number_lists import A1111_UNIFORM
-from .request import UPSCALERS
+from .upscalers import UPSCALERS
 
 AUTOMATIC = "automatic"
 
 # A1111 schedulers whose noise levels equal those of one of our schedules, to within one timestep.
 _SAME_SCHEDULES = {
-    "normal": "uniform",
-    "simple": "trailing",
     "sgmuniform": "trailing",
     "polyexponential": "exponential",
 }
 _SCHEDULES = {AUTOMATIC: AUTOMATIC, **_SAME_SCHEDULES} | {
-    text: name for name, label in SCHEDULES.items() for text in (name, label.lower())
+    text: name for name, label in SCHEDULES.items() for text in (name.replace("_", " "), label.lower())
 }
-_SAMPLERS = {"k_euler_ancestral": "euler_a"} | {
+# A1111's other names for our samplers, and ComfyUI's.
+_OTHER_SAMPLER_NAMES = {
+    **dict.fromkeys(("k_euler_ancestral", "euler_ancestral"), "euler_a"),
+    **dict.fromkeys(("k_dpm_2", "dpm_2"), "dpm2"),
+    **dict.fromkeys(("k_dpm_2_a", "dpm_2_ancestral"), "dpm2_a"),
+    "dpmpp_2s_ancestral": "dpmpp_2s_a",
+    "uni_pc": "unipc",
+}
+_SAMPLERS = _OTHER_SAMPLER_NAMES | {
     text: name for name, sampler in SAMPLERS.items() for text in (name, f"k_{name}", sampler.label.lower())
 }
 _UPSCALERS = {"latent (antialiased)": "latent", "none": "lanczos"} | {
     label.lower(): name for name, label in UPSCALERS.items()
 }
-
-
-class UnknownNameError(InputError):
-    def __init__(self, field: str, label: str, known: list[str]) -> None:
-        super().__init__(f"{field}: {label!r:.80} is not supported; it must be one of {', '.join(known)}")
-        self.field = field  # the server names it in its reply
 
 
 def sampling(sampler_name: str, scheduler: str) -> tuple[str, str | None]:

@@ -25,7 +25,7 @@ class Capabilities:
 
     title: str = "sdgraph's own pipeline"  # how error messages name the pipeline
     # The request settings that it takes, or None for all. Beside the fields of `Settings`, these are
-    # "negative_prompt", "scale" and "stream".
+    # "negative_prompt", "scale", "variation" and "stream".
     settings: frozenset[str] | None = None
     add_ons: frozenset[str] | None = None  # the add-on fields of `ModelOptions` that it takes, or None for all
     samplers: tuple[str, ...] = tuple(SAMPLERS)
@@ -47,7 +47,7 @@ class Capabilities:
         if setting == "sampler":
             return value in self.samplers
         if setting == "schedule" and self.scheduler and not isinstance(value, tuple):
-            return value == A1111_UNIFORM or value in self.schedules  # the first keeps the scheduler's own timesteps
+            return value in (A1111_UNIFORM, "normal", *self.schedules)  # the first two keep the scheduler's timesteps
         return setting not in _ONLY_WHERE_LISTED if self.settings is None else setting in self.settings
 
     def takes_add_on(self, option: str) -> bool:

@@ -10,6 +10,12 @@ from typing import Any
 from sdgraph._errors import InputError
 
 
+class UnknownNameError(InputError):
+    def __init__(self, field: str, label: object, known: list[str]) -> None:
+        super().__init__(f"{field}: {label!r:.80} is not supported; it must be one of {', '.join(known)}")
+        self.field = field  # the server names it in its reply
+
+
 @dataclasses.dataclass(frozen=True)
 class Declaration:
     noun: str = ""  # what error messages call the field
@@ -46,8 +52,9 @@ class Declaration:
                 check_range(self.noun, one, *self.limits, integer=self.kind is int)
         if self.kind is bool and value not in (True, False, None):
             raise InputError(f"{self.noun} must be True or False, not {value!r:.80}")
-        if self.choices and value not in self.choices:
-            raise InputError(f"unknown {self.noun} {value!r:.80}; choose from {', '.join(self.choices)}")
+        for one in value if self.multiple else [value]:
+            if self.choices and one not in self.choices:
+                raise InputError(f"unknown {self.noun} {one!r:.80}; choose from {', '.join(self.choices)}")
 
 
 def declare(default: Any, noun: str = "", *flags: str, **details: Any) -> Any:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import abc
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
+from os import PathLike
 from typing import Any
 
 from PIL import Image
@@ -13,14 +15,22 @@ from sdgraph._errors import InputError
 from sdgraph.reporting.events import Progress
 
 from . import notes
-from .fields import check_range
+from .fields import check_range, declarations
 from .infotext import describe
 from .options import ModelInfo
 from .request import LARGEST_BATCH, SEED_MODES, Item, Request, Settings
 from .video import Video, with_metadata
 
+Picture = str | PathLike[str] | Image.Image
+Pictures = Picture | Sequence[Picture | None] | None
+Numbers = float | Sequence[float] | None
+Names = str | Sequence[str] | None
+
 
 class Frontend(abc.ABC):
+    """A loaded model. Call it to make pictures."""
+
+    runner: Any  # its `report()` says how each network ran
     _info: ModelInfo
 
     def __call__(
@@ -32,16 +42,68 @@ class Frontend(abc.ABC):
         seed: int = 42,
         n_samples: int = 1,
         seed_mode: str = "image",
+        variation_strength: float | None = None,
+        variation_seed: int | None = None,
+        steps: int | None = None,
+        sampler: str | None = None,
+        schedule: str | Sequence[float] | None = None,
+        height: int | None = None,
+        width: int | None = None,
+        init_image: Picture | None = None,
+        mask: Picture | None = None,
+        strength: float | None = None,
+        img2img_steps: str = "original",
+        reference: Pictures = None,
+        prompt_syntax: str = "auto",
+        clip_skip: int | None = None,
+        karras: bool = False,
+        eta: float = 0.0,
+        penultimate_sigma: str = "auto",
+        sde_noise: str = "brownian",
+        shift: float | None = None,
+        guidance_rescale: float = 0.0,
+        guidance_interval: Sequence[float] | None = None,
+        fast: bool = False,
+        tiled_vae: bool = False,
+        frames: int | None = None,
+        fps: float | None = None,
+        hires_scale: float | None = None,
+        hires_size: Sequence[int] | None = None,
+        hires_upscaler: str | PathLike[str] = "latent",
+        hires_steps: int | None = None,
+        hires_strength: float = 0.7,
+        hires_guidance: float | None = None,
+        control_image: Pictures = None,
+        control_scale: Numbers = None,
+        control_start: Numbers = None,
+        control_end: Numbers = None,
+        control_preprocessor: Names = None,
+        control_resolution: int | Sequence[int] | None = None,
+        control_mask: Pictures = None,
+        control_resize: Names = None,
+        control_mode: Names = None,
+        control_type: Names = None,
+        ip_image: Pictures = None,
+        ip_scale: Numbers = None,
+        ip_start: Numbers = None,
+        ip_end: Numbers = None,
+        refiner_start: float | None = None,
+        original_size: Sequence[int] | None = None,
+        crop_top_left: Sequence[int] | None = None,
+        target_size: Sequence[int] | None = None,
         progress: Progress | None = None,
-        **settings: Any,
+        **unknown: Any,
     ) -> list[Any]:
         """Return `n_samples` pictures for each prompt, made as one batch. Picture i has the seed `seed + i`.
 
         The pictures are PIL images. A video model returns `Video` objects instead.
 
-        The other keywords are those of docs/library.md: `steps`, `sampler`, `height`, `width`, `init_image` and more.
-        None selects the model's default. `progress` is called with the steps done and their total.
+        None selects the model's default. A picture is a path or a PIL image. The `control_` and `ip_` keywords take one
+        value for all ControlNets or IP-Adapters, or a list with one for each. `progress` is called with the steps done
+        and their total. docs/library.md explains every keyword; any other raises InputError.
         """
+        arguments = locals()
+        settings = {field.name: arguments[field.name] for field, _ in declarations(Settings)} | unknown
         check_range("n_samples", n_samples, 1, LARGEST_BATCH)
         check_range("the seed", seed, 0, 2**63 - 1)
         if seed_mode not in SEED_MODES:
@@ -50,7 +112,8 @@ class Frontend(abc.ABC):
             raise InputError(f"progress must be a function, not a {type(progress).__name__}")
         prompts: list[Any] = list(prompt) if isinstance(prompt, (list, tuple)) else [prompt]
         repeated = [text for text in prompts for _ in range(n_samples)]
-        items = tuple(Item(text, seed + i, negative_prompt or "", scale) for i, text in enumerate(repeated))
+        first = Item(None, seed, negative_prompt or "", scale, variation_seed, variation_strength)
+        items = tuple(replace(first.later(i), prompt=text) for i, text in enumerate(repeated))
         stream = (seed, 0) if seed_mode == "stream" else None
         request = Request(items, Settings.given(**settings), stream=stream)
         with self._steady_weights():

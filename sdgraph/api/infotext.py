@@ -16,12 +16,14 @@ from sdgraph.formats.weight_files import SUFFIXES
 from sdgraph.sampling.samplers import SAMPLERS
 from sdgraph.sampling.schedule import SCHEDULES
 
+from .control import as_text_fields
 from .fields import declarations
 from .notes import Notes, notes_of
 from .options import ModelInfo, short_name
-from .request import UPSCALERS, Request, Settings
+from .request import Request, Settings
+from .upscalers import upscaler_label
 
-FORMAT = 3
+FORMAT = 4
 
 
 def describe(pictures: Sequence[Image.Image], request: Request, info: ModelInfo) -> None:
@@ -34,6 +36,19 @@ def describe(pictures: Sequence[Image.Image], request: Request, info: ModelInfo)
         fields |= {"sdgraph format": FORMAT, "Version": f"sdgraph {__version__}"}
         negative = [f"Negative prompt: {item.negative_prompt}"] if item.negative_prompt else []
         picture.info["parameters"] = "\n".join([str(item.prompt), *negative, _pairs(fields)])
+
+
+def with_implied_fields(fields: dict[str, str]) -> dict[str, str]:
+    """Add to the fields of an older text the settings that were defaults then, and that this version has to name."""
+    if (version := fields.get("sdgraph format")) not in ("1", "2", "3"):
+        return fields
+    implied = {} if version == "3" else {"Prompt syntax": "plain"}
+    if fields.get("Sampler") in ("DPM++ 2M SDE", "DPM++ 3M SDE"):
+        implied["SDE noise"] = "independent"
+    if fields.get("Sampler") == "DPM++ 3M SDE":
+        implied["Penultimate sigma"] = "keep"
+    inpainting = [key for key, unit in fields.items() if key.startswith("ControlNet") and "inpaint" in unit.lower()]
+    return implied | fields | {key: f"{fields[key]}, Module: none" for key in inpainting}
 
 
 def sampler_label(settings: Settings, info: ModelInfo | None) -> str | None:
@@ -54,6 +69,8 @@ def _fields(request: Request, index: int, info: ModelInfo, notes: Notes) -> dict
         "Size": "{}x{}".format(*settings.size),
         "Model hash": notes.loaded.get(info.path),
         "Model": info.name,
+        "Variation seed": item.second_seed if item.variation_strength else None,
+        "Variation seed strength": item.variation_strength or None,
         "Denoising strength": settings.hires_strength if settings.hires_scale else None,
         "Clip skip": settings.clip_skip or info.clip_skip,
         "RNG": "CPU",
@@ -64,7 +81,7 @@ def _fields(request: Request, index: int, info: ModelInfo, notes: Notes) -> dict
         "Precision": notes.precision or info.precision,
         "Backend": "eager" if notes.ran_eagerly else None,
         "Noise Schedule": "Zero Terminal SNR" if info.zero_snr else None,
-        "Hires upscaler": UPSCALERS[settings.hires_upscaler] if settings.hires_scale else None,
+        "Hires upscaler": upscaler_label(settings.hires_upscaler) if settings.hires_scale else None,
         "Refiner": info.refiner if settings.refiner_start != 1 else None,
         "VAE": info.vae,
         "Hires resize": settings.hires_size and "{}x{}".format(*settings.hires_size[::-1]),
@@ -77,8 +94,9 @@ def _fields(request: Request, index: int, info: ModelInfo, notes: Notes) -> dict
     for label, kind, names in (("ControlNet", "control", info.controlnets), ("IP-Adapter", "ip", info.ip_adapters)):
         for number, condition in enumerate(settings.image_conditions(kind)):
             if condition:
-                span = {"Guidance Start": condition.start, "Guidance End": condition.end}
-                fields[f"{label} {number}"] = _pairs({"Model": names[number], "Weight": condition.scale, **span})
+                unit = {"Model": names[number], "Weight": condition.scale}
+                unit |= {"Guidance Start": condition.start, "Guidance End": condition.end}
+                fields[f"{label} {number}"] = _pairs(unit | as_text_fields(condition.options))
     return fields
 
 

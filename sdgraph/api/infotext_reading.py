@@ -5,11 +5,14 @@ from __future__ import annotations
 import contextlib
 import json
 import re
+import struct
 from typing import NamedTuple
 
 from PIL import ExifTags, Image
+from PIL.PngImagePlugin import iTXt
 
-_PAIR = re.compile(r'\s*([^:,"]+):\s*("(?:\\.|[^\\"])*"|[^,]*)(?:,|$)')
+UNREAD = "Unreadable text"  # the key under which `pairs` returns whatever is not a pair
+_KEY = re.compile(r'\s*([^:,"]+):\s*')
 _NEGATIVE = "\nNegative prompt:"
 
 
@@ -20,17 +23,48 @@ class Parameters(NamedTuple):
 
 
 def text_of(picture: Image.Image) -> str:
-    """Return the parameters text from a PNG's text chunk or a JPEG's or WebP's EXIF comment, or "" if it has none."""
-    if isinstance(text := picture.info.get("parameters"), str):
-        return text
-    comment = None
-    with contextlib.suppress(SyntaxError, ValueError, OSError):
+    """Return the picture's parameters text, or "" if it has none."""
+    return texts_of(picture).get("parameters", "")
+
+
+def texts_of(picture: Image.Image) -> dict[str, str]:
+    """Return a picture's texts by lower-case names: its PNG text chunks, its comment, and those in its EXIF.
+
+    "parameters" is the chunk of that name, or the EXIF comment, or any other of the texts that has a line of settings.
+    """
+    texts = {str(name).lower(): _chunk_text(value) for name, value in picture.info.items() if isinstance(value, str)}
+    if isinstance(comment := picture.info.get("comment"), bytes):  # JPEG's own comment, or GIF's
+        texts["comment"] = comment.decode(errors="replace").rstrip("\0")
+    with contextlib.suppress(SyntaxError, ValueError, OSError, struct.error):
         exif = Image.Exif()  # not `getexif`, which would decode a PNG's pixels
         exif.load(picture.info.get("exif", b""))
-        comment = exif.get_ifd(ExifTags.IFD.Exif).get(ExifTags.Base.UserComment)
-    if not isinstance(comment, bytes):
-        return ""
-    return comment[8:].decode("utf-16-be" if comment.startswith(b"UNICODE") else "utf-8", errors="replace")
+        for tag, value in {**exif, **exif.get_ifd(ExifTags.IFD.Exif)}.items():
+            if tag == ExifTags.Base.UserComment and isinstance(value, (str, bytes)):
+                texts.setdefault("parameters", _user_comment(value))
+            elif isinstance(value, str):
+                texts.setdefault(ExifTags.TAGS.get(tag, str(tag)).lower(), _chunk_text(value))
+    if not parse(texts.get("parameters", "")).fields:
+        texts["parameters"] = next((text for text in texts.values() if parse(text).fields), texts.get("parameters", ""))
+    return texts
+
+
+def _chunk_text(text: str) -> str:
+    """Pillow reads a tEXt chunk as Latin-1, as the standard says. But some programs put UTF-8 in it."""
+    if not isinstance(text, iTXt) and "sdgraph format: " not in text:
+        with contextlib.suppress(UnicodeError):
+            text = text.encode("latin-1").decode()
+    return text.rstrip("\0")
+
+
+def _user_comment(comment: str | bytes) -> str:
+    """The comment begins with 8 bytes that name its encoding, though some programs leave them out."""
+    data = comment.encode("latin-1", errors="replace") if isinstance(comment, str) else comment
+    if not data.startswith(b"UNICODE\0"):
+        return data.removeprefix(b"ASCII").strip(b"\0").decode(errors="replace")
+    # A1111 writes big-endian UTF-16, and Civitai little-endian, whatever the EXIF block's own byte order is.
+    readings = [data[8:].decode(encoding, errors="ignore") for encoding in ("utf-16-be", "utf-16-le", "utf-8")]
+    text = max(readings, key=lambda text: ("Steps: " in text, sum(map(str.isascii, text)) - 2 * text.count("\0")))
+    return text.removeprefix("\ufeff").rstrip("\0")
 
 
 def parse(text: str) -> Parameters:
@@ -43,11 +77,24 @@ def parse(text: str) -> Parameters:
 
 
 def pairs(line: str) -> dict[str, str]:
-    """Parse `key: value, key: value`. A value may be a quoted JSON string."""
-    found, position = {}, 0
-    while match := _PAIR.match(line, position):
-        found[match[1]], position = match[2], match.end()
-        if match[2].startswith('"'):
-            with contextlib.suppress(ValueError):
-                found[match[1]] = json.loads(match[2])
+    """Parse `key: value, key: value`. A value may be a JSON string, or a JSON list or object as Civitai writes them."""
+    found, position = dict[str, str](), 0
+    while position < len(line):
+        key = _KEY.match(line, position)
+        value, position = _value_at(line, key.end() if key else position)
+        if key:
+            found[key[1]] = value
+        elif value.strip():
+            found[UNREAD] = f"{found[UNREAD]},{value}" if UNREAD in found else value.strip()
     return found
+
+
+def _value_at(line: str, start: int) -> tuple[str, int]:
+    """Return the value that begins at `start`, and the position after the comma that ends it."""
+    if line.startswith(('"', "[", "{"), start):
+        with contextlib.suppress(ValueError, RecursionError):
+            value, end = json.JSONDecoder(strict=False).raw_decode(line, start)
+            if line[end : end + 1] in ("", ","):
+                return value if isinstance(value, str) else line[start:end], end + 1
+    end = comma if (comma := line.find(",", start)) >= 0 else len(line)
+    return line[start:end], end + 1

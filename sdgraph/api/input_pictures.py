@@ -18,33 +18,42 @@ from PIL import Image, ImageCms, ImageOps
 from sdgraph._errors import InputError
 from sdgraph.host.paths import user_path
 
-from .infotext_reading import text_of
+from .infotext_reading import text_of, texts_of
 from .options import ModelInfo
 from .video import TEXT_KEY, is_mp4, metadata_of
 
 # Pillow decodes some other formats, such as EPS, by starting another program.
 _FORMATS = ("PNG", "JPEG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF")
 _ROUNDING = 64  # as in the original script
+_LANCZOS = Image.Resampling.LANCZOS
 
 
 def open_picture(source: Any, background: str = "white") -> Image.Image:
     """Return a path, a file object or a PIL image as upright RGB, with transparency over `background`."""
+    picture = open_upright(source)
+    if picture.mode == "RGB":
+        return picture
+    return Image.alpha_composite(Image.new("RGBA", picture.size, background), picture).convert("RGB")
+
+
+def open_upright(source: Any) -> Image.Image:
+    """Return a path, a file object or a PIL image as upright RGB, or as RGBA if it has transparency."""
     with _opened(source) as picture:
         picture.load()
         with contextlib.suppress(SyntaxError, ValueError, struct.error):  # the pixels don't depend on the EXIF
             picture = ImageOps.exif_transpose(picture)
         picture = _eight_bit(picture)
-        if not picture.has_transparency_data:
-            return picture.convert("RGB")
-        picture = picture.convert("RGBA")
-    return Image.alpha_composite(Image.new("RGBA", picture.size, background), picture).convert("RGB")
+        return picture.convert("RGBA" if picture.has_transparency_data else "RGB")
 
 
-def parameters_in(path: Path) -> str:
+def texts_in(path: Path) -> dict[str, str]:
+    """Return the texts that are stored in a picture or a video, by lower-case names such as "parameters"."""
     if is_mp4(path):
-        return metadata_of(path).get(TEXT_KEY, "")
+        return {name.replace(TEXT_KEY, "parameters"): text for name, text in metadata_of(path).items()}
     with _opened(path) as picture:
-        return text_of(picture)
+        if picture.format == "PNG" and not text_of(picture):
+            picture.load()  # some programs write their text after the pixels
+        return texts_of(picture)
 
 
 @contextlib.contextmanager
@@ -83,6 +92,18 @@ def _eight_bit(picture: Image.Image) -> Image.Image:
             target = ImageCms.createProfile("sRGB")
             return ImageCms.profileToProfile(picture, io.BytesIO(profile), target, outputMode="RGB") or picture
     return picture
+
+
+def resize_by_mode(picture: Image.Image, size: tuple[int, int], mode: int) -> Image.Image:
+    """Resize by A1111's `resize_mode`: 0 stretches, 1 crops, and 2 pads by repeating the edge pixels."""
+    if mode != 2:
+        return ImageOps.fit(picture, size, _LANCZOS) if mode else picture.resize(size, _LANCZOS)
+    scale = min(size[0] / picture.width, size[1] / picture.height)
+    inner = np.asarray(
+        picture.resize((max(round(picture.width * scale), 1), max(round(picture.height * scale), 1)), _LANCZOS)
+    )
+    gaps = (size[1] - inner.shape[0], size[0] - inner.shape[1], 0)[: inner.ndim]
+    return Image.fromarray(np.pad(inner, [(gap // 2, gap - gap // 2) for gap in gaps], "edge"))
 
 
 def working_size(size: tuple[int, int], width: int | None, height: int | None, info: ModelInfo) -> tuple[int, int]:

@@ -20,6 +20,7 @@ from sdgraph.runtime.targets.platforms import check_backend_name, parse_device
 
 from .capabilities import Capabilities, capabilities_of
 from .fields import check_range, declarations, declare
+from .upscalers import upscaler_folders
 
 PRECISIONS = ("auto", "full", "mixed", "autocast", "fp32", "fp16", "bf16")
 
@@ -69,6 +70,9 @@ class ModelOptions:
     )
     embeddings_dir: str | None = _add_on(
         None, "--embeddings_dir", "Textual inversions, which prompts use by file name.", metavar="FOLDER"
+    )
+    upscaler_dir: str | None = _option(
+        None, "--upscaler_dir", "Where an upscaler network such as ESRGAN is looked up by name.", metavar="FOLDER"
     )
     controlnets: tuple[str, ...] = _add_on(
         (), "--controlnet", "A ControlNet's file or folder. Repeatable.", metavar="PATH", multiple=True
@@ -180,6 +184,7 @@ class ModelOptions:
             audio_vae=self.audio_vae and str(weights_file(_looked_up(self.audio_vae, models_dir, "audio VAE"))),
             refiner_loras=tuple((str(path), strength) for path, strength in checked_loras(self.refiner_loras)),
             lora_dir=checked_folder("--lora_dir", self.lora_dir),
+            upscaler_dir=checked_folder("--upscaler_dir", self.upscaler_dir),
             controlnets=tuple(map(_file_or_folder, self.controlnets)),
             ip_adapters=tuple(str(weights_file(name)) for name in self.ip_adapters),
             image_encoders=tuple(
@@ -252,6 +257,7 @@ class ModelInfo:
     vae: str | None = None
     path: str = ""
     refiner_loras: tuple[tuple[str, float], ...] = ()
+    upscaler_folders: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, spec: ModelSpec, path: Path, options: ModelOptions) -> ModelInfo:
@@ -270,6 +276,7 @@ class ModelInfo:
             zero_snr=spec.zero_snr,
             vae=options.vae and short_name(options.vae),
             path=str(path),
+            upscaler_folders=upscaler_folders(options.upscaler_dir, options.models_dir, path),
         )
 
 

@@ -11,13 +11,17 @@ from PIL import Image
 
 from sdgraph._errors import InputError
 from sdgraph.sampling.samplers import SAMPLERS, TAKE_KARRAS
+from sdgraph.sampling.schedule import SCHEDULES
 
+from .control import MODES, RESIZES, RESOLUTIONS, UNION_TYPES, ControlOptions, chosen_preprocessors, parse_preprocessor
 from .fields import check_range, declarations, declare
 from .input_pictures import open_hint, open_mask, open_picture, working_size
 from .number_lists import A1111_UNIFORM, parse_interval, parse_pair, parse_schedule
 from .options import ModelInfo
+from .other_names import right_name
 from .prompt_editing import plain_words
 from .prompt_markup import as_markup
+from .upscalers import UPSCALERS, find_upscaler, parse_upscaler
 
 LARGEST_SIDE = 4096
 MOST_STEPS = 1000
@@ -25,14 +29,8 @@ MOST_FRAMES = 2000
 LARGEST_BATCH = 64
 LONGEST_PROMPT = 10_000
 SEED_MODES = ("image", "stream")
-# Our name for each upscaler, and A1111's.
-UPSCALERS = {
-    "latent": "Latent",
-    "latent_nearest": "Latent (nearest-exact)",
-    "latent_bicubic": "Latent (bicubic)",
-    "lanczos": "Lanczos",
-    "nearest": "Nearest",
-}
+# The keywords of a pipeline's call that aren't fields of `Settings`.
+_OTHER_KEYWORDS = ("negative_prompt", "scale", "seed", "variation_seed", "variation_strength", "n_samples", "progress")
 
 
 @dataclass(frozen=True)
@@ -43,6 +41,8 @@ class Item:
     seed: int
     negative_prompt: str = ""
     scale: float | None = None
+    variation_seed: int | None = None
+    variation_strength: float | None = None  # how far the first noise is turned towards the variation seed's
 
     def __post_init__(self) -> None:
         for text in (self.prompt or "", self.negative_prompt):
@@ -53,6 +53,26 @@ class Item:
         check_range("the seed", self.seed, 0, 2**63 - 1)
         if self.scale is not None:
             check_range("the scale", self.scale, -100, 100, integer=False)
+        if self.variation_seed is not None:
+            check_range("the variation seed", self.variation_seed, 0, 2**63 - 1)
+        if self.variation_strength is not None:
+            check_range("the variation strength", self.variation_strength, 0, 1, integer=False)
+
+    @property
+    def second_seed(self) -> int:
+        """The variation seed, which is the seed plus one unless it was given."""
+        return self.seed + 1 if self.variation_seed is None else self.variation_seed
+
+    @property
+    def counted_seed(self) -> str:
+        """The field that counts up from picture to picture. As in A1111, variations all keep the same seed."""
+        return "variation_seed" if self.variation_strength else "seed"
+
+    def later(self, pictures: int) -> Item:
+        """Return the item that comes this many pictures after this one."""
+        if self.variation_strength:
+            return replace(self, variation_seed=self.second_seed + pictures)
+        return replace(self, seed=self.seed + pictures)
 
     def markup(self, syntax: str) -> tuple[str, str]:
         """Return the prompt and the negative prompt for the A1111 parsers, with "" for one that is plain words."""
@@ -70,15 +90,25 @@ class ImageCondition(NamedTuple):
     scale: float
     start: float
     end: float
+    options: ControlOptions = ControlOptions()  # only a ControlNet has these
 
 
 def condition_settings(kind: str, conditions: Sequence[ImageCondition | None]) -> dict[str, Any]:
     """Return the fields of `Settings` for these conditions. This is the inverse of `Settings.image_conditions`."""
     if not any(conditions):
         return {}
-    unused = (None, 1.0, 0.0, 1.0)  # no picture, with numbers that pass the settings' checks
-    columns = zip(*(condition or unused for condition in conditions), strict=True)
-    return {f"{kind}_{part}": column for part, column in zip(("image", "scale", "start", "end"), columns, strict=True)}
+    unused = (None, 1.0, 0.0, 1.0, ControlOptions())  # no picture, with numbers that pass the settings' checks
+    *columns, options = zip(*(condition or unused for condition in conditions), strict=True)
+    parts = dict(zip(("image", "scale", "start", "end"), columns, strict=True))
+    if kind == "control":
+        for (part, default), column in zip(ControlOptions()._asdict().items(), zip(*options, strict=True), strict=True):
+            parts[part] = None if all(value == default for value in column) else column  # type: ignore[assignment]
+    return {f"{kind}_{part}": column for part, column in parts.items()}
+
+
+def _control_field(part: str, help: str, **details: Any) -> Any:
+    flag = f"--control_{part}"
+    return declare(None, flag, flag, multiple=True, needs="control_image", help=help, **details)
 
 
 def _condition_field(kind: str, part: str, limits: tuple[float, float], help: str) -> Any:
@@ -159,8 +189,16 @@ class Settings:
     clip_skip: int | None = declare(None, "clip_skip", kind=int, limits=(1, 64))  # overrides the model's option
     schedule: str | tuple[float, ...] | None = declare(
         None, "schedule", "--schedule", parse=parse_schedule,
-        help="uniform, karras, exponential, trailing, beta, ays, or sigmas such as 14.6,3.9,1.4.  "
-        "[default: the sampler's]",
+        help=f"{', '.join(SCHEDULES)}, or sigmas such as 14.6,3.9,1.4.  [default: the sampler's]",
+    )  # fmt: skip
+    penultimate_sigma: str = declare(
+        "auto", "choice for the penultimate sigma", "--penultimate_sigma", choices=("auto", "keep", "discard"),
+        png="Penultimate sigma", help="discard plans one more step, and leaves out the last noise level above 0. "
+        "auto does so for dpm2, dpm2_a and dpmpp_3m_sde, as A1111 does.",
+    )  # fmt: skip
+    sde_noise: str = declare(
+        "brownian", "SDE noise", "--sde_noise", choices=("brownian", "independent"), png="SDE noise",
+        help="For the DPM++ SDE samplers: a Brownian tree, as in A1111, or a new draw for each step.",
     )  # fmt: skip
     guidance_rescale: float = declare(
         0.0, "the guidance rescale", "--guidance_rescale", kind=float, limits=(0, 1), png="Guidance rescale",
@@ -176,8 +214,30 @@ class Settings:
         "--control_image",
         open=open_hint,
         multiple=True,
-        help="The prepared hint for each --controlnet.",
+        help="The hint for each --controlnet, or the picture that --control_preprocessor makes the hint from.",
     )
+    control_preprocessor: tuple[str, ...] | None = _control_field(
+        "preprocessor", "canny[:LOW,HIGH], tile[:RATE], inpaint, invert, none, or one of controlnet_aux's, such as "
+        "depth_midas or openpose.  [default: inpaint for an inpaint ControlNet, else none]",
+        parse=parse_preprocessor, metavar="NAME",
+    )  # fmt: skip
+    control_resolution: tuple[int, ...] | None = _control_field(
+        "resolution", "The shorter side at which a preprocessor finds edges, depth or poses.  [default: the picture's]",
+        kind=int, limits=(0, RESOLUTIONS[1]),
+    )  # fmt: skip
+    control_mask: tuple[Image.Image | None, ...] | None = _control_field(
+        "mask", "For the inpaint preprocessor: white hides the hint.  [default: --mask]", open=open_mask
+    )
+    control_resize: tuple[str, ...] | None = _control_field(
+        "resize", "How the hint gets the picture's proportions.  [default: stretch]", choices=tuple(RESIZES)
+    )
+    control_mode: tuple[str, ...] | None = _control_field(
+        "mode", "As in A1111: which of the two is more important.  [default: balanced]", choices=tuple(MODES)
+    )
+    control_type: tuple[str, ...] | None = _control_field(
+        "type", "The kind of hint, for a union ControlNet.  [default: the preprocessor's]",
+        choices=("auto", "none", *UNION_TYPES),
+    )  # fmt: skip
     control_scale: tuple[float, ...] | None = _condition_field("control", "scale", (-10, 10), "[default: 1]")
     control_start: tuple[float, ...] | None = _condition_field(
         "control", "start", (0, 1), "As a fraction of the steps."
@@ -198,8 +258,9 @@ class Settings:
         help="With --hires_scale 1: enlarge it to cover HEIGHT,WIDTH, and crop it to that.",
     )  # fmt: skip
     hires_upscaler: str = declare(
-        "latent", "upscaler", "--hires_upscaler", choices=tuple(UPSCALERS), needs="hires_scale"
-    )
+        "latent", "upscaler", "--hires_upscaler", parse=parse_upscaler, needs="hires_scale", metavar="NAME",
+        help=f"{', '.join(UPSCALERS)}, or a network such as ESRGAN: its file, or its name in --upscaler_dir.",
+    )  # fmt: skip
     hires_steps: int | None = declare(
         None, "the hires step count", "--hires_steps", kind=int, limits=(1, MOST_STEPS), needs="hires_scale",
         png="Hires steps", help="Steps of the second pass.  [default: --steps]",
@@ -207,6 +268,10 @@ class Settings:
     hires_strength: float = declare(
         0.7, "the hires strength", "--hires_strength", kind=float, limits=(0, 1), needs="hires_scale",
         help="0 keeps the enlarged picture, 1 forgets it.",
+    )  # fmt: skip
+    hires_guidance: float | None = declare(
+        None, "the hires guidance scale", "--hires_guidance", kind=float, limits=(-100, 100), needs="hires_scale",
+        png="Hires CFG Scale", help="The guidance scale of the second pass.  [default: --scale]",
     )  # fmt: skip
     refiner_start: float | None = declare(
         None, "the refiner's start", "--refiner_start", kind=float, limits=(0, 1), png="Refiner switch at",
@@ -230,6 +295,10 @@ class Settings:
             raise InputError("a reference must be a picture, not None")
         if self.karras and self.schedule not in (None, "karras"):
             raise InputError("--karras and --schedule name two schedules; choose one")
+        if self.penultimate_sigma == "discard" and isinstance(self.schedule, tuple):
+            raise InputError("--penultimate_sigma discard is for a named schedule; leave that sigma out of the list")
+        if self.sampler == "dpmpp_sde" and self.sde_noise != "brownian":
+            raise InputError("dpmpp_sde adds overlapping noise twice a step, so it needs --sde_noise brownian")
         if self.hires_scale and self.init_image is not None:
             raise InputError("--hires_scale is for txt2img; to enlarge a picture of your own, give img2img --H and --W")
         for kind in ("control", "ip"):
@@ -243,8 +312,10 @@ class Settings:
     @classmethod
     def given(cls, **values: Any) -> Settings:
         """Build settings from values as a user gives them. A picture may be a file name."""
-        if unknown := values.keys() - {field.name for field, _ in declarations(cls)}:
-            raise UnknownSettingError(f"there is no setting named {min(unknown)!r:.80}")
+        names = {field.name for field, _ in declarations(cls)}
+        if unknown := values.keys() - names:
+            right = right_name(min(unknown), {*names, *_OTHER_KEYWORDS})
+            raise UnknownSettingError(f"there is no setting named {min(unknown)!r:.80}{f'; use {right}' * bool(right)}")
         for field, declared in declarations(cls):
             if values.get(field.name) is not None:
                 values[field.name] = declared.read(values[field.name])
@@ -253,21 +324,28 @@ class Settings:
     def image_conditions(self, kind: str) -> list[ImageCondition | None]:
         """Return the condition of each ControlNet (`kind` "control") or IP-Adapter ("ip"), or None for an unused one.
 
-        A scale, start or end that is given once applies to all of them.
+        A scale or any other option that is given once applies to all of them.
         """
         pictures, columns = getattr(self, f"{kind}_image") or (), []
-        for part, default in (("scale", 1.0), ("start", 0.0), ("end", 1.0)):
-            values = getattr(self, f"{kind}_{part}") or (default,)
+        for part, default in ({"scale": 1.0, "start": 0.0, "end": 1.0} | ControlOptions()._asdict()).items():
+            values = tuple(default if one is None else one for one in getattr(self, f"{kind}_{part}", None) or [None])
             if len(values) not in (1, len(pictures)):
                 raise InputError(f"give --{kind}_{part} once, or once for each --{kind}_image")
             columns.append(values * len(pictures) if len(values) == 1 else values)
-        conditions = [ImageCondition(*row) for row in zip(pictures, *columns, strict=True)]
+        conditions = [
+            ImageCondition(picture, scale, start, end, ControlOptions(*options))
+            for picture, scale, start, end, *options in zip(pictures, *columns, strict=True)
+        ]
+        if any(0 < condition.options.resolution < RESOLUTIONS[0] for condition in conditions):
+            raise InputError(f"--control_resolution must be at least {RESOLUTIONS[0]}, or 0 for the picture's size")
         if any(condition.start >= condition.end for condition in conditions):
             raise InputError(f"--{kind}_start must be less than --{kind}_end")
         return [None if condition.picture is None else condition for condition in conditions]
 
     def resolved(self, info: ModelInfo) -> Settings:
         """Fill in the model's defaults, and refuse what it can't do."""
+        if idle := self._idle_choices(info):
+            return replace(self, **idle).resolved(info)
         self._check_against(info)
         width, height = self.width or info.defaults.shape[0], self.height or info.defaults.shape[1]
         if picture := self.init_image or next(filter(None, self.control_image or self.reference or ()), None):
@@ -288,9 +366,21 @@ class Settings:
             filled["refiner_start"] = info.defaults.refiner_start
         if info.defaults.frames:
             filled |= self._length_for(info)
+        filled["hires_upscaler"] = find_upscaler(self.hires_upscaler, info.upscaler_folders)
+        options = [condition and condition.options for condition in self.image_conditions("control")]
+        filled["control_preprocessor"] = chosen_preprocessors(options, info.controlnets, self.mask is not None)
         settings = replace(self, **filled)
         check_range("the hires picture's side", max(settings.final_size(info.factor)), 1, LARGEST_SIDE)
         return settings
+
+    def _idle_choices(self, info: ModelInfo) -> dict[str, Any]:
+        """Return the default for each choice that asks for what this sampler does anyway."""
+        sampler, idle = SAMPLERS[self.sampler or info.defaults.sampler or "euler"], {}
+        if self.sde_noise == "independent" and not sampler.is_brownian:
+            idle["sde_noise"] = "brownian"
+        if self.penultimate_sigma == "keep" and not sampler.discards_penultimate:
+            idle["penultimate_sigma"] = "auto"
+        return idle
 
     def _length_for(self, info: ModelInfo) -> dict[str, Any]:
         frames, (period, extra) = self.frames or info.defaults.frames or 0, info.capabilities.frame_counts
@@ -309,6 +399,8 @@ class Settings:
             # Only a zero-terminal-SNR model has a default schedule. Sampling must start at its noisiest timestep, which
             # the uniform schedule does and DDIM's own timesteps don't.
             return "uniform" if info.defaults.schedule else None
+        if self.schedule == "normal" and info.capabilities.scheduler:
+            return None
         return "karras" if self.karras else self.schedule or info.defaults.schedule
 
     def _check_against(self, info: ModelInfo) -> None:
@@ -361,11 +453,16 @@ class Request:
         check_range("the batch size", max(len(self.items), self.batch_size), 1, LARGEST_BATCH)
 
     def resolved(self, info: ModelInfo) -> Request:
-        capabilities = info.capabilities
+        capabilities, is_varied = info.capabilities, any(item.variation_strength for item in self.items)
+        if any(item.variation_seed is not None and item.variation_strength is None for item in self.items):
+            raise InputError("--variation_seed needs --variation_strength, such as 0.1")
+        if is_varied and self.stream:
+            raise InputError("--variation_strength varies one picture's seed, so it can't have --seed_mode stream")
         for flag, name, is_used in (
             ("--negative_prompt", "negative_prompt", any(item.negative_prompt for item in self.items)),
             ("--scale", "scale", any(item.scale is not None for item in self.items)),
             ("--seed_mode stream", "stream", self.stream),
+            ("--variation_strength", "variation", is_varied),
         ):
             if is_used and not capabilities.takes(name):
                 raise capabilities.unsupported(flag)

@@ -25,6 +25,8 @@ _NOT_FOR_VIDEO = (
     "plms",
     "dpm",
     "k_sampler",
+    "variation_seed",
+    "variation_strength",
 )
 # The fields of `Settings` that they share with the picture commands.
 _FOR_VIDEO = (
@@ -54,7 +56,7 @@ def _picture_flags(outdir: str, n_samples: int, n_iter: int, takes_picture: bool
         click.option("--negative_prompt", default="", help="What to steer away from."),
         click.option("--from-file", "--from_file", "from_file", help="One prompt on each line, perhaps with settings."),
         click.option("--from-png", "--from_png", "from_png", metavar="FILE", help="Make a picture again from its text, "
-                     "sdgraph's or A1111's. Other flags override it."),
+                     "sdgraph's, A1111's or ComfyUI's. Other flags override it."),
         click.option("--compare", metavar="NAME=A,B", multiple=True, help="A labelled grid over a setting, such as "
                      "scale=3,7 or lora=0,0.5,1. Give it twice for rows too."),
         click.option("--format", type=click.Choice(["png", "jpeg", "jpg", "webp"]), default="png",
@@ -73,6 +75,10 @@ def _picture_flags(outdir: str, n_samples: int, n_iter: int, takes_picture: bool
         click.option("--seed", default=42, help="Picture i of the run gets this plus i."),
         click.option("--seed_mode", type=click.Choice(["image", "stream"]), default="image", help="image gives "
                      "each picture its own generator; stream draws all batches from one, as the original scripts do."),
+        click.option("--variation_strength", "--subseed_strength", "variation_strength", type=float, help="Make "
+                     "variations of one seed: 0 keeps its picture, and 1 gives that of the variation seed."),
+        click.option("--variation_seed", "--subseed", "variation_seed", type=int, help="Variation i gets this plus "
+                     "i.  [default: --seed plus 1]"),
         switch("--fixed_code", help="Start every batch from the same noise."),
         click.option("--C", "C", type=int, help="Latent channels; checked against the model."),
         click.option("--f", "f", type=int, help="Downsampling factor; checked against the model."),

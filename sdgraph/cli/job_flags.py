@@ -45,7 +45,7 @@ def job_of(command: str, flags: Flags) -> Job:
         raise InputError("--compare is for one prompt and one input picture; to compare prompts, use prompt=A,B")
     prompt, negative = (text and decode(os.fsencode(text)) for text in (flags["prompt"], flags["negative_prompt"]))
     return Job(
-        Item(prompt, flags["seed"], negative, flags["scale"]),
+        Item(prompt, flags["seed"], negative, flags["scale"], flags["variation_seed"], flags["variation_strength"]),
         Settings.given(**values | {"sampler": next(iter(samplers), None)}),
         1 if flags["compare"] else flags["n_samples"],
         flags["n_iter"],

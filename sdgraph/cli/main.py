@@ -19,6 +19,7 @@ _COMMANDS = {
     "img2img": "generate",
     "txt2vid": "generate",
     "img2vid": "generate",
+    "upscale": "upscale",
     "serve": "serve",
     "warmup": "cache",
     "cache": "cache",
@@ -41,7 +42,18 @@ class _Commands(click.Group):
         return getattr(importlib.import_module(f".{module}", __package__), cmd_name) if module else None
 
 
-@click.group(cls=_Commands, context_settings={"show_default": True, "help_option_names": ["-h", "--help"]})
+def _with_underscores(name: str) -> str:
+    return name.replace("-", "_")
+
+
+@click.group(
+    cls=_Commands,
+    context_settings={
+        "show_default": True,
+        "help_option_names": ["-h", "--help"],
+        "token_normalize_func": _with_underscores,
+    },
+)
 @click.version_option(__version__)
 def sdgraph() -> None:
     """Stable Diffusion through captured graphs."""
@@ -54,6 +66,8 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     except click.exceptions.NoArgsIsHelpError as error:
         error.show()
         sys.exit(2)
+    except click.NoSuchOption as error:
+        _fail(_describe_wrong_flag(error), error.exit_code)
     except click.ClickException as error:
         _fail(" ".join(error.format_message().split()), error.exit_code)
     except (click.Abort, KeyboardInterrupt):
@@ -63,6 +77,24 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     except Exception as error:
         _fail(_describe_unexpected(error), 1)
     sys.exit(status if isinstance(status, int) else 0)
+
+
+def _describe_wrong_flag(error: click.NoSuchOption) -> str:
+    from sdgraph.api.other_names import right_name
+
+    def flags_of(command: click.Command) -> dict[str, str]:
+        return {_with_underscores(flag.lstrip("-")): flag for param in command.params for flag in param.opts[::-1]}
+
+    message, wrong = f"No such option: {error.option_name}.", _with_underscores(error.option_name.lstrip("-"))
+    if error.ctx is None:
+        return message
+    name, flags = str(error.ctx.command.name), flags_of(error.ctx.command)
+    right = right_name(wrong, flags)
+    if name.startswith("txt2") and (sibling := sdgraph.get_command(error.ctx, name.replace("txt", "img"))):
+        theirs = flags_of(sibling)
+        if (found := right_name(wrong, theirs)) and found not in flags:
+            return f"{message} To start from a picture, use sdgraph {sibling.name}, which has {theirs[found]}."
+    return f"{message} Did you mean {flags[right]}?" if right else f"{message} --help lists them all."
 
 
 def _describe_unexpected(error: Exception) -> str:

@@ -9,6 +9,7 @@ from typing import Any
 from sdgraph._errors import InputError
 from sdgraph.api.fields import declarations
 from sdgraph.api.request import Settings
+from sdgraph.api.upscalers import UPSCALERS
 from sdgraph.jobs.record import Record, RunFolder
 
 from .flags import Flags, split_lora, was_typed
@@ -30,6 +31,7 @@ _PATHS = (
     "vae",
     "audio_vae",
     "lora_dir",
+    "upscaler_dir",
     "models_dir",
     "from_file",
     "from_png",
@@ -50,6 +52,8 @@ def flags_to_record(flags: Flags) -> Flags:
         return absolute(value) if name in _PATHS else value
 
     kept = {name: stored(name, value) for name, value in flags.items()}
+    if flags.get("hires_upscaler") not in (None, *UPSCALERS):
+        kept["hires_upscaler"] = absolute(flags["hires_upscaler"])
     for flag in ("lora", "refiner_lora"):
         kept[flag] = [f"{absolute(name)}:{strength}" for name, strength in map(split_lora, flags[flag])]
     return {name: value for name, value in kept.items() if name not in _NOT_RECORDED}

@@ -8,10 +8,10 @@ from __future__ import annotations
 
 import functools
 import math
-import mmap
+import os
 import struct
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType
 
@@ -43,9 +43,9 @@ def read_header(path: Path) -> Header:
 
 @functools.lru_cache(maxsize=4)
 def _read_header(path: Path, identity: object) -> Header:
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+    with path.open("rb") as file:
         try:
-            header, size = _Reader(path, data).header(), len(data)
+            header, size = _Reader(path, file).header(), os.fstat(file.fileno()).st_size
         except (struct.error, ValueError, KeyError, RecursionError) as error:
             raise InputError(f"{path} is truncated or damaged (its header doesn't parse); {_AGAIN}") from error
     end = 0
@@ -59,8 +59,8 @@ def _read_header(path: Path, identity: object) -> Header:
 
 
 class _Reader:
-    def __init__(self, path: Path, data: mmap.mmap) -> None:
-        self._path, self._data, self._at, self._items = path, data, len(b"GGUF"), 0
+    def __init__(self, path: Path, file: BinaryIO) -> None:
+        self._path, self._file, self._at, self._items = path, file, file.seek(len(b"GGUF")), 0
 
     def header(self) -> Header:
         if (version := self._number("I")) not in (2, 3):
@@ -113,4 +113,4 @@ class _Reader:
         start, self._at = self._at, self._at + struct.calcsize(layout := f"<{count}{code}")
         if self._at > _LARGEST_HEADER:
             raise ValueError("the header is too long")
-        return struct.unpack_from(layout, self._data, start)
+        return struct.unpack(layout, self._file.read(self._at - start))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import mmap
 import os
 import zipfile
 from pathlib import Path
@@ -48,6 +49,16 @@ def sniff(path: Path) -> Format:
     if head.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"<"):
         raise InputError(f"{path} is an HTML page, not a checkpoint; download the raw file, logged in if need be")
     raise InputError(f"{path} is neither a PyTorch checkpoint nor a safetensors file, nor GGUF; {_AGAIN}")
+
+
+def can_map(path: Path) -> bool:
+    """Some file systems, such as mergerfs and some network mounts, can't map a file into memory."""
+    with path.open("rb") as file:
+        try:
+            mmap.mmap(file.fileno(), 1, access=mmap.ACCESS_READ).close()
+        except (OSError, ValueError):  # the second is for an empty file
+            return False
+    return True
 
 
 def files_under(folder: Path) -> list[Path]:

@@ -9,16 +9,19 @@ from typing import Any
 from sdgraph._errors import InputError
 from sdgraph.api import a1111_names
 from sdgraph.api.fields import declarations
+from sdgraph.api.other_names import right_name
 from sdgraph.api.request import Item, Settings
 from sdgraph.sampling.samplers import SAMPLERS
 from sdgraph.sampling.schedule import SCHEDULES
 
 _ITEM_FIELDS: dict[str, type] = {"prompt": str, "negative_prompt": str, "seed": int, "scale": float}
+_ITEM_FIELDS |= {"variation_seed": int, "variation_strength": float}
 _SETTING_FIELDS = {field.name: declared for field, declared in declarations(Settings) if not declared.open}
 _A1111_ONLY = ("sampler_name", "scheduler", "denoising_strength")  # their meaning depends on other settings
 _ALIASES = {
     **{flag[2:]: name for name, declared in _SETTING_FIELDS.items() for flag in declared.flags},
     **{"cfg_scale": "scale", "sampler_index": "sampler_name"},
+    **{"subseed": "variation_seed", "subseed_strength": "variation_strength"},
 }
 NAMES = frozenset({*_ITEM_FIELDS, *_SETTING_FIELDS, *_A1111_ONLY, *_ALIASES})
 
@@ -35,6 +38,7 @@ class Changes:
     def read(cls, given: dict[str, Any]) -> Changes:
         """Parse settings that have sdgraph's names or A1111's. Numbers may be given as strings."""
         item, settings = {}, dict[str, Any]()
+        given = {key.replace("-", "_"): value for key, value in given.items()}
         for key, value in given.items():
             name = _name_of(key, value)
             if name in _ITEM_FIELDS:
@@ -49,9 +53,11 @@ class Changes:
                 if value != "" and not (key == "sampler_index" and given.get("sampler_name")):
                     settings[name] = str(value)
             else:
-                raise InputError(f"there is no setting named {key!r:.60}; see the manual's page on batch work")
-        if item.get("seed") == -1:  # A1111's value for a random seed; the run's seed is used
-            del item["seed"]
+                advice = f"use {right}" if (right := right_name(key, NAMES)) else "see the manual's page on batch work"
+                raise InputError(f"there is no setting named {key!r:.60}; {advice}")
+        for name in ("seed", "variation_seed"):
+            if item.get(name) == -1:  # A1111's value for a random seed; the run's seed is used
+                del item[name]
         return cls(item, settings)
 
     def __or__(self, other: Changes) -> Changes:

@@ -52,7 +52,7 @@ class Job:
     def __post_init__(self) -> None:
         if self.total > MOST_PICTURES:
             raise InputError(f"{self.total:,} pictures pass the limit of {MOST_PICTURES:,} for one run")
-        if self.first.seed + self.total >= 2**63:
+        if max(self.first.seed, self.first.variation_seed or 0) + self.total >= 2**63:
             raise InputError("the seed is too large; each picture adds one to it, and all must stay below 2**63")
         Request((self.first,), self.settings, self.n_samples)
         for changes in self._cells():
@@ -76,6 +76,10 @@ class Job:
     @property
     def pages(self) -> int:
         return -(-self.total // self.page_size) if self.saves_grids else 0
+
+    def input_of(self, index: int) -> Path | None:
+        """Return the picture of an img2img folder that this result is made from."""
+        return self.inputs[index // self._per_input].picture if self.inputs else None
 
     def check(self, info: ModelInfo) -> None:
         if bool(info.defaults.frames) != (self.file_format == "mp4"):
@@ -150,10 +154,10 @@ class Job:
         return self.stream and "seed" in changes.item
 
     def _request(self, batch: list[Changes], start: int, size: int, settings: Settings) -> Request:
-        seed, items = self.first.seed + (0 if self.fixed_code else start), []
-        for offset, changes in enumerate(batch):
-            seeded = replace(self.first, seed=self.first.seed if self.axes else seed + offset)
-            items.append(replace(seeded, **changes.item))
+        items = []
+        for index, changes in enumerate(batch, 0 if self.fixed_code else start):
+            item = replace(self.first, **changes.item)
+            items.append(item if self.axes or item.counted_seed in changes.item else item.later(index))
         stream = (self.first.seed, 0 if self.fixed_code or self.axes else start // size) if self.stream else None
         if self._has_own_stream(batch[0]):
             stream = (items[0].seed, 0)
@@ -174,6 +178,7 @@ class Job:
         else:
             for iteration in range(self.n_iter):
                 for line in self.lines():
-                    count, seed = line.pictures * self.repeat, line.changes.item.get("seed")
+                    count, name = line.pictures * self.repeat, replace(self.first, **line.changes.item).counted_seed
+                    seed = line.changes.item.get(name)
                     for offset in range(iteration * count, (iteration + 1) * count):
-                        yield line.changes if seed is None else line.changes | Changes({"seed": seed + offset})
+                        yield line.changes if seed is None else line.changes | Changes({name: seed + offset})

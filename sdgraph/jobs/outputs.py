@@ -6,7 +6,7 @@ import contextlib
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from PIL import Image
@@ -19,7 +19,7 @@ from sdgraph.host.input_files import content_hash
 
 from .grids import labelled_grid, make_grid
 from .job import Job
-from .picture_files import SUFFIXES, encode, tag_in
+from .picture_files import SUFFIXES, encode, short_stem, tag_in
 from .record import GRID_NAME, PICTURE_NAME, Record, RunFolder, numbered, saving
 
 
@@ -55,8 +55,10 @@ class Outputs:
         self.last_text = picture.info["parameters"]
         if self._job.saves_pictures:
             data = encode(picture, self._job.file_format, self._job.quality, self._tag(index))
-            name = "{:05}." + SUFFIXES[self._job.file_format]
-            self._write(data, index, self._folder.samples, name, self._record.first_picture, self._job.total)
+            source = self._job.input_of(index)
+            ending = f"{f'-{short_stem(source)}' if source else ''}.{SUFFIXES[self._job.file_format]}"
+            samples, first = self._folder.samples, self._record.first_picture
+            self._write(data, index, samples, lambda number: f"{number:05}{ending}", first, self._job.total)
         if self._job.saves_grids and index // self._job.page_size not in self._earlier_pages:
             self._open_pages[index // self._job.page_size][index] = picture
             self._save_page_if_complete(index // self._job.page_size)
@@ -74,17 +76,19 @@ class Outputs:
             grid = labelled_grid(pictures, *labels) if labels else make_grid(pictures, job.n_rows or job.n_samples)
             grid.info["parameters"] = pictures[0].info["parameters"]
             data = encode(grid, tag=self._tag(page))
-            self._write(data, page, self._folder.outdir, "grid-{:04}.png", self._record.first_grid, job.pages)
+            self._write(data, page, self._folder.outdir, "grid-{:04}.png".format, self._record.first_grid, job.pages)
             self._open_pages.pop(page, None)
 
     def _tag(self, index: int) -> str:
         return f"1 {self._record.tag} {index}"
 
-    def _write(self, data: bytes, index: int, folder: Path, name: str, first: int, reserved: int) -> None:
+    def _write(
+        self, data: bytes, index: int, folder: Path, name: Callable[[int], str], first: int, reserved: int
+    ) -> None:
         # If another program took the name, the picture goes past this run's numbers.
         numbers = itertools.chain([first + index], itertools.count(first + reserved))
         with saving(folder):
-            write_new(data, (folder / name.format(number) for number in numbers))
+            write_new(data, (folder / name(number) for number in numbers))
         self.saved += 1
 
     def _find(self, folder: Path, pattern: re.Pattern[str], first: int) -> Iterator[tuple[int, Path]]:

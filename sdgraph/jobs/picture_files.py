@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import os
 from pathlib import Path
 
 from PIL import ExifTags, Image
@@ -15,6 +16,15 @@ from sdgraph.api.video import TAG_KEY, metadata_of, with_metadata
 SUFFIXES = {"png": "png", "jpeg": "jpg", "webp": "webp", "mp4": "mp4"}  # by format
 _TAG_KEY = "sdgraph"
 _LONGEST_COMMENT = 30_000  # a JPEG's EXIF block holds 64 kB
+_LONGEST_STEM = 200  # bytes; a file's name holds 255
+
+
+def short_stem(path: Path) -> str:
+    """Return an input's name without its suffix, cut so that a result's name has room for a number too."""
+    stem = path.stem
+    while len(os.fsencode(stem)) > _LONGEST_STEM:
+        stem = stem[:-1]
+    return stem
 
 
 def natural_format(picture: Image.Image) -> str:
@@ -27,7 +37,8 @@ def encode(picture: Image.Image, file_format: str = "png", quality: int = 100, t
         return with_metadata(notes_of(picture).video or b"", text, tag)
     if file_format == "png":
         chunks = PngInfo()
-        chunks.add_text("parameters", text)
+        if text:
+            chunks.add_text("parameters", text)
         if tag:
             chunks.add_text(_TAG_KEY, tag)
         picture.save(data, "PNG", pnginfo=chunks)

@@ -22,7 +22,8 @@ from .changes import NAMES, Changes
 _MOST_MEGABYTES = 256
 _COUNTS = ("batch_size", "n_iter")
 _JSON = re.compile(r"""\{\s*["'“]\w+["'”]\s*:""")  # and not a wildcard, such as {red|blue}
-_FLAGS = re.compile(rf"^--\w|\s--(?:{'|'.join(map(re.escape, sorted({*NAMES, *_COUNTS})))})(?:\s|$)")
+_FLAG_NAMES = "|".join(sorted({*NAMES, *_COUNTS})).replace("_", "[-_]")
+_FLAGS = re.compile(rf"^--\w|\s--(?:{_FLAG_NAMES})(?:\s|$)")
 
 
 class Line(NamedTuple):
@@ -96,13 +97,13 @@ def _from_json(line: str) -> dict[str, Any]:
 def _from_flags(line: str) -> dict[str, Any]:
     words = shlex.shlex(line.translate({0x201C: '"', 0x201D: '"'}), posix=True)
     words.whitespace_split, words.commenters, words.escape = True, "", ""  # a backslash or # belongs to the prompt
-    words.quotes = "\"'" if re.search(r"--\w+\s+'", line) else '"'  # else ' is an apostrophe
+    words.quotes = "\"'" if re.search(r"--[\w-]+\s+'", line) else '"'  # else ' is an apostrophe
     given: dict[str, list[str]] = {}
     name = "prompt"
     try:
         for word in words:
             if re.fullmatch(r"--\w[\w-]*", word):
-                given[name := word[2:]] = []
+                given[name := word[2:].replace("-", "_")] = []
             else:
                 given.setdefault(name, []).append(word)
     except ValueError:

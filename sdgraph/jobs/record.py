@@ -29,8 +29,9 @@ from .job import Job
 
 log = logging.getLogger("sdgraph")
 
-FORMAT = 2
-PICTURE_NAME, GRID_NAME = re.compile(r"(\d+)\.(?:png|jpg|webp|mp4)"), re.compile(r"grid-(\d+)\.png")
+FORMAT = 3
+PICTURE_NAME = re.compile(r"(\d+)(?:-.*)?\.(?:png|jpg|webp|mp4)", re.DOTALL)  # an input's name may follow the number
+GRID_NAME = re.compile(r"grid-(\d+)\.png")
 
 
 @dataclass
@@ -58,17 +59,20 @@ class Record:
 
 
 def _migrated(data: dict[str, Any]) -> dict[str, Any]:
-    """Turn a record of version 1 into version 2, by writing out the defaults that its run was made with."""
-    if data["format"] != 1:
+    """Turn an older record into one of this version, by writing out the defaults that its run was made with."""
+    if data["format"] not in (1, 2):
         return data
     flags = data["flags"]
-    # Mixed precision came with --max_memory, and settings on a prompt file's lines came with --compare.
-    implied = {
-        "prompt_syntax": "plain",
-        "auto_is_mixed": "max_memory" in flags,
-        "lines_have_settings": "compare" in flags,
-    }
-    return data | {"format": 2, "flags": implied | flags}
+    implied: dict[str, Any] = {"sde_noise": "independent", "penultimate_sigma": "keep"}
+    implied |= {"control_preprocessor": ["none"]} if flags.get("controlnet") else {}
+    if data["format"] == 1:
+        # Mixed precision came with --max_memory, and settings on a prompt file's lines came with --compare.
+        implied |= {
+            "prompt_syntax": "plain",
+            "auto_is_mixed": "max_memory" in flags,
+            "lines_have_settings": "compare" in flags,
+        }
+    return data | {"format": FORMAT, "flags": implied | flags}
 
 
 def numbered(folder: Path, pattern: re.Pattern[str]) -> Iterator[tuple[int, Path]]:
@@ -117,7 +121,7 @@ class RunFolder:
                 if data["format"] != FORMAT:
                     raise ValueError(f"it has format {data['format']}, from a newer sdgraph")
                 found.append(Record(**data))
-            except (OSError, ValueError, KeyError, TypeError) as error:
+            except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
                 log.warning("can't read the run record %s: %s", path, error)
         return found
 

@@ -177,6 +177,8 @@ class JobRunner:
         return pictures
 
     def _update_progress_bar(self) -> None:
+        if self._bar.disable:  # by TQDM_DISABLE; such a bar lacks most attributes
+            return
         under_way = sum(task.missing * task.progress for task in self._scheduler.tasks())
         label = _PHASE_LABELS.get(getattr(self._workers[0], "phase", ""), "Sampling")
         label_changed = label != self._bar.desc

@@ -1,7 +1,8 @@
-"""Maps a weights file into memory. Nothing in the file is ever run."""
+"""Maps a weights file into memory, or reads it where that is impossible. Nothing in the file is ever run."""
 
 from __future__ import annotations
 
+import errno
 import pickle
 import re
 import types
@@ -18,7 +19,7 @@ from torch import Tensor
 from sdgraph._errors import InputError
 from sdgraph.diagnosis.matcher import is_out_of_memory
 from sdgraph.formats.diffusers_index import INDEX, read_json
-from sdgraph.formats.weight_files import sniff
+from sdgraph.formats.weight_files import can_map, sniff
 
 from .quantized_files import join_comfy_parts, read_gguf
 
@@ -77,14 +78,22 @@ def read_weights(path: Path) -> Weights:
 def _read_tensors(path: Path, kind: str) -> Weights:
     try:
         if kind == "safetensors":
-            return safetensors.torch.load_file(path)
+            return safetensors.torch.load_file(path, backend="mmap" if can_map(path) else "pread")
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            content = _unpickle(path, mapped=kind == "zip")
+            content = _unpickle(path, mapped=kind == "zip" and can_map(path))
     except Exception as error:
         if is_out_of_memory(error):
             raise
         reason = " ".join(str(error).split())[:150]
+        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):  # a damaged index causes a bad seek
+            raise InputError(
+                f"can't read {path}: {error.strerror}. Check the disk or the mount that it is on"
+            ) from error
+        if kind == "safetensors" and (stored := re.search(r"unknown variant `(\w+)`", reason)):
+            raise InputError(
+                f"{path} has tensors of type {stored[1]}, which safetensors can't read; update it"
+            ) from error
         raise InputError(f"{path} is truncated or damaged ({reason}); download it again") from error
     if isinstance(content, dict) and isinstance(content.get("state_dict"), dict):
         content = content["state_dict"]

@@ -11,6 +11,7 @@ from torch import nn
 
 from sdgraph._errors import InputError
 from sdgraph.formats.spec import ModelSpec, UNetSpec
+from sdgraph.formats.yaml_file import read_yaml
 
 from . import keymap
 from .checkpoint import Weights, count_numbered, read_network, under
@@ -18,8 +19,9 @@ from .filling import Storage, fill, mismatch, missing, prune, refuse_unused
 from .infer import context_width
 from .kinds import family_of_width, wrong_kind
 from .networks import build_controlnet
+from .union_controlnet import UnionLayers, load_union_layers
 
-_UNSUPPORTED = {"task_embedding": "a union ControlNet", "difference": "a difference ControlNet"}
+_MIDDLE_ATTENTION = "mid_block.attentions.0"
 
 
 @dataclass
@@ -27,6 +29,8 @@ class ControlNet:
     network: Any  # it takes the output of `hint_encoder`, and not the raw hint
     hint_encoder: Any
     is_bgr: bool
+    name: str
+    union: UnionLayers | None = None
 
     @property
     def pools(self) -> bool:
@@ -40,8 +44,8 @@ def load_controlnet(path: Path, model: ModelSpec, storage: Storage) -> ControlNe
     is_original = "input_hint_block.0.weight" in weights
     if "lora_controlnet" in state_dict or not (is_original or "controlnet_cond_embedding.conv_in.weight" in weights):
         raise wrong_kind(path, state_dict, "a ControlNet")
-    if kind := next((kind for key, kind in _UNSUPPORTED.items() if key in state_dict or key in weights), None):
-        raise InputError(f"{path} is {kind}, which is not supported; pass an ordinary one")
+    if "difference" in state_dict or "difference" in weights:
+        raise InputError(f"{path} is a difference ControlNet, which is not supported; pass an ordinary one")
     _check_family(path, weights, model, fix)
     if is_original:
         hint_blocks = count_numbered(weights, "input_hint_block.") // 2 - 1
@@ -61,26 +65,39 @@ def load_controlnet(path: Path, model: ModelSpec, storage: Storage) -> ControlNe
     if absent := [key for key in hint_names if key not in weights]:
         raise missing(path, absent, fix)
     depths = tuple(depth(f"down_blocks.{level}.attentions.0") for level in range(len(model.unet.widths)))
-    spec = replace(
-        _with_configured_heads(model.unet, config), depths=depths, middle_depth=depth("mid_block.attentions.0")
-    )
-    # Nothing in a single file marks the shuffle model; ComfyUI goes by its name too.
-    pools = config.get("global_pool_conditions", path.stem.removesuffix("_fp16").endswith("_shuffle"))
+    spec = replace(_with_configured_heads(model.unet, config), depths=depths, middle_depth=depth(_MIDDLE_ATTENTION))
     with torch.device("meta"):
         network = build_controlnet(
             replace(spec, in_channels=model.vae.latent_channels),
             weights[hint_names[0]].shape[1],
             tuple(len(weights[key]) for key in hint_names),
-            bool(pools),
+            _pools(path, config),
         )
+    if not spec.middle_depth:  # the small SDXL models keep this attention's norm and projections, but no block
+        del network.get_submodule(_MIDDLE_ATTENTION).transformer_blocks[:]
     prune(network, [key for key in network.state_dict() if name(key) in weights])
     names = {key: name(key) for key in network.state_dict()}
     fill(network, {key: (stored, weights.get(stored)) for key, stored in names.items()}, storage, path, fix)
-    refuse_unused(weights, names.values(), ("",), path, fix)
+    union = load_union_layers(weights, path, fix) if "task_embedding" in weights else None
+    refuse_unused(weights, [*names.values(), *(union.state_dict() if union else ())], ("",), path, fix)
+    if union:
+        network.class_embedding = nn.Identity().eval()  # diffusers then adds `class_labels` to the timestep's embedding
     encoder, network.controlnet_cond_embedding = network.controlnet_cond_embedding, nn.Identity().eval()
     if encoder.conv_in.in_channels not in (1, 3):
         raise InputError(f"{path} takes a hint of {encoder.conv_in.in_channels} channels, which is not supported")
-    return ControlNet(network, encoder, config.get("controlnet_conditioning_channel_order") == "bgr")
+    return ControlNet(network, encoder, config.get("controlnet_conditioning_channel_order") == "bgr", path.name, union)
+
+
+def _pools(path: Path, config: dict[str, Any]) -> bool:
+    """No weight marks the shuffle model. diffusers' config does, or ControlNet 1.1's yaml, or else the file's name."""
+    if "global_pool_conditions" in config:
+        return bool(config["global_pool_conditions"])
+    is_named = "shuffle" in path.name.lower()  # A1111's extension goes by this
+    for file in (path.with_suffix(".yaml"), path.with_suffix(".yml")):
+        if file.is_file():
+            params = read_yaml(file).section("model", optional=True).section("params", optional=True)
+            return params.flag("global_average_pooling", is_named)
+    return is_named
 
 
 def _check_family(path: Path, weights: Weights, model: ModelSpec, fix: str) -> None:

@@ -14,6 +14,7 @@ from sdgraph._errors import InputError
 from sdgraph.diagnosis.matcher import is_out_of_memory
 from sdgraph.formats.diffusers_index import INDEX, components, read_json, weights_variant
 from sdgraph.formats.spec import Family, ModelSpec, TextSpec, UNetSpec, VaeSpec, family_defaults
+from sdgraph.formats.weight_files import can_map, files_under
 
 from .filling import Dtypes, Storage, missing
 from .infer import check_channels
@@ -79,10 +80,10 @@ def load_diffusers_pipeline(folder: Path, dtype: torch.dtype) -> Any:
 
 
 def load_part(kind: Any, folder: Path, storage: Storage) -> Any:
-    variant = weights_variant(folder)
-    module, found = kind.from_pretrained(
-        str(folder), torch_dtype=storage.dtype, variant=variant, local_files_only=True, output_loading_info=True
-    )
+    variant, files = weights_variant(folder), files_under(folder)
+    options = {"local_files_only": True, "output_loading_info": True}
+    options |= {} if all(map(can_map, files)) else {"disable_mmap": True}
+    module, found = kind.from_pretrained(str(folder), torch_dtype=storage.dtype, variant=variant, **options)
     if absent := sorted(found["missing_keys"]):
         raise missing(folder, absent, "Check its config.json")
     if storage.is_mapped:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from sdgraph._errors import InputError
 from sdgraph.formats.gguf_header import read_header
-from sdgraph.formats.weight_files import metadata
+from sdgraph.formats.weight_files import can_map, metadata
 from sdgraph.quantized.formats import FORMATS, INT8_BY_ROTATION, Parts
 from sdgraph.quantized.tensor import QuantizedWeight
 
@@ -36,7 +36,8 @@ def read_gguf(path: Path) -> dict[str, Tensor]:
         if entry.type not in GGUF_PLAIN_TYPES and not (entry.type.startswith("Q") and entry.type.lower() in FORMATS):
             known = ", ".join(name.upper() for name in FORMATS if name.startswith("q"))
             raise InputError(f"{path} stores {name} as {entry.type}, which sdgraph can't read. Take a file in {known}")
-    mapped, weights = torch.from_numpy(np.memmap(path, np.uint8, mode="c")), {}
+    content = np.memmap(path, np.uint8, mode="c") if can_map(path) else np.fromfile(path, np.uint8)
+    mapped, weights = torch.from_numpy(content), {}
     for name, entry in header.tensors.items():
         data = mapped[entry.start : entry.start + entry.nbytes]
         if entry.type in GGUF_PLAIN_TYPES:

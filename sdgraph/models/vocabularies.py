@@ -77,7 +77,7 @@ def _from_file(kind: Any, part: Part) -> Any:
         return _from_gguf(kind, {key.rpartition(".")[2]: values[key] for key in values if key.startswith("tokenizer.")})
     if "spiece_model" not in tensor_entries(part.path):
         return None
-    with tempfile.TemporaryDirectory() as folder, safetensors.safe_open(part.path, "numpy") as file:
+    with tempfile.TemporaryDirectory() as folder, safetensors.safe_open(part.path, "numpy", backend="pread") as file:
         Path(folder, "tokenizer.model" if part.kind == "gemma3" else "spiece.model").write_bytes(
             file.get_tensor("spiece_model").tobytes()
         )

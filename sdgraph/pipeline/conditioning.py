@@ -14,11 +14,16 @@ from sdgraph.api.request import ImageCondition, Item
 from sdgraph.models.model import Model
 
 from .denoising_pass import DenoisingPass
-from .pixels import NotFiniteError, require_finite, to_tensor
+from .hints import hint_pixels, union_type
+from .pixels import NotFiniteError, require_finite
 from .prompts import Prompts
 from .stages import Stages
 from .step import AddOnInput, Conditioning
 from .vocabulary import Vocabulary
+
+# Outside the balanced mode, A1111 scales each of a ControlNet's residuals by this, relative to the next deeper one.
+# It counts from SD 1.5's middle block, which is residual 12, for every model.
+_LAYER_DECAY, _DEEPEST_LAYER = 0.825, 12
 
 
 class PassConditioning:
@@ -75,10 +80,10 @@ class PassConditioning:
         total, negatives = len(conditioning.context), 0 if conditioning.scale is None else self._batch
 
         def hint(index: int, scale: float) -> AddOnInput:
-            scales = torch.full((total, 1, 1, 1), float(scale))
-            if self._model.controlnets[index].pools:
+            scales, condition = torch.full((total, 1, 1, 1), float(scale)), self._controls[index]
+            if self._model.controlnets[index].pools or (condition and condition.options.mode == "control"):
                 scales[:negatives] = 0
-            return AddOnInput(self._hints[index], scales)
+            return self._hints[index]._replace(scale=scales)
 
         def picture(index: int, scale: float | None) -> AddOnInput:
             """Outside its range of steps an IP-Adapter gets strength 0, which is cheaper than another graph."""
@@ -89,13 +94,20 @@ class PassConditioning:
         pictures = tuple(picture(n, scale) if n in self._tokens else None for n, scale in enumerate(adapters))
         return conditioning._replace(hints=hints if any(hints) else (), pictures=pictures if any(pictures) else ())
 
-    def _hint(self, index: int, condition: ImageCondition) -> Tensor:
+    def _hint(self, index: int, condition: ImageCondition) -> AddOnInput:
+        """Return a ControlNet's inputs at strength 1."""
         controlnet = self._model.controlnets[index]
-        picture = (
-            condition.picture.convert("L") if controlnet.hint_encoder.conv_in.in_channels == 1 else condition.picture
+        kind, pixels = (
+            union_type(condition.options, controlnet),
+            hint_pixels(condition, self._denoising.settings, controlnet),
         )
-        pixels = to_tensor(picture, self._denoising.settings.size)
-        return require_finite(self._stages.run("control_hint", pixels.flip(1) if controlnet.is_bgr else pixels, index))
+        values, embedding, layer_scales = require_finite(self._stages.run("control_hint", pixels, index)), None, None
+        if controlnet.union:
+            values, embedding = controlnet.union(values, kind)
+        if condition.options.mode != "balanced":
+            layers = torch.arange(len(controlnet.network.controlnet_down_blocks) + 1)
+            layer_scales = _LAYER_DECAY ** (_DEEPEST_LAYER - layers).clamp(min=0)
+        return AddOnInput(values, torch.ones(1), layer_scales, embedding)
 
     def _picture_tokens(self, index: int, condition: ImageCondition) -> Tensor:
         pixels = self._model.image_adapters[index].tokens.encoder.pixels(condition.picture)

@@ -66,7 +66,7 @@ def capabilities_from(
         settings=frozenset(settings),
         samplers=schedulers.samplers,
         scheduler=schedulers.kind,
-        schedules=("trailing", "beta") if schedulers.takes_schedules else (),
+        schedules=("trailing", "simple", "beta") if schedulers.takes_schedules else (),
         memory_remedies=DIFFUSERS.memory_remedies - useless,
         stage_roles={stage: network.role for network in networks for stage in network.stages},
         **video,

@@ -24,17 +24,19 @@ from sdgraph.api.notes import notes_of
 from sdgraph.api.options import ModelOptions, checked_loras
 from sdgraph.api.prompt_tags import lora_tags
 from sdgraph.api.request import Request
+from sdgraph.api.upscale_settings import UpscaleSettings
 from sdgraph.diagnosis.matcher import diagnose_error, is_out_of_memory
 from sdgraph.formats.lora_folder import LoraFolders, LoraUse
 from sdgraph.host.input_files import LoadedFiles, confirm, content_hash
 from sdgraph.host.logs import collecting_warnings
 from sdgraph.host.memory_plan import MemoryPlan
-from sdgraph.reporting.events import Event, PlanChanged, Progress, StageEntered, following_steps
+from sdgraph.reporting.events import Event, PlanChanged, Progress, StageEntered, StepsDone, following_steps
 from sdgraph.reporting.report import fallback_entry, summarise
 from sdgraph.runtime.policy import EAGER
 from sdgraph.runtime.runner import GraphRunner, engine_of
 
 from .pixels import NotFiniteError
+from .upscaling import Upscalers
 
 _INT16 = "int16"
 
@@ -61,7 +63,7 @@ class LocalPipeline(Frontend):
         self._lora_hashes: dict[str, str] = {}  # of the LoRAs from `set_loras`, by path
         # The LoRAs that are applied only for a request, such as those in a prompt's tags, and their hashes.
         self._request_loras: tuple[Sequence[LoraUse], dict[str, str]] | None = None
-        self._stage = "loading"
+        self._stage, self._upscalers = "loading", Upscalers(runner)
         self._repair: Callable[[], None] | None = None  # set for as long as the weights may be half changed
 
     def set_loras(self, loras: Iterable[Any]) -> list[str]:
@@ -219,6 +221,8 @@ class LocalPipeline(Frontend):
         listening = self._engine.events.listening
         with self._steady_weights(), listening(following_steps(progress)), listening(self._note_stage):
             request = request.resolved(self._info)
+            if isinstance(request.settings, UpscaleSettings):
+                return [self._upscale(request.settings)]
             try:
                 self._files.check()
                 with collecting_warnings() as warnings:
@@ -229,6 +233,16 @@ class LocalPipeline(Frontend):
         for picture in pictures:
             notes_of(picture).loaded, notes_of(picture).warnings = loaded, warnings
         return pictures
+
+    def _upscale(self, settings: UpscaleSettings) -> Image.Image:
+        def progress(done: int, total: int) -> None:
+            self._engine.events.send(StepsDone(done, total))
+
+        assert settings.init_image is not None
+        with self._engine.drawing_batch(waits_for_graphs=True, keeps_backends=False):
+            picture = self._upscalers.enlarge(settings.init_image, settings.size, settings.upscaler, progress)
+        notes_of(picture).loaded = self._files.hashes()
+        return picture
 
     @torch.inference_mode(False)
     @torch.no_grad()

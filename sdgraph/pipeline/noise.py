@@ -2,15 +2,22 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from sdgraph.api.request import Request
+from sdgraph.api.extras import import_extra
+from sdgraph.api.request import Item, Request
+from sdgraph.sampling.solvers import SolverStep
 
 Draw = Callable[[], Tensor]
+StepNoise = Callable[[SolverStep], Tensor]  # returns the noise that a step adds
+
+_TREE_DIGITS = 6  # torchsde rounds a tree's ends to this many decimals, and warns of a query beyond them
+_PARALLEL = 0.9995  # above this cosine, two noises count as the same
 
 
 class NoiseSource:
@@ -37,3 +44,46 @@ class NoiseSource:
             torch.randn(shape, generator=generator)
         self._position = (key, batch, generator.get_state())
         return generator
+
+
+def brownian_noise(
+    request: Request, indices: Sequence[int], shape: tuple[int, ...], sigma_range: tuple[float, float]
+) -> StepNoise:
+    """Return the steps' noise as increments of one Brownian path for each picture, as in k-diffusion and A1111.
+
+    A path depends only on the picture's seed and the range of sigma, so other step counts give a similar picture.
+    """
+    torchsde = import_extra("torchsde", "an SDE sampler")
+    seeds = [request.items[index].seed for index in indices]
+    if request.stream:
+        first, batch = request.stream
+        seeds = [first + batch * request.batch_size + index for index in indices]
+    lowest, highest = (round(sigma, _TREE_DIGITS) for sigma in sigma_range)
+    trees = [torchsde.BrownianTree(lowest, torch.zeros(shape), highest, entropy=int(seed)) for seed in seeds]
+
+    def noise(step: SolverStep) -> Tensor:
+        start, end = step.noise_span or (step.sigma, step.sigma_next)
+        # Sampling runs from high sigma to low, which is backwards along the path.
+        interval = round(end, _TREE_DIGITS), round(start, _TREE_DIGITS)
+        return torch.stack([tree(*interval) for tree in trees]) / -math.sqrt(start - end)
+
+    return noise
+
+
+def with_variations(noise: Tensor, items: Sequence[Item]) -> Tensor:
+    """Turn each picture's noise towards the noise of its variation seed."""
+    varied = noise.clone()
+    for index, item in enumerate(items):
+        if item.variation_strength:
+            other = torch.randn(noise.shape[1:], generator=torch.Generator().manual_seed(int(item.second_seed)))
+            varied[index] = _slerp(noise[index], other, item.variation_strength)
+    return varied
+
+
+def _slerp(start: Tensor, end: Tensor, fraction: float) -> Tensor:
+    """Interpolate on a sphere. As in A1111, each column of each channel is a vector of its own."""
+    cosine = torch.cosine_similarity(start, end, dim=1).unsqueeze(1)
+    angle = cosine.clamp(-1, 1).acos()
+    turned = (((1 - fraction) * angle).sin() * start + (fraction * angle).sin() * end) / angle.sin()
+    # Parallel columns span no plane. Those of equal seeds are parallel, and so are those of a latent of height 1.
+    return torch.where(cosine.abs() > _PARALLEL, start.lerp(end, fraction), turned)

@@ -59,7 +59,7 @@ class Pipeline(LocalPipeline):
         model.image_adapters = load_image_adapters(model, options, self._devices)
         model.refiner = load_refiner(model, options, self._devices)
         self._stages = Stages(model, engine, self._devices, solves_on_host=options.solver_device == HOST)
-        self._loop = SamplingLoop(model, self._stages, engine.events, options.embeddings_dir)
+        self._loop = SamplingLoop(model, self._stages, engine.events, options.embeddings_dir, self._upscalers)
         self._loras = Loras(model)
         self._update_info(self._precision("unet_step", model.unet.dtype))
         self._follow(plan or MemoryPlan())
@@ -143,6 +143,7 @@ class Pipeline(LocalPipeline):
 
     def _validate(self, request: Request, loras: set[LoraUse]) -> None:
         self._loras.read(loras)
+        self._upscalers.load(request.settings.hires_upscaler)
         vocabulary = Vocabulary(self._model, self._options.embeddings_dir)
         for denoising in plan_passes(request.settings, self._model):
             if calls := len(denoising.steps):
@@ -153,10 +154,12 @@ class Pipeline(LocalPipeline):
     def _draw(self, request: Request, indices: list[int], wanted: int) -> list[Image.Image]:
         for index in indices:
             _warn_of_unknown_words(str(request.items[index].prompt), self._info.defaults.vocabulary)
+        upscaler_hash = self._upscalers.load(request.settings.hires_upscaler)  # a bad file is refused before sampling
         decoded = self._loop.decode(self._loop.latents(request, indices)[:wanted])
         pictures = [with_kept_pixels(picture, request.settings) for picture in decoded]
         for picture in pictures:
             notes_of(picture).tiled_vae = self._model.vae.use_tiling
+            notes_of(picture).named |= upscaler_hash
         for picture, files in zip(pictures, self._loop.embeddings, strict=False):
             notes_of(picture).embeddings = sorted(file.stem for file in files)
             notes_of(picture).named |= {str(file): content_hash(file) for file in sorted(files)}

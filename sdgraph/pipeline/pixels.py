@@ -20,11 +20,10 @@ def require_finite(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def to_tensor(
-    picture: Image.Image, size: tuple[int, int], resampling: Image.Resampling = Image.Resampling.LANCZOS
-) -> Tensor:
+def to_tensor(picture: Image.Image, size: tuple[int, int]) -> Tensor:
     """Return the resized picture as a batch of one, with values from 0 to 1."""
-    return torch.from_numpy(np.atleast_3d(np.array(picture.resize(size, resampling)))).permute(2, 0, 1)[None] / 255
+    levels = np.array(picture.resize(size, Image.Resampling.LANCZOS))
+    return torch.from_numpy(np.atleast_3d(levels)).permute(2, 0, 1)[None] / 255
 
 
 def to_picture(decoded: Tensor) -> Image.Image:

@@ -5,30 +5,35 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from sdgraph.api.request import Request
+from sdgraph.api.request import Item, Request
 from sdgraph.models.model import Model
 from sdgraph.reporting.events import Events, Previewed, StepsDone
 from sdgraph.sampling.samplers import SAMPLERS
 
 from .conditioning import PassConditioning
 from .denoising_pass import DenoisingPass, plan_passes
-from .noise import Draw, NoiseSource
+from .noise import Draw, NoiseSource, StepNoise, brownian_noise, with_variations
 from .pixels import input_pixels, require_finite, to_picture, to_tensor
 from .preview import Previewer
 from .stages import Stages
 from .step import ForecastStep, State, advance
+from .upscaling import Upscalers
 
 _LATENT_UPSCALERS = {"latent": "bilinear", "latent_nearest": "nearest-exact", "latent_bicubic": "bicubic"}
 
 
 class SamplingLoop:
-    def __init__(self, model: Model, stages: Stages, events: Events, embeddings_dir: str | None) -> None:
+    def __init__(
+        self, model: Model, stages: Stages, events: Events, embeddings_dir: str | None, upscalers: Upscalers
+    ) -> None:
+        self._upscalers = upscalers
         self._model, self._stages, self._events, self._embeddings_dir = model, stages, events, embeddings_dir
         self._noises = NoiseSource(), NoiseSource()  # a hires pass starts from the same seeds again
         self.embeddings: list[set[Path]] = []  # the embedding files that each picture of the last batch used
@@ -41,19 +46,22 @@ class SamplingLoop:
         self.embeddings = [set() for _ in items]
         self._previewed, x = indices if request.previews else (), None
         for denoising, source in zip(plan_passes(request.settings, self._model), self._noises, strict=False):
+            if x is not None and request.settings.hires_guidance is not None:
+                items = [replace(item, scale=request.settings.hires_guidance) for item in items]
             inputs = PassConditioning(items, denoising, self._model, self._stages, self._embeddings_dir)
             if self._embeddings_dir:
                 self.embeddings = [used | inputs.embeddings(n) for n, used in enumerate(self.embeddings)]
             width, height = (side // spec.vae.factor for side in denoising.settings.size)
-            draw = source.start(
-                request, indices, (spec.vae.latent_channels, height, width), self._count_draws(denoising, x)
-            )
-            x = self._first_latent(denoising, inputs, draw, None if x is None else self._upscaled(x, denoising, draw))
+            shape = (spec.vae.latent_channels, height, width)
+            draw = source.start(request, indices, shape, self._count_draws(denoising, x))
+            known = None if x is None else self._upscaled(x, denoising, draw)
+            x = self._first_latent(items, denoising, inputs, draw, known)
             if steps := denoising.steps:
                 # The input picture may have been noised to an earlier step's level. Rescale it to the first step's.
                 if denoising.noise_scale is None:
                     x = x * (math.hypot(1, steps[0].sigma) / math.hypot(1, denoising.start_sigma))
-                x = require_finite(self.sample(denoising, inputs, x, draw)) / math.hypot(1, steps[-1].sigma_next)
+                noise = _step_noise(request, indices, shape, denoising, draw)
+                x = require_finite(self.sample(denoising, inputs, x, noise)) / math.hypot(1, steps[-1].sigma_next)
         assert x is not None
         return x
 
@@ -72,6 +80,8 @@ class SamplingLoop:
         is_upscaled = earlier is not None and settings.hires_upscaler not in _LATENT_UPSCALERS
         always = SAMPLERS[str(settings.sampler)].draws_every_step
         first = 1 + (settings.init_image is not None or is_upscaled) + self._model.spec.inpainting
+        if denoising.has_brownian_noise:
+            return first
         return first + sum(always or step.noise > 0 for step in denoising.steps)
 
     def _upscaled(self, x: Tensor, denoising: DenoisingPass, draw: Draw) -> Tensor:
@@ -84,20 +94,25 @@ class SamplingLoop:
         if upscaler in _LATENT_UPSCALERS:
             x = nn.functional.interpolate(x, (tall, wide), mode=_LATENT_UPSCALERS[upscaler])
             return x[..., top : top + height, left : left + width]
-        size, resampling = (wide * factor, tall * factor), Image.Resampling[upscaler.upper()]
-        pixels = torch.cat([to_tensor(picture, size, resampling) for picture in self.decode(x)])
+        size, before = (wide * factor, tall * factor), denoising.steps_before
+
+        def between_tiles(*_: int) -> None:  # a request can be cancelled at this event
+            self._events.send(StepsDone(before, before + len(denoising.steps)))
+
+        pictures = [self._upscalers.enlarge(picture, size, upscaler, between_tiles) for picture in self.decode(x)]
+        pixels = torch.cat([to_tensor(picture, size) for picture in pictures])
         pixels = pixels.narrow(2, top * factor, height * factor).narrow(3, left * factor, width * factor)
         return self._encode(pixels * 2 - 1, draw())
 
     def _first_latent(
-        self, denoising: DenoisingPass, inputs: PassConditioning, draw: Draw, known: Tensor | None
+        self, items: list[Item], denoising: DenoisingPass, inputs: PassConditioning, draw: Draw, known: Tensor | None
     ) -> Tensor:
         """Return the latent that the pass starts from, and set `inputs.inpainting`. `known` is an earlier result."""
         settings, spec = denoising.settings, self._model.spec
         pixels, mask = input_pixels(settings)
         if settings.init_image is not None:
             known = self._encode(pixels, draw())
-        noise = draw()
+        noise = with_variations(draw(), items)
         small_mask = mask[..., :: spec.vae.factor, :: spec.vae.factor].repeat(len(noise), 1, 1, 1)
         if spec.inpainting:
             channels = torch.cat([small_mask, self._encode(pixels * (1 - mask), draw())], 1)
@@ -112,7 +127,7 @@ class SamplingLoop:
         mean, log_variance = require_finite(self._stages.run_singly("vae_encode", pixels)).chunk(2, 1)
         return (mean + (log_variance.clamp(-30, 20) / 2).exp() * noise) * self._model.spec.scale_factor
 
-    def sample(self, denoising: DenoisingPass, inputs: PassConditioning, x: Tensor, draw: Draw) -> Tensor:
+    def sample(self, denoising: DenoisingPass, inputs: PassConditioning, x: Tensor, noise: StepNoise) -> Tensor:
         """Run all of a pass's steps. The given latent and the returned one are on the CPU."""
         stages, steps = self._stages, denoising.steps
         upload, on_host = stages.device("unet_step").upload, stages.solves_on_host
@@ -137,7 +152,8 @@ class SamplingLoop:
                         uploaded = conditioning
                         on_device = conditioning.mapped(lambda _, tensor: upload(tensor.contiguous()))
                     self._events.send(StepsDone(denoising.steps_before + call, total))
-                    state = (x, history, to_solver(draw()) if steps[call].noise else no_noise, coefficients[call])
+                    added = to_solver(noise(steps[call])) if steps[call].noise else no_noise
+                    state = (x, history, added, coefficients[call])
                     if steps[call].forecast is not None:
                         x, history, _ = forecast(conditioning if on_host else on_device, *state, *estimates)
                         continue
@@ -156,3 +172,11 @@ class SamplingLoop:
     def _coefficients(self, denoising: DenoisingPass, call: int) -> Tensor:
         model = self._model.refiner if self._model.refiner and denoising.is_refined(call) else self._model
         return torch.tensor(denoising.steps[call].coefficients(model.spec.prediction), dtype=torch.float32)
+
+
+def _step_noise(
+    request: Request, indices: Sequence[int], shape: tuple[int, ...], denoising: DenoisingPass, draw: Draw
+) -> StepNoise:
+    if denoising.has_brownian_noise and any(step.noise for step in denoising.steps):
+        return brownian_noise(request, indices, shape, denoising.sigma_range)
+    return lambda _: draw()

@@ -34,6 +34,8 @@ class AddOnInput(NamedTuple):
 
     values: Tensor
     scale: Tensor
+    layer_scales: Tensor | None = None  # a further factor for each of a ControlNet's residuals
+    type_embedding: Tensor | None = None  # a union ControlNet adds this to its timestep's embedding
 
 
 class Conditioning(NamedTuple):
@@ -53,13 +55,13 @@ class Conditioning(NamedTuple):
     pictures: tuple[AddOnInput | None, ...] = ()  # for each IP-Adapter
 
     def mapped(self, change: Callable[[str, Tensor], Tensor]) -> Conditioning:
-        """Return a copy with `change(field name, tensor)` for each tensor. An add-on's scale is named "strength"."""
+        """Return a copy with `change(field name, tensor)` for each tensor. An add-on's scales are named "strength"."""
 
         def changed(name: str, value: Any) -> Any:
+            if isinstance(value, AddOnInput):
+                return AddOnInput._make(map(changed, (name, "strength", "strength", name), value))
             if isinstance(value, tuple):
-                return tuple(
-                    one and AddOnInput(change(name, one.values), change("strength", one.scale)) for one in value
-                )
+                return tuple(changed(name, one) for one in value)
             return None if value is None else change(name, value)
 
         return Conditioning._make(map(changed, self._fields, self))
@@ -119,12 +121,14 @@ class Denoiser(nn.Module):
         for network, hint in zip(self.controlnets, conditioning.hints, strict=True):
             if hint is None:
                 continue
-            values, scale = (tensor.to(sample.dtype) for tensor in hint)
+            values, scale, layer_scales, embedding = (one if one is None else one.to(sample.dtype) for one in hint)
             context = _context(conditioning, sample.dtype, [])
-            down, middle = network(
-                sample, encoder_hidden_states=context, controlnet_cond=values, conditioning_scale=scale, **shared
-            )
-            sums = list(map(torch.add, sums, [*down, middle])) if sums else [*down, middle]
+            inputs = {"controlnet_cond": values, "conditioning_scale": scale, "class_labels": embedding}
+            down, middle = network(sample, encoder_hidden_states=context, **inputs, **shared)
+            residuals = [*down, middle]
+            if layer_scales is not None:
+                residuals = [residual * layer_scales[layer] for layer, residual in enumerate(residuals)]
+            sums = list(map(torch.add, sums, residuals)) if sums else residuals
         return {"down_block_additional_residuals": sums[:-1], "mid_block_additional_residual": sums[-1]}
 
     def _pictures(self, conditioning: Conditioning, dtype: torch.dtype) -> list[list[tuple[Tensor, Tensor]]]:

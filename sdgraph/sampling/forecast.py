@@ -9,6 +9,7 @@ from .solvers import SolverStep
 
 _EXACT_AT_START = 4  # the first steps decide the composition, and an error in them grows
 _MANY_STEPS = 40
+_RISE = 1.001  # a smaller rise of sigma is a rounding error
 
 
 def with_forecasts(steps: list[SolverStep]) -> list[SolverStep]:
@@ -16,13 +17,15 @@ def with_forecasts(steps: list[SolverStep]) -> list[SolverStep]:
     planned: list[SolverStep] = []
     computed: list[float] = []
     for index, step in enumerate(steps):
+        if index and step.sigma > steps[index - 1].sigma * _RISE:  # Restart has added noise, so the trend starts anew
+            computed.clear()
         # Counting from the end makes the last step a computed one.
-        if index < _EXACT_AT_START or (len(steps) - 1 - index) % interval == 0:
+        if index < _EXACT_AT_START or len(computed) < 2 or (len(steps) - 1 - index) % interval == 0:
             computed.append(step.sigma)
             planned.append(step)
         else:
             older, newer = computed[-2:]
-            # Heun calls twice at one noise level, which gives no slope.
-            distance = math.log(step.sigma / newer) / math.log(newer / older) if newer != older else 0.0
+            # Heun and the ancestral midpoint solvers call twice at one noise level, which gives no slope.
+            distance = 0.0 if math.isclose(newer, older) else math.log(step.sigma / newer) / math.log(newer / older)
             planned.append(replace(step, forecast=distance))
     return planned

@@ -34,6 +34,17 @@ def dpmpp_2m_sde(grid: Grid, eta: float) -> Iterator[SolverStep]:
     return _dpm_2m(grid, eta, first_order_end=True)
 
 
+def dpmpp_2m_sde_heun(grid: Grid, eta: float) -> Iterator[SolverStep]:
+    """As DPM++ 2M SDE, but the slope's weight is its exact integral over the step, and not the midpoint rule's."""
+    for i, timestep, sigma, target in steps_of(grid):
+        kept, noise = _decay(sigma, target, eta)
+        weights = (1 - kept) * _NEWEST
+        if i > 0 and target:
+            length = _length(grid, i)
+            weights = weights + _moments(length * (1 + eta))[0] * length / _length(grid, i - 1) * (_NEWEST - _OLDER)
+        yield SolverStep(timestep, sigma, target, kept, weights.tolist(), noise, d_is_x0=True)
+
+
 def _dpm_2m(grid: Grid, eta: float, first_order_end: bool) -> Iterator[SolverStep]:
     for i, timestep, sigma, target in steps_of(grid):
         kept, noise = _decay(sigma, target, eta)
@@ -99,12 +110,7 @@ def _correction(grid: Grid, step: int) -> np.ndarray:
 
 def res_multistep(grid: Grid, eta: float) -> Iterator[SolverStep]:
     """The second-order exponential integrator of Zhang, Song and Chen (arXiv:2308.02157)."""
-    for i, timestep, sigma, target in steps_of(grid):
-        weights = (1 - target / sigma) * _NEWEST
-        if i > 0 and target:
-            length = _length(grid, i)
-            weights = weights + _moments(length)[0] * length / _length(grid, i - 1) * (_NEWEST - _OLDER)
-        yield SolverStep(timestep, sigma, target, target / sigma, weights.tolist(), d_is_x0=True)
+    return dpmpp_2m_sde_heun(grid, 0.0)  # without noise, the two are the same method
 
 
 def er_sde(grid: Grid, eta: float) -> Iterator[SolverStep]:

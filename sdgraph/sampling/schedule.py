@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -14,7 +14,10 @@ SCHEDULES = {
     "karras": "Karras",
     "exponential": "Exponential",
     "trailing": "SGM Uniform",
+    "simple": "Simple",
+    "normal": "Normal",
     "beta": "Beta",
+    "beta_linear": "Beta Linear",  # A1111 1.10 calls it Beta
     "ays": "Align Your Steps",
 }
 _KARRAS_RHO = 7
@@ -31,13 +34,26 @@ class Grid:
     timesteps: np.ndarray  # one per step
     sigmas: np.ndarray  # one per step, and then the level at which the last step ends
     noise_scale: float  # the first latent is unit noise times this
+    schedule: Schedule | None = None  # the model's training levels, for a solver that goes between the grid's own
 
     def last(self, steps: int) -> Grid:
         skipped = max(len(self.timesteps) - steps, 0)
-        return Grid(self.timesteps[skipped:], self.sigmas[skipped:], self.noise_scale)
+        return replace(self, timesteps=self.timesteps[skipped:], sigmas=self.sigmas[skipped:])
+
+    def timestep_at(self, sigma: float) -> float:
+        assert self.schedule
+        return float(self.schedule.listed([sigma]).timesteps[0])
+
+    def without_penultimate_sigma(self) -> Grid:
+        """Leave out the last level above zero, so that the last step starts from the level before it."""
+        return replace(self, timesteps=self.timesteps[:-1], sigmas=np.delete(self.sigmas, -2))
 
     def with_unit_variance(self) -> Grid:
         return _unit_variance(self.timesteps, self.sigmas)
+
+
+def karras_sigmas(high: float, low: float, count: int) -> np.ndarray:
+    return np.linspace(high ** (1 / _KARRAS_RHO), low ** (1 / _KARRAS_RHO), count) ** _KARRAS_RHO
 
 
 def beta_fractions(steps: int) -> np.ndarray:
@@ -80,15 +96,24 @@ class Schedule:
         return self._down_to_zero(np.unique(np.linspace(0, self._last, steps + 1)[1:].round())[::-1])
 
     def karras(self, steps: int) -> Grid:
-        high, low = np.exp(self._log_sigmas[[-1, 0]] / _KARRAS_RHO)
-        grid = self.listed(np.linspace(high, low, steps) ** _KARRAS_RHO)
+        high, low = np.exp(self._log_sigmas[[-1, 0]])
+        grid = self.listed(karras_sigmas(high, low, steps))
         return grid.with_unit_variance() if self._is_sdxl else grid
 
     def uniform(self, steps: int) -> Grid:
         if self._is_sdxl:  # SDXL's original samplers use integer timesteps
             timesteps = np.unique(np.linspace(self._last, 0, steps, endpoint=False).astype(int))[::-1]
             return self._down_to_zero(timesteps).with_unit_variance()
+        return self.normal(steps)
+
+    def normal(self, steps: int) -> Grid:
+        """Evenly spaced fractional timesteps from the last to the first, for every model family."""
         return self._down_to_zero(np.linspace(self._last, 0, steps))
+
+    def simple(self, steps: int) -> Grid:
+        """Like `trailing`, but the distance from the last timestep is rounded down, as in ComfyUI and A1111."""
+        distances = (np.arange(steps) * ((self._last + 1) / steps)).astype(int)
+        return self._down_to_zero(self._last - np.unique(distances))
 
     def exponential(self, steps: int) -> Grid:
         return self.listed(np.exp(np.linspace(self._log_sigmas[-1], self._log_sigmas[0], steps)))
@@ -102,6 +127,12 @@ class Schedule:
         """ComfyUI's grid. It rounds to whole timesteps, which would drop some of several hundred steps."""
         exact = beta_fractions(steps) * self._last
         return self._down_to_zero(exact.round() if len(np.unique(exact.round())) == steps else exact)
+
+    def beta_linear(self, steps: int) -> Grid:
+        """A1111 1.10's Beta, which takes the quantiles as fractions of the range of sigma and not of the timesteps."""
+        high, low = np.exp(self._log_sigmas[[-1, 0]])
+        fractions = np.append(beta_fractions(steps - 1), 0) if steps > 1 else np.ones(1)
+        return self.listed(low + fractions * (high - low))
 
     def ays(self, steps: int) -> Grid:
         table = np.log(_ALIGNED_XL if self._is_sdxl else _ALIGNED)

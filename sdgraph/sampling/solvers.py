@@ -4,24 +4,26 @@
     d   = p * x + q * out                           # eps or x0, from an eps or a v model
     [x, h1, h2, h3] = W . [x, d, h1, h2, h3, noise]
 
-h1 to h3 are the earlier values of d. The coefficients are inputs of the graph,
+h1 to h3 are the earlier values of d, or a latent that was saved. The coefficients are inputs of the graph,
 so one captured step serves every sampler, step count and schedule.
 """
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.polynomial import Polynomial
 
-from .schedule import Grid
+from .schedule import Grid, karras_sigmas
 
 _ADAMS_BASHFORTH = ([1], [3 / 2, -1 / 2], [23 / 12, -16 / 12, 5 / 12], [55 / 24, -59 / 24, 37 / 24, -9 / 24])
 _CONSISTENCY_SCALE = 10 / 0.5  # LCM's timestep scaling, over its sigma_data
+_RESTART_SIGMAS = (2.0, 0.1)  # Restart repeats the steps between these noise levels
 
 
 class Coefficients(NamedTuple):
@@ -61,6 +63,8 @@ class SolverStep:
     noise: float = 0.0  # the weight of fresh noise
     d_is_x0: bool = False
     keeps_history: bool = False  # otherwise d moves into h1, h1 into h2, and so on
+    saves_x: bool = False  # the old latent moves into h1 instead of d, so that the next call can start from it again
+    noise_span: tuple[float, float] | None = None  # for Brownian noise: its two sigmas, if they aren't this call's
     forecast: float | None = None  # set where the UNet is skipped; see forecast.py
 
     def coefficients(self, prediction: str) -> list[float]:
@@ -69,6 +73,8 @@ class SolverStep:
         to_d = to_x0 if self.d_is_x0 else ((1 - to_x0[0]) / sigma, -to_x0[1] / sigma)
         forecast = self.forecast or 0.0
         mixing = np.eye(4, 6, 1 if self.keeps_history else 0)
+        if self.saves_x:
+            mixing[1] = np.eye(6)[0]
         mixing[0] = [self.x, *self.history, *[0.0] * (4 - len(self.history)), self.noise]
         return Coefficients(c_in, self.timestep, *to_d, self.sigma_next, *to_x0, forecast, mixing.flat).joined()
 
@@ -78,11 +84,17 @@ def steps_of(grid: Grid) -> Iterator[tuple[int, float, float, float]]:
         yield i, float(timestep), float(grid.sigmas[i]), float(grid.sigmas[i + 1])
 
 
+def ancestral_step(sigma: float, target: float, eta: float) -> tuple[float, float]:
+    """Return the level that an ancestral step goes down to, and the noise that brings it back up to the target."""
+    up = min(eta * target * math.sqrt(1 - (target / sigma) ** 2), target)
+    return math.sqrt(target**2 - up**2), up
+
+
 def euler(grid: Grid, eta: float) -> Iterator[SolverStep]:
     """Euler, or with eta ancestral Euler. DDIM is the same update on a different grid."""
     for _, timestep, sigma, target in steps_of(grid):
-        up = min(eta * target * math.sqrt(1 - (target / sigma) ** 2), target)
-        yield SolverStep(timestep, sigma, target, history=[math.sqrt(target**2 - up**2) - sigma], noise=up)
+        down, up = ancestral_step(sigma, target, eta)
+        yield SolverStep(timestep, sigma, target, history=[down - sigma], noise=up)
 
 
 def plms(grid: Grid, eta: float) -> Iterator[SolverStep]:
@@ -111,6 +123,33 @@ def heun(grid: Grid, eta: float) -> Iterator[SolverStep]:
         yield SolverStep(timestep, sigma, target, history=[target - sigma])
         if target:
             yield _corrector(float(grid.timesteps[i + 1]), sigma, target)
+
+
+def restart(grid: Grid, eta: float) -> Iterator[SolverStep]:
+    """Heun's method, which near the end adds noise and repeats some steps (Xu et al., arXiv:2306.14878).
+
+    The counts are A1111's: no restart below 20 steps, one of 9 steps below 36, and then two of a quarter each.
+    """
+    total = len(grid.timesteps)
+    if total < 20:
+        return heun(grid, eta)
+    length, repeats = (9, 1) if total < 36 else (total // 4, 2)
+    levels = karras_sigmas(grid.sigmas[0], grid.sigmas[-2], total - length * repeats)
+    top, bottom = (int(np.abs(levels - sigma).argmin()) for sigma in _RESTART_SIGMAS)
+    descents = [levels]
+    if top < bottom:
+        again = karras_sigmas(levels[top], levels[bottom], length + 1)
+        descents = [levels[: bottom + 1], *[again] * (repeats - 1), np.append(again, levels[bottom + 1 :])]
+    descents[-1] = np.append(descents[-1], 0.0)
+    steps: list[SolverStep] = []
+    for sigmas in descents:
+        if steps:
+            added = math.sqrt(sigmas[0] ** 2 - steps[-1].sigma_next ** 2)
+            steps[-1] = replace(steps[-1], sigma_next=float(sigmas[0]), noise=added)
+        for sigma, target in itertools.pairwise(sigmas.tolist()):
+            steps.append(SolverStep(grid.timestep_at(sigma), sigma, target, history=[target - sigma]))
+            steps += [_corrector(grid.timestep_at(target), sigma, target)] if target else []
+    return iter(steps)
 
 
 def _corrector(timestep: float, sigma: float, target: float) -> SolverStep:

@@ -14,16 +14,20 @@ from PIL import Image
 from pydantic import BaseModel
 
 from sdgraph._errors import SdgraphError
+from sdgraph.api import a1111_names
 from sdgraph.api.infotext import sampler_label
 from sdgraph.api.infotext_reading import parse, text_of
 from sdgraph.host.files import write_new
 from sdgraph.host.logs import warn_once
 from sdgraph.jobs.picture_files import encode, natural_format
 from sdgraph.jobs.record import PICTURE_NAME, numbered
+from sdgraph.sampling.samplers import SAMPLERS
+from sdgraph.sampling.schedule import SCHEDULES
 
 from .a1111_fields import Img2Img, Txt2Img
 from .a1111_options import Options
 from .a1111_request import has_pictures, parse_request
+from .a1111_upscaling import Upscale, parse_upscale
 from .errors import RequestError
 from .replies import as_base64, preview_of, wait_for
 from .service import Service
@@ -62,6 +66,15 @@ def routes(service: Service) -> APIRouter:
     async def img2img(body: Img2Img, request: Request) -> Response:
         return await generate(body, request)
 
+    @router.post("/extra-single-image")
+    async def upscale(body: Upscale, request: Request) -> dict[str, str]:
+        task = await service.admit(API, lambda: parse_upscale(body, options, store, service.limits), True)
+        await wait_for(task, service, request)
+        if not (results := task.finished()):
+            raise RequestError("the request was interrupted before the picture was enlarged", status=409)
+        image = await asyncio.to_thread(lambda: as_base64(task.request.postprocess(results[0][1])))
+        return {"html_info": "", "image": image}
+
     @router.get("/progress")
     def progress(skip_current_image: bool = False) -> dict[str, Any]:
         return _progress(tasks(), with_preview=not skip_current_image)
@@ -94,9 +107,14 @@ def routes(service: Service) -> APIRouter:
 def parameters_of(text: str) -> dict[str, str]:
     """Parse a picture's parameters text into the fields that A1111's /png-info returns."""
     read = parse(text)
-    width, _, height = read.fields.get("Size", "").partition("x")
-    sizes = {"Size-1": width, "Size-2": height} if height else {}
-    return {"Prompt": read.prompt, "Negative prompt": read.negative_prompt, **read.fields, **sizes}
+    fields = {"Prompt": read.prompt, "Negative prompt": read.negative_prompt, **read.fields}
+    for key in ("Size", "Hires resize"):
+        width, _, height = fields.get(key, "").partition("x")
+        fields |= {f"{key}-1": width, f"{key}-2": height} if height else {}
+    sampler, schedule = a1111_names.sampler_named(fields.get("Sampler", "")) or ("", None)
+    if schedule in SCHEDULES:  # older texts have both in one name, as in "DPM++ 2M Karras"
+        fields |= {"Sampler": SAMPLERS[sampler].label, "Schedule type": SCHEDULES[schedule]}
+    return fields
 
 
 def _reply(task: ServerTask, body: Txt2Img, outdir: str | None) -> str:
@@ -109,6 +127,9 @@ def _reply(task: ServerTask, body: Txt2Img, outdir: str | None) -> str:
         "all_prompts": [item.prompt for item, _ in results],
         "all_negative_prompts": [item.negative_prompt for item, _ in results],
         "all_seeds": [item.seed for item, _ in results],
+        "subseed": first.second_seed if first.variation_strength else -1,
+        "subseed_strength": first.variation_strength or 0,
+        "all_subseeds": [item.second_seed if item.variation_strength else -1 for item, _ in results],
         "infotexts": [picture.info["parameters"] for _, picture in results],
         "width": width,
         "height": height,

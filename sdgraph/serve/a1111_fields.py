@@ -15,13 +15,13 @@ Blur = Annotated[int, Field(ge=0, le=256)]
 
 # These fields don't affect the picture, or affect it only together with a field that is refused.
 _IGNORED = frozenset(
-    {"subseed", "s_tmin", "s_tmax", "script_args", "image_cfg_scale", "force_task_id", "comments"}
+    {"s_tmin", "s_tmax", "script_args", "image_cfg_scale", "force_task_id", "comments"}
     | {"do_not_save_samples", "do_not_save_grid", "hr_distilled_cfg"}
 )
 # Fields that we support at these values only. Errors suggest the first value. False and 0 compare equal.
 _FIXED_VALUES: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("tiling", "restore_faces", "disable_extra_networks"), (False,)),
-    **dict.fromkeys(("subseed_strength", "s_churn", "s_min_uncond"), (0,)),
+    **dict.fromkeys(("s_churn", "s_min_uncond"), (0,)),
     **dict.fromkeys(("seed_resize_from_h", "seed_resize_from_w"), (-1, 0)),
     **dict.fromkeys(("s_noise", "initial_noise_multiplier"), (1,)),
     **dict.fromkeys(("script_name", "infotext", "firstpass_image", "latent_mask"), ("",)),
@@ -49,6 +49,8 @@ class Txt2Img(RequestBody):
     prompt: str = ""
     negative_prompt: str = ""
     seed: Int64 = -1
+    subseed: Int64 = -1
+    subseed_strength: float = Field(0.0, ge=0, le=1)
     steps: Int64 | None = None
     cfg_scale: float = 7.0
     distilled_cfg_scale: float | None = None  # Forge's name for FLUX's guidance scale
@@ -70,6 +72,7 @@ class Txt2Img(RequestBody):
     hr_resize_y: Int64 = 0
     hr_upscaler: str = ""
     hr_second_pass_steps: Int64 = 0
+    hr_cfg: float | None = None  # Forge's guidance scale for the second pass
     refiner_checkpoint: str = ""
     refiner_switch_at: float | None = None
     override_settings: dict[str, Any] = {}
@@ -102,7 +105,6 @@ def check_other_fields(body: Txt2Img) -> None:
         fixed |= _FIXED_HIRES_VALUES | {field: ("", text) for field, text in same.items()}
         fixed["hr_sampler_name"] = ("", "Use same sampler", body.sampler_name or body.sampler_index)
         fixed["hr_scheduler"] = ("", "Use same scheduler", body.scheduler)
-        fixed["hr_cfg"] = (body.cfg_scale,)
     others = {field: value for field, value in (body.model_extra or {}).items() if field not in _IGNORED}
     if not body.enable_hr:
         others = {field: value for field, value in others.items() if not field.startswith(("hr_", "firstphase_"))}

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image, ImageChops, ImageCms, ImageFilter, ImageOps
 
-from sdgraph.api.input_pictures import open_mask, open_picture
+from sdgraph.api.input_pictures import open_mask, open_picture, resize_by_mode
 
 from .a1111_fields import Img2Img
 from .errors import RequestError, unsupported
@@ -47,18 +47,6 @@ class Img2ImgInput:
     def crop_hint(self, hint: Image.Image) -> Image.Image:
         """Crop a ControlNet hint for the original picture to the part that the model gets."""
         return hint if self.original is None else hint.resize(self.original.size, _LANCZOS).crop(self.crop)
-
-
-def resize_by_mode(picture: Image.Image, size: tuple[int, int], mode: int) -> Image.Image:
-    """Resize by A1111's `resize_mode`: 0 stretches, 1 crops, and 2 pads by repeating the edge pixels."""
-    if mode != 2:
-        return ImageOps.fit(picture, size, _LANCZOS) if mode else picture.resize(size, _LANCZOS)
-    scale = min(size[0] / picture.width, size[1] / picture.height)
-    inner = np.asarray(
-        picture.resize((max(round(picture.width * scale), 1), max(round(picture.height * scale), 1)), _LANCZOS)
-    )
-    gaps = (size[1] - inner.shape[0], size[0] - inner.shape[1], 0)[: inner.ndim]
-    return Image.fromarray(np.pad(inner, [(gap // 2, gap - gap // 2) for gap in gaps], "edge"))
 
 
 def prepare_input(body: Img2Img, size: tuple[int, int], largest_side: int) -> Img2ImgInput:

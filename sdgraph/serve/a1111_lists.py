@@ -8,11 +8,13 @@ from typing import Any
 import psutil
 from fastapi import APIRouter
 
-from sdgraph.api.request import UPSCALERS
+from sdgraph.api.control import A1111_RESOLUTION, LABELS, PREPROCESSORS, RESOLUTIONS, Number
+from sdgraph.api.upscalers import UPSCALERS
 from sdgraph.sampling.samplers import SAMPLERS
 from sdgraph.sampling.schedule import SCHEDULES
 
 from .a1111_controlnet import MAX_UNITS, MODULES
+from .a1111_upscaling import networks
 from .model_store import ModelStore
 
 _EMPTY_LISTS = ("hypernetworks", "prompt-styles", "face-restorers", "realesrgan-models", "extensions")
@@ -25,7 +27,7 @@ def routes(store: ModelStore) -> APIRouter:
         **{f"/sdapi/v1/{name}": lambda: [] for name in _EMPTY_LISTS},
         "/sdapi/v1/samplers": lists.samplers,
         "/sdapi/v1/schedulers": _schedulers,
-        "/sdapi/v1/upscalers": _upscalers,
+        "/sdapi/v1/upscalers": lists.upscalers,
         "/sdapi/v1/latent-upscale-modes": lambda: [{"name": name} for name in UPSCALERS.values() if "Latent" in name],
         "/sdapi/v1/sd-models": lists.models,
         "/sdapi/v1/sd-vae": lists.vaes,
@@ -76,6 +78,11 @@ class _Lists:
         unread = {"step": None, "sd_checkpoint": None, "sd_checkpoint_name": None, "shape": 0, "vectors": 0}
         return {"loaded": {path.stem: unread for path in self._store.embeddings()}, "skipped": {}}
 
+    def upscalers(self) -> list[dict[str, Any]]:
+        """The files aren't opened, so each has A1111's default scale."""
+        names = ["None", *(name for name in UPSCALERS.values() if "Latent" not in name), *networks(self._store).names()]
+        return [{"name": name, "model_name": None, "model_path": None, "model_url": None, "scale": 4} for name in names]
+
     def control_types(self) -> dict[str, Any]:
         lists = {"module_list": MODULES, "model_list": ["None", *self._store.controlnets().names()]}
         return {"control_types": {"All": {**lists, "default_option": "none", "default_model": "None"}}}
@@ -86,17 +93,21 @@ def _schedulers() -> list[dict[str, Any]]:
     return [{"name": name, "label": label, "aliases": None} for name, label in labels.items()]
 
 
-def _upscalers() -> list[dict[str, Any]]:
-    names = ["None", *(name for name in UPSCALERS.values() if "Latent" not in name)]
-    return [{"name": name, "model_name": None, "model_path": None, "model_url": None, "scale": 4} for name in names]
-
-
 def _script_info() -> list[dict[str, Any]]:
     return [{"name": "controlnet", "is_alwayson": True, "is_img2img": kind, "args": []} for kind in (False, True)]
 
 
 def _modules() -> dict[str, Any]:
-    return {"module_list": MODULES, "module_detail": {name: {"model_free": False, "sliders": []} for name in MODULES}}
+    sliders: dict[str, list[Any]] = {name: [] for name in MODULES}
+    for name, preprocessor in PREPROCESSORS.items():
+        # Clients take the sliders as processor_res, threshold_a and threshold_b, in that order.
+        resolution = Number("Resolution", A1111_RESOLUTION, *RESOLUTIONS) if preprocessor.package else None
+        numbers = [resolution, *preprocessor.numbers] if resolution or preprocessor.numbers else []
+        sliders[LABELS[name]] = [
+            one and {"name": one.name, "value": one.default, "min": one.low, "max": one.high} for one in numbers
+        ]
+    details = {name: {"model_free": False, "sliders": sliders[name]} for name in MODULES}
+    return {"module_list": MODULES, "module_detail": details}
 
 
 def _memory() -> dict[str, Any]:

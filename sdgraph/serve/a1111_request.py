@@ -7,7 +7,7 @@ from typing import Any
 
 from sdgraph.api import a1111_names
 from sdgraph.api.fields import check_range
-from sdgraph.api.request import UPSCALERS, Item, Settings
+from sdgraph.api.request import Item, Settings
 from sdgraph.formats.spec import Defaults
 from sdgraph.sampling.samplers import SAMPLERS
 
@@ -15,6 +15,7 @@ from .a1111_controlnet import parse_units
 from .a1111_fields import Img2Img, Txt2Img, check_other_fields
 from .a1111_img2img import prepare_input
 from .a1111_options import Options
+from .a1111_upscaling import upscaler_setting
 from .errors import unsupported
 from .limits import Limits
 from .model_store import ListedModel, ModelStore
@@ -47,7 +48,7 @@ def parse_request(body: Txt2Img, options: Options, store: ModelStore, limits: Li
         values |= {"init_image": img2img.picture, "mask": img2img.mask}
         values |= _strength(body, model, has_mask=img2img.mask is not None)
     elif body.enable_hr:
-        values |= _hires(body, width, height, limits)
+        values |= _hires(body, width, height, store, limits)
         final_size = Settings(**values).final_size(factor)
     # Clients send a clip skip of 1 to every model. That is SD 1.x's default, and A1111 ignores it for the others.
     is_sd1 = model.info is not None and model.info.family == "sd1"
@@ -67,6 +68,8 @@ def parse_request(body: Txt2Img, options: Options, store: ModelStore, limits: Li
     if not suits_defaults and body.distilled_cfg_scale not in (None, _DISTILLED_SCALE if scale is None else scale):
         raise unsupported("distilled_cfg_scale", body.distilled_cfg_scale, "left out; cfg_scale sets the guidance")
     first = Item(body.prompt, chosen_seed(body.seed), body.negative_prompt, scale)
+    if body.subseed_strength:
+        first = replace(first, variation_seed=chosen_seed(body.subseed), variation_strength=body.subseed_strength)
     settings = Settings(prompt_syntax="a1111", **values, **conditions)
     request = GenerationRequest(
         model, settings, first, body.batch_size * body.n_iter, options.vae, refiner, controlnets
@@ -95,12 +98,13 @@ def _sampling(body: Txt2Img, model: ListedModel) -> dict[str, Any]:
     }
 
 
-def _hires(body: Txt2Img, width: int, height: int, limits: Limits) -> dict[str, Any]:
-    if (upscaler := a1111_names.upscaler_named(body.hr_upscaler or "Latent")) is None:
-        raise unsupported("hr_upscaler", body.hr_upscaler, "one of " + ", ".join(UPSCALERS.values()))
+def _hires(body: Txt2Img, width: int, height: int, store: ModelStore, limits: Limits) -> dict[str, Any]:
+    upscaler = upscaler_setting(body.hr_upscaler or "Latent", "hr_upscaler", store)
     check_range("denoising_strength", body.denoising_strength, 0, 1, integer=False)
     values = {"hires_upscaler": upscaler, "hires_scale": 1.0}
     values |= a1111_names.denoising(body.denoising_strength, is_img2img=False)
+    if body.hr_cfg not in (None, body.cfg_scale):
+        values["hires_guidance"] = body.hr_cfg
     if body.hr_second_pass_steps:
         values["hires_steps"] = limits.checked_steps(body.hr_second_pass_steps, "hr_second_pass_steps")
     if body.hr_resize_x or body.hr_resize_y:

@@ -1,16 +1,22 @@
-"""`sdgraph.load`."""
+"""`sdgraph.load` and `sdgraph.load_upscaler`."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from sdgraph._errors import InputError
-from sdgraph.api.options import ModelOptions, checked_loras
+from sdgraph.api.extras import require
+from sdgraph.api.frontend import Frontend
+from sdgraph.api.options import ModelOptions, checked_loras, weights_file
+from sdgraph.runtime.runner import GraphRunner
 
 from .opening import load_pipeline, open_runner
 from .supervision import Supervision
+
+if TYPE_CHECKING:
+    from sdgraph.pipeline.upscaling import Upscaler
 
 PathLike = str | os.PathLike[str]
 
@@ -34,6 +40,7 @@ def load(
     loras: Iterable[Any] = (),
     lora_dir: PathLike | None = None,
     embeddings_dir: PathLike | None = None,
+    upscaler_dir: PathLike | None = None,
     controlnet: PathLike | Iterable[PathLike] | None = None,
     ip_adapter: PathLike | Iterable[PathLike] | None = None,
     image_encoder: PathLike | Iterable[PathLike] | None = None,
@@ -47,7 +54,7 @@ def load(
     supervised: bool = False,
     capture_timeout: float = Supervision.capture_timeout,
     step_timeout: float = Supervision.step_timeout,
-) -> Any:
+) -> Frontend:
     """Load a checkpoint, a transformer's file, a diffusers folder or `hf:owner/repo[/file]`, or else the demo model.
 
     With `supervised`, the model lives in a worker process, which is restarted if it crashes or hangs.
@@ -63,6 +70,7 @@ def load(
         loras=tuple((str(path), strength) for path, strength in checked_loras(loras)),
         lora_dir=_name(lora_dir),
         embeddings_dir=_name(embeddings_dir),
+        upscaler_dir=_name(upscaler_dir),
         controlnets=_names(controlnet),
         ip_adapters=_names(ip_adapter),
         image_encoders=_names(image_encoder),
@@ -85,6 +93,18 @@ def load(
 
         return RemotePipeline(options, Supervision(capture_timeout, step_timeout, has_flags=False))
     return load_pipeline(options, open_runner(options))
+
+
+def load_upscaler(
+    path: PathLike, *, device: Any = "auto", use_graph: bool = True, backend: str = "auto", strict: bool = False
+) -> Upscaler:
+    """Load an upscaler network such as ESRGAN from a file or `hf:owner/repo/file`. This needs the package spandrel."""
+    file = weights_file(_name(path) or "")
+    require("spandrel", "an upscaler network")
+    runner = GraphRunner(device, backend if use_graph or backend != "auto" else "eager", strict)
+    from sdgraph.pipeline.upscaling import Upscaler  # it imports torch, after the runner has set the device's variables
+
+    return Upscaler(file, runner)
 
 
 def _name(path: PathLike | None) -> str | None:

@@ -23,12 +23,14 @@ from tests.serving import as_text, painted_server
 
 SMALL = ["--H", 16, "--W", 16, "--n_samples", 1, "--n_iter", 1, "--skip_grid"]
 AUTOMATIC = {"dpmpp_2m": "karras", "dpmpp_2m_sde": "exponential", "dpmpp_3m_sde": "exponential"}
+AUTOMATIC |= dict.fromkeys(("dpmpp_sde", "dpmpp_2s_a", "dpm2", "dpm2_a", "restart"), "karras")
+AUTOMATIC["dpmpp_2m_sde_heun"] = "exponential"
 SCHEDULERS = {
     **dict.fromkeys(("Automatic", "automatic"), "automatic"),
-    **dict.fromkeys(("Uniform", "uniform", "Normal"), "uniform"),
-    **dict.fromkeys(("SGM Uniform", "sgm_uniform", "Simple"), "trailing"),
+    **dict.fromkeys(("Uniform", "uniform"), "uniform"),
+    **dict.fromkeys(("SGM Uniform", "sgm_uniform"), "trailing"),
     **dict.fromkeys(("Exponential", "Polyexponential"), "exponential"),
-    "Karras": "karras",
+    **{label: label.lower() for label in ("Karras", "Simple", "Normal", "Beta")},
     "Align Your Steps": "ays",
 }
 

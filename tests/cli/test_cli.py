@@ -125,7 +125,7 @@ def test_add_ons_flags_are_recorded_and_resumed(cli, tmp_path, monkeypatch):
     assert "one --control_image FILE for each --controlnet" in cli(*one[:2], status=2)
     cli(*flags, "--n_iter", 1)
     settings, record = cli.requests[0].settings, cli.out / ".sdgraph" / "run-0000.json"
-    assert [guide[1:] for guide in settings.image_conditions("control")] == [(0.5, 0, 0.8), (2, 0, 0.8)]
+    assert [guide[1:4] for guide in settings.image_conditions("control")] == [(0.5, 0, 0.8), (2, 0, 0.8)]
     for again, folder in ((flags, tmp_path), ([], ROOT)):
         record.write_text(json.dumps(json.loads(record.read_text()) | {"finished": False}))
         (cli.out / "samples" / "00001.png").unlink()

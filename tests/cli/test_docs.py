@@ -64,7 +64,7 @@ def test_command(files, command, monkeypatch, tmp_path):
     small = ["--steps", "2", "--H", "64", "--W", "64", "--n_samples", "1", "--n_iter", "1", "--outdir", str(tmp_path)]
     with pytest.raises(SystemExit) as stop:
         main([*shlex.split(command)[1:], *small])
-    assert stop.value.code == 0 and list(tmp_path.glob("samples/00000.*"))
+    assert stop.value.code == 0 and list(tmp_path.glob("samples/00000*"))
 
 
 @pytest.mark.slow

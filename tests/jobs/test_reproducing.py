@@ -117,12 +117,25 @@ def test_a_stored_run_resumes_and_reproduces_as_it_was_made(cli, run):
     stored = [Image.open(path) for path in sorted((FORMATS / run / "samples").iterdir())]
     shutil.copytree(FORMATS / run / ".sdgraph", cli.out / ".sdgraph")
     cli("--resume")
-    assert json.loads((cli.out / ".sdgraph" / "run-0000.json").read_text())["format"] == 2
+    assert json.loads((cli.out / ".sdgraph" / "run-0000.json").read_text())["format"] == 3
     for picture in stored:
         cli("--from-png", picture.filename)
     reference.assert_same_pictures(pictures(cli), stored * 2)
     syntaxes = {parse(picture.info["parameters"]).fields.get("Prompt syntax") for picture in pictures(cli)}
     assert syntaxes == {"plain" if run == "run-1-markup" else None}
+
+
+@pytest.mark.parametrize("run", ["run-1-sde", "run-2-sde"])
+def test_an_sde_picture_from_before_brownian_noise_is_made_again(cli, run):
+    stored = Image.open(FORMATS / run / "samples" / "00000.png")
+    shutil.copytree(FORMATS / run / ".sdgraph", cli.out / ".sdgraph")
+    cli("--resume")
+    cli("--from-png", stored.filename)
+    cli("--from-png", pictures(cli)[-1].filename)
+    cli("--from-png", stored.filename, "--sde_noise", "brownian")
+    *same, brownian = pictures(cli)
+    reference.assert_same_pictures(same, [stored] * 3)
+    assert reference.levels_apart(brownian, stored).mean() > 1
 
 
 def test_a_vae_that_was_tiled_for_lack_of_memory_is_recorded_and_reproduced(cli, tmp_path):
@@ -178,13 +191,19 @@ def test_every_setting_shows_in_the_text(checkpoint, stock, tmp_path):
     values |= {"guidance_rescale": 0.5, "guidance_interval": (0, 0.5), "refiner_start": 0.5, "hires_scale": 3}
     values |= {"hires_upscaler": "nearest", "hires_steps": 2, "hires_strength": 0.1, "tiled_vae": True}
     values |= {"reference": other, "frames": 5, "fps": 8, "shift": 2}
+    values |= {"penultimate_sigma": "discard", "sde_noise": "independent", "hires_guidance": 2, "control_mask": other}
+    values |= {"control_preprocessor": "tile:2", "control_resolution": 128, "control_resize": "crop"}
+    values |= {"control_mode": "prompt", "control_type": "depth"}
+    needed = {"eta": {"sampler": "ddim"}, "sde_noise": {"sampler": "dpmpp_2m_sde"}}
+    needed["control_resolution"] = {"control_preprocessor": "canny"}
+    needed["control_mask"] = {"control_preprocessor": "inpaint", "control_mask": one}
 
     def text(**settings):
         describe([picture := one.copy()], Request((Item("", 0),), Settings.given(**settings)).resolved(info), info)
         return picture.info["parameters"]
 
     for field, declared in declarations(Settings):
-        base = {"control_image": one, "ip_image": one, "sampler": "ddim" if field.name == "eta" else "euler"}
+        base = {"control_image": one, "ip_image": one, "sampler": "euler"} | needed.get(field.name, {})
         base |= {"init_image": one, "mask": one} if declared.needs_picture else {"hires_scale": 2}
         assert text(**base) != text(**base | {field.name: values[field.name]}), field.name
 

@@ -192,7 +192,7 @@ def test_wrong_files_are_named(checkpoint, files, stock, tmp_path):
     save_file(union, tmp_path / "union.safetensors")
     for options, message in [
         ({"controlnet": tmp_path / "xl.pth"}, "is a ControlNet for SDXL, and the model is SD 1.x"),
-        ({"controlnet": tmp_path / "union.safetensors"}, "union ControlNet, which is not supported"),
+        ({"controlnet": tmp_path / "union.safetensors"}, "is missing 2 weight.*task_embedding"),
         ({"controlnet": checkpoint("sd1")}, "not a ControlNet, but a checkpoint"),
         ({"controlnet": files / "plain.bin"}, "not a ControlNet, but an IP-Adapter"),
         ({"ip_adapter": files / "depth.safetensors"}, "not an IP-Adapter, but a ControlNet"),

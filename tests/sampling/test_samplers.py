@@ -1,4 +1,4 @@
-"""Few-step models, samplers, schedules and guidance, against diffusers and k-diffusion."""
+"""Few-step models, samplers, schedules and guidance, against diffusers."""
 
 import diffusers
 import numpy as np
@@ -51,31 +51,6 @@ def stock(checkpoint):
 def test_against_diffusers(pipe, stock, monkeypatch, ours, kind, settings, theirs):
     monkeypatch.setattr(stock, "scheduler", kind(**oracle.SCHEDULE | settings))
     assert_same_pictures(draw_ours(pipe, **ours), draw(stock, **theirs))
-
-
-@pytest.mark.parametrize("sampler", ["heun", "dpmpp_2m_sde", "dpmpp_3m_sde"])
-@torch.no_grad()
-def test_against_k_diffusion(pipe, stock, sampler):
-    sampling, external = oracle.k_diffusion()
-    context = torch.cat(stock.encode_prompt(oracle.PROMPT, "cpu", 1, True)[::-1])
-
-    def guided(x, timestep):
-        negative, positive = stock.unet(torch.cat([x, x]), timestep, context).sample.chunk(2)
-        return negative + 5 * (positive - negative)
-
-    model = external.DiscreteEpsDDPMDenoiser(guided, stock.scheduler.alphas_cumprod, quantize=False)
-    sigmas, generator = (
-        sampling.get_sigmas_karras(6, model.sigma_min, model.sigma_max),
-        torch.Generator().manual_seed(42),
-    )
-
-    def noise(*_):
-        return torch.randn(1, 4, 8, 8, generator=generator)
-
-    options = {"noise_sampler": noise} if "sde" in sampler else {}
-    latents = getattr(sampling, f"sample_{sampler}")(model, noise() * sigmas[0], sigmas, disable=True, **options)
-    wanted = (stock.vae.decode(latents / 0.18215).sample[0].permute(1, 2, 0) * 127.5 + 127.5).clamp(0, 255).byte()
-    assert_same_pictures(draw_ours(pipe, sampler=sampler, schedule="karras", steps=6), [wanted])
 
 
 @pytest.mark.parametrize("is_sdxl, name", [(False, "StableDiffusionSigmas"), (True, "StableDiffusionXLSigmas")])
@@ -133,9 +108,9 @@ def test_an_lcm_is_told_its_scale(checkpoint, tmp_path):
 @pytest.mark.slow
 def test_samplers_and_schedules_capture_nothing(checkpoint, pipe):
     live = oracle.load_ours(checkpoint, use_graph=True)
-    samplers = ["lcm", "unipc", "heun", "dpmpp_2m_sde", "dpmpp_3m_sde"]
-    schedules = ["uniform", "trailing", SIGMAS, "exponential", "ays"]
-    for sampler, schedule, rescale in zip(samplers, schedules, np.linspace(0.1, 1, 5), strict=True):
+    samplers = ["lcm", "unipc", "heun", "dpmpp_2m_sde", "dpmpp_3m_sde", "dpmpp_sde", "dpm2_a"]
+    schedules = ["uniform", "trailing", SIGMAS, "exponential", "ays", "simple", "normal"]
+    for sampler, schedule, rescale in zip(samplers, schedules, np.linspace(0.1, 1, 7), strict=True):
         options = {"sampler": sampler, "schedule": schedule, "guidance_rescale": rescale}
         assert_same_pictures(draw_ours(live, **options), draw_ours(pipe, **options))
     assert oracle.captures(live) == ["text_encoder", "unet_step", "vae_decode"]

@@ -89,8 +89,8 @@ def test_a_hint_is_cropped_to_the_inpainted_part_unless_the_unit_says_not_to(ser
 def test_each_guide_reaches_its_own_network(server):
     settings_for(server, units(UNIT, UNIT | {"model": "depth"}))
     settings = settings_for(server, units(UNIT | {"model": "depth", "weight": 0.5}, UNIT | {"model": "face"}))
-    assert [guide and guide[1:] for guide in settings.image_conditions("control")] == [None, (0.5, 0, 1)]
-    assert [guide[1:] for guide in settings.image_conditions("ip")] == [(1, 0, 1)]
+    assert [guide and guide[1:4] for guide in settings.image_conditions("control")] == [None, (0.5, 0, 1)]
+    assert [guide[1:4] for guide in settings.image_conditions("ip")] == [(1, 0, 1)]
     guides = [None, ImageCondition(Image.new("RGB", (8, 8)), 0.5, 0.1, 0.9)]
     assert Settings(**condition_settings("ip", guides)).image_conditions("ip") == guides
 
