@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import secrets
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from PIL import Image
 
@@ -25,7 +25,7 @@ class GenerationRequest:
 
     model: ListedModel
     settings: Settings
-    first: Item  # the first picture; the other pictures' seeds count up from its seed
+    first: Item  # the first picture; the other pictures' seeds count up from it, as in `Item.later`
     count: int
     vae: str | None
     refiner: str | None
@@ -35,7 +35,7 @@ class GenerationRequest:
 
 class ServerTask(Task):
     def __init__(self, api: str, request: GenerationRequest, batch_sizes: Sequence[int], key: Hashable) -> None:
-        items = tuple(replace(request.first, seed=request.first.seed + number) for number in range(request.count))
+        items = tuple(request.first.later(number) for number in range(request.count))
         super().__init__(request.settings, items, batch_sizes, key)
         self.api, self.request, self.model = api, request, request.model
         self.preview: Image.Image | None = None
