@@ -76,7 +76,9 @@ def schedule_for(sampler: str, schedule: str) -> str | None:
     """Return our `schedule` setting for this sampler. None leaves the choice to the model and the sampler."""
     if schedule == AUTOMATIC:
         return SAMPLERS[sampler].a1111_schedule
-    return A1111_UNIFORM if schedule == "uniform" and sampler != "lcm" else schedule
+    # A1111's DDIM, PLMS and UniPC ignore the scheduler, and some clients send Normal as their default.
+    is_default = schedule == "uniform" or (schedule == "normal" and SAMPLERS[sampler].own_grid is not None)
+    return A1111_UNIFORM if is_default and sampler != "lcm" else schedule
 
 
 def upscaler_named(label: str) -> str | None:

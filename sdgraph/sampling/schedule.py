@@ -125,7 +125,7 @@ class Schedule:
 
     def beta(self, steps: int) -> Grid:
         """ComfyUI's grid. It rounds to whole timesteps, which would drop some of several hundred steps."""
-        exact = beta_fractions(steps) * self._last
+        exact = (beta_fractions(steps) * self._last).round(6)  # so that the median, a tie, rounds as the exact one does
         return self._down_to_zero(exact.round() if len(np.unique(exact.round())) == steps else exact)
 
     def beta_linear(self, steps: int) -> Grid:

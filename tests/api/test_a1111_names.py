@@ -44,6 +44,8 @@ def server():
 def expected(sampler, schedule):
     if schedule == "automatic":
         return sampler, AUTOMATIC.get(sampler)
+    if schedule == "normal" and sampler in ("ddim", "plms", "dpm", "unipc"):
+        return sampler, None
     return sampler, None if schedule == "uniform" and sampler != "lcm" else schedule
 
 

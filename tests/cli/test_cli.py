@@ -111,7 +111,7 @@ def test_png_text_is_a1111s(cli):
         .info["parameters"]
         .startswith(
             f"{prompt}\nNegative prompt: dull\nSteps: 50, Sampler: DPM++ 2M, Schedule type: Karras, CFG scale: 3.0, "
-            "Seed: 8, Size: 64x128, Model: demo, RNG: CPU, sdgraph format: 3, Version: sdgraph"
+            "Seed: 8, Size: 64x128, Model: demo, RNG: CPU, sdgraph format: 4, Version: sdgraph"
         )
     )
 

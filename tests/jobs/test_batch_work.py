@@ -53,7 +53,7 @@ def test_lines_with_settings_in_either_form(cli, tmp_path):
         ("{'prompt': 'a fox'}", "isn't JSON"),
         ('{"prompt": ["a fox"]}', "must be text"),
         ('{"prompt": "\\ud800"}', "isn't JSON"),
-        ('{"sampler": "Restart"}', "unknown sampler"),
+        ('{"sampler": "DPM adaptive"}', "unknown sampler"),
         ('{"init_image": "photo.png"}', "no setting named"),
         ('{"n_iter": 1e9}', "n_iter must be"),
     ],

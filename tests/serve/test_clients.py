@@ -133,6 +133,6 @@ def test_add_ons_come_only_from_their_folders(server, tmp_path):
         unit = {"alwayson_scripts": {"ControlNet": {"args": [{"model": name, "image": PICTURE}]}}}
         for body in (unit, {"refiner_checkpoint": name}, {"override_settings": {"sd_vae": name}}):
             assert server.http.post("/sdapi/v1/txt2img", json=body).status_code == 404
-    unit = {"model": "canny", "image": PICTURE, "module": "canny"}
+    unit = {"model": "canny", "image": PICTURE, "module": "reference_only"}
     refusal = server.http.post("/sdapi/v1/txt2img", json={"alwayson_scripts": {"controlnet": {"args": [unit]}}})
-    assert "'canny' is not supported; it must be \"none\"" in refusal.json()["detail"] and not server.studio.requests
+    assert "'reference_only' is not supported" in refusal.json()["detail"] and not server.studio.requests

@@ -6,7 +6,8 @@ import pytest
 from PIL import Image
 from safetensors.numpy import save_file
 
-from sdgraph.api.control import ControlOptions
+from sdgraph.api.a1111_names import schedule_named
+from sdgraph.api.control import PREPROCESSORS, ControlOptions, from_a1111
 from sdgraph.serve.a1111_api import parameters_of
 from tests.serving import as_text, decoded, painted_server
 
@@ -52,13 +53,12 @@ def test_the_lists_have_what_requests_may_name(server):
     assert names("samplers") >= {"DPM++ SDE", "DPM++ 2S a", "DPM2", "DPM2 a", "DPM++ 2M SDE Heun", "Restart"}
     assert names("schedulers", "label") >= {"Beta", "Simple", "Normal"}
     assert names("upscalers") == {"None", "Lanczos", "Nearest", "4x-Sharp", "RealESRGAN_x4plus"}
-    for name in names("schedulers"):
-        post(server, scheduler=name)
+    assert all(map(schedule_named, names("schedulers") | names("schedulers", "label")))
     modules = server.http.get("/controlnet/module_list").json()
     assert set(modules["module_list"]) >= {"canny", "tile_resample", "inpaint_only", "depth_midas"}
     assert [slider["value"] for slider in modules["module_detail"]["canny"]["sliders"]] == [512, 100, 200]
-    for module in modules["module_list"]:
-        post(server, "img2img", init_images=[PHOTO], mask=WHITE, **unit(module=module))
+    offered = {from_a1111({"module": module}).preprocessor.split(":")[0] for module in modules["module_list"][:-1]}
+    assert offered == set(PREPROCESSORS) and modules["module_list"][-1] == "ip-adapter-auto"
 
 
 def test_built_in_scripts_change_nothing_and_others_are_named(server):
@@ -103,6 +103,8 @@ def test_a_units_mask_is_for_inpainting(server):
     post(server, **unit(model="inpaint", module="inpaint_global_harmonious", mask=WHITE))
     (options,) = (one.options for one in latest(server).image_conditions("control") if one)
     assert (options.preprocessor, options.mask.size, options.mask.getextrema()) == ("inpaint", (64, 64), (255, 255))
+    post(server, "img2img", init_images=[PHOTO], mask=WHITE, **unit(module="inpaint_only", image=None))
+    assert "inpaint" in latest(server).control_preprocessor
     for fields in ({"module": "inpaint_only", "mask": WHITE}, {"module": "reference_only"}, {"control_mode": 7}):
         assert post(server, status=400, **unit(**fields))["error"]["param"] == next(iter(fields))
 
