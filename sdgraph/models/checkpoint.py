@@ -75,10 +75,14 @@ def read_weights(path: Path) -> Weights:
     return join_comfy_parts(path, _read_tensors(path, kind))
 
 
+def read_safetensors(path: Path) -> Weights:
+    return safetensors.torch.load_file(path) if can_map(path) else safetensors.torch.load(path.read_bytes())
+
+
 def _read_tensors(path: Path, kind: str) -> Weights:
     try:
         if kind == "safetensors":
-            return safetensors.torch.load_file(path, backend="mmap" if can_map(path) else "pread")
+            return read_safetensors(path)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             content = _unpickle(path, mapped=kind == "zip" and can_map(path))

@@ -14,7 +14,7 @@ from sdgraph._errors import InputError
 from sdgraph.diagnosis.matcher import is_out_of_memory
 from sdgraph.formats.diffusers_index import INDEX, components, read_json, weights_variant
 from sdgraph.formats.spec import Family, ModelSpec, TextSpec, UNetSpec, VaeSpec, family_defaults
-from sdgraph.formats.weight_files import can_map, files_under
+from sdgraph.formats.weight_files import can_map
 
 from .filling import Dtypes, Storage, missing
 from .infer import check_channels
@@ -80,10 +80,16 @@ def load_diffusers_pipeline(folder: Path, dtype: torch.dtype) -> Any:
 
 
 def load_part(kind: Any, folder: Path, storage: Storage) -> Any:
-    variant, files = weights_variant(folder), files_under(folder)
-    options = {"local_files_only": True, "output_loading_info": True}
-    options |= {} if all(map(can_map, files)) else {"disable_mmap": True}
-    module, found = kind.from_pretrained(str(folder), torch_dtype=storage.dtype, variant=variant, **options)
+    variant = weights_variant(folder)
+    if any(file.is_file() and file.stat().st_size and not can_map(file) for file in folder.glob("*.safetensors")):
+        # Even with `disable_mmap`, diffusers has safetensors map each file to read its header.
+        raise InputError(
+            f"{folder} is on a file system that can't map files into memory, which diffusers needs. "
+            "Copy the model to a local disk, or use its single-file checkpoint"
+        )
+    module, found = kind.from_pretrained(
+        str(folder), torch_dtype=storage.dtype, variant=variant, local_files_only=True, output_loading_info=True
+    )
     if absent := sorted(found["missing_keys"]):
         raise missing(folder, absent, "Check its config.json")
     if storage.is_mapped:

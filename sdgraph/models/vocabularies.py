@@ -8,7 +8,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import safetensors
 import transformers
 
 from sdgraph._errors import InputError
@@ -17,6 +16,7 @@ from sdgraph.formats.diffusers_index import read_json
 from sdgraph.formats.gguf_header import read_header
 from sdgraph.formats.weight_files import sniff, tensor_entries
 
+from .checkpoint import read_safetensors
 from .tokenizer import CONTEXT_LENGTH, vocabulary_and_merges
 
 log = logging.getLogger("sdgraph")
@@ -77,9 +77,9 @@ def _from_file(kind: Any, part: Part) -> Any:
         return _from_gguf(kind, {key.rpartition(".")[2]: values[key] for key in values if key.startswith("tokenizer.")})
     if "spiece_model" not in tensor_entries(part.path):
         return None
-    with tempfile.TemporaryDirectory() as folder, safetensors.safe_open(part.path, "numpy", backend="pread") as file:
+    with tempfile.TemporaryDirectory() as folder:
         Path(folder, "tokenizer.model" if part.kind == "gemma3" else "spiece.model").write_bytes(
-            file.get_tensor("spiece_model").tobytes()
+            read_safetensors(part.path)["spiece_model"].numpy().tobytes()
         )
         options = {"add_bos_token": True} if part.kind == "gemma3" else {"extra_ids": 0}
         try:

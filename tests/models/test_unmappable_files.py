@@ -12,6 +12,8 @@ import torch
 
 import sdgraph
 from sdgraph.models.checkpoint import read_weights
+from sdgraph.models.diffusers_folder import load_part
+from sdgraph.models.filling import Storage
 
 WEIGHT = torch.arange(6.0).view(2, 3)
 
@@ -25,13 +27,16 @@ def test_each_format_is_read_without_mapping(tmp_path, monkeypatch):
     writer = gguf.GGUFWriter(tmp_path / "a.gguf", "flux")
     writer.add_tensor("weight", np.array(WEIGHT.tolist(), np.float32))
     writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_tensors_to_file(), writer.close()
-    # Python's mmap fails here. The libraries' own mappings would succeed, but then see the file being overwritten.
+    # A mapping that a library made in its native code would succeed, but then see the file being overwritten.
+    monkeypatch.setattr(safetensors.torch, "safe_open", refuse)  # it maps the file whatever its backend
     monkeypatch.setattr(mmap, "mmap", refuse)
     for path in tmp_path.iterdir():
         weights = read_weights(path)
         with path.open("r+b") as file:
             file.write(bytes(path.stat().st_size))
         assert torch.equal(weights["weight"], WEIGHT), path.name
+    with pytest.raises(sdgraph.InputError, match="file system that can't map"):
+        load_part(torch.nn.Linear, tmp_path, Storage())
 
 
 def test_a_failing_disk_and_an_unknown_type_are_named(tmp_path, monkeypatch):
