@@ -47,13 +47,13 @@ def settings_for(server, body, route=TXT2IMG):
     "body, named",
     [
         (units(UNIT | {"guessmode": True}), "guessmode"),
-        (units(UNIT | {"union_control_type": "Depth"}), "union_control_type"),
+        (units(UNIT | {"union_control_type": "Smell"}), "union_control_type"),
         (units(UNIT | {"input_mode": "batch"}), "input_mode"),
-        (units(UNIT | {"mask": WHITE}), "mask must be blank"),
-        (units(UNIT | {"mask_image": WHITE}), "mask must be blank"),
-        (units(UNIT | {"image": {"image": RED, "mask": WHITE}}), "mask must be blank"),
-        (units(UNIT | {"image": [RED, WHITE]}), "mask must be blank"),
-        (units(UNIT | {"image": [{"image": RED}] * 2}), "one prepared hint"),
+        (units(UNIT | {"mask": WHITE}), "leave it blank"),
+        (units(UNIT | {"mask_image": WHITE}), "leave it blank"),
+        (units(UNIT | {"image": {"image": RED, "mask": WHITE}}), "leave it blank"),
+        (units(UNIT | {"image": [RED, WHITE]}), "leave it blank"),
+        (units(UNIT | {"image": [{"image": RED}] * 2}), "one picture"),
         (units({"image": RED}), "names no model"),
         (units(*[UNIT | {"model": "face"}] * 2), "two units name the IP-Adapter face"),
         ({"alwayson_scripts": {"controlnet": {"args": UNIT}}}, '{"args": [...]}'),
@@ -89,8 +89,8 @@ def test_a_hint_is_cropped_to_the_inpainted_part_unless_the_unit_says_not_to(ser
 def test_each_guide_reaches_its_own_network(server):
     settings_for(server, units(UNIT, UNIT | {"model": "depth"}))
     settings = settings_for(server, units(UNIT | {"model": "depth", "weight": 0.5}, UNIT | {"model": "face"}))
-    assert [guide and guide[1:] for guide in settings.image_conditions("control")] == [None, (0.5, 0, 1)]
-    assert [guide[1:] for guide in settings.image_conditions("ip")] == [(1, 0, 1)]
+    assert [guide and guide[1:4] for guide in settings.image_conditions("control")] == [None, (0.5, 0, 1)]
+    assert [guide[1:4] for guide in settings.image_conditions("ip")] == [(1, 0, 1)]
     guides = [None, ImageCondition(Image.new("RGB", (8, 8)), 0.5, 0.1, 0.9)]
     assert Settings(**condition_settings("ip", guides)).image_conditions("ip") == guides
 
