@@ -37,6 +37,7 @@ class ModelWorker:
         self._options, self._identities = model.options, self._files.identities(model.options)
         self._worker = CardWorker(card, model.options, supervision, None)
         self._replacing, self._closed = threading.Lock(), False
+        self._cancelling = threading.Lock()
         self.state, self.images = "starting", 0
         self.tasks: list[ServerTask] = []  # the tasks in the running batch
 
@@ -50,24 +51,35 @@ class ModelWorker:
         self.state = "ready"
 
     def render(self, batch: Batch[ServerTask]) -> list[Image.Image]:
+        tasks = self.tasks = [task for task, _ in batch.slots]
+
+        def cancel_if_unwanted(_: object = None) -> None:
+            with self._cancelling:
+                if self.tasks is tasks and all(task.done.done() for task in tasks):
+                    self._worker.cancel()
+
         def progress(done: int, total: int) -> None:
             batch.show_progress(done, total)
             for slot, preview in self._worker.previews.items():
                 batch.slots[slot][0].preview = preview
-            if all(task.done.done() for task in self.tasks):
-                self._worker.cancel()
+            cancel_if_unwanted()  # an earlier cancellation may have come before the render was sent to the worker
 
-        self.tasks = [task for task, _ in batch.slots]
         try:
-            wanted = self.tasks[0].request
+            wanted = tasks[0].request
             info = self._load(wanted)
             items = tuple(task.items[index] for task, index in batch.slots)
             request = Request(items, _settings_for_loaded(wanted, self._options), batch.size, previews=True).resolved(
                 info
             )
+            for task in tasks:  # only now, since loading a model and warming it must run to their end
+                task.done.add_done_callback(cancel_if_unwanted)
+            if all(task.done.done() for task in tasks):
+                raise CancelledError("cancelled")
             pictures = self._worker.render(request, progress)
         finally:
-            self.tasks = []
+            with self._cancelling:  # so that a late cancellation can't hit the next batch
+                self.tasks = []
+        _forget_unused_files(pictures, wanted, self._options)
         describe(pictures, request, info)
         wanted.model.hash = notes_of(pictures[0]).loaded.get(info.path)
         self.images += len(pictures)
@@ -146,6 +158,16 @@ def _settings_for_loaded(wanted: GenerationRequest, loaded: ModelOptions) -> Set
             conditions.append(None if index is None else unmatched.pop(index)[1])
         changes |= condition_settings("control", conditions)
     return replace(settings, **changes)
+
+
+def _forget_unused_files(pictures: Sequence[Image.Image], wanted: GenerationRequest, loaded: ModelOptions) -> None:
+    """Leave the refiner and the ControlNets that were loaded for other requests out of the pictures' file hashes."""
+    used = {wanted.refiner, wanted.vae, str(wanted.model.path), *wanted.controlnets}
+    unused = [name for name in (loaded.refiner, *loaded.controlnets) if name and name not in used]
+    for notes in map(notes_of, pictures):
+        notes.loaded = {
+            path: value for path, value in notes.loaded.items() if not any(map(Path(path).is_relative_to, unused))
+        }
 
 
 class ModelFiles:

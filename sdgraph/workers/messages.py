@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 from sdgraph.diagnosis.matcher import Cause
 from sdgraph.reporting.events import Event
 
-CANCEL = "cancel"  # a special `method`: stop the call with this number at its next step
+CANCEL = "cancel"  # a special `method`: stop the render with this number, at its next layer
 
 Report = dict[str, Any] | None
 Outcome = Literal["cancelled", "input", "strict", "restart", "lost", "error"]

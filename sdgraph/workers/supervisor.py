@@ -113,7 +113,7 @@ class SupervisedWorker:
         self._past_fallbacks: list[dict[str, str]] = []
         self._restarts: list[dict[str, Any]] = []
         self._owner_pid, self._retry_at, self._retries = os.getpid(), math.inf, 0
-        self._is_restarting = False
+        self._is_restarting = self._is_warming = False
         self._batch_size = 1  # of the latest call, which the remedy for running out of memory depends on
         self.previews: dict[int, Image.Image] = {}  # the latest previews of the running render
         self.warm_up: Sequence[Request] = ()  # each new process renders these first, so that it has their graphs
@@ -154,9 +154,9 @@ class SupervisedWorker:
         return value
 
     def cancel(self) -> None:
-        """Make the running `render` raise CancelledError at its next step."""
+        """Make the running `render` raise CancelledError at its next layer. A restart's warm-up isn't cancelled."""
         self._reset_after_fork()
-        if process := self._process:
+        if (process := self._process) and not self._is_warming:
             process.send(WorkerCall(self._call_number, CANCEL))
 
     def report(self) -> dict[str, Any]:
@@ -251,10 +251,13 @@ class SupervisedWorker:
         if self._debug_variables:  # a process with debug switches serves only one call, so its graphs would be wasted
             return
         for request in self.warm_up:
+            self._is_warming = True
             try:
                 self._call(process, "render", (request,), None)
             except SdgraphError as error:  # the waiting call may well work without this shape
                 log.warning("can't warm a shape again after the restart: %s", error)
+            finally:
+                self._is_warming = False
         self.previews = {}
 
     def _ensure_process(self) -> tuple[WorkerProcess, bool]:

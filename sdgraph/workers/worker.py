@@ -27,6 +27,7 @@ from sdgraph.reporting.faults import Failure
 from sdgraph.reporting.report import summarise
 from sdgraph.runtime.policy import EAGER
 
+from .cancelling import Cancelled, Canceller
 from .messages import CANCEL, Done, Failed, Message, Outcome, Report, WorkerCall
 from .opening import import_networks, load_pipeline, open_runner
 from .preflight import cheap_checks
@@ -36,22 +37,19 @@ log = logging.getLogger("sdgraph")
 _PR_SET_PDEATHSIG = 1
 
 
-class _Cancelled(BaseException):
-    """Not an Exception, so that no fallback or rescue takes it for a failure."""
-
-
 class _Worker:
     def __init__(self, channel: Any) -> None:
         self._channel, self._sending = channel, threading.Lock()
-        self.cancelled_call = self._call = -1
+        self.canceller, self._call = Canceller(), -1
         self._pipe: Any = None
         self._engine: Any = None
 
     def answer(self, call: WorkerCall) -> None:
         self._call = call.number
         try:
-            value = getattr(self, call.method)(*call.arguments)
-        except (Exception, _Cancelled) as error:
+            with self.canceller.watching(call.number if call.method == "render" else None):
+                value = getattr(self, call.method)(*call.arguments)
+        except (Exception, Cancelled) as error:
             self._send(self._failure(error))
         else:
             self._send(Done(value, self._report()))
@@ -118,8 +116,8 @@ class _Worker:
             self._channel.send((self._call, message))
 
     def _pass_on(self, event: Event) -> None:
-        if isinstance(event, StepsDone) and self.cancelled_call == self._call:
-            raise _Cancelled
+        if isinstance(event, StepsDone):
+            self.canceller.raise_if_cancelled()
         self._send(event)
 
     def _report(self) -> Report:
@@ -147,7 +145,7 @@ class _Worker:
 
 def _outcome(error: BaseException) -> Outcome:
     outcomes: dict[type, Outcome] = {
-        _Cancelled: "cancelled",
+        Cancelled: "cancelled",
         InputError: "input",
         RestartNeeded: "restart",
         DeviceLostError: "lost",
@@ -162,7 +160,7 @@ def _listen(channel: Any, calls: queue.Queue[WorkerCall], worker: _Worker) -> No
         while True:
             call = channel.recv()
             if call.method == CANCEL:
-                worker.cancelled_call = call.number
+                worker.canceller.cancel(call.number)
             else:
                 calls.put(call)
     finally:  # the supervisor is gone, so kill this process and any compilers that it started
