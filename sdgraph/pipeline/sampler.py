@@ -32,7 +32,7 @@ class SamplingLoop:
         self._model, self._stages, self._events, self._embeddings_dir = model, stages, events, embeddings_dir
         self._noises = NoiseSource(), NoiseSource()  # a hires pass starts from the same seeds again
         self.embeddings: list[set[Path]] = []  # the embedding files that each picture of the last batch used
-        self._previewer = Previewer(model.spec.vae.latent_channels)
+        self._previewer = Previewer(model)
         self._previewed: Sequence[int] = ()  # the indices of this batch's pictures, if its request wants previews
 
     def latents(self, request: Request, indices: Sequence[int]) -> Tensor:
