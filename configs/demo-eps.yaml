@@ -50,6 +50,7 @@ model:
 
 # What a request gets when it doesn't say. Any model's yaml may have this section.
 sdgraph:
+  note: This model draws only noise. It is there for sdgraph selftest; choose demo for pictures.
   size: 128
   scale: 3.0
   prompt: a red circle on a white background

@@ -175,4 +175,5 @@ def _defaults(section: Section, usual: Defaults) -> Defaults:
         str(section.value("sampler", usual.sampler)),
         str(section.value("prompt", usual.prompt)),
         tuple(str(section.value("vocabulary", "")).split()),
+        note=str(section.value("note", "")),
     )

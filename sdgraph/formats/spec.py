@@ -66,6 +66,7 @@ class Defaults:
     frames: int | None = None  # None for a model that makes pictures
     fps: float | None = None
     refiner_start: float = 0.8
+    note: str = ""  # the server's page shows this while the model is chosen
 
     @property
     def shape(self) -> tuple[int, int]:
