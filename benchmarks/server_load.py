@@ -37,8 +37,8 @@ def main() -> None:
         parser.add_argument(f"--{name}", type=int, default=default)
     wanted, flags = parser.parse_known_args()
     command = [sys.executable, "-m", "sdgraph", "serve", "--port", "0", "--warm", "64x64", "--precision", "full"]
-    with tempfile.NamedTemporaryFile(suffix=".log") as log:
-        server = psutil.Popen([*command, *flags], stderr=log)
+    with tempfile.NamedTemporaryFile(suffix=".log") as log, tempfile.TemporaryDirectory() as page_dir:
+        server = psutil.Popen([*command, "--page_dir", page_dir, *flags], stderr=log)
 
         def wait_for(condition: Callable[[], Any]) -> Any:
             while not (value := condition()):

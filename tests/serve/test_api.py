@@ -216,7 +216,7 @@ def test_a_key_guards_all_but_health():
     with painted_server(key="sesame") as server:
         get = server.http.get
         assert get("/health").status_code == 200
-        for path in ("/", "/metrics", "/report", "/sdapi/v1/options"):
+        for path in ("/page/state", "/metrics", "/report", "/sdapi/v1/options"):
             assert get(path).status_code == get(path, headers={"authorization": "Bearer no"}).status_code == 401
         assert get("/metrics", headers={"authorization": "Bearer sesame"}).status_code == 200
         assert webuiapi.WebUIApi(baseurl=f"{server.url}/sdapi/v1", username="me", password="sesame").txt2img().images
