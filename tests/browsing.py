@@ -1,48 +1,108 @@
-"""Headless Chromium that can reach 127.0.0.1 and nothing else."""
+"""A headless browser that can reach 127.0.0.1 and nothing else: Chromium, or Firefox with TEST_BROWSER=firefox."""
 
+import base64
 import contextlib
-import json
+import os
 import shutil
+import time
 from urllib.parse import urlsplit
 
 import pytest
 from selenium import webdriver
+from selenium.webdriver import ActionChains
 from selenium.webdriver.common.keys import Keys
+from selenium.webdriver.support.select import Select
 
 from tests.serving import until
 
-_FLAGS = (
-    *("--headless=new", "--no-sandbox", "--disable-gpu", "--disable-dev-shm-usage", "--window-size=1280,900"),
+IS_FIREFOX = os.environ.get("TEST_BROWSER") == "firefox"
+_DOUBLE_CLICK_SECONDS = 0.5
+_CHROMIUM_FLAGS = (
+    *("--headless=new", "--no-sandbox", "--disable-gpu", "--disable-dev-shm-usage"),
     *("--disable-background-networking", "--disable-component-update", "--no-proxy-server"),
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 )
+# This runs before the page's own scripts. Firefox has no log that a test could read.
+_NOTE_PROBLEMS = """() => {
+    window.problems = [];
+    addEventListener("error", (event) => problems.push(event.message));
+    addEventListener("unhandledrejection", (event) => problems.push(String(event.reason)));
+    addEventListener("securitypolicyviolation", (event) => problems.push(`blocked ${event.blockedURI}`));
+}"""
+
+
+def _programs(*names):
+    paths = [next(filter(None, map(shutil.which, choices.split("|"))), None) for choices in names]
+    if not all(paths):
+        pytest.skip(f"needs {' and '.join(names)}")
+    return paths
+
+
+def _chromium(downloads):
+    options = webdriver.ChromeOptions()
+    options.binary_location, driver = _programs("chromium", "chromedriver")
+    for flag in _CHROMIUM_FLAGS:
+        options.add_argument(flag)
+    options.add_experimental_option("prefs", {"download.default_directory": str(downloads)})
+    return webdriver.Chrome, options, webdriver.ChromeService(driver)
+
+
+def _firefox(downloads):
+    options = webdriver.FirefoxOptions()
+    options.binary_location, driver = _programs("firefox-esr|firefox", "geckodriver")
+    options.add_argument("-headless")
+    preferences = {"browser.download.folderList": 2, "browser.download.dir": str(downloads)}
+    for name, value in (preferences | {"network.proxy.type": 0, "network.dns.disabled": True}).items():
+        options.set_preference(name, value)
+    return webdriver.Firefox, options, webdriver.FirefoxService(driver)
 
 
 @contextlib.contextmanager
-def chromium(downloads, phone=False):
-    binary, driver = shutil.which("chromium"), shutil.which("chromedriver")
-    if not (binary and driver):
-        pytest.skip("needs chromium and chromedriver")
-    options = webdriver.ChromeOptions()
-    options.binary_location = binary
-    for flag in _FLAGS:
-        options.add_argument(flag)
-    options.add_experimental_option("prefs", {"download.default_directory": str(downloads)})
-    if phone:
-        options.add_experimental_option("mobileEmulation", {"deviceMetrics": {"width": 390, "height": 780}})
-    options.set_capability("goog:loggingPrefs", {"performance": "ALL"})
-    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as browser:
+def open_browser(downloads):
+    start, options, service = (_firefox if IS_FIREFOX else _chromium)(downloads)
+    options.enable_bidi = True
+    with start(options, service) as browser:
+        browser.script.add_preload_script(function_declaration=_NOTE_PROBLEMS)
+        set_viewport(browser)
         yield browser
 
 
+def set_viewport(browser, width=1280, height=800):
+    size = {"width": width, "height": height}
+    browser.browsing_context.set_viewport(context=browser.current_window_handle, viewport=size)
+
+
+@contextlib.contextmanager
+def preloaded(browser, function):
+    """Run a JavaScript function before the scripts of each page that is loaded inside this."""
+    added = browser.script.add_preload_script(function_declaration=function)
+    try:
+        yield
+    finally:
+        browser.script.remove_preload_script(script=added["script"])
+
+
+def soon(condition):
+    return until(condition, 30)
+
+
 class Page:
-    def __init__(self, browser, url):
-        self.browser = browser
+    def __init__(self, browser, url, is_open=True):
+        """`is_open` is False for a page that asks for a key first."""
+        self.browser, self._last_click = browser, (None, 0.0)
         browser.get(url)
-        self.wait_until_ready()
+        if is_open:
+            self.wait_until_ready()
 
     def wait_until_ready(self):
         until(lambda: self.all("#generate:enabled"), 60)
+
+    def reload(self):
+        self.browser.refresh()
+        self.wait_until_ready()
+
+    def run(self, script, *arguments):
+        return self.browser.execute_script(script, *arguments)
 
     def all(self, selector):
         return self.browser.find_elements("css selector", selector)
@@ -50,27 +110,68 @@ class Page:
     def one(self, selector):
         return until(lambda: self.all(selector), 60)[0]
 
+    def _reach(self, selector):
+        script = """arguments[0].closest('details > :not(summary)')?.parentElement.setAttribute('open', '');
+            arguments[0].scrollIntoView({block: 'center', behavior: 'instant'})"""
+        self.run(script, element := self.one(selector))
+        return element
+
     def click(self, selector):
-        element = self.one(selector)
-        self.browser.execute_script("arguments[0].scrollIntoView({block: 'center', behavior: 'instant'})", element)
-        element.click()
+        """Two calls are two clicks, never a double click."""
+        clicked, when = self._last_click
+        until(lambda: clicked != selector or time.monotonic() > when + _DOUBLE_CLICK_SECONDS)
+        self._reach(selector).click()
+        self._last_click = selector, time.monotonic()
+
+    def double_click(self, selector, gap=0.15, from_right=None):
+        element = self._reach(selector)
+        offset = 0 if from_right is None else element.size["width"] // 2 - from_right
+        actions = ActionChains(self.browser, duration=0).move_to_element_with_offset(element, offset, 0)
+        actions.click().pause(gap).click().perform()
+        self._last_click = selector, time.monotonic()
+
+    def point_at(self, selector):
+        ActionChains(self.browser, duration=0).move_to_element(self._reach(selector)).perform()
+
+    def paint(self):
+        """Paint a stroke in the left half of the picture to start from."""
+        brush = ActionChains(self.browser, duration=0).move_to_element_with_offset(self._reach("#mask"), -100, 0)
+        brush.click_and_hold().move_by_offset(30, 0).release().perform()
+
+    def drop(self, file):
+        script = """const data = new DataTransfer(), bytes = Uint8Array.from(atob(arguments[0]), (c) => c.charCodeAt());
+            data.items.add(new File([bytes], "dropped.png", {type: "image/png"}));
+            const event = new DragEvent("drop", {bubbles: true, cancelable: true});
+            view.dispatchEvent(Object.defineProperty(event, "dataTransfer", {value: data}))"""
+        self.run(script, base64.b64encode(file.read_bytes()).decode())
 
     def text(self, selector):
-        return self.one(selector).get_attribute("textContent")
+        return self.run("return document.querySelector(arguments[0]).textContent", selector)
 
     def fill(self, **values):
         for name, value in values.items():
-            field = self.one(f"#{name.replace('_', '-')}")
-            self.browser.execute_script("arguments[0].closest('details')?.setAttribute('open', '')", field)
-            field.send_keys(Keys.CONTROL, "a")
-            field.send_keys(Keys.DELETE, str(value))
+            field = self._reach(f"#{name.replace('_', '-')}")
+            if field.tag_name == "select":
+                Select(field).select_by_value(value)
+            else:
+                field.send_keys(Keys.CONTROL, "a", Keys.NULL, Keys.DELETE, str(value))
+        self._last_click = None, 0.0
+
+    def draw(self, count, **values):
+        """Press Generate, and wait until the strip has this many pictures."""
+        self.fill(**values)
+        self.click("#generate")
+        self.wait_for_pictures(count)
+
+    def wait_for_pictures(self, count):
+        soon(lambda: len(self.all("#gallery button")) == count and self.status == "Done")
 
     @property
     def status(self):
         return self.text("#status")
 
     def value(self, name):
-        return self.one(f"#{name}").get_attribute("value")
+        return self.run("return document.getElementById(arguments[0]).value", name)
 
     def is_on_screen(self, selector):
         """Wholly, and with nothing in front of its middle."""
@@ -78,10 +179,13 @@ class Page:
             const front = document.elementFromPoint(box.x + box.width / 2, box.y + box.height / 2);
             const isInside = box.top >= 0 && box.bottom <= innerHeight && box.right <= innerWidth;
             return isInside && arguments[0].contains(front)"""
-        return self.browser.execute_script(script, self.one(selector))
+        return self.run(script, self.one(selector))
+
+    def problems(self):
+        """Return the uncaught exceptions, and the loads from other hosts that the browser has blocked."""
+        return self.run("return window.problems ?? []")
 
     def hosts_asked(self):
-        """Requests that the browser blocked count too."""
-        events = (json.loads(entry["message"])["message"] for entry in self.browser.get_log("performance"))
-        urls = [urlsplit(e["params"]["request"]["url"]) for e in events if e["method"] == "Network.requestWillBeSent"]
-        return {url.netloc for url in urls if url.scheme in ("http", "https")}
+        urls = self.run("return performance.getEntriesByType('resource').map((entry) => entry.name)")
+        assert not self.problems()
+        return {url.netloc for url in map(urlsplit, urls) if url.scheme in ("http", "https")}

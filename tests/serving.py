@@ -23,6 +23,8 @@ from sdgraph.serve.access import Access
 from sdgraph.serve.app import make_app
 from sdgraph.serve.limits import Limits
 from sdgraph.serve.model_store import Folders, ModelStore
+from sdgraph.serve.page_jobs import PageJobs
+from sdgraph.serve.page_store import PageStore
 from sdgraph.serve.request_log import RequestLog
 from sdgraph.serve.service import Service
 from sdgraph.workers.placement import Card
@@ -48,18 +50,31 @@ def decoded(text):
 
 
 @contextlib.contextmanager
-def painted_server(devices=("cpu",), shapes=(), key=None, folders=None, options=None, paused=False, **limits):
+def painted_server(
+    devices=("cpu",),
+    shapes=(),
+    key=None,
+    folders=None,
+    options=None,
+    paused=False,
+    worker=None,
+    page_dir=None,
+    **limits,
+):
+    """`worker` is a class to use in place of the painter."""
     studio, store = Studio(), ModelStore(ModelOptions(**options or {}), Folders(**folders or {}))
     if paused:
         studio.open.clear()
     with (
-        mock.patch("sdgraph.serve.model_worker.CardWorker", studio),
+        mock.patch("sdgraph.serve.model_worker.CardWorker", worker or studio),
         socket.create_server(("127.0.0.1", 0)) as listener,
         tempfile.TemporaryDirectory() as folder,
+        contextlib.closing(PageStore(page_dir or Path(folder))) as page_store,
     ):
         cards = [Card(name, name, {}) for name in devices]
         service = Service(store, cards, Supervision(), list(shapes), Limits(**limits))
-        app = make_app(service, Access("127.0.0.1", key), Path(folder), RequestLog(as_json=True))
+        jobs = PageJobs(service, page_store)
+        app = make_app(service, Access("127.0.0.1", key), jobs, RequestLog(as_json=True))
         server = uvicorn.Server(uvicorn.Config(app, log_level="warning", ws="none", timeout_graceful_shutdown=1))
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         service.start(on_failure=lambda: None)
@@ -69,18 +84,21 @@ def painted_server(devices=("cpu",), shapes=(), key=None, folders=None, options=
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         try:
             with httpx.Client(base_url=url, timeout=60, trust_env=False, verify=False) as http:
-                yield SimpleNamespace(url=url, http=http, studio=studio, service=service)
+                yield SimpleNamespace(url=url, http=http, studio=studio, service=service, jobs=jobs)
         finally:
             service.close()
             server.should_exit = True
             thread.join()
+            jobs.close()
 
 
 @contextlib.contextmanager
-def real_server(folder, *flags):
+def real_server(folder, *flags, program="sdgraph"):
+    """With the `program` "tests.doubles.painter", the command is real and its workers are not."""
     log = folder / "server.log"
+    command = [sys.executable, "-m", program, "serve", "--port", "0", "--page_dir", str(folder / "page"), *flags]
     with log.open("w") as output:
-        process = subprocess.Popen([sys.executable, "-m", "sdgraph", "serve", "--port", "0", *flags], stderr=output)
+        process = subprocess.Popen(command, stderr=output, cwd=Path(__file__).parents[1])
 
     def alive():
         assert process.poll() is None, log.read_text()
@@ -89,7 +107,7 @@ def real_server(folder, *flags):
     try:
         url = until(lambda: alive() and re.search(r"serving on (\S+)\n", log.read_text()))[1]
         with httpx.Client(base_url=url, timeout=300, trust_env=False) as http:
-            until(lambda: time.sleep(0.2) or (alive() and http.get("/health").status_code == 200))
+            until(lambda: time.sleep(0.05) or (alive() and http.get("/health").status_code == 200))
             yield SimpleNamespace(url=url, http=http, process=process, log=log)
     finally:
         process.terminate()

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import importlib.util
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
 import click
+import platformdirs
 
 from sdgraph._errors import InputError
 from sdgraph.serve.limits import Limits
@@ -32,6 +33,8 @@ _RETRY_SECONDS = 1800
 @click.option("--vae_dir", metavar="FOLDER", help="Requests may name the VAEs in this folder.")
 @click.option("--controlnet_dir", metavar="FOLDER", help="Requests may name the ControlNets in this folder.")
 @click.option("--outdir", metavar="FOLDER", help="Where a request's save_images saves.  [default: nowhere]")
+@click.option("--page_dir", metavar="FOLDER", envvar="SDGRAPH_PAGE_DIR", show_envvar=True, help="Where the page's "
+              "pictures and jobs are kept.  [default: in your user data folder]")  # fmt: skip
 @switch("--log_json", help="Also write each request's line to stdout, as JSON.")
 @click.option("--max_queue", type=_COUNT, default=Limits.queue, help="Waiting requests; more are answered 429.")
 @click.option("--max_side", type=_COUNT, default=Limits.side, help="The largest width or height.")
@@ -39,6 +42,9 @@ _RETRY_SECONDS = 1800
 @click.option("--max_images", type=_COUNT, default=Limits.images, help="The most pictures in a request.")
 @click.option("--max_frames", type=_COUNT, default=Limits.frames, help="The most frames in a video.")
 @click.option("--max_body_mb", type=_COUNT, default=Limits.body_mb, help="The largest request body.")
+@click.option("--max_page_pictures", type=_COUNT, default=Limits.page_pictures, help="The most pictures that the page "
+              "keeps for one browser.")  # fmt: skip
+@click.option("--max_page_mb", type=_COUNT, default=Limits.page_mb, help="The most that the page keeps for everyone.")
 @model_flags
 @supervision_flags
 def serve(**flags: Any) -> None:
@@ -58,7 +64,7 @@ def serve(**flags: Any) -> None:
 
     log_to_stderr(flags["debug"])
     access = Access(flags["host"], flags["api_key"], flags["no_auth"])
-    limits = Limits(*(flags[f"max_{name}"] for name in ("queue", "side", "steps", "images", "frames", "body_mb")))
+    limits = Limits(*(flags[f"max_{field.name}"] for field in fields(Limits)))
     shapes, timeouts = parse_shapes(flags["warm"] or "", _batch_sizes(flags)), supervision(flags)
     options = replace(model_options(flags | {"use_graph": True}), capture="background")
     outdir = flags["outdir"] and str(user_path(flags["outdir"]).absolute())
@@ -67,7 +73,8 @@ def serve(**flags: Any) -> None:
         make_writable(Path(outdir))
     cards = local_cards(options, flags["devices"])
     service = Service(store, cards, replace(timeouts, retry_after=_RETRY_SECONDS), shapes, limits)
-    run(service, access, flags["port"], RequestLog(flags["log_json"]))
+    page_dir = user_path(flags["page_dir"] or platformdirs.user_data_path("sdgraph") / "page").absolute()
+    run(service, access, flags["port"], page_dir, RequestLog(flags["log_json"]))
 
 
 def _batch_sizes(flags: Flags) -> list[int]:

@@ -9,6 +9,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
+from starlette.requests import cookie_parser
+
 from sdgraph._errors import InputError
 
 from .errors import RequestError
@@ -41,7 +43,10 @@ class Access:
         if path == "/health":
             return
         if self.key:
-            if not hmac.compare_digest(_presented_key(headers.get("authorization", "")), self.key.encode()):
+            # The page's own files are public, so that the page can ask for the key.
+            is_public = path == "/" or path.startswith("/static/")
+            has_key = hmac.compare_digest(_presented_key(headers.get("authorization", "")), self.key.encode())
+            if not (is_public or has_key or (is_for_page(path) and self._has_page_cookie(headers))):
                 raise RequestError("the API key is missing or wrong", status=401)
         elif not self.open_to_all and not is_loopback(_url_part(f"//{headers.get('host', '')}", "hostname")):
             # A web site can point its own name at 127.0.0.1, and so reach this server from the user's browser.
@@ -50,6 +55,22 @@ class Access:
             )
         if method not in ("GET", "HEAD") and _is_from_another_site(headers):
             raise RequestError("requests from other web sites are refused", status=403)
+
+    def page_cookie(self, headers: Mapping[str, str]) -> tuple[str, str]:
+        """Return the name and value of the cookie that stands for the key on the page.
+
+        A browser shares its cookies among the ports of a host, so the name has the port.
+        """
+        port = _url_part(f"//{headers.get('host', '')}", "port")
+        return f"sdgraph_key_{port}", hmac.new(str(self.key).encode(), b"sdgraph page", "sha256").hexdigest()
+
+    def _has_page_cookie(self, headers: Mapping[str, str]) -> bool:
+        name, value = self.page_cookie(headers)
+        return hmac.compare_digest(cookie_parser(headers.get("cookie", "")).get(name, "").encode(), value.encode())
+
+
+def is_for_page(path: str) -> bool:
+    return path.startswith("/page/")
 
 
 def _presented_key(authorization: str) -> bytes:
@@ -70,6 +91,6 @@ def _is_from_another_site(headers: Mapping[str, str]) -> bool:
 
 def _url_part(url: str, name: str) -> str:
     try:
-        return getattr(urlsplit(url), name) or ""
+        return str(getattr(urlsplit(url), name) or "")
     except ValueError:
         return ""

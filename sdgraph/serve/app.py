@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from pathlib import Path
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -17,8 +16,9 @@ from sdgraph._errors import SdgraphError
 from sdgraph._version import __version__
 
 from . import a1111_api, a1111_lists, openai_api, page
-from .access import Access
+from .access import Access, is_for_page
 from .errors import RequestError
+from .page_jobs import PageJobs
 from .replies import error_reply
 from .request_log import LoggingMiddleware, RequestLog
 from .service import Service
@@ -41,12 +41,14 @@ class _AccessMiddleware:
             try:
                 self._access.check(scope["method"], scope["path"], Headers(scope=scope))
             except RequestError as error:
-                return await error_reply(error)(scope, receive, send)
+                reply = error_reply(error)
+                if is_for_page(scope["path"]):  # the page asks for the key, in place of the browser's password box
+                    del reply.headers["WWW-Authenticate"]
+                return await reply(scope, receive, send)
         await self._app(scope, receive, send_with_policy)
 
 
-def make_app(service: Service, access: Access, folder: Path, request_log: RequestLog) -> FastAPI:
-    """`folder` holds the page's pictures."""
+def make_app(service: Service, access: Access, jobs: PageJobs, request_log: RequestLog) -> FastAPI:
     # FastAPI's own documentation pages load their scripts from other hosts.
     app = FastAPI(title="sdgraph", version=__version__, docs_url=None, redoc_url=None)
     app.add_middleware(RequestBodyLimitMiddleware, max_body_size=service.limits.body_mb << 20)
@@ -55,7 +57,7 @@ def make_app(service: Service, access: Access, folder: Path, request_log: Reques
     app.include_router(openai_api.routes(service))
     app.include_router(a1111_api.routes(service))
     app.include_router(a1111_lists.routes(service.store))
-    page.mount(app, service, folder, request_log)
+    page.mount(app, service, access, jobs, request_log)
 
     @app.exception_handler(SdgraphError)
     async def failed(_: Request, error: SdgraphError) -> Response:

@@ -17,6 +17,8 @@ class Limits:
     images: int = 32
     frames: int = 241
     body_mb: int = 32
+    page_pictures: int = 2000  # that the page keeps for one visitor
+    page_mb: int = 20_000  # that the page keeps for all visitors
 
     def check(self, limit: str, field: str, value: int | None) -> None:
         """Refuse a request whose `field` is beyond `limit`, which is the name of one of this class's fields."""

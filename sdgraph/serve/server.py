@@ -6,7 +6,6 @@ import asyncio
 import contextlib
 import logging
 import socket
-import tempfile
 from pathlib import Path
 
 import uvicorn
@@ -15,12 +14,15 @@ from sdgraph._errors import InputError
 
 from .access import Access
 from .app import make_app
+from .page_jobs import PageJobs
+from .page_store import PageStore
 from .request_log import RequestLog
 from .service import Service
 
 log = logging.getLogger("sdgraph")
 
 _SHUTDOWN_TIMEOUT_SECONDS = 30
+_LAST_REPLIES_SECONDS = 1
 
 
 class _Server(uvicorn.Server):
@@ -36,24 +38,34 @@ class _Server(uvicorn.Server):
             await asyncio.sleep(0.1)
         await asyncio.to_thread(self.service.close)
         await super().shutdown(sockets)
+        # After a second Ctrl-C, uvicorn doesn't wait for its requests, and would log a traceback for each of them.
+        if self.server_state.tasks:
+            await asyncio.wait(self.server_state.tasks, timeout=_LAST_REPLIES_SECONDS)
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
+        if self.server_state.tasks:
+            await asyncio.wait(self.server_state.tasks, timeout=_LAST_REPLIES_SECONDS)
 
 
-def run(service: Service, access: Access, port: int, request_log: RequestLog) -> None:
+def run(service: Service, access: Access, port: int, page_dir: Path, request_log: RequestLog) -> None:
     with (
         _listen(access.host, port) as listener,
-        tempfile.TemporaryDirectory(prefix="sdgraph-page-") as folder,
+        contextlib.closing(PageStore(page_dir)) as store,
+        contextlib.closing(PageJobs(service, store)) as jobs,
         contextlib.closing(service),
         contextlib.suppress(KeyboardInterrupt),  # uvicorn raises its signal again once it has stopped
     ):
-        app = make_app(service, access, Path(folder), request_log)
+        app = make_app(service, access, jobs, request_log)
         config = uvicorn.Config(
-            app, log_level="warning", ws="none", timeout_graceful_shutdown=_SHUTDOWN_TIMEOUT_SECONDS
+            app, log_level="warning", ws="none", lifespan="off", timeout_graceful_shutdown=_SHUTDOWN_TIMEOUT_SECONDS
         )
         server = _Server(config)
         server.service = service
+        jobs.resume()
         service.start(on_failure=lambda: setattr(server, "should_exit", True))
         host, port = listener.getsockname()[:2]
         log.info("serving on http://%s:%d", f"[{host}]" if ":" in host else host, port)
+        log.info("the page's pictures are kept in %s", store.picture_folder)
         server.run([listener])
     if service.failure:
         raise service.failure

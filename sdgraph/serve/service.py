@@ -81,7 +81,12 @@ class Service:
         return next((worker.activity for worker in workers if worker.activity and worker.state != "out"), "")
 
     async def admit(self, api: str, parse: Callable[[], GenerationRequest], has_pictures: bool) -> ServerTask:
-        """Parse a request on another thread, and add it to the queue.
+        task = await self.prepare(api, parse, has_pictures)
+        self.scheduler.add(task)
+        return task
+
+    async def prepare(self, api: str, parse: Callable[[], GenerationRequest], has_pictures: bool) -> ServerTask:
+        """Parse a request on another thread, and return its task, which isn't queued yet.
 
         Decoding uploaded pictures takes much memory. So a request counts against the queue's limit before it is parsed,
         and requests with pictures are parsed one at a time.
@@ -94,17 +99,15 @@ class Service:
         executor = self._decoder if has_pictures else None
         self._being_parsed += 1
         try:
-            task = await asyncio.get_running_loop().run_in_executor(executor, lambda: self._task(api, parse()))
+            return await asyncio.get_running_loop().run_in_executor(executor, lambda: self.make_task(api, parse()))
         finally:
             self._being_parsed -= 1
-        self.scheduler.add(task)
-        return task
 
     def _task_ended(self, task: ServerTask, failed: bool) -> None:
         task.outcome = "failed" if failed else "cancelled" if task.cancelled else "done"
         self.metrics.record(task)
 
-    def _task(self, api: str, request: GenerationRequest) -> ServerTask:
+    def make_task(self, api: str, request: GenerationRequest) -> ServerTask:
         """Check the request here, so that its errors can't fail a batch that it shares with other requests."""
         self.limits.check("images", "the number of pictures", request.count)
         first, settings = request.first, request.settings
@@ -163,4 +166,6 @@ class Service:
         else:
             self.metrics.batches.labels(batch.size).inc()
             self.scheduler.deliver(batch, pictures)
+            for task in {task for task, _ in batch.slots}:
+                task.on_delivery()
         return True

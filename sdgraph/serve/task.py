@@ -39,4 +39,5 @@ class ServerTask(Task):
         super().__init__(request.settings, items, batch_sizes, key)
         self.api, self.request, self.model = api, request, request.model
         self.preview: Image.Image | None = None
+        self.on_delivery: Callable[[], None] = lambda: None  # called after each batch that made some of its pictures
         self.outcome = ""  # "done", "cancelled" or "failed"; set just before the future `done` completes

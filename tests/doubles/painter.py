@@ -1,8 +1,10 @@
 """Stands in for the server's workers: it paints each picture in a colour that is its seed."""
 
 import math
+import os
 import threading
 import time
+from unittest import mock
 
 from PIL import Image
 
@@ -24,6 +26,8 @@ class Studio:
         self.open, self.requests, self.painters, self.broken = threading.Event(), [], [], set()
         self.fallbacks, self.warnings, self.activity = [], [], ""
         self.allowance = math.inf  # how many more batches may end
+        self.step_total = None  # the number of steps to report, if not the request's
+        self.previews = {0: Image.new("RGB", (8, 8), "orange")}
         self.open.set()
 
     def __call__(self, card, options, supervision, report_folder):
@@ -33,7 +37,10 @@ class Studio:
 
 class Painter:
     pid = None
-    previews = {0: Image.new("RGB", (8, 8), "orange")}
+
+    @property
+    def previews(self):
+        return self.studio.previews
 
     @property
     def activity(self):
@@ -52,7 +59,7 @@ class Painter:
         while not (self.studio.open.is_set() and self.studio.allowance):
             time.sleep(0.01)
             if progress:
-                progress(1, request.settings.steps)
+                progress(1, self.studio.step_total or request.settings.steps)
             if self.cancelled:
                 raise CancelledError("cancelled")
         if self.device in self.studio.broken:
@@ -61,8 +68,10 @@ class Painter:
             raise InputError("a bad prompt")
         colours = [tuple((item.seed % 2**24).to_bytes(3, "big")) for item in request.items]
         pictures = [Image.new("RGB", request.settings.final_size(8), colour) for colour in colours]
+        add_ons = (self.options.refiner, *self.options.controlnets)
         for picture in pictures:
             notes_of(picture).warnings = self.studio.warnings
+            notes_of(picture).loaded = dict.fromkeys(filter(None, add_ons), "0123456789")
         self.studio.allowance -= 1
         return pictures
 
@@ -74,3 +83,12 @@ class Painter:
 
     def close(self):
         self.cancelled = True
+
+
+if __name__ == "__main__":
+    from sdgraph.cli.main import main
+
+    studio = Studio()
+    studio.allowance = float(os.environ.get("PAINTER_ALLOWANCE", "inf"))
+    with mock.patch("sdgraph.serve.model_worker.CardWorker", studio):
+        main()

@@ -12,6 +12,11 @@ from sdgraph.reporting import events
 from sdgraph.workers import process, worker
 
 
+class Layer:
+    def forward(self):
+        time.sleep(0.002)
+
+
 class QuickWorker(worker._Worker):
     def load(self, options, banned, *_):
         self._banned, demo = banned, locate(None, None)
@@ -28,7 +33,9 @@ class QuickWorker(worker._Worker):
             signal.pause()
         for done in range(request.settings.steps):
             self._pass_on(events.StepsDone(done, request.settings.steps))
-            time.sleep(0.002)
+            Layer().forward()
+            while done == 1 and request.items[0].prompt == "never end the second step":
+                Layer().forward()
         return [Image.new("I", (1, 1), item.seed) for item in request.items]
 
 

@@ -18,7 +18,7 @@ from safetensors.numpy import load_file, save_file
 import sdgraph
 from sdgraph.api.infotext_reading import parse
 from sdgraph.host.paths import bundled
-from tests.browsing import Page, chromium
+from tests.browsing import Page
 from tests.serving import decoded, real_server, until
 
 pytestmark = pytest.mark.slow
@@ -86,18 +86,33 @@ def test_public_clients_get_the_librarys_pictures(server, eager):
     assert worker(server)["fallbacks"] == []
 
 
-def test_the_page_shows_pictures_and_backends(server, tmp_path):
-    with chromium(tmp_path) as browser:
-        page = Page(browser, server.url)
-        page.fill(seed=1, **SHARED)
-        page.click("#generate")
-        until(lambda: page.status == "Done" and page.all("#gallery img"), 120)
-        until(
-            lambda: (
-                "unet_step" in page.text("#stages") and worker(server)["stages"][0]["backend"] in page.text("#stages")
-            )
-        )
-        assert page.hosts_asked() == {server.url.removeprefix("http://")}
+def test_the_page_shows_pictures_and_backends(server, browser):
+    page = Page(browser, server.url)
+    page.fill(seed=1, **SHARED)
+    page.click("#generate")
+    until(lambda: page.status == "Done" and page.all("#gallery img"), 120)
+    until(
+        lambda: "unet_step" in page.text("#stages") and worker(server)["stages"][0]["backend"] in page.text("#stages")
+    )
+    assert page.hosts_asked() == {server.url.removeprefix("http://")}
+
+
+def test_the_pages_preview_has_the_pictures_colours(server, browser):
+    page = Page(browser, server.url)
+    page.fill(prompt="a green square on a white background", seed=1, width=64, height=64, steps=150, pictures=32)
+    page.click("#generate")
+    read_preview = """if (!picture.matches(".preview") || !picture.complete) return null;
+        const context = new OffscreenCanvas(8, 8).getContext("2d");
+        context.drawImage(picture, 0, 0);
+        return [...context.getImageData(0, 0, 8, 8).data]"""
+
+    def is_green_on_white():
+        red, green, blue, _ = np.reshape(page.run(read_preview) or [0] * 4, (-1, 4)).T
+        return (green - np.maximum(red, blue) > 120).any() and (np.minimum(red, blue) > 220).any()
+
+    until(is_green_on_white, 30)
+    page.click("#cancel")
+    until(lambda: page.status == "Cancelled")
 
 
 def test_a_new_size_is_answered_while_its_graph_is_built_and_has_a_preview(server, eager):

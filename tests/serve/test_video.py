@@ -6,7 +6,7 @@ import pytest
 
 from sdgraph.api.video import Video
 from tests import add_ons, downloads
-from tests.browsing import Page, chromium
+from tests.browsing import Page
 from tests.serving import as_text, real_server, until
 
 pytestmark = pytest.mark.slow
@@ -39,13 +39,12 @@ def test_the_apis(server):
     assert "makes videos" in server.http.post("/v1/images/generations", json={"prompt": "a fox"}).json()["detail"]
 
 
-def test_the_page_plays_the_video(server, tmp_path):
-    with chromium(tmp_path) as browser:
-        page = Page(browser, server.url)
-        assert [page.value(name) for name in ("width", "height", "frames", "fps")] == ["1280", "704", "121", "24"]
-        page.fill(prompt="a fox", seed=3, fps=5, **SHORT)
-        page.click("#generate")
-        until(lambda: browser.execute_script("return document.getElementById('video').duration") == 1, 60)
-        assert page.is_on_screen("#video") and not page.one("#picture").is_displayed()
-        page.click("#download")
-        until(lambda: (tmp_path / "seed-3.mp4").exists(), 30)
+def test_the_page_plays_the_video(server, browser, download_folder):
+    page = Page(browser, server.url)
+    assert [page.value(name) for name in ("width", "height", "frames", "fps")] == ["1280", "704", "121", "24"]
+    page.fill(prompt="a fox", seed=3, fps=5, **SHORT)
+    page.click("#generate")
+    until(lambda: browser.execute_script("return document.getElementById('video').duration") == 1, 60)
+    assert page.is_on_screen("#video") and not page.one("#picture").is_displayed()
+    page.click("#download")
+    until(lambda: (download_folder / "seed-3.mp4").exists(), 30)

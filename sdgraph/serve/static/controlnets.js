@@ -1,6 +1,6 @@
 // The ControlNet units: a model, its hint and its numbers, for each.
 
-import { byId, setOptions, onFile } from "./dom.js";
+import { byId, onFile, setOptions, showingErrors } from "./dom.js";
 import { RequestError } from "./server.js";
 import { store, retrieve } from "./storage.js";
 import { readPicture } from "./uploads.js";
@@ -16,6 +16,13 @@ export async function restore(given) {
   show();
 }
 
+// A unit without a hint takes that of the present unit with the same model.
+export function setUnits(given) {
+  const hintFor = (unit) => unit.image ?? units.find((old) => old.model === unit.model)?.image;
+  const offered = given.filter((unit) => choices.controlnets.includes(unit.model)).slice(0, MAX_UNITS);
+  change(() => (units = offered.map((unit) => ({ ...unit, image: hintFor(unit) }))));
+}
+
 export function fields() {
   const withoutHint = units.findIndex((unit) => !unit.image);
   if (withoutHint >= 0) {
@@ -29,6 +36,7 @@ function change(action) {
   action();
   store("units", units);
   show();
+  byId("units").dispatchEvent(new Event("picturechange", { bubbles: true }));
 }
 
 function show() {
@@ -55,7 +63,7 @@ function fieldset(unit) {
     const image = await readPicture(file, choices.limits);
     change(() => (unit.image = image));
   });
-  made.querySelector("button").onclick = () => change(() => units.splice(units.indexOf(unit), 1));
+  made.querySelector("button").onclick = showingErrors(() => change(() => units.splice(units.indexOf(unit), 1)));
   return made;
 }
 

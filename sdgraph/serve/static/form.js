@@ -1,55 +1,46 @@
-// The settings form: fills its menus from the server, saves it across reloads, and builds the request from it.
+// The settings form: fills its menus from the server, shows the fields that apply, and saves it across reloads.
 
 import * as controlnets from "./controlnets.js";
-import { byId, setOptions, showingErrors } from "./dom.js";
+import { byId, element, labelOf, setOptions, showNote, showingErrors } from "./dom.js";
 import * as maskEditor from "./mask_editor.js";
-import { RequestError, call } from "./server.js";
+import { call } from "./server.js";
+import * as storage from "./storage.js";
 
-const LARGEST_SEED = 2n ** 63n - 2n ** 32n;
-const FIELDS = [...document.querySelectorAll("form :is(input:not([type=file]), select, textarea)")].filter(
+const FIELDS = [...document.querySelectorAll("#form :is(input:not([type=file]), select, textarea)")].filter(
   (field) => !field.id.startsWith("add-"),
 );
-// For each key of a picture's parameters text: the id of its form field, and the value to use if the key is absent.
-const PARAMETER_FIELDS = {
-  Prompt: ["prompt", ""],
-  "Negative prompt": ["negative", ""],
-  Steps: ["steps"],
-  Frames: ["frames"],
-  FPS: ["fps"],
-  Sampler: ["sampler"],
-  "Schedule type": ["schedule", ""],
-  "CFG scale": ["scale"],
-  Seed: ["seed", ""],
-  "Size-1": ["width"],
-  "Size-2": ["height"],
-  "Clip skip": ["clip-skip", ""],
-  VAE: ["vae", ""],
-  Refiner: ["refiner", ""],
-  "Refiner switch at": ["refiner-start"],
-  "Hires upscale": ["hires-scale", ""],
-  "Hires upscaler": ["upscaler"],
-  "Hires steps": ["hires-steps", ""],
-};
 
 export let choices;
-const value = (id) => byId(id).value || null;
+export let otherSettings = {}; // those of a reused picture that have no field, by their key in its text
+let isRestored = false;
 
-// localStorage writes at once, so even the last keystroke before a reload is kept.
-function save() {
-  const open = [...document.querySelectorAll("form details[open]")].map((section) => section.id);
+export const hasHires = () => ["hires-scale", "hires-width", "hires-height"].some((id) => isFilled(byId(id)));
+const isFilled = (field) => field.value !== "" || field.validity.badInput;
+
+// Call this after each change. It updates what depends on the fields, and stores them.
+export function save() {
+  byId("hires").hidden = maskEditor.hasPicture(); // Width and Height enlarge a picture to start from
+  byId("hires-on").hidden = !hasHires();
+  if (!isRestored) return;
+  const open = [...document.querySelectorAll("#form details[open]")].map((section) => section.id);
   const values = Object.fromEntries(FIELDS.map((field) => [field.id, field.value]));
-  localStorage.setItem("settings", JSON.stringify({ values, open }));
-  byId("hires-on").hidden = !value("hires-scale");
+  storage.storeSmall("settings", { values, open, otherSettings });
 }
 
-function set(id, text) {
+// A menu that doesn't offer the text keeps its value.
+export function set(id, text) {
   const field = byId(id);
-  const isOffered = !field.options || [...field.options].some((option) => option.value === text);
-  if (isOffered) field.value = text;
-  return isOffered;
+  if (!field.options || [...field.options].some((option) => option.value === text)) field.value = text;
 }
 
-async function chooseModel(name) {
+export function setOtherSettings(settings) {
+  otherSettings = settings;
+  const items = Object.entries(settings).map(([key, text]) => element("li", {}, `${key}: ${text}`));
+  byId("other").hidden = items.length === 0;
+  byId("other").querySelector("ul").replaceChildren(...items);
+}
+
+export async function chooseModel(name) {
   choices = await call(`page/choices?model=${encodeURIComponent(name)}`);
   const { defaults, limits } = choices;
   document.body.classList.toggle("diffusers", !choices.is_native);
@@ -65,60 +56,69 @@ async function chooseModel(name) {
   for (const id of ["add-lora", "add-embedding"]) byId(id).hidden = byId(id).length === 1;
   byId("vae").parentElement.hidden = byId("vae").length === 1;
   byId("refiner").closest(".row").hidden = byId("refiner").length === 1;
-  for (const id of ["width", "height"]) {
+  for (const id of ["width", "height", "hires-width", "hires-height"]) {
     Object.assign(byId(id), { min: 2 * choices.factor, max: limits.side, step: choices.factor });
   }
+  for (const [id, text] of Object.entries(modelDefaults())) byId(id).placeholder = text || "The model's";
+  byId("refiner-start").placeholder = defaults.refiner_start;
   byId("steps").max = byId("hires-steps").max = limits.steps;
   byId("length").hidden = !defaults.frames;
   byId("frames").max = limits.frames;
   byId("pictures").max = limits.images;
+  byId("more-models").hidden = choices.has_model_folder;
+  byId("model-note").hidden = !defaults.note;
+  byId("model-note").textContent = defaults.note;
   byId("vocabulary").hidden = defaults.vocabulary.length === 0;
   byId("vocabulary").textContent = `This model knows only: ${defaults.vocabulary.join(" ")}`;
 }
 
-// The size of a model without a yaml is known only once it is loaded. Empty fields take the server's best guess.
-function useDefaults() {
-  const { defaults, has_defaults } = choices;
-  set("width", has_defaults ? (defaults.width ?? defaults.size) : "");
-  set("height", has_defaults ? defaults.size : "");
-  set("scale", (has_defaults && defaults.scale) || "");
-  for (const id of ["frames", "fps"]) set(id, defaults[id] ?? "");
-  set("sampler", defaults.sampler);
-  set("steps", Math.min(20, defaults.steps, choices.limits.steps));
+// Returns the text for each field whose default depends on the model. Without a yaml, some are known only after loading.
+export function modelDefaults() {
+  const { defaults, has_defaults, limits } = choices;
+  const values = {
+    width: has_defaults && (defaults.width ?? defaults.size),
+    height: has_defaults && defaults.size,
+    scale: has_defaults && defaults.scale,
+    frames: defaults.frames,
+    fps: defaults.fps,
+    sampler: defaults.sampler,
+    steps: Math.min(20, defaults.steps, limits.steps),
+  };
+  return Object.fromEntries(Object.entries(values).map(([id, value]) => [id, String(value || "")]));
 }
 
 export async function restore() {
-  const kept = JSON.parse(localStorage.getItem("settings")) ?? { values: {}, open: [] };
+  const kept = storage.retrieveSmall("settings");
   await chooseModel("");
-  const { model, ...values } = kept.values;
+  const { model, ...values } = kept?.values ?? {};
   if (model !== choices.model && choices.models.includes(model)) await chooseModel(model).catch(() => {});
-  useDefaults();
   set("prompt", choices.defaults.prompt);
-  for (const [id, text] of Object.entries(values)) if (byId(id)) set(id, text);
-  for (const id of kept.open) byId(id)?.setAttribute("open", "");
+  for (const [id, text] of Object.entries({ ...modelDefaults(), ...values })) if (byId(id)) set(id, text);
+  for (const id of kept?.open ?? []) byId(id)?.setAttribute("open", "");
+  setOtherSettings(kept?.otherSettings ?? {});
   await Promise.all([maskEditor.restore(), controlnets.restore(choices)]);
+  isRestored = true;
   save();
-  for (const type of ["input", "toggle"]) byId("form").addEventListener(type, save, true);
+  const isReplaced = model && model !== choices.model;
+  showNote(storage.problem ?? (isReplaced ? `Your last model, ${model}, isn't there. This is ${choices.model}.` : ""));
 }
 
-// Fills the form from a picture's parameters. Returns the settings that the form can't take.
-export async function reuse(parameters) {
-  const missing = [];
-  if (parameters.Model && parameters.Model !== choices.model) {
-    if (choices.models.includes(parameters.Model)) await chooseModel(parameters.Model);
-    else missing.push(`the model ${parameters.Model}`);
+// Fields that were at the old model's default follow the new model. The visitor's own values stay.
+async function switchModel() {
+  const before = modelDefaults();
+  await chooseModel(byId("model").value).finally(() => set("model", choices.model));
+  const [changed, kept] = [[], []];
+  for (const [id, text] of Object.entries(modelDefaults())) {
+    const field = byId(id);
+    if (text === before[id] || text === field.value) continue;
+    const follows = [before[id], ""].includes(field.value);
+    if (follows) set(id, text);
+    if (follows) changed.push(`${labelOf(field)} to ${text || "the model's own"}`);
+    else kept.push(`${labelOf(field)} ${field.value}${text && ` (its default is ${text})`}`);
   }
-  for (const [name, [id, otherwise]] of Object.entries(PARAMETER_FIELDS)) {
-    const text = parameters[name] === "Automatic" ? "" : (parameters[name] ?? otherwise);
-    if (text !== undefined && !set(id, text) && choices.is_native) missing.push(`${name} ${text}`);
-  }
-  const strength = parameters["Denoising strength"];
-  if (strength) set(parameters["Hires upscale"] ? "hires-strength" : "strength", strength);
-  if (strength && !parameters["Hires upscale"] && !maskEditor.hasPicture()) missing.push("a picture to start from");
-  if (parameters["ControlNet 0"] && byId("control-on").hidden) missing.push("a ControlNet");
-  byId("sampling").open = true; // the seed is fixed now, and that should be seen
+  const parts = [changed.length && `changed ${changed.join(", ")}`, kept.length && `kept your ${kept.join(", ")}`];
+  if (changed.length || kept.length) showNote(`For ${choices.model}, the page ${parts.filter(Boolean).join("; and ")}.`);
   save();
-  return missing;
 }
 
 // Sets a width and a height of this ratio, with about as many pixels as the model's default size.
@@ -131,65 +131,27 @@ export function setShape(ratio) {
   save();
 }
 
-function check() {
-  for (const field of document.querySelectorAll("form input[type=number]")) {
-    if (field.validity.valid) continue;
-    const name = field.parentElement.firstChild.textContent.trim();
-    const kind = field.step === "any" ? "a number" : field.step ? `a multiple of ${field.step}` : "a whole number";
-    throw new RequestError(`${name} must be ${kind} from ${field.min} to ${field.max}.`, field);
-  }
-  const seed = byId("seed").value.trim();
-  if (!["", "-1"].includes(seed) && !(/^\d+$/.test(seed) && BigInt(seed) <= LARGEST_SEED)) {
-    throw new RequestError(`Seed must be a whole number from 0 to ${LARGEST_SEED}, or empty for a random one.`, "seed");
-  }
-  if (maskEditor.hasPicture() && value("hires-scale") && choices.is_native) {
-    throw new RequestError("With a picture to start from, raise Width and Height instead of this.", "hires-scale");
-  }
+// Takes the size of a picture to start from, or else its proportions. An upload's size must also suit the model.
+export function fitSizeTo([width, height], isUpload) {
+  const { factor, limits, defaults } = choices;
+  const isAllowed = [width, height].every((side) => side % factor === 0 && 2 * factor <= side && side <= limits.side);
+  const area = (width * height) / defaults.size ** 2;
+  if (!isAllowed || (isUpload && (area < 1 || area > 4))) return setShape(width / height);
+  set("width", width);
+  set("height", height);
+  save();
 }
 
-// Numbers go as text, so that a large seed isn't rounded.
-export function request() {
-  check();
-  const body = {
-    prompt: byId("prompt").value,
-    negative_prompt: byId("negative").value,
-    width: value("width"),
-    height: value("height"),
-    n_iter: value("pictures"),
-    steps: value("steps"),
-    cfg_scale: value("scale"),
-    seed: byId("seed").value.trim() || null,
-    override_settings: { sd_model_checkpoint: value("model") },
-  };
-  if (choices.defaults.frames) Object.assign(body, { frames: value("frames"), fps: value("fps") });
-  if (maskEditor.hasPicture()) Object.assign(body, { denoising_strength: value("strength") }, maskEditor.fields());
-  if (!choices.is_native) return body;
-  body.override_settings.sd_vae = value("vae");
-  body.override_settings.CLIP_stop_at_last_layers = Number(value("clip-skip")) || null;
-  return {
-    denoising_strength: value("hires-strength"),
-    ...body,
-    sampler_name: value("sampler"),
-    scheduler: value("schedule"),
-    refiner_checkpoint: value("refiner"),
-    refiner_switch_at: value("refiner-start"),
-    enable_hr: Boolean(value("hires-scale")),
-    hr_scale: value("hires-scale"),
-    hr_upscaler: value("upscaler"),
-    hr_second_pass_steps: value("hires-steps"),
-    ...controlnets.fields(),
-  };
-}
-
-byId("model").onchange = showingErrors(async () => {
-  await chooseModel(value("model"));
-  useDefaults();
+for (const type of ["input", "toggle", "picturechange"]) byId("form").addEventListener(type, save, true);
+byId("model").onchange = showingErrors(switchModel);
+byId("shapes").onclick = ({ target }) => target.dataset.ratio && setShape(Number(target.dataset.ratio));
+byId("remove-other").onclick = showingErrors(() => {
+  setOtherSettings({});
   save();
 });
-byId("shapes").onclick = ({ target }) => target.dataset.ratio && setShape(Number(target.dataset.ratio));
 for (const [id, words] of [["add-lora", (name) => `<lora:${name}:1>`], ["add-embedding", (name) => name]]) {
   byId(id).onchange = () => {
-    set("prompt", `${byId("prompt").value.trimEnd()} ${words(value(id))}`.trimStart());
+    set("prompt", `${byId("prompt").value.trimEnd()} ${words(byId(id).value)}`.trimStart());
     set(id, "");
     save();
   };

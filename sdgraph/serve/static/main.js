@@ -1,59 +1,60 @@
 // Connects the buttons, the keys and dropped files to the page's parts.
 
 import { byId, onFile, showError, showingErrors } from "./dom.js";
-import * as maskEditor from "./mask_editor.js";
+import "./double_clicks.js";
 import * as form from "./form.js";
 import * as gallery from "./gallery.js";
 import * as jobs from "./jobs.js";
-import { Offline, RequestError, call } from "./server.js";
+import * as maskEditor from "./mask_editor.js";
+import * as request from "./request.js";
+import * as reuse from "./reuse.js";
+import { Offline, RequestError, addressOf, call } from "./server.js";
 import { readPicture } from "./uploads.js";
 
-async function startFrom(file) {
+async function startFrom(file, isUpload = true) {
+  const keepsSize = reuse.lacksStartPicture();
+  if (!keepsSize) reuse.forget();
   await maskEditor.setPicture(await readPicture(file, form.choices.limits));
-  form.setShape(maskEditor.ratio());
+  if (!keepsSize) form.fitSizeTo(maskEditor.size(), isUpload);
   byId("start").open = true;
   byId("mask-editor").scrollIntoView({ block: "center" });
 }
 
-async function reuse(parameters) {
-  const missing = await form.reuse(parameters);
-  byId("prompt").scrollIntoView({ block: "center", behavior: "smooth" });
-  if (missing.length) {
-    throw new RequestError(`The settings are filled in, but the picture also had: ${missing.join(", ")}.`);
-  }
-}
-
-async function readSettings(file) {
-  const { parameters } = await call("sdapi/v1/png-info", { image: await readPicture(file, form.choices.limits) });
-  if (!parameters.Steps) {
-    throw new RequestError("That picture holds no settings. To redraw it, use Start from a picture.");
-  }
-  await reuse(parameters);
-}
-
 byId("form").onsubmit = showingErrors((event) => {
   event.preventDefault();
-  jobs.start(form.request());
+  jobs.start(request.fromForm());
   document.querySelector("main").scrollIntoView({ behavior: "smooth" }); // on a phone, it is below the form
 });
-byId("cancel").onclick = jobs.cancel;
-byId("reuse").onclick = showingErrors(() => reuse(gallery.shown().parameters));
+byId("cancel").onclick = byId("queue").querySelector("ol").onclick = ({ target }) => {
+  if (target.matches("button")) jobs.cancel([target.value]);
+};
+byId("cancel-all").onclick = () => jobs.cancel();
+byId("reuse").onclick = showingErrors(() => reuse.fromGallery(gallery.shown()));
 byId("redraw").onclick = showingErrors(async () => {
-  const reply = await fetch(gallery.urlOf(gallery.shown()));
-  await startFrom(await reply.blob());
+  const reply = await fetch(addressOf(gallery.pathOf(gallery.shown()))).catch(() => null);
+  if (!reply?.ok) throw new Offline("The server didn't send that picture. Try again.");
+  await startFrom(await reply.blob(), false);
 });
 byId("delete").onclick = showingErrors(async () => {
-  await call(gallery.urlOf(gallery.shown()), undefined, "DELETE");
-  gallery.choose(null);
+  const picture = gallery.shown();
+  await call(gallery.pathOf(picture), undefined, "DELETE");
+  gallery.remove(picture.name);
+  jobs.refresh();
+});
+byId("undo").onclick = showingErrors(async () => {
+  const { name } = await call("page/undelete", {});
+  gallery.choose(name);
   jobs.refresh();
 });
 onFile(byId("start-file"), startFrom);
-onFile(byId("read-file"), readSettings);
+onFile(byId("read-file"), reuse.fromFile);
 
 document.onkeydown = (event) => {
   const offset = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
-  if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) byId("generate").click();
-  else if (offset && !event.altKey && !event.target.matches("input, textarea, select")) gallery.move(offset);
+  if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) {
+    event.preventDefault(); // else the key would also press the button that has the focus
+    if (!event.repeat && !byId("key-dialog").open) byId("generate").click();
+  } else if (offset && !event.altKey && !event.target.matches("input, textarea, select")) gallery.move(offset);
 };
 
 // A file field takes its own drops.
@@ -67,12 +68,13 @@ document.ondrop = showingErrors((event) => {
   document.body.classList.remove("dropping");
   if (!isOurs(event)) return;
   event.preventDefault();
-  return (event.target.closest?.("#start") ? startFrom : readSettings)(event.dataTransfer.files[0]);
+  return (event.target.closest?.("#start") ? startFrom : reuse.fromFile)(event.dataTransfer.files[0]);
 });
 
 for (;;) {
   try {
-    await form.restore();
+    if (!navigator.cookieEnabled) throw new RequestError("This page finds your pictures by a cookie. Allow it, and reload.");
+    await Promise.all([form.restore(), jobs.restore()]);
     break;
   } catch (error) {
     showError(error);

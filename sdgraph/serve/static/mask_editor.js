@@ -1,6 +1,6 @@
 // The picture to start from, and the mask that is painted over it.
 
-import { byId } from "./dom.js";
+import { byId, showingErrors } from "./dom.js";
 import { store, retrieve } from "./storage.js";
 import { load } from "./uploads.js";
 
@@ -11,7 +11,8 @@ let source = null;
 let last = null; // where the brush is, while it is down
 
 export const hasPicture = () => source !== null;
-export const ratio = () => picture.naturalWidth / picture.naturalHeight;
+export const size = () => [picture.naturalWidth, picture.naturalHeight];
+export const clearPaint = () => setPicture(source);
 
 export async function setPicture(url, mask = null) {
   if (url) {
@@ -22,8 +23,10 @@ export async function setPicture(url, mask = null) {
     if (mask) context.drawImage(await load(new Image(), mask), 0, 0);
   }
   source = url;
+  byId("erase").ariaPressed = false; // there may be no paint left to erase
   byId("start-tools").hidden = byId("start-on").hidden = !url;
   byId("start-pick").hidden = Boolean(url);
+  canvas.dispatchEvent(new Event("picturechange", { bubbles: true }));
   await Promise.all([store("start", url), store("mask", mask)]);
 }
 
@@ -64,5 +67,5 @@ canvas.onlostpointercapture = () => {
   store("mask", canvas.toDataURL());
 };
 byId("erase").onclick = ({ target }) => (target.ariaPressed = target.ariaPressed !== "true");
-byId("clear-mask").onclick = () => setPicture(source);
-byId("remove-start").onclick = () => setPicture(null);
+byId("clear-mask").onclick = showingErrors(clearPaint);
+byId("remove-start").onclick = showingErrors(() => setPicture(null));
