@@ -44,7 +44,8 @@ def _visitor(request: Request, response: Response) -> str:
     """Return the browser's cookie, or a new one. Each reply renews it, since the pictures are found only by it."""
     cookie = request.cookies.get(_COOKIE, "")
     cookie = cookie if re.fullmatch(r"[0-9a-f]{32}", cookie) else secrets.token_hex(16)
-    response.set_cookie(_COOKIE, cookie, max_age=_COOKIE_SECONDS, httponly=True, samesite="strict")
+    # With "strict", a link from another site would arrive without the cookie, and a new one would replace it.
+    response.set_cookie(_COOKIE, cookie, max_age=_COOKIE_SECONDS, httponly=True, samesite="lax")
     return cookie
 
 

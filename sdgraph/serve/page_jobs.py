@@ -80,6 +80,7 @@ class PageJobs:
         with self._lock:
             if self.store.has_job(visitor, name):
                 return False
+            self._service.check_room(API)  # again, since other jobs may have come while this one waited for the lock
             self.store.purge()
             if reason := self.why_full(visitor, count):
                 raise RequestError(reason, status=507)

@@ -86,9 +86,13 @@ def differences(text: str, request: GenerationRequest) -> list[str]:
     keys, found = dict.fromkeys([*wanted, *made]), list[str]()
     if "sdgraph format" not in wanted:
         # Another program's text lists other defaults than ours, so only the keys that it has are compared.
-        keys = dict.fromkeys(key for key in wanted if key != "Schedule type" or wanted[key] not in SCHEDULES.values())
+        keys = dict.fromkeys(wanted)
+        if request.model.capabilities.settings is None and wanted.get("Schedule type") in SCHEDULES.values():
+            del keys["Schedule type"]  # the form has it, though our text leaves out a sampler's own schedule
         found += [] if "RNG" in wanted else ["its noise came from a GPU, and sdgraph draws noise on the CPU"]
         made = {"Clip skip": "1"} | made
+    if wanted.get("Sampler", "").endswith("Scheduler") and not request.model.info:
+        del keys["Sampler"]  # diffusers' scheduler comes with the model, and is known only once that is loaded
     for key in keys:
         before, now = wanted.get(key), made.get(key)
         is_followed = key in OTHER_SETTINGS or (key == "Denoising strength" and "Input hashes" not in made)
@@ -144,8 +148,7 @@ def _text_fields_for(request: GenerationRequest) -> dict[str, str]:
     )
     first = request.first if request.first.scale is not None else replace(request.first, scale=info.defaults.scale)
     describe([picture := Image.new("RGB", (1, 1))], Request((first,), request.settings), info)
-    fields = _with_sorted_controlnets(parse(picture.info["parameters"]).fields)
-    return fields if model.info else {"Sampler": ""} | fields
+    return _with_sorted_controlnets(parse(picture.info["parameters"]).fields)
 
 
 def _with_sorted_controlnets(fields: dict[str, str]) -> dict[str, str]:
@@ -155,8 +158,6 @@ def _with_sorted_controlnets(fields: dict[str, str]) -> dict[str, str]:
 
 
 def _is_same(before: str | None, now: str | None) -> bool:
-    if now == "":  # the model's own sampler, which is known only once the model is loaded
-        return True
     try:
         return float(before or "") == float(now or "")
     except ValueError:

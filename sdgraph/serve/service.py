@@ -91,17 +91,21 @@ class Service:
         Decoding uploaded pictures takes much memory. So a request counts against the queue's limit before it is parsed,
         and requests with pictures are parsed one at a time.
         """
-        if self.scheduler.closed or self.scheduler.waiting() + self._being_parsed >= self.limits.queue:
-            self.metrics.requests.labels(api, "rejected").inc()
-            if self.scheduler.closed:
-                raise RequestError(str(self.scheduler.closed), status=503)
-            raise RequestError(f"{self.limits.queue} requests are waiting already; try again shortly", status=429)
+        self.check_room(api, self._being_parsed)
         executor = self._decoder if has_pictures else None
         self._being_parsed += 1
         try:
             return await asyncio.get_running_loop().run_in_executor(executor, lambda: self.make_task(api, parse()))
         finally:
             self._being_parsed -= 1
+
+    def check_room(self, api: str, arriving: int = 0) -> None:
+        """Refuse a request if the queue is closed, or is full once `arriving` other requests have joined it."""
+        if self.scheduler.closed or self.scheduler.waiting() + arriving >= self.limits.queue:
+            self.metrics.requests.labels(api, "rejected").inc()
+            if self.scheduler.closed:
+                raise RequestError(str(self.scheduler.closed), status=503)
+            raise RequestError(f"{self.limits.queue} requests are waiting already; try again shortly", status=429)
 
     def _task_ended(self, task: ServerTask, failed: bool) -> None:
         task.outcome = "failed" if failed else "cancelled" if task.cancelled else "done"
