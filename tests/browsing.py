@@ -29,6 +29,12 @@ _NOTE_PROBLEMS = """() => {
     addEventListener("unhandledrejection", (event) => problems.push(String(event.reason)));
     addEventListener("securitypolicyviolation", (event) => problems.push(`blocked ${event.blockedURI}`));
 }"""
+_SELECT_FIELD = """const field = document.getElementById(arguments[0]);
+    field.closest("details")?.setAttribute("open", "");
+    field.scrollIntoView({block: "center", behavior: "instant"});
+    field.focus();
+    field.select?.();
+    return [field, field.matches("select")]"""
 
 
 def _programs(*names):
@@ -83,7 +89,7 @@ def preloaded(browser, function):
 
 
 def soon(condition):
-    return until(condition, 30)
+    return until(condition, 30, pause=0.05)  # each look at the page costs a round trip to the browser
 
 
 class Page:
@@ -95,7 +101,7 @@ class Page:
             self.wait_until_ready()
 
     def wait_until_ready(self):
-        until(lambda: self.all("#generate:enabled"), 60)
+        soon(lambda: self.all("#generate:enabled"))
 
     def reload(self):
         self.browser.refresh()
@@ -108,7 +114,7 @@ class Page:
         return self.browser.find_elements("css selector", selector)
 
     def one(self, selector):
-        return until(lambda: self.all(selector), 60)[0]
+        return soon(lambda: self.all(selector))[0]
 
     def _reach(self, selector):
         script = """arguments[0].closest('details > :not(summary)')?.parentElement.setAttribute('open', '');
@@ -150,11 +156,11 @@ class Page:
 
     def fill(self, **values):
         for name, value in values.items():
-            field = self._reach(f"#{name.replace('_', '-')}")
-            if field.tag_name == "select":
+            field, is_menu = self.run(_SELECT_FIELD, name.replace("_", "-"))
+            if is_menu:
                 Select(field).select_by_value(value)
             else:
-                field.send_keys(Keys.CONTROL, "a", Keys.NULL, Keys.DELETE, str(value))
+                field.send_keys(str(value) or Keys.DELETE)
         self._last_click = None, 0.0
 
     def draw(self, count, **values):
@@ -164,7 +170,8 @@ class Page:
         self.wait_for_pictures(count)
 
     def wait_for_pictures(self, count):
-        soon(lambda: len(self.all("#gallery button")) == count and self.status == "Done")
+        script = "return [gallery.children.length, document.getElementById('status').textContent]"
+        soon(lambda: self.run(script) == [count, "Done"])
 
     @property
     def status(self):

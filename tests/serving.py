@@ -32,11 +32,11 @@ from sdgraph.workers.supervision import Supervision
 from tests.doubles.painter import Studio
 
 
-def until(condition, seconds=300):
+def until(condition, seconds=300, pause=0.01):
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.01)
+        time.sleep(pause)
     return value
 
 

@@ -167,6 +167,10 @@ class PageJobs:
                 if job.disk_error is None:
                     log.warning("a picture isn't saved yet: %s", failure)
                 job.disk_error = str(failure)
+            except Exception:  # no retry would help, and each would fail the page's poll
+                log.exception("a picture can't be encoded")
+                self._service.scheduler.cancel(task)
+                self._end(job, "failed", "a picture can't be encoded; the server's log has the cause")
 
     def _save_picture(self, job: _OpenJob, index: int) -> None:
         picture = job.task.request.postprocess(job.task.pictures[index])

@@ -3,7 +3,7 @@
 import math
 
 import pytest
-from selenium.webdriver import ActionChains
+from selenium.webdriver import ActionChains, Keys
 
 from sdgraph.workers.pool import CardWorker
 from tests import add_ons
@@ -259,9 +259,9 @@ def test_the_key_is_asked_for_in_words_or_taken_from_the_address(browser):
     with painted_server(key="sésame") as server:
         page = Page(browser, server.url, is_open=False)
         soon(lambda: page.is_on_screen("#key") and "needs a key" in page.text("#key-dialog"))
-        page.one("#key").send_keys("barley\n")
+        page.one("#key").send_keys("barley", Keys.ENTER)
         soon(lambda: "That key is wrong" in page.text("#key-error") and page.is_on_screen("#key-error"))
-        ActionChains(browser).send_keys("sésame\n").perform()
+        ActionChains(browser).send_keys("sésame", Keys.ENTER).perform()
         page.wait_until_ready()
         page.draw(1)
         assert "--ckpt_dir" in page.text("#more-models") and page.one("#more-models").is_displayed()

@@ -72,7 +72,7 @@ export async function chooseModel(name) {
   byId("vocabulary").textContent = `This model knows only: ${defaults.vocabulary.join(" ")}`;
 }
 
-// Returns the text for each field whose default depends on the model. Without a yaml, some are known only after loading.
+// Returns the text for each field whose default depends on the model. Without a yaml, some are unknown and empty.
 export function modelDefaults() {
   const { defaults, has_defaults, limits } = choices;
   const values = {
@@ -111,13 +111,17 @@ async function switchModel() {
   for (const [id, text] of Object.entries(modelDefaults())) {
     const field = byId(id);
     if (text === before[id] || text === field.value) continue;
-    const follows = [before[id], ""].includes(field.value);
-    if (follows) set(id, text);
-    if (follows) changed.push(`${labelOf(field)} to ${text || "the model's own"}`);
-    else kept.push(`${labelOf(field)} ${field.value}${text && ` (its default is ${text})`}`);
+    if ([before[id], ""].includes(field.value)) {
+      set(id, text);
+      changed.push(`${labelOf(field)} to ${text || "the model's own"}`);
+    } else {
+      kept.push(`${labelOf(field)} ${field.value}${text && ` (its default is ${text})`}`);
+    }
   }
-  const parts = [changed.length && `changed ${changed.join(", ")}`, kept.length && `kept your ${kept.join(", ")}`];
-  if (changed.length || kept.length) showNote(`For ${choices.model}, the page ${parts.filter(Boolean).join("; and ")}.`);
+  const parts = [];
+  if (changed.length) parts.push(`changed ${changed.join(", ")}`);
+  if (kept.length) parts.push(`kept your ${kept.join(", ")}`);
+  if (parts.length) showNote(`For ${choices.model}, the page ${parts.join("; and ")}.`);
   save();
 }
 

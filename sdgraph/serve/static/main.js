@@ -8,7 +8,7 @@ import * as jobs from "./jobs.js";
 import * as maskEditor from "./mask_editor.js";
 import * as request from "./request.js";
 import * as reuse from "./reuse.js";
-import { Offline, RequestError, addressOf, call } from "./server.js";
+import { Offline, addressOf, call } from "./server.js";
 import { readPicture } from "./uploads.js";
 
 async function startFrom(file, isUpload = true) {
@@ -73,7 +73,7 @@ document.ondrop = showingErrors((event) => {
 
 for (;;) {
   try {
-    if (!navigator.cookieEnabled) throw new RequestError("This page finds your pictures by a cookie. Allow it, and reload.");
+    if (!navigator.cookieEnabled) throw new Error("This page finds your pictures by a cookie. Allow it, and reload.");
     await Promise.all([form.restore(), jobs.restore()]);
     break;
   } catch (error) {

@@ -62,7 +62,8 @@ function check() {
   if (!["", "-1"].includes(seed) && !(/^\d+$/.test(seed) && BigInt(seed) <= LARGEST_SEED)) {
     throw new RequestError(`Seed must be a whole number from 0 to ${LARGEST_SEED}, or empty for a random one.`, "seed");
   }
-  if (isUsed(byId("hires-scale")) && byId("hires-scale").value && (byId("hires-width").value || byId("hires-height").value)) {
+  const { hr_scale, hr_resize_x, hr_resize_y } = valuesOf(BODY_NAMES);
+  if (hr_scale && (hr_resize_x || hr_resize_y)) {
     throw new RequestError("Give either Enlarge by, or a hires width and height. Empty the other.", "hires-scale");
   }
 }

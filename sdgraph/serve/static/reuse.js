@@ -7,6 +7,7 @@ import * as request from "./request.js";
 import { RequestError, call } from "./server.js";
 import { readPicture } from "./uploads.js";
 
+const FILLED = "The settings are filled in";
 const KNOWN_AFTERWARDS = ["Model hash", "File hashes", "Precision"]; // the server knows these once it has drawn
 let reused = null; // the server's description of the picture, until Generate is pressed
 let comparedBody = null; // as JSON
@@ -31,7 +32,8 @@ async function reuse(settings) {
   byId("sampling").open = true; // the seed is fixed now, and that should be seen
   if (settings.request.init_images?.length) byId("start").open = true;
   byId("prompt").scrollIntoView({ block: "center", behavior: "smooth" });
-  await compare(hadPicture && !maskEditor.hasPicture() ? " It had no picture to start from, so yours was removed." : "");
+  const isRemoved = hadPicture && !maskEditor.hasPicture();
+  await compare(isRemoved ? " It had no picture to start from, so yours was removed." : "");
 }
 
 async function compare(remark = "") {
@@ -42,10 +44,10 @@ async function compare(remark = "") {
     differences = await call(`page/differences/${request.kindOf(body)}`, { text: reused.text, request: body });
   } catch (error) {
     if (!(error instanceof RequestError)) throw error;
-    throw new RequestError(`The settings are filled in, but that picture can't be made yet. ${error.message}`, error.field);
+    throw new RequestError(`${FILLED}, but that picture can't be made yet. ${error.message}${remark}`, error.field);
   }
-  if (differences.length) showNote(`The settings are filled in, but the picture will differ: ${differences.join("; ")}.`);
-  else showNote(`The settings are filled in. Generate makes that picture again.${remark}`);
+  if (differences.length) showNote(`${FILLED}, but the picture will differ: ${differences.join("; ")}.${remark}`);
+  else showNote(`${FILLED}. Generate makes that picture again.${remark}`);
 }
 
 export function noteJob(name, body) {

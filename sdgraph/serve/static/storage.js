@@ -35,7 +35,7 @@ export function retrieveSmall(key) {
   try {
     const value = JSON.parse(localStorage.getItem(key));
     if (!(value?.format > FORMAT)) return value;
-    problem = "This browser's stored settings are from a newer sdgraph. They are left alone, and changes aren't stored.";
+    problem = "This browser's stored settings are from a newer sdgraph. Your changes here aren't stored.";
   } catch (error) {
     if (!(error instanceof SyntaxError)) problem = "This browser doesn't let the page store your settings.";
   }
