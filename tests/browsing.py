@@ -20,6 +20,9 @@ _DOUBLE_CLICK_SECONDS = 0.5
 _CHROMIUM_FLAGS = (
     *("--headless=new", "--no-sandbox", "--disable-gpu", "--disable-dev-shm-usage"),
     *("--disable-background-networking", "--disable-component-update", "--no-proxy-server"),
+    # These save processor time: no new process for each page, and no animation.
+    *("--disable-site-isolation-trials", "--disable-features=BackForwardCache,RenderDocument"),
+    *("--disable-smooth-scrolling", "--force-prefers-reduced-motion"),
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 )
 # This runs before the page's own scripts. Firefox has no log that a test could read.

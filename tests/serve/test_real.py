@@ -13,12 +13,13 @@ import openai
 import psutil
 import pytest
 import webuiapi
+from PIL import Image
 from safetensors.numpy import load_file, save_file
 
 import sdgraph
 from sdgraph.api.infotext_reading import parse
 from sdgraph.host.paths import bundled
-from tests.browsing import Page
+from tests.browsing import Page, soon
 from tests.serving import decoded, real_server, until
 
 pytestmark = pytest.mark.slow
@@ -106,11 +107,16 @@ def test_the_pages_preview_has_the_pictures_colours(server, browser):
         context.drawImage(picture, 0, 0);
         return [...context.getImageData(0, 0, 8, 8).data]"""
 
-    def is_green_on_white():
-        red, green, blue, _ = np.reshape(page.run(read_preview) or [0] * 4, (-1, 4)).T
-        return (green - np.maximum(red, blue) > 120).any() and (np.minimum(red, blue) > 220).any()
+    previews = []
 
-    until(is_green_on_white, 30)
+    def matches_a_finished_picture():
+        if pixels := page.run(read_preview):
+            previews.append(np.reshape(pixels, (8, 8, 4))[..., :3])
+        files = (server.log.parent / "page/pictures").glob("*.png")
+        pictures = [np.asarray(Image.open(file).reduce(8)) for file in files]
+        return any(np.abs(preview - picture).mean() < 8 for preview in previews for picture in pictures)
+
+    soon(matches_a_finished_picture)
     page.click("#cancel")
     until(lambda: page.status == "Cancelled")
 

@@ -42,7 +42,7 @@ export function showStatus(work) {
   Object.assign(byId("cancel"), { disabled: !job, value: job?.name ?? "" });
   byId("generate").textContent = job ? "Add to queue" : "Generate";
   byId("progress").hidden = !job;
-  if (job?.progress) byId("progress").value = job.progress;
+  if (job?.progress || matchMedia("(prefers-reduced-motion)").matches) byId("progress").value = job?.progress ?? 0;
   else byId("progress").removeAttribute("value");
   document.title = job ? `${Math.round(100 * (job.progress ?? 0))}% · sdgraph` : "sdgraph";
   byId("queue").hidden = open.length < 2;
