@@ -162,7 +162,7 @@ class PageJobs:
                 job.disk_error, error = None, task.done.exception() if has_ended else None
                 # A job that the server's stop has cut short stays open, and the next server resumes it.
                 if has_ended and (error is None or error is not self._service.scheduler.closed):
-                    self._end(job, task.outcome, error and self._service.store.without_paths(str(error)))
+                    self._end(job, task.outcome, self._service.store.without_paths(str(error)) if error else None)
             except SdgraphError as failure:
                 if job.disk_error is None:
                     log.warning("a picture isn't saved yet: %s", failure)
