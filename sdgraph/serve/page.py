@@ -17,13 +17,16 @@ from fastapi.responses import FileResponse
 from fastapi.staticfiles import StaticFiles
 from starlette.types import Scope
 
+from sdgraph.api import control
 from sdgraph.api.infotext_reading import parse, text_of
 from sdgraph.api.options import short_name
-from sdgraph.api.request import LONGEST_PROMPT, UPSCALERS
+from sdgraph.api.request import LONGEST_PROMPT
+from sdgraph.api.upscalers import UPSCALERS
 from sdgraph.formats.spec import Defaults
 from sdgraph.sampling.samplers import SAMPLERS
 from sdgraph.sampling.schedule import SCHEDULES
 
+from .a1111_upscaling import networks
 from .access import Access
 from .errors import RequestError
 from .page_jobs import PageJobs
@@ -142,7 +145,9 @@ def _add_picture_routes(router: APIRouter, jobs: PageJobs) -> None:
         """A picture that the visitor made here has its own request, with the input pictures."""
         request, fields = request_from(text), parse(text).fields
         if stored := store.request_for(visitor, text):
-            request = stored | {"seed": fields["Seed"]}
+            # These differ between the pictures of one job.
+            others = {key: fields.get(key, value) for key, value in stored.get("other_settings", {}).items()}
+            request = stored | {"seed": fields["Seed"], "other_settings": others}
         return {"text": text, "fields": fields, "request": request}
 
     @router.get("/page/pictures/{name}")
@@ -202,7 +207,8 @@ def _choices(service: Service, name: str) -> dict[str, Any]:
         "limits": asdict(service.limits) | {"prompt": LONGEST_PROMPT, "pixels": MAX_PIXELS},
         "samplers": [sampler.label for sampler in SAMPLERS.values()],
         "schedules": list(SCHEDULES.values()),
-        "upscalers": list(UPSCALERS.values()),
+        "upscalers": [*UPSCALERS.values(), *networks(store).names()],
+        "preprocessors": list(control.LABELS.values()),
         "models": models.names(),
         "refiners": store.refiners().names(),
         "vaes": store.vaes().names(),

@@ -22,10 +22,15 @@ OTHER_SETTINGS = {
     for field, declared in declarations(Settings)
     if declared.png and not declared.open and field.name not in _IN_THE_FORM
 }
+# The same for the fields of `Item`, with the type of each.
+VARIATION_SETTINGS = {
+    "Variation seed": ("variation_seed", int),
+    "Variation seed strength": ("variation_strength", float),
+}
 
 
 class PageTxt2Img(Txt2Img):
-    other_settings: dict[str, str] = {}  # copied from a reused picture's text; the keys are those of OTHER_SETTINGS
+    other_settings: dict[str, str] = {}  # copied from a reused picture's text; see the two tables above
 
 
 class PageImg2Img(PageTxt2Img, Img2Img):
@@ -42,15 +47,22 @@ def parse_page_request(body: PageTxt2Img, service: Service) -> GenerationRequest
     # A pipeline that refuses prompt weights would, with A1111's syntax, read every bracket of a sentence as one.
     values: dict[str, Any] = {} if request.model.capabilities.follows_markup else {"prompt_syntax": "auto"}
     values |= _other_settings(body, request.settings)
-    first = request.first if "cfg_scale" in body.model_fields_set else replace(request.first, scale=None)
+    item_values = {name: values.pop(name) for name, _ in VARIATION_SETTINGS.values() if name in values}
+    if "cfg_scale" not in body.model_fields_set:
+        item_values["scale"] = None  # the model's default, in place of A1111's 7
+    first = replace(request.first, **item_values)
     return replace(request, first=first, settings=replace(request.settings, **values))
 
 
 def _other_settings(body: PageTxt2Img, settings: Settings) -> dict[str, Any]:
     """A setting of a feature that the visitor has since turned off, such as the picture to start from, is unused."""
-    values = {}
+    values: dict[str, Any] = {}
     for key, text in body.other_settings.items():
         try:
+            if key in VARIATION_SETTINGS:
+                name, kind = VARIATION_SETTINGS[key]
+                values[name] = kind(text)
+                continue
             name, declared = OTHER_SETTINGS[key]
             value = {"True": True, "False": False}[text] if declared.kind is bool else declared.kind(text)
         except (KeyError, ValueError):

@@ -9,17 +9,18 @@ from typing import Any
 
 from PIL import Image
 
-from sdgraph.api import a1111_names
-from sdgraph.api.infotext import FORMAT, describe
+from sdgraph.api import a1111_names, control
+from sdgraph.api.infotext import FORMAT, describe, with_implied_fields
 from sdgraph.api.infotext_reading import pairs, parse
 from sdgraph.api.options import ModelInfo, short_name
-from sdgraph.api.request import UPSCALERS, Request
+from sdgraph.api.request import Request
+from sdgraph.api.upscalers import A1111_FILES, UPSCALERS
 from sdgraph.formats.locate import locate
 from sdgraph.sampling.samplers import SAMPLERS
 from sdgraph.sampling.schedule import SCHEDULES
 
 from .errors import RequestError
-from .page_request import OTHER_SETTINGS
+from .page_request import OTHER_SETTINGS, VARIATION_SETTINGS
 from .task import GenerationRequest
 
 # For each key of the text: the request's field, and the name of A1111's option.
@@ -45,6 +46,7 @@ _UNIT_FIELDS = {
     "Guidance Start": "guidance_start",
     "Guidance End": "guidance_end",
 }
+_UNIT_FIELDS |= {key: name for key, (name, _) in control.TEXT_KEYS.items()}
 _UNIT_KEY = re.compile(r"ControlNet \d+")
 _INPUTS = {"init_img": "picture to start from", "mask": "mask", "control_image": "ControlNet hint"}
 # These keys change nothing in the picture, or are known only once it is made. The page compares the latter then.
@@ -72,9 +74,9 @@ def request_from(text: str) -> dict[str, Any]:
         {name: _without_hash(unit[key]) for key, name in _UNIT_FIELDS.items() if key in unit} for unit in units
     ]
     request["alwayson_scripts"] = {"controlnet": {"args": arguments}}
-    others = {key: fields[key] for key in OTHER_SETTINGS if key in fields}
-    if version := fields.get("sdgraph format"):  # our own text leaves out the defaults, and the page's are A1111's
-        others = {"Prompt syntax": "plain" if version in ("1", "2") else "auto"} | others
+    others = {key: fields[key] for key in (*OTHER_SETTINGS, *VARIATION_SETTINGS) if key in fields}
+    if "sdgraph format" in fields:  # our own text leaves out the defaults, and the page's are A1111's
+        others = {"Prompt syntax": "auto"} | others
         others = {"Img2img steps": "original"} | others if _is_img2img(fields) else others
     request["other_settings"] = {key: value for key, value in others.items() if value != "a1111"}
     return request
@@ -119,7 +121,7 @@ def _fields_of(text: str) -> dict[str, str]:
     if (version := fields.get("sdgraph format")) not in (None, *map(str, range(1, FORMAT + 1))):
         raise RequestError(f"That picture's settings have format {version:.20}, from a newer sdgraph.")
     if version:
-        return _with_sorted_controlnets(fields)
+        return _with_sorted_controlnets(with_implied_fields(fields))
     schedule = a1111_names.schedule_named(fields.get("Schedule type", ""))
     if sampler := a1111_names.sampler_named(fields.get("Sampler", "")):
         fields["Sampler"], schedule = SAMPLERS[sampler[0]].label, sampler[1] or schedule
@@ -128,7 +130,9 @@ def _fields_of(text: str) -> dict[str, str]:
     elif schedule:
         fields["Schedule type"] = SCHEDULES[schedule]
     if upscaler := a1111_names.upscaler_named(fields.get("Hires upscaler", "")):
-        fields["Hires upscaler"] = UPSCALERS.get(upscaler, fields["Hires upscaler"])
+        fields["Hires upscaler"] = UPSCALERS[upscaler]
+    elif fields.get("Hires upscaler") in A1111_FILES:
+        fields["Hires upscaler"] = A1111_FILES[fields["Hires upscaler"]]
     if "Hires resize" in fields:  # A1111 then ignores its scale
         fields.pop("Hires upscale", None)
     return fields | {key: _without_hash(fields[key]) for key in ("Refiner", "VAE") if key in fields}

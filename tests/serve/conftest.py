@@ -48,7 +48,7 @@ def browser(shared_browser):
 @pytest.fixture(scope="module")
 def page_server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("files")
-    for name in ("loras/ink", "nets/canny", "models/other", "models/large"):
+    for name in ("loras/ink", "nets/canny", "models/other", "models/large", "upscalers/RealESRGAN_x4plus"):
         (folder / name).parent.mkdir(exist_ok=True)
         shutil.copy(bundled("ckpt", "demo.safetensors"), folder / f"{name}.safetensors")
     shutil.copy(bundled("ckpt", "demo-eps.safetensors"), folder / "models")
@@ -56,7 +56,8 @@ def page_server(tmp_path_factory):
     config = bundled("configs", "demo.yaml").read_text()
     (folder / "models/large.yaml").write_text(config.replace("size: 128", "size: 256").replace("e: 3.0", "e: 5.0"))
     folders = {"ckpt": folder / "models", "controlnet": folder / "nets"}
-    with painted_server(folders=folders, options={"lora_dir": str(folder / "loras")}, steps=60, side=512) as running:
+    options = {"lora_dir": str(folder / "loras"), "upscaler_dir": str(folder / "upscalers")}
+    with painted_server(folders=folders, options=options, steps=60, side=512) as running:
         yield running
 
 

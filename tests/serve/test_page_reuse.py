@@ -3,6 +3,7 @@
 import pytest
 from PIL import Image
 from PIL.PngImagePlugin import PngInfo
+from selenium.webdriver.support.select import Select
 
 from sdgraph.api.infotext import pixel_hash
 from tests import add_ons
@@ -79,7 +80,10 @@ def test_the_picture_to_start_from_the_mask_and_the_hint_come_back(studio, page,
         page.one(selector).send_keys(str(photo))
     soon(lambda: page.is_on_screen("#mask") and page.all("#units img:not([hidden])"))
     page.paint()
+    page.point_at("#units [name=module]")
+    Select(page.one("#units [name=module]")).select_by_value("tile_resample")
     page.draw(1, strength=0.4)
+    assert "Module: tile_resample" in page.text("#facts")
     for count, buttons in ((2, ["#clear-mask"]), (3, ["#remove-start", "#units button"])):
         for button in buttons:
             page.click(button)
@@ -123,14 +127,25 @@ def test_settings_without_a_field_are_followed_and_can_be_removed(studio, page, 
 def test_an_a1111_picture_keeps_its_schedule_and_hires_size(studio, page, png_with):
     text = (
         "a fox\nNegative prompt: fog\nSteps: 12, Sampler: DPM++ 2M Karras, CFG scale: 7, Seed: 5, Size: 64x64, "
-        "Model: demo, Denoising strength: 0.5, Hires resize: 192x128, Hires upscaler: Latent, Version: v1.5.1"
+        "Model: demo, Denoising strength: 0.5, Hires resize: 192x128, Hires upscaler: R-ESRGAN 4x+, Version: v1.5.1"
     )
     message = message_after(page, lambda: page.drop(png_with(text)))
     assert message == f"{DIFFERS}its noise came from a GPU, and sdgraph draws noise on the CPU."
     page.draw(1)
     settings = studio.requests[-1].settings
     assert (settings.sampler, settings.schedule, settings.hires_strength) == ("dpmpp_2m", "karras", 0.5)
-    assert "Size: 192x128" in page.text("#facts")
+    assert "Size: 192x128" in page.text("#facts") and "Hires upscaler: RealESRGAN_x4plus" in page.text("#facts")
+
+
+def test_variations_and_an_older_texts_sde_noise_are_followed(studio, page, png_with):
+    text = OURS.replace("DDIM", "DPM++ 2M SDE, Schedule type: Karras")
+    text += ", Variation seed: 40, Variation seed strength: 0.25"
+    assert message_after(page, lambda: page.drop(png_with(text))) == SAME
+    page.draw(2, pictures=2)
+    assert message_after(page, lambda: page.click("#reuse")) == SAME
+    page.draw(3)
+    assert [request.items[0].variation_seed for request in studio.requests[-3:]] == [40, 41, 41]
+    assert studio.requests[-1].settings.sde_noise == "independent"
 
 
 def test_what_cannot_be_followed_is_named(page, png_with):

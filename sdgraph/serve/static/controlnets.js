@@ -45,9 +45,18 @@ function show() {
   byId("add-unit").hidden = units.length === MAX_UNITS;
 }
 
+// A reused picture's unit may have options without a field, such as thresholds. Choosing a preprocessor drops them.
 function fieldset(unit) {
   const made = byId("unit").content.firstElementChild.cloneNode(true);
-  setOptions(made.querySelector("select"), choices.controlnets);
+  setOptions(made.querySelector("[name=model]"), choices.controlnets);
+  setOptions(made.querySelector("[name=module]"), choices.preprocessors, "Default");
+  const others = Object.keys(unit).filter((name) => name !== "image" && !made.querySelector(`[name=${name}]`));
+  made.querySelector(".hint").textContent = others.map((name) => `${name}: ${unit[name]}`).join(", ");
+  made.querySelector("[name=module]").onchange = ({ target }) =>
+    change(() => {
+      unit.module = target.value || null;
+      for (const name of others) delete unit[name];
+    });
   for (const field of made.querySelectorAll("[name]")) {
     field.value = unit[field.name] ?? "";
     field.oninput = () => {
