@@ -13,12 +13,13 @@ import openai
 import psutil
 import pytest
 import webuiapi
+from PIL import Image
 from safetensors.numpy import load_file, save_file
 
 import sdgraph
 from sdgraph.api.infotext_reading import parse
 from sdgraph.host.paths import bundled
-from tests.browsing import Page, chromium
+from tests.browsing import Page, soon
 from tests.serving import decoded, real_server, until
 
 pytestmark = pytest.mark.slow
@@ -86,18 +87,38 @@ def test_public_clients_get_the_librarys_pictures(server, eager):
     assert worker(server)["fallbacks"] == []
 
 
-def test_the_page_shows_pictures_and_backends(server, tmp_path):
-    with chromium(tmp_path) as browser:
-        page = Page(browser, server.url)
-        page.fill(seed=1, **SHARED)
-        page.click("#generate")
-        until(lambda: page.status == "Done" and page.all("#gallery img"), 120)
-        until(
-            lambda: (
-                "unet_step" in page.text("#stages") and worker(server)["stages"][0]["backend"] in page.text("#stages")
-            )
-        )
-        assert page.hosts_asked() == {server.url.removeprefix("http://")}
+def test_the_page_shows_pictures_and_backends(server, browser):
+    page = Page(browser, server.url)
+    page.fill(seed=1, **SHARED)
+    page.click("#generate")
+    until(lambda: page.status == "Done" and page.all("#gallery img"), 120)
+    until(
+        lambda: "unet_step" in page.text("#stages") and worker(server)["stages"][0]["backend"] in page.text("#stages")
+    )
+    assert page.hosts_asked() == {server.url.removeprefix("http://")}
+
+
+def test_the_pages_preview_has_the_pictures_colours(server, browser):
+    page = Page(browser, server.url)
+    page.fill(prompt="a green square on a white background", seed=1, width=64, height=64, steps=150, pictures=32)
+    page.click("#generate")
+    read_preview = """if (!picture.matches(".preview") || !picture.complete) return null;
+        const context = new OffscreenCanvas(8, 8).getContext("2d");
+        context.drawImage(picture, 0, 0);
+        return [...context.getImageData(0, 0, 8, 8).data]"""
+
+    previews = []
+
+    def matches_a_finished_picture():
+        if pixels := page.run(read_preview):
+            previews.append(np.reshape(pixels, (8, 8, 4))[..., :3])
+        files = (server.log.parent / "page/pictures").glob("*.png")
+        pictures = [np.asarray(Image.open(file).reduce(8)) for file in files]
+        return any(np.abs(preview - picture).mean() < 8 for preview in previews for picture in pictures)
+
+    soon(matches_a_finished_picture)
+    page.click("#cancel")
+    until(lambda: page.status == "Cancelled")
 
 
 def test_a_new_size_is_answered_while_its_graph_is_built_and_has_a_preview(server, eager):
