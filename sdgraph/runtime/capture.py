@@ -56,7 +56,7 @@ class ObservedCall(EagerRun):
         weights_before = [(id(weight), _shape_and_version(weight)) for weight in weights]
         world = OutsideWorld(snapshot.native_objects) if self._specialization.cache_key is None else None
         run = functools.partial(module.run, call, self._specialization.eager_on_host)
-        result = world.observe(run) if world else run()
+        result = world.observe(run) if world else run(device.reference_kernels())  # a user's code runs untouched
         try:
             device.synchronize()
         except Exception:

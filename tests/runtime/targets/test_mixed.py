@@ -17,6 +17,7 @@ import sdgraph
 from sdgraph.host.paths import bundled
 from sdgraph.runtime.cache import CheckedRange
 from sdgraph.runtime.check import Check
+from sdgraph.runtime.targets.cpu import fast_reference
 from sdgraph.runtime.targets.cpu.device import CpuDevice
 from sdgraph.runtime.targets.cpu.kernels import calibration, library, operators
 from tests import reference
@@ -348,6 +349,16 @@ def test_the_checks_reference_takes_winograd_only_where_torch_confirms_it(spoile
         actual = net(x)
     assert actual.stride() == expected.stride()
     assert torch.equal(actual, expected) if spoiled else 0 < error(actual, expected) < 5e-6
+
+
+@needs_int16
+def test_a_library_modules_check_gets_the_faster_reference(monkeypatch, empty_cache):
+    verified, convolve = [], fast_reference._verified_convolution
+    monkeypatch.setattr(fast_reference, "_verified_convolution", lambda *args: verified.append(1) or convolve(*args))
+    net, x = nn.Conv2d(64, 64, 3, padding=1).eval(), torch.randn(2, 64, 40, 48)
+    for precision, count in [("full", 0), ("mixed", 1)]:
+        sdgraph.GraphRunner("cpu", strict=True, precision=precision).wrap(net)(x)
+        assert len(verified) == count
 
 
 @needs_int16
