@@ -59,10 +59,12 @@ class Preprocessor(NamedTuple):
     union_type: str | None = None
     package: str | None = None  # the module that it needs
     numbers: tuple[Number, ...] = ()
-    a1111_names: tuple[str, ...] = ()  # where they differ from ours; the first is the label in A1111's menu
+    a1111_names: tuple[str, ...] = ()  # all of A1111's, unless ours is the only one; the first is its menu's label
 
 
 _AUX = "controlnet_aux"
+# The numbers have the names of controlnet_aux's keywords. LeReS cuts off the nearest and the farthest percent of the
+# depths, and M-LSD has thresholds for a line's score and its length.
 _LERES = (Number("thr_a", 0, 0, 100), Number("thr_b", 0, 0, 100))
 PREPROCESSORS = {
     "none": Preprocessor(),
@@ -124,8 +126,9 @@ def chosen_preprocessors(
 ) -> tuple[str, ...] | None:
     """Return the setting `control_preprocessor` for these ControlNets. `has_mask` is whether img2img has a mask.
 
-    "auto" becomes "inpaint" for an inpaint ControlNet, which only its name tells from any other. For the other
-    ControlNets, "none" means the same as "auto" and becomes that, so that equal requests have equal texts.
+    "auto" becomes "inpaint" for an inpaint ControlNet. Its weights look like any other's, so it is known by its file's
+    name, or by its union type. For the other ControlNets, "none" means the same as "auto" and becomes that, so that
+    equal requests have equal texts.
     """
     chosen = []
     for options, name in zip((unit or ControlOptions() for unit in units), controlnets, strict=False):

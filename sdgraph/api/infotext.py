@@ -38,19 +38,6 @@ def describe(pictures: Sequence[Image.Image], request: Request, info: ModelInfo)
         picture.info["parameters"] = "\n".join([str(item.prompt), *negative, _pairs(fields)])
 
 
-def with_implied_fields(fields: dict[str, str]) -> dict[str, str]:
-    """Add to the fields of an older text the settings that were defaults then, and that this version has to name."""
-    if (version := fields.get("sdgraph format")) not in ("1", "2", "3"):
-        return fields
-    implied = {} if version == "3" else {"Prompt syntax": "plain"}
-    if fields.get("Sampler") in ("DPM++ 2M SDE", "DPM++ 3M SDE"):
-        implied["SDE noise"] = "independent"
-    if fields.get("Sampler") == "DPM++ 3M SDE":
-        implied["Penultimate sigma"] = "keep"
-    inpainting = [key for key, unit in fields.items() if key.startswith("ControlNet") and "inpaint" in unit.lower()]
-    return implied | fields | {key: f"{fields[key]}, Module: none" for key in inpainting}
-
-
 def sampler_label(settings: Settings, info: ModelInfo | None) -> str | None:
     if settings.sampler:
         return SAMPLERS[settings.sampler].label

@@ -10,11 +10,12 @@ from sdgraph._errors import InputError
 from sdgraph.api.comfy_graph import graph_in, parameters_of_graph
 from sdgraph.api.infotext import FORMAT
 from sdgraph.api.infotext_reading import Parameters, parse
+from sdgraph.api.infotext_versions import is_img2img
 from sdgraph.api.input_pictures import texts_in
 from sdgraph.host.paths import user_path
 
 from .flags import Flags, was_typed
-from .text_to_flags import COMPARED_AFTER_RUN, TextToFlags, is_img2img
+from .text_to_flags import COMPARED_AFTER_RUN, TextToFlags
 
 log = logging.getLogger("sdgraph")
 

@@ -11,8 +11,8 @@ from typing import Any
 from sdgraph._errors import InputError
 from sdgraph.api import a1111_names, control
 from sdgraph.api.fields import declarations
-from sdgraph.api.infotext import with_implied_fields
 from sdgraph.api.infotext_reading import Parameters, pairs
+from sdgraph.api.infotext_versions import current_fields, is_img2img
 from sdgraph.api.request import Settings
 from sdgraph.api.upscalers import find_upscaler, upscaler_folders
 from sdgraph.formats.locate import locate
@@ -37,22 +37,9 @@ _IMAGE_ADD_ONS = {"ControlNet": ("controlnet", "control"), "IP-Adapter": ("ip_ad
 _PRECISIONS = {"float32": "full", "mixed": "mixed", "float16": "fp16", "bfloat16": "bf16"}
 COMPARED_AFTER_RUN = ("Model hash", "File hashes", "Input hashes", "Precision")
 _IGNORED = {"Model", "Version", "sdgraph format", "Lora hashes", "VAE hash", "Hashes", "User", "Batch size"}
-_IGNORED |= {"Batch pos", "Created Date", "Civitai metadata", "Hires Distilled CFG Scale"}
-# Fields that change nothing at these values.
-_IDLE = {
-    **dict.fromkeys(("Beta schedule alpha", "Beta schedule beta"), "0.6"),
-    "Civitai resources": "[]",
-    "Diffusion in Low Bits": "Automatic",
-    "Emphasis": "Original",
-    "ENSD": "0",
-    "Hires Module 1": "Use same choices",
-}
+_IGNORED |= {"Batch pos"}
+# A ControlNet unit's fields that change nothing at these values.
 _IDLE_IN_UNITS = {"Low Vram": "False", "Save Detected Map": "True", "Hr Option": "Both"}
-
-
-def is_img2img(fields: dict[str, str]) -> bool:
-    starts_from_picture = "Denoising strength" in fields or "init_img:" in fields.get("Input hashes", "")
-    return starts_from_picture and not any(key.startswith(("Hires", "First pass size")) for key in fields)
 
 
 class TextToFlags:
@@ -69,7 +56,9 @@ class TextToFlags:
             self.unsupported += (
                 [] if "RNG" in text.fields else ["its noise came from a GPU, and sdgraph draws noise on the CPU"]
             )
-        for key, value in with_implied_fields(text.fields).items():
+        fields = current_fields(text.fields)
+        for key in sorted(fields, key=lambda key: key == "Distilled CFG Scale"):  # that one overrides "CFG scale"
+            value = fields[key]
             try:
                 self.found |= self._read(key, value)
             except (ValueError, LookupError) as error:
@@ -85,13 +74,12 @@ class TextToFlags:
             "Sigmas": lambda sigmas: {"schedule": sigmas},
             "Size": lambda size: dict(zip("WH", map(int, size.split("x")), strict=True)),
             "Hires resize": self._hires_size,
-            "Hires upscale": lambda scale: {"hires_scale": 1.0 if "hires_size" in self.found else float(scale)},
+            "Hires upscale": lambda scale: {"hires_scale": float(scale)},
             "Hires upscaler": self._upscaler,
             "Distilled CFG Scale": self._distilled_scale,
             "Discard penultimate sigma": lambda yes: {"penultimate_sigma": {"True": "discard", "False": "auto"}[yes]},
             "Denoising strength": lambda x: {"strength" if is_img2img(self._fields) else "hires_strength": float(x)},
             "Noise Schedule": lambda name: {"zero_snr": {"Zero Terminal SNR": True, "Default": False}[name]},
-            "RNG": lambda source: {"CPU": dict[str, Any]()}[source],
             "Precision": self._precision,
             "Backend": self._backend,
             "Seed stream": self._stream,
@@ -100,7 +88,7 @@ class TextToFlags:
         }
         if key in readers:
             return readers[key](value)
-        if _IDLE.get(key) == value:
+        if (key, value) == ("RNG", "CPU"):  # sdgraph has no other source of noise
             return {}
         if key == "Input hashes":
             for flag in re.findall(r"(reference|control_mask):", value):
@@ -134,19 +122,11 @@ class TextToFlags:
     def _schedule(self, label: str) -> Flags:
         if self._is_ours:
             return {"schedule": _known(a1111_names.schedule_named(label))}
-        if label == "Beta" and self._fields.get("Version") in ("v1.10.0", "v1.10.1"):  # later versions have ComfyUI's
-            label = "Beta Linear"
         sampler = self._fields["Sampler"] if "sampler" in self.found else "Euler"
         return {"schedule": a1111_names.sampling(sampler, label)[1]}
 
     def _hires_size(self, text: str) -> Flags:
-        """In A1111's text, a side of 0 follows from the other side and the first pass's proportions."""
         width, height = map(int, text.split("x"))
-        if not (width or height):
-            return {}
-        if not (width and height):
-            first_width, first_height = (max(int(side), 1) for side in self._fields["Size"].split("x"))
-            width, height = width or height * first_width // first_height, height or width * first_height // first_width
         return {"hires_size": f"{height},{width}", "hires_scale": 1.0}
 
     def _upscaler(self, name: str) -> Flags:
@@ -159,12 +139,12 @@ class TextToFlags:
 
     def _distilled_scale(self, scale: str) -> Flags:
         """Forge's name for FLUX's guidance scale. Its CFG scale is then 1, unless there is a negative prompt too."""
-        if self.found.get("scale") != 1:
+        if float(self._fields["CFG scale"]) != 1:
             raise LookupError
         return {"scale": float(scale)}
 
     def _precision(self, text: str) -> Flags:
-        """A text such as "mixed int16" also turns on graphs, since only they multiply in 16 bits."""
+        """A text such as "mixed int16" also turns on graphs, since eager mode has no 16-bit integer products."""
         return {"precision": _PRECISIONS[text.split()[0]]} | ({"use_graph": True} if " " in text else {})
 
     def _backend(self, name: str) -> Flags:
@@ -173,6 +153,7 @@ class TextToFlags:
         return {} if was_typed("use_graph") else {"backend": name}
 
     def _stream(self, text: str) -> Flags:
+        """With `--seed_mode stream` all of a run's noise came from one generator, so the run must be repeated."""
         batch, size, index = map(int, re.findall(r"\d+", text))
         log.info("that picture was number %d of a seed stream, so those before it are made too", batch * size + index)
         return {"seed_mode": "stream", "n_samples": size, "n_iter": batch + 1}
@@ -187,19 +168,21 @@ class TextToFlags:
     def _image_add_on(self, flag: str, kind: str, fields: dict[str, str]) -> Flags:
         self._require_flag(flag)
         numbers = {"scale": "Weight", "start": "Guidance Start", "end": "Guidance End"}
+        fields = {"Weight": "1", "Guidance Start": "0", "Guidance End": "1"} | fields  # early versions leave some out
         values: Flags = {part: float(fields[key]) for part, key in numbers.items()}
         if kind == "control":
             values |= self._control_options(fields)
+        owner = "a ControlNet" if kind == "control" else "an IP-Adapter"
         known = {"Model", *numbers.values(), *control.TEXT_KEYS}
         others = {key: value for key, value in fields.items() if key not in known and _IDLE_IN_UNITS.get(key) != value}
-        self.unsupported += [f"a ControlNet's {key:.80}: {value:.80}" for key, value in others.items()]
+        self.unsupported += [f"{owner}'s {key:.80}: {value:.80}" for key, value in others.items()]
         return {f"{kind}_{part}": [*self.found.get(f"{kind}_{part}", []), value] for part, value in values.items()}
 
     def _control_options(self, fields: dict[str, str]) -> Flags:
         unit = {name: read(fields[key]) for key, (name, read) in control.TEXT_KEYS.items() if key in fields}
         try:
             options = control.from_a1111(unit)._asdict()
-        except InputError as error:  # the unit keeps its place in the lists, and its numbers
+        except InputError as error:  # with default options, later units keep their places in the flags' lists
             self.unsupported.append(f"a ControlNet's {error}")
             options = control.ControlOptions()._asdict()
         del options["mask"]

@@ -1,4 +1,7 @@
-"""Enlarges pictures with an upscaler network, tile by tile. All tiles have one size, and so share one graph."""
+"""Enlarges pictures with an upscaler network, tile by tile.
+
+All of a picture's tiles have one size, so the network is captured as a graph once and then replayed.
+"""
 
 from __future__ import annotations
 
@@ -36,7 +39,7 @@ class Upscaler:
     def __init__(self, path: Path, runner: GraphRunner) -> None:
         self.path, self.runner, self._engine = path, runner, engine_of(runner)
         self._hash = content_hash(path)
-        with torch.inference_mode(False):
+        with torch.inference_mode(False):  # inference tensors have no version counter, by which writes are noticed
             network = load_upscaler_network(path).to(self._engine.device.weight_device)
         self.scale = network.scale
         self._network = Dispatcher(self._engine, network, STAGE, WrapOptions(is_private=True))
@@ -62,7 +65,7 @@ class Upscaler:
     def _enlarged(self, picture: Image.Image, size: tuple[int, int], progress: Progress | None) -> Image.Image:
         """Apply the network until the picture covers `size`, and then resample it to that size."""
         needed = max(size[0] / picture.width, size[1] / picture.height)
-        rounds = int(needed >= 1)
+        rounds = int(needed >= 1)  # at the same size the network still runs once, to restore the picture
         while 1 < self.scale**rounds < needed and rounds < _MOST_ROUNDS:
             rounds += 1
         if (
@@ -89,7 +92,7 @@ class Upscaler:
             pixels = self._network(self._engine.device.upload(to_tensor(tile, tile.size).contiguous())).cpu()[0]
             if not pixels.isfinite().all():
                 raise SdgraphError(f"{self.path} gave NaN or infinity, so no picture was made; try another upscaler")
-            levels = (pixels * 255).round().byte().permute(1, 2, 0).numpy()
+            levels = (pixels * 255).round().byte().permute(1, 2, 0).numpy()  # the network clamps to 0 to 1
             kept = levels[rows.kept(scale, rows.start), columns.kept(scale, columns.start)]
             canvas[rows.kept(scale), columns.kept(scale)] = kept
         return Image.fromarray(canvas)

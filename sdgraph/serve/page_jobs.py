@@ -29,7 +29,7 @@ API = "page"
 class _OpenJob:
     id: int  # in the store
     visitor: str
-    name: str
+    name: str  # the page makes it up, so that a request that is sent twice starts one job
     task: ServerTask
     numbers: list[int]  # for each of the task's pictures, its index in the job; a resumed task has only the rest
     count: int  # of the job's pictures, with those from before a restart
@@ -161,6 +161,7 @@ class PageJobs:
                     self._save_picture(job, index)
                 job.disk_error, error = None, task.done.exception() if has_ended else None
                 # A job that the server's stop has cut short stays open, and the next server resumes it.
+                # `scheduler.closed` is the error that such a job gets.
                 if has_ended and (error is None or error is not self._service.scheduler.closed):
                     self._end(job, task.outcome, self._service.store.without_paths(str(error)) if error else None)
             except SdgraphError as failure:
@@ -177,7 +178,8 @@ class PageJobs:
         kind, text = natural_format(picture), picture.info["parameters"]
         self.store.add_picture(job.id, job.numbers[index], encode(picture, kind), kind, picture.size, text)
         job.saved.add(index)
-        job.warnings = list(map(self._service.store.without_paths, notes_of(picture).warnings))
+        warnings = map(self._service.store.without_paths, notes_of(picture).warnings)
+        job.warnings = list(dict.fromkeys([*job.warnings, *warnings]))
 
     def _end(self, job: _OpenJob, outcome: str, error: str | None) -> None:
         self.store.end_job(job.id, outcome, error, job.warnings)

@@ -10,8 +10,9 @@ from typing import Any
 from PIL import Image
 
 from sdgraph.api import a1111_names, control
-from sdgraph.api.infotext import FORMAT, describe, with_implied_fields
+from sdgraph.api.infotext import FORMAT, describe
 from sdgraph.api.infotext_reading import pairs, parse
+from sdgraph.api.infotext_versions import current_fields, is_img2img
 from sdgraph.api.options import ModelInfo, short_name
 from sdgraph.api.request import Request
 from sdgraph.api.upscalers import A1111_FILES, UPSCALERS
@@ -23,7 +24,7 @@ from .errors import RequestError
 from .page_request import OTHER_SETTINGS, VARIATION_SETTINGS
 from .task import GenerationRequest
 
-# For each key of the text: the request's field, and the name of A1111's option.
+# The keys of the text that become fields of the request.
 _FIELDS = {
     "Steps": "steps",
     "Frames": "frames",
@@ -39,6 +40,7 @@ _FIELDS = {
     "Hires upscaler": "hr_upscaler",
     "Hires steps": "hr_second_pass_steps",
 }
+# The keys that become entries of the request's `override_settings`, under the names of A1111's options.
 _OPTIONS = {"Model": "sd_model_checkpoint", "VAE": "sd_vae", "Clip skip": "CLIP_stop_at_last_layers"}
 _UNIT_FIELDS = {
     "Model": "model",
@@ -67,7 +69,7 @@ def request_from(text: str) -> dict[str, Any]:
     if "Hires resize" in fields:
         request.pop("hr_scale", None)
     request["enable_hr"] = _has_hires(fields)
-    request["init_images"] = [None] if _is_img2img(fields) else []
+    request["init_images"] = [None] if is_img2img(fields) else []  # None: the user must give the picture
     request["has_mask"] = "mask" in _input_hashes(fields) or "Mask blur" in fields
     units = [pairs(value) for key, value in fields.items() if _UNIT_KEY.fullmatch(key)]
     arguments = [
@@ -75,9 +77,10 @@ def request_from(text: str) -> dict[str, Any]:
     ]
     request["alwayson_scripts"] = {"controlnet": {"args": arguments}}
     others = {key: fields[key] for key in (*OTHER_SETTINGS, *VARIATION_SETTINGS) if key in fields}
-    if "sdgraph format" in fields:  # our own text leaves out the defaults, and the page's are A1111's
+    # The page reads prompts and counts img2img steps as A1111 does, unless `other_settings` says otherwise.
+    if "sdgraph format" in fields:  # our own text leaves out our defaults, which differ from those
         others = {"Prompt syntax": "auto"} | others
-        others = {"Img2img steps": "original"} | others if _is_img2img(fields) else others
+        others = {"Img2img steps": "original"} | others if is_img2img(fields) else others
     request["other_settings"] = {key: value for key, value in others.items() if value != "a1111"}
     return request
 
@@ -97,6 +100,7 @@ def differences(text: str, request: GenerationRequest) -> list[str]:
         del keys["Sampler"]  # diffusers' scheduler comes with the model, and is known only once that is loaded
     for key in keys:
         before, now = wanted.get(key), made.get(key)
+        # The page passes its other settings on as they are. A strength counts only once the request has its picture.
         is_followed = key in OTHER_SETTINGS or (key == "Denoising strength" and "Input hashes" not in made)
         if key not in _NOT_COMPARED and not is_followed and not _is_same(before, now):
             found.append(f"it had {key}: {before or 'none':.200}" + (f", not {now:.200}" if now else ""))
@@ -107,7 +111,7 @@ def differences(text: str, request: GenerationRequest) -> list[str]:
 
 def _different_inputs(wanted: dict[str, str], made: dict[str, str]) -> list[str]:
     before, now = _input_hashes(wanted), _input_hashes(made)
-    if "init_img" not in before and _is_img2img(wanted):  # the text has no hashes to compare
+    if "init_img" not in before and is_img2img(wanted):  # the text has no hashes to compare
         return [f"it had a {_INPUTS['init_img']}" + ", perhaps another" * ("init_img" in now)]
     names = [name for name in before if before[name] != now.get(name)]
     return [f"it had {'another' if name in now else 'a'} {_INPUTS.get(name, name)}" for name in names]
@@ -120,8 +124,9 @@ def _fields_of(text: str) -> dict[str, str]:
         raise RequestError("That picture holds no settings. To redraw it, use Start from a picture.")
     if (version := fields.get("sdgraph format")) not in (None, *map(str, range(1, FORMAT + 1))):
         raise RequestError(f"That picture's settings have format {version:.20}, from a newer sdgraph.")
+    fields = current_fields(fields)
     if version:
-        return _with_sorted_controlnets(with_implied_fields(fields))
+        return _with_sorted_controlnets(fields)
     schedule = a1111_names.schedule_named(fields.get("Schedule type", ""))
     if sampler := a1111_names.sampler_named(fields.get("Sampler", "")):
         fields["Sampler"], schedule = SAMPLERS[sampler[0]].label, sampler[1] or schedule
@@ -133,15 +138,14 @@ def _fields_of(text: str) -> dict[str, str]:
         fields["Hires upscaler"] = UPSCALERS[upscaler]
     elif fields.get("Hires upscaler") in A1111_FILES:
         fields["Hires upscaler"] = A1111_FILES[fields["Hires upscaler"]]
-    if "Hires resize" in fields:  # A1111 then ignores its scale
-        fields.pop("Hires upscale", None)
     return fields | {key: _without_hash(fields[key]) for key in ("Refiner", "VAE") if key in fields}
 
 
 def _text_fields_for(request: GenerationRequest) -> dict[str, str]:
     """Return the fields of the text that the request's first picture would get."""
     model = request.model
-    # For a model that isn't loaded yet, any spec will do: the page has sent every value that it would supply.
+    # The demo model's spec stands in for that of a model that isn't loaded yet. It only supplies defaults, and the page
+    # has sent a value for each of those.
     spec = locate(None, None).spec
     assert spec
     info = replace(
@@ -170,10 +174,6 @@ def _is_same(before: str | None, now: str | None) -> bool:
 
 def _has_hires(fields: dict[str, str]) -> bool:
     return any(key.startswith("Hires") for key in fields)
-
-
-def _is_img2img(fields: dict[str, str]) -> bool:
-    return ("Denoising strength" in fields or "init_img" in _input_hashes(fields)) and not _has_hires(fields)
 
 
 def _input_hashes(fields: dict[str, str]) -> dict[str, list[str]]:

@@ -6,6 +6,7 @@ from PIL.PngImagePlugin import PngInfo
 from selenium.webdriver.support.select import Select
 
 from sdgraph.api.infotext import pixel_hash
+from sdgraph.serve.page_reuse import request_from
 from tests import add_ons
 from tests.browsing import soon
 from tests.doubles.painter import seed_of
@@ -135,6 +136,14 @@ def test_an_a1111_picture_keeps_its_schedule_and_hires_size(studio, page, png_wi
     settings = studio.requests[-1].settings
     assert (settings.sampler, settings.schedule, settings.hires_strength) == ("dpmpp_2m", "karras", 0.5)
     assert "Size: 192x128" in page.text("#facts") and "Hires upscaler: RealESRGAN_x4plus" in page.text("#facts")
+
+
+def test_the_page_reads_other_programs_quirks_as_the_command_line_does():
+    start = "a fox\nSteps: 12, Sampler: Euler, Seed: 5, Size: 64x128, Denoising strength: 0.5, "
+    request = request_from(f"{start}Schedule type: Beta, Hires upscale: 2, Hires resize: 0x0, Version: v1.10.1")
+    assert (request["scheduler"], request["hr_scale"], "hr_resize_x" in request) == ("Beta Linear", "2", False)
+    assert request_from(f"{start}Hires resize: 96x0")["hr_resize_y"] == "192"
+    assert request_from(f"{start}First pass size: 0x0")["init_images"] == []
 
 
 def test_variations_and_an_older_texts_sde_noise_are_followed(studio, page, png_with):
