@@ -40,11 +40,13 @@ def shared_cache(tmp_path_factory, pytestconfig):
     """One cache for the whole run, so that each graph is traced once and the user's cache is left alone.
 
     The C kernels are in a shipped cache. Each test with an empty cache would otherwise take seconds to compile them.
+    So are their timings, since one that is made on more threads than there are cores can turn them off.
     """
-    from sdgraph.runtime.targets.cpu.kernels import library
+    from sdgraph.runtime.targets.cpu.kernels import calibration, library
 
     os.environ["SDGRAPH_CACHE_DIR"] = str(pytestconfig.cache.mkdir("sdgraph") / "kernels")  # kept between runs
-    library.load()
+    if kernels := library.load():
+        calibration.relative_speed(calibration.fastest(kernels))
     DiskCache().export_to(shipped := tmp_path_factory.mktemp("shipped"))
     os.environ["SDGRAPH_SHIPPED_CACHE"] = str(shipped)
     os.environ["SDGRAPH_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))

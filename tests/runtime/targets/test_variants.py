@@ -125,6 +125,7 @@ def amx_against_vectors():
 def test_a_challenger_is_used_where_it_is_right_and_clearly_faster(speeds, is_wrong, monkeypatch, request):
     kernels = amx_against_vectors()
     request.getfixturevalue("empty_cache")
+    monkeypatch.delenv("SDGRAPH_SHIPPED_CACHE")  # on a processor with AMX, it has real timings
     if is_wrong:
         kernels.challenger.int16_attention = lambda *arguments: kernels.int16_attention(*arguments[:-2], 0.2, 1)
     timings = iter(speeds)
