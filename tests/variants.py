@@ -19,7 +19,11 @@ WINDOWS_COMPILER = "x86_64-w64-mingw32-gcc"
 # For each variant, the oldest processor of QEMU's that should run it.
 ARM_PROCESSORS = {"generic": "cortex-a57", "dotprod": "neoverse-n1", "i8mm": "max"}
 # The compiler emulates wide vectors with narrow ones.
-EMULATED = {"16-lanes": ["-DLANES=16"], "emulated-amx": ["-DLANES=16", "-include", str(DOUBLES / "amx.h")]}
+EMULATED = {
+    "16-lanes": ["-DLANES=16", "-UAMD"],
+    "emulated-amd": ["-DLANES=16", "-DAMD"],
+    "emulated-amx": ["-DLANES=16", "-UAMD", "-include", str(DOUBLES / "amx.h")],
+}
 
 
 def require(*programs):

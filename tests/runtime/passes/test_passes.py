@@ -167,6 +167,16 @@ def test_geglu_fuses_where_its_halves_are_whole_panels(kernels, batch, rows, wid
     assert (calls == [operators.pack_linear, operators.linear]) == (width != 5)
 
 
+@given(batches, st.integers(4, 9), st.integers(5, 7), flags, layouts)
+def test_a_feature_map_is_added_by_the_linear_layer_that_makes_the_other(kernels, batch, height, width, shared, layout):
+    def leave_transformer(tokens, skip, weight):
+        projected = functional.linear(tokens, weight).reshape(batch, height, width, 19).permute(0, 3, 1, 2)
+        return (projected + skip) * projected if shared else skip + projected
+
+    inputs = [noise(batch, height * width, 13), noise(batch, 19, height, width, layout=layout)]
+    assert (aten.add.Tensor in rewritten(NATIVE, leave_transformer, inputs, [noise(19, 13)])) == shared
+
+
 def test_a_value_that_is_used_twice_is_not_fused_away(kernels):
     def twice(x, weight):
         normed = functional.group_norm(x, 2)

@@ -19,7 +19,7 @@ from sdgraph.runtime.cache import CheckedRange
 from sdgraph.runtime.check import Check
 from sdgraph.runtime.targets.cpu import fast_reference
 from sdgraph.runtime.targets.cpu.device import CpuDevice
-from sdgraph.runtime.targets.cpu.kernels import calibration, library, operators
+from sdgraph.runtime.targets.cpu.kernels import calibration, library, operators, stored
 from tests import reference
 from tests.census import unets
 from tests.runtime.passes.test_passes import batches, layouts, noise
@@ -97,6 +97,19 @@ class TestKernels:
         assert error(linear(rows * size, rows), (rows.double() * size) @ rows.double().T) < 4e-4
         x, weight = (rows[0] + rows[1]).expand(1, 8, 8, -1).movedim(-1, 1), rows[..., None, None].expand(-1, -1, 3, 3)
         assert error(conv(x * size, weight), functional.conv2d(x.double() * size, weight.double(), padding=1)) < 3e-3
+
+    @staticmethod
+    @pytest.mark.parametrize("depth", [32, 34, 38, 331, 700])
+    def test_a_row_gives_the_same_bits_wherever_it_is_in_a_tile(depth):
+        """On AMD's processors, only some rows of a tile add the operands before they multiply them (inner_product.h).
+        The row's largest value meets each column's largest one in such a sum, which must not overflow."""
+        row, weight = noise(1, depth), noise(depth, depth) + 1e3 * torch.eye(depth)
+        row[0, 4] = 1e3
+        x, as_stored = row.expand(23, -1), (weight, None, None, "f32", False)
+        unpacked = stored.stored_linear(stored.pack_tokens([x], 0, "int16"), as_stored, None, (23, depth), "int16")
+        for result in (linear(x, weight), unpacked):
+            assert torch.equal(result, result[:1].expand_as(result))
+            assert error(result[0, 4], row[0] @ weight[4]) < 4e-4
 
     @staticmethod
     def test_even_attention_over_equal_values_does_not_overflow():

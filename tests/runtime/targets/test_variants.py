@@ -8,6 +8,7 @@ import functools
 import itertools
 import platform
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -63,6 +64,7 @@ def check_int16():
         with_arguments(tests.test_attention)(*case)
     for pattern, size in itertools.product(["equal", "one value", "outliers", "zero rows"], [1e-25, 1e12]):
         tests.test_no_sum_overflows(320, pattern, size)
+    tests.test_a_row_gives_the_same_bits_wherever_it_is_in_a_tile(331)
     tests.test_even_attention_over_equal_values_does_not_overflow()
     for value, operand in itertools.product([torch.nan, torch.inf], range(2)):
         operands = [noise(5, 64), noise(7, 64)]
@@ -84,8 +86,11 @@ def check_stored_weights():
 @pytest.mark.parametrize("variant", [*NATIVE, *variants.EMULATED, *(f"arm:{name}" for name in variants.ARM_PROCESSORS)])
 @torch.no_grad()
 def test_a_variant_computes_what_torch_does(variant, folder):
-    if variant == library.load().name or (variant == "16-lanes" and library.load().panel == 32):
+    own = library.load()
+    if variant == own.name or (variant == "16-lanes" and own.panel == 32):
         pytest.skip("the other tests use this variant")
+    if variant == "emulated-amd" and own.name == "avx512-amd":
+        pytest.skip("the other tests use the real instructions")
     with variants.using(variant, folder):
         check_float32(), check_int16(), check_stored_weights()
 
@@ -93,7 +98,9 @@ def test_a_variant_computes_what_torch_does(variant, folder):
 @pytest.mark.skipif(sys.platform != "linux" or platform.machine() != "x86_64", reason="it reads Linux's x86 flags")
 def test_this_processor_gets_the_variants_that_linux_says_it_can_run():
     flags, avx512 = set(processor_features().split()), {"avx512f", "avx512bw", "avx512vl", "avx512dq"}
-    needs = {"amx": {"amx_int8"}, "avx512-vnni": {*avx512, "avx512_vnni"}, "avx512": avx512}
+    flags |= {"AMD"} if "AuthenticAMD" in Path("/proc/cpuinfo").read_text() else set()
+    needs = {"amx": {"amx_int8"}, "avx512-amd": {*avx512, "avx512_vnni", "AMD"}}
+    needs |= {"avx512-vnni": {*avx512, "avx512_vnni"}, "avx512": avx512}
     needs |= {"avx2-vnni": {"avx_vnni"}, "avx2": {"avx2", "fma"}, "generic": set()}
     assert library.supported_variants() == [name for name, needed in needs.items() if needed <= flags]
 

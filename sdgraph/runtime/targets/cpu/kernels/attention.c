@@ -51,7 +51,7 @@ INLINE void softmax_block(float *scores, idx keys, float *peak, float *total, fl
     /* No weight passes `largest`, so the sum of their squares is at most largest * added. */
     vec largest = power_of_two(own_peak - highest), lengths = added / largest;
     for (int i = 0; i < LANES; i++) lengths[i] = __builtin_sqrtf(lengths[i]);
-    vec scale = largest * at_least(lengths / COLUMN_LENGTH, splat(1 / ROW_LENGTH));
+    vec scale = largest * at_least(lengths / COLUMN_LENGTH, splat(1 / __builtin_fminf(ROW_LENGTH, LARGEST_VALUE)));
     encode_columns(scores, keys, TERMS(keys), PANEL, scale, scores);
 #endif
     vec fade = power_of_two(load(peak) - highest);
@@ -85,7 +85,7 @@ static void pack_block(const float *k, idx k_row, const float *v, idx v_row, idx
         quantize_to_length(columns, keys, TERMS(keys), LANES, ROW_LENGTH, columns);
         for (idx d = left; d < least(left + LANES, size); d++) {
             float *part = values + d / TILE_ROWS * TILE_ROWS * value_words + d % TILE_ROWS;
-            for (idx j = 0; j <= TERMS(keys); j++) memcpy(part + j * TILE_ROWS, columns + j * LANES + d - left, 4);
+            for (idx j = 0; j < TERMS(keys) + SCALE_WORDS; j++) memcpy(part + j * TILE_ROWS, columns + j * LANES + d - left, 4);
         }
     }
 #else
@@ -98,6 +98,26 @@ static void pack_block(const float *k, idx k_row, const float *v, idx v_row, idx
         }
     }
 #endif
+}
+
+/* Transpose at most LANES of `count` queries, which are `step` floats apart, into the lanes of a panel. */
+static void read_queries(const float *from, idx step, idx count, idx size, float factor, float *lanes) {
+    for (idx d = 0; d < size; d += LANES) {
+        vec square[LANES];
+        for (idx i = 0; i < LANES; i++) square[i] = i < count ? load_some(from + i * step + d, size - d) : splat(0);
+        transpose_square(square);
+        for (idx j = 0; j < least(LANES, size - d); j++) store(lanes + (d + j) * PANEL, square[j] * factor);
+    }
+}
+
+/* The reverse of `read_queries`, with a factor for each query. */
+static void write_results(const float *lanes, vec factors, idx count, idx size, float *to, idx step) {
+    for (idx d = 0; d < size; d += LANES) {
+        vec square[LANES];
+        for (idx j = 0; j < LANES; j++) square[j] = load(lanes + least(d + j, size - 1) * PANEL) * factors;
+        transpose_square(square);
+        for (idx i = 0; i < least(LANES, count); i++) store_some(to + i * step + d, square[i], size - d);
+    }
 }
 
 typedef struct {
@@ -128,11 +148,10 @@ static void attend(const void *arguments, idx task, idx end, idx thread) {
     for (; task < end; task++) {
         idx pair = task / a.spans, first = task % a.spans * a.span, count = least(a.span, a.queries - first);
         memset(panels, 0, a.span / PANEL * a.per_panel * sizeof(float));
-        for (idx i = 0; i < count; i++) {
-            float *lane = panels + i / PANEL * a.per_panel + i % PANEL;
-            const float *from = row_of(a.q, pair, a.heads, first + i);
-            for (idx d = 0; d < size; d++) lane[d * PANEL] = from[d] * a.factor;
-            lane[(a.query_rows + size) * PANEL] = -FLT_MAX;
+        for (idx i = 0; i < count; i += LANES) {
+            float *lanes = panels + i / PANEL * a.per_panel + i % PANEL;
+            read_queries(row_of(a.q, pair, a.heads, first + i), a.q.row, count - i, size, a.factor, lanes);
+            store(lanes + (a.query_rows + size) * PANEL, splat(-FLT_MAX));
         }
 #ifdef INT16
         for (idx p = 0; p * PANEL < count; p++)
@@ -145,19 +164,18 @@ static void attend(const void *arguments, idx task, idx end, idx thread) {
                 float *own = panels + p * a.per_panel, *sums = own + a.query_rows * PANEL, *peak = sums + size * PANEL;
                 for (idx j = 0; j < present; j += TILE_ROWS)
                     multiply_tile(present - j, TERMS(size), keys + j * key_words, key_words, 1, own, scores + j * PANEL,
-                                  PANEL, 0, own);
+                                  PANEL, 0, NULL);
                 for (idx half = 0; half < PANEL; half += LANES)
                     softmax_block(scores + half, present, peak + half, peak + PANEL + half, sums + half, size);
                 for (idx d = 0; d < size; d += TILE_ROWS)
                     multiply_tile(size - d, TERMS(present), values + d * value_words, VALUE_ROW(value_words), VALUE_STEP,
-                                  scores, sums + d * PANEL, PANEL, 1, scores);
+                                  scores, sums + d * PANEL, PANEL, 1, NULL);
             }
         }
-        for (idx i = 0; i < count; i++) {
-            const float *lane = panels + i / PANEL * a.per_panel + a.query_rows * PANEL + i % PANEL;
+        for (idx i = 0; i < count; i += LANES) {
+            const float *sums = panels + i / PANEL * a.per_panel + a.query_rows * PANEL + i % PANEL;
             float *to = a.out + ((pair / a.heads * a.queries + first + i) * a.heads + pair % a.heads) * size;
-            float share = 1 / lane[(size + 1) * PANEL];
-            for (idx d = 0; d < size; d++) to[d] = lane[d * PANEL] * share;
+            write_results(sums, 1 / load(sums + (size + 1) * PANEL), count - i, size, to, a.heads * size);
         }
     }
     end_products();

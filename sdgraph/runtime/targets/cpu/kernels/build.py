@@ -35,6 +35,7 @@ _AVX2, _AVX512 = "-march=haswell", "-march=skylake-avx512 -mprefer-vector-width=
 _BOTH = ("int16", "int8")
 VARIANTS = {  # fastest first
     "amx": Variant("x86_64", _AVX512, "-DVNNI -DAMX", _BOTH, baseline="avx512-vnni"),
+    "avx512-amd": Variant("x86_64", _AVX512, "-DVNNI -DAMD", _BOTH),
     "avx512-vnni": Variant("x86_64", _AVX512, "-DVNNI", _BOTH),
     "avx512": Variant("x86_64", _AVX512, "", ("int16",)),
     "avx2-vnni": Variant("x86_64", _AVX2, "-DVNNI", _BOTH),

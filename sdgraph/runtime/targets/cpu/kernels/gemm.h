@@ -6,6 +6,7 @@
  * In the int16 build both operands are quantized in runs of up to LONGEST_RUN values, and a 32-bit word holds two
  * values' worth of bits. A run is stored as its `terms` words and then its scale. */
 #pragma once
+#include "prefetch.h"
 #include "simd.h"
 #include "threads.h"
 
@@ -31,11 +32,15 @@
 #endif
 
 #ifdef INT16
+#ifdef INNER_PRODUCT
+#define SCALE_WORDS 2 /* the scale, and the correction of inner_product.h */
+#else
 #define SCALE_WORDS 1
+#endif
 #ifdef AMX
 #define ROW_SCALE_WORDS 16 /* with this padding each run of a left-hand row starts a cache line */
 #else
-#define ROW_SCALE_WORDS 1
+#define ROW_SCALE_WORDS SCALE_WORDS
 #endif
 #else
 #define SCALE_WORDS 0
@@ -62,17 +67,25 @@ INLINE Runs runs_of(idx values) {
 #define KEEP_IN_REGISTER(x)
 #endif
 
-/* c (+)= a b for at most TILE_ROWS rows and one panel. `ahead` is fetched meanwhile: a quarter of a panel.
+/* What a tile prefetches. A turn of its inner loop sums four words, and prefetches this many cache lines of each. */
+typedef struct {
+    Stream weights, activations;
+} Ahead;
+
+#define WEIGHT_LINES (TILE_ROWS == 12 ? 3 : divide_up(PANEL, LINE))
+#define ACTIVATION_LINES (TILE_ROWS == 12 ? 2 : 1)
+
+/* c (+)= a b for at most TILE_ROWS rows and one panel. `ahead` may be NULL.
  * Inlining this, so that the strides are constants, is worth a tenth of the speed. */
 INLINE void multiply_tile(idx rows, idx depth, const float *a, idx a_row, idx a_step, const float *b, float *c,
-                          idx c_row, int accumulate, const float *ahead);
+                          idx c_row, int accumulate, Ahead *ahead);
 
 #ifdef SPLIT_BYTES
-/* `a_step` must be 1. */
+/* `a_step` must be 1. This version prefetches only weights. */
 INLINE void multiply_tile(idx rows, idx depth, const float *a, idx a_row, idx a_step, const float *b, float *c,
-                          idx c_row, int accumulate, const float *ahead) {
+                          idx c_row, int accumulate, Ahead *ahead) {
     ByteSums sums[TILE_ROWS][2];
-    multiply_bytes(depth, a, a_row, b, ahead, sums);
+    multiply_bytes(depth, a, a_row, b, ahead ? ahead->weights.address : b, sums);
 #pragma GCC unroll 4
     for (int r = 0; r < TILE_ROWS; r++, c += c_row)
         for (int v = 0; v < 2 && r < rows; v++) {
@@ -86,10 +99,10 @@ INLINE void add_term(const int rows, const float *a, idx a_row, const float *b, 
     vec b_left = load(b), b_right = load(b + LANES);
     KEEP_IN_REGISTER(b_left);
     KEEP_IN_REGISTER(b_right);
-#pragma GCC unroll 6
+#pragma GCC unroll 12
     for (int r = 0; r < rows; r++) {
 #ifdef INT16
-        vec x = (vec)(((const int32_t *)a)[r * a_row] + (ivec){0});
+        vec x = splat_word(a + r * a_row);
         left[r] = add_pairs(left[r], x, b_left);
         right[r] = add_pairs(right[r], x, b_right);
 #else
@@ -100,16 +113,46 @@ INLINE void add_term(const int rows, const float *a, idx a_row, const float *b, 
     }
 }
 
-INLINE void tile_of(const int rows, idx depth, const float *a, idx a_row, idx a_step, const float *b, float *c,
-                    idx c_row, int accumulate, const float *ahead) {
-    vec left[TILE_ROWS] = {0}, right[TILE_ROWS] = {0};
-    for (; depth >= 4; depth -= 4, ahead += PANEL) {
-        for (int line = 0; line < PANEL; line += 16) __builtin_prefetch(ahead + line, 0, 2);
-#pragma GCC unroll 4
-        for (int k = 0; k < 4; k++, a += a_step, b += PANEL) add_term(rows, a, a_row, b, left, right);
+INLINE void add_two_terms(const int rows, const float *a, idx a_row, idx a_step, const float *b, vec *left, vec *right) {
+#ifdef INNER_PRODUCT
+    vec b0_left = load(b), b0_right = load(b + LANES), b1_left = load(b + PANEL), b1_right = load(b + PANEL + LANES);
+    KEEP_IN_REGISTER(b0_left);
+    KEEP_IN_REGISTER(b0_right);
+    KEEP_IN_REGISTER(b1_left);
+    KEEP_IN_REGISTER(b1_right);
+    const float *lower = a + 6 * a_row;
+    if (!__builtin_constant_p(a_row)) __asm__("" : "+r"(lower)); /* there are too few registers for 12 rows' offsets */
+#pragma GCC unroll 12
+    for (int r = 0; r < rows; r++) {
+        const float *word = (r < 6 ? a : lower) + r % 6 * a_row;
+        vec a0 = splat_word(word), a1 = splat_word(word + a_step);
+        left[r] = add_two_words(r, left[r], a0, a1, b0_left, b1_left);
+        right[r] = add_two_words(r, right[r], a0, a1, b0_right, b1_right);
     }
-    for (; depth > 0; depth--, a += a_step, b += PANEL) add_term(rows, a, a_row, b, left, right);
-#pragma GCC unroll 6
+#else
+    add_term(rows, a, a_row, b, left, right);
+    add_term(rows, a + a_step, a_row, b + PANEL, left, right);
+#endif
+}
+
+INLINE void tile_of(const int rows, idx depth, const float *a, idx a_row, idx a_step, const float *b, float *c,
+                    idx c_row, int accumulate, Ahead *ahead) {
+    vec left[TILE_ROWS] = {0}, right[TILE_ROWS] = {0};
+#ifdef INNER_PRODUCT
+#pragma GCC unroll 12
+    for (int r = 0; r < rows; r++) {
+        const float *of_row = a + r * a_row + (depth + 1) * a_step, *of_columns = b + (depth + 1) * PANEL;
+        left[r] = first_sums(r, of_row, of_columns), right[r] = first_sums(r, of_row, of_columns + LANES);
+    }
+#endif
+    for (; depth >= 4; depth -= 4) {
+        if (ahead) prefetch_turn(&ahead->weights, WEIGHT_LINES), prefetch_turn(&ahead->activations, ACTIVATION_LINES);
+#pragma GCC unroll 2
+        for (int k = 0; k < 2; k++, a += 2 * a_step, b += 2 * PANEL) add_two_terms(rows, a, a_row, a_step, b, left, right);
+    }
+    if (depth >= 2) add_two_terms(rows, a, a_row, a_step, b, left, right), a += 2 * a_step, b += 2 * PANEL;
+    if (depth % 2) add_term(rows, a, a_row, b, left, right), a += a_step, b += PANEL;
+#pragma GCC unroll 12
     for (int r = 0; r < rows; r++, c += c_row) {
 #ifdef INT16
         left[r] = __builtin_convertvector((ivec)left[r], vec) * load(b) * a[r * a_row];
@@ -121,20 +164,25 @@ INLINE void tile_of(const int rows, idx depth, const float *a, idx a_row, idx a_
 }
 
 INLINE void multiply_tile(idx rows, idx depth, const float *a, idx a_row, idx a_step, const float *b, float *c,
-                          idx c_row, int accumulate, const float *ahead) {
+                          idx c_row, int accumulate, Ahead *ahead) {
 #define WITH_ROWS(n) return tile_of(n, depth, a, a_row, a_step, b, c, c_row, accumulate, ahead)
-    if (rows >= 6) WITH_ROWS(6);
+    if (rows >= TILE_ROWS) WITH_ROWS(TILE_ROWS);
+    if (rows >= 6) {
+        tile_of(6, depth, a, a_row, a_step, b, c, c_row, accumulate, ahead);
+        rows -= 6, a += 6 * a_row, c += 6 * c_row;
+    }
     if (rows == 5) WITH_ROWS(5);
     if (rows == 4) WITH_ROWS(4);
     if (rows == 3) WITH_ROWS(3);
     if (rows == 2) WITH_ROWS(2);
-    WITH_ROWS(1);
+    if (rows == 1) WITH_ROWS(1);
 }
 #endif
 
-/* c = a b for a block that fits the second-level cache. Float sums run `depth_limit` terms at a time. */
+/* c = a b for a block that fits the second-level cache. Float sums run `depth_limit` terms at a time.
+ * Meanwhile it prefetches `upcoming`. */
 void NAMED(multiply_block)(idx rows, idx panels, idx values, idx depth_limit, const float *a, idx a_row,
-                           const float *b, float *c, idx c_row);
+                           const float *b, float *c, idx c_row, Upcoming *upcoming);
 
 #ifdef INT16
 /* A run of `count` rows of a float panel. */

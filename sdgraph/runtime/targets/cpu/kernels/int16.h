@@ -11,7 +11,11 @@
 
 #define ROW_LENGTH 32700.0f
 #define COLUMN_LENGTH 65400.0f
+#ifdef INNER_PRODUCT
+#define LARGEST_VALUE 16383.0f
+#else
 #define LARGEST_VALUE 32767.0f
+#endif
 #define TERMS(values) divide_up(values, 2)
 #define RUN_UNIT(values) ((values) > LONGEST_RUN ? 32 : 2)
 
@@ -34,6 +38,10 @@ INLINE vec add_pairs(vec sum, vec a, vec b) {
     return sum;
 }
 
+#ifdef INNER_PRODUCT
+#include "inner_product.h"
+#endif
+
 /* For values so small that their squares underflow. It is never 0. */
 static float length_bound(const float *x, idx count, idx step) {
     float largest = SMALLEST_PEAK;
@@ -47,6 +55,13 @@ INLINE float length_of(float squares, const float *x, idx count, idx step) {
     return __builtin_sqrtf(squares) + (squares - squares); /* infinity becomes NaN */
 }
 
+/* The scale that brings a run to `length`, or to less if its largest value would then pass LARGEST_VALUE. */
+INLINE float scale_for(float length, vec squares, vec peaks, const float *x, idx count) {
+    float scale = length_of(sum_in_halves(squares), x, count, 1) * (1 / length);
+    float least_scale = length > LARGEST_VALUE ? largest_lane(peaks) * (1 / LARGEST_VALUE) : 0;
+    return scale < least_scale ? least_scale : scale;
+}
+
 /* One run of each of at most 36 left-hand rows. `count` is at most 2 * terms. All rows are measured first, so that
  * none waits for its square root. */
 INLINE void quantize_runs(const float *x, idx step, idx rows, idx count, idx terms, float *to, idx to_step) {
@@ -55,21 +70,31 @@ INLINE void quantize_runs(const float *x, idx step, idx rows, idx count, idx ter
     float factors[36];
     for (idx r = 0; r < rows; r++) {
         const float *row = x + r * step;
-        vec one = splat(0), two = splat(0);
+        vec one = splat(0), two = splat(0), peaks = splat(0);
         for (idx t = 0; t < terms; t += LANES) {
             vec low = is_full ? load(row + t) : load_some(row + t, lows - t);
             vec high = is_full ? load(row + terms + t) : load_some(row + terms + t, highs - t);
             one += low * low, two += high * high;
+            if (ROW_LENGTH > LARGEST_VALUE) peaks = at_least(larger_magnitude(low, high), peaks);
         }
-        float scale = length_of(sum_in_halves(one + two), row, count, 1) * (1 / ROW_LENGTH);
+        float scale = scale_for(ROW_LENGTH, one + two, peaks, row, count);
         to[r * to_step + terms] = scale, factors[r] = 1 / scale;
     }
-    for (idx r = 0; r < rows; r++, x += step, to += to_step)
+    for (idx r = 0; r < rows; r++, x += step, to += to_step) {
+        vec neighbours = splat(0);
         for (idx t = 0; t < terms; t += LANES) {
             vec low = is_full ? load(x + t) : load_some(x + t, lows - t);
             vec high = is_full ? load(x + terms + t) : load_some(x + terms + t, highs - t);
-            store_some(to + t, to_words(low, high, splat(factors[r]), 0), terms - t);
+            vec words = to_words(low, high, splat(factors[r]), 0);
+            store_some(to + t, words, terms - t);
+#ifdef INNER_PRODUCT
+            neighbours = add_neighbours(neighbours, words);
+#endif
         }
+#ifdef INNER_PRODUCT
+        store_row_correction(to + terms + 1, neighbours);
+#endif
+    }
 }
 
 /* One run of LANES columns, whose rows are `step` floats apart in `x` and in `to`. It may work in place. */
@@ -80,6 +105,9 @@ INLINE void encode_columns(const float *x, idx count, idx terms, idx step, vec s
         store(to + t * step, to_words(low, t + terms < count ? load(x + (t + terms) * step) : splat(0), factor, 0));
     }
     store(to + terms * step, scale);
+#ifdef INNER_PRODUCT
+    store(to + (terms + 1) * step, column_corrections(to, terms, step));
+#endif
 }
 
 /* `length` is ROW_LENGTH for a left operand, and COLUMN_LENGTH for a right one. */

@@ -91,9 +91,16 @@ static void compute_blocks(const void *arguments, idx first, idx end, idx thread
         const float *a = l.x + top * l.depth;
         idx a_row = l.depth;
 #endif
+        /* While the block is multiplied, prefetch what `write_block` touches, and the next block's input. */
+        Upcoming upcoming = {0};
+        if (l.residual) add_region(&upcoming, (Region){l.residual + top * l.outputs + left, rows, columns, l.outputs});
+        add_region(&upcoming, (Region){l.out + top * l.outputs + left, rows, columns, l.outputs});
+        idx next_rows = left + width < l.outputs ? 0 : least(height, l.rows - top - rows);
+        add_region(&upcoming, (Region){l.x + (top + rows) * l.depth, next_rows, l.depth, l.depth});
         for (idx half = 0; half <= l.gated; half++)
             NAMED(multiply_block)(rows, divide_up(columns, PANEL), l.depth, BLOCK_DEPTH, a, a_row,
-                                  l.packed + (half * l.outputs + left) * runs.words, block + half * width, l.stride);
+                                  l.packed + (half * l.outputs + left) * runs.words, block + half * width, l.stride,
+                                  &upcoming);
         write_block(l, block, top, left, rows, columns);
     }
 }
@@ -106,7 +113,7 @@ EXPORT idx NAMED(linear)(const float *x, const float *packed, const float *bias,
     Axis down = {rows, BLOCK_ROWS, TILE_ROWS, 8}, across = {outputs, BLOCK_COLUMNS >> gated, PANEL, 24 >> gated};
     Layer l = {x, packed, bias, residual, out, NULL, rows, outputs, depth, gated, split_into_blocks(1, down, across, threads)};
     l.stride = (l.blocks.width << gated) + 16; /* the padding spreads the rows over the cache's sets */
-    l.quantized_stride = SCALE_WORDS * (round_up(runs_of(depth).row_words, 32) + 16);
+    l.quantized_stride = SCALE_WORDS ? round_up(runs_of(depth).row_words, 32) + 16 : 0;
     if (!(l.scratch = scratch_acquire(threads * l.blocks.height * (l.stride + l.quantized_stride)))) return 1;
     run_tasks(compute_blocks, &l, l.blocks.down * l.blocks.across, GUIDED, threads);
     scratch_release();

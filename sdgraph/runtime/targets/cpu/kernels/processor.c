@@ -25,7 +25,8 @@ static int may_use_amx(void) {
 static int supports_extensions(const char *variant) {
     struct {
         unsigned a, b, c, d;
-    } basic = {0}, extended = {0}, newer = {0};
+    } vendor = {0}, basic = {0}, extended = {0}, newer = {0};
+    __get_cpuid(0, &vendor.a, &vendor.b, &vendor.c, &vendor.d);
     __get_cpuid(1, &basic.a, &basic.b, &basic.c, &basic.d);
     __get_cpuid_count(7, 0, &extended.a, &extended.b, &extended.c, &extended.d);
     if (extended.a >= 1) __get_cpuid_count(7, 1, &newer.a, &newer.b, &newer.c, &newer.d);
@@ -42,6 +43,7 @@ static int supports_extensions(const char *variant) {
     if (IS("avx2-vnni")) return avx2 && HAS_ALL(newer.a, 1u << 4);
     if (IS("avx512")) return avx512;
     if (IS("avx512-vnni")) return avx512_vnni;
+    if (IS("avx512-amd")) return avx512_vnni && vendor.b == signature_AMD_ebx;
     return IS("amx") && avx512_vnni && HAS_ALL(saved, 3u << 17) && HAS_ALL(extended.d, 3u << 24) && may_use_amx();
 }
 

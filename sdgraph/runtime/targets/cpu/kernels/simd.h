@@ -34,6 +34,17 @@
 #define NAMED(name) name
 #endif
 
+/* On AMD's processors, 16-bit products use the method of inner_product.h. Prefetching into the first-level cache is
+ * also faster there than into the second. */
+#if defined(AMD) && defined(INT16)
+#define INNER_PRODUCT
+#endif
+#ifdef AMD
+#define PREFETCH_LOCALITY 3
+#else
+#define PREFETCH_LOCALITY 2
+#endif
+
 #ifdef _WIN32
 #define EXPORT __declspec(dllexport)
 #else
@@ -60,6 +71,7 @@ INLINE idx even_piece(idx total, idx limit, idx unit) {
 }
 
 INLINE vec splat(float x) { return x - (vec){0}; }
+INLINE vec splat_word(const float *word) { return (vec)(*(const int32_t *)word + (ivec){0}); } /* any 32 bits */
 INLINE void store(float *to, vec x) { memcpy(to, &x, sizeof x); }
 
 INLINE vec load(const float *from) {
@@ -145,6 +157,16 @@ INLINE vec at_least(vec x, vec floor) {
 }
 
 INLINE vec magnitude(vec x) { return (vec)((ivec)x & 0x7fffffff); }
+
+/* It may hide a NaN. */
+INLINE vec larger_magnitude(vec a, vec b) {
+#if LANES == 16 && defined(__AVX512DQ__)
+    __asm__("vrangeps $11, %2, %1, %0" : "=v"(a) : "v"(a), "v"(b));
+    return a;
+#else
+    return at_least(magnitude(a), magnitude(b));
+#endif
+}
 
 INLINE float sum_lanes(vec x) {
     float total = 0;

@@ -31,6 +31,9 @@
 #elif defined(DOTPROD)
 #define ROWS TILE_ROWS
 #define VECTORS 2
+#elif defined(INNER_PRODUCT)
+#define ROWS 7
+#define VECTORS 3
 #elif LANES == 16
 #define ROWS 8
 #define VECTORS 3
@@ -60,6 +63,9 @@ typedef struct {
 /* One run of a tile's outputs, with the outputs along the vector lanes. */
 typedef struct {
     float words[RUN_WORDS][COLUMNS], scales[COLUMNS];
+#ifdef INNER_PRODUCT
+    float corrections[COLUMNS];
+#endif
 } WeightRun;
 
 /* The words of a run that take part in the product, if `values` are left of the sum. Zeros fill the last ones. */
@@ -120,11 +126,10 @@ INLINE float encode(const float *x, float length, float *to) {
     for (int i = 0; i < RUN; i += 2 * LANES) {
         vec low = load(x + i), high = load(x + i + LANES);
         one += low * low, two += high * high;
-        if (length > LARGEST_VALUE) peaks = at_least(at_least(magnitude(low), magnitude(high)), peaks);
+        if (length > LARGEST_VALUE) peaks = at_least(larger_magnitude(low, high), peaks);
     }
-    float scale = length_of(sum_in_halves(one + two), x, RUN, 1) * (1 / length);
-    float least_scale = length > LARGEST_VALUE ? largest_lane(peaks) * (1 / LARGEST_VALUE) : 0;
-    vec factor = splat(1 / (scale = scale < least_scale ? least_scale : scale));
+    float scale = scale_for(length, one + two, peaks, x, RUN);
+    vec factor = splat(1 / scale);
     for (int i = 0; i < RUN; i += 2 * LANES) store(to + i / 2, to_words(load(x + i), load(x + i + LANES), factor, 0));
     return scale;
 }
@@ -132,6 +137,11 @@ INLINE float encode(const float *x, float length, float *to) {
 
 static void encode_token(const float *x, TokenRun *run, idx row) {
     run->scales[row] = encode_row(x, run->words[row]);
+#ifdef INNER_PRODUCT
+    vec neighbours = splat(0);
+    for (int t = 0; t < RUN_WORDS; t += LANES) neighbours = add_neighbours(neighbours, load(run->words[row] + t));
+    store_row_correction((float *)&run->starts[row], neighbours);
+#endif
 }
 
 static float encode_weights(const Stored *weight, idx row, idx first, float *to) {
@@ -208,6 +218,10 @@ static void unpack_block(const Stored *weight, idx left, idx panels, idx first, 
 #endif
                 for (int i = 0; i < LANES; i++) store(run->words[t + i] + column % COLUMNS, square[i]);
             }
+#ifdef INNER_PRODUCT
+            store(run->corrections + column % COLUMNS,
+                  column_corrections(run->words[0] + column % COLUMNS, words_for(weight->depth - at), COLUMNS));
+#endif
         }
 }
 
@@ -229,6 +243,23 @@ static __attribute__((noinline)) void add_run(const TokenRun *tokens, const Weig
 #else
     EACH_OF_TILE sums[r][v] = __builtin_convertvector(bytes[r][v].high, vec);
 #endif
+#elif defined(INNER_PRODUCT)
+    EACH_OF_TILE sums[r][v] = first_sums(r, (const float *)&tokens->starts[r], weights->corrections + v * LANES);
+    const float *a = tokens->words[0], *b = weights->words[0];
+    for (const float *end = a + words; a < end; a += 2, b += 2 * COLUMNS, ahead += 32) {
+        __builtin_prefetch(ahead, 0, PREFETCH_LOCALITY);
+        vec rows[2 * VECTORS];
+#pragma GCC unroll 6
+        for (int v = 0; v < 2 * VECTORS; v++) {
+            rows[v] = load(b + v * LANES);
+            KEEP_IN_REGISTER(rows[v]);
+        }
+        EACH_OF_TILE {
+            const float *token = a + r * RUN_WORDS;
+            sums[r][v] = add_two_words(r, sums[r][v], splat_word(token), splat_word(token + 1), rows[v], rows[VECTORS + v]);
+        }
+    }
+    EACH_OF_TILE sums[r][v] = __builtin_convertvector((ivec)sums[r][v], vec);
 #else
     EACH_OF_TILE sums[r][v] = PER_WORD == 4 ? (vec)(tokens->starts[r] + (ivec){0}) : splat(0);
     const float *a = tokens->words[0], *b = weights->words[0];
@@ -242,10 +273,7 @@ static __attribute__((noinline)) void add_run(const TokenRun *tokens, const Weig
                 row[v] = load(b + v * LANES);
                 KEEP_IN_REGISTER(row[v]);
             }
-            EACH_OF_TILE {
-                vec token = (vec)(((const int32_t *)a)[r * RUN_WORDS] + (ivec){0});
-                sums[r][v] = add_product(sums[r][v], token, row[v]);
-            }
+            EACH_OF_TILE sums[r][v] = add_product(sums[r][v], splat_word(a + r * RUN_WORDS), row[v]);
         }
     }
     if (PER_WORD > 1) EACH_OF_TILE sums[r][v] = __builtin_convertvector((ivec)sums[r][v], vec);

@@ -97,7 +97,7 @@ INLINE void transform_tile(const Picture *in, const float **pixels, idx sample, 
         Affine affine = affine_at(in, sample, c);
         vec d[POINTS], columns[POINTS];
         for (int i = 0; i < POINTS; i++) {
-            if (i % SPAN >= 2 && pixels[i]) __builtin_prefetch(pixels[i] + next_tile + c, 0, 2);
+            if (i % SPAN >= 2 && pixels[i]) __builtin_prefetch(pixels[i] + next_tile + c, 0, PREFETCH_LOCALITY);
             d[i] = read_channels(in, pixels[i], c, affine);
         }
         for (int y = 0; y < SPAN; y++) transform_input(d + SPAN * y, columns + y, SPAN);
@@ -143,8 +143,8 @@ INLINE void write_tile(const Picture *in, Tile tile, const float *from, idx plan
             for (idx x = 0; x < columns; x++) {
                 idx at = corner + (row * in->width + x) * outputs + c;
                 vec value = y[x] + offset;
-                __builtin_prefetch(out.pixels + at + SIDE * outputs, 1, 2);
-                if (out.residual) __builtin_prefetch(out.residual + at + SIDE * outputs, 0, 2);
+                __builtin_prefetch(out.pixels + at + SIDE * outputs, 1, PREFETCH_LOCALITY);
+                if (out.residual) __builtin_prefetch(out.residual + at + SIDE * outputs, 0, PREFETCH_LOCALITY);
                 if (out.residual) value += load_some(out.residual + at, outputs - c);
                 store_some(out.pixels + at, value, outputs - c);
             }
@@ -177,15 +177,35 @@ static void read_tiles(const void *arguments, idx task, idx end, idx thread) {
     }
 }
 
+/* One task of `multiply_points`: a block of one point's matrix product, and where its operands and its result are. */
+typedef struct {
+    idx rows, columns;
+    const float *v, *weights;
+    float *m;
+} Product;
+
+INLINE Product product_of(const Convolution *c, idx task) {
+    idx top = task % c->blocks.down * c->blocks.height, column_block = task / c->blocks.down;
+    idx point = column_block / c->blocks.across, left = column_block % c->blocks.across * c->blocks.width;
+    return (Product){
+        least(c->blocks.height, c->count - top), least(c->blocks.width, c->padded - left),
+        c->v + point * c->v_plane + top * c->v_row, c->packed + (point * c->padded + left) * c->runs.words,
+        c->m + point * c->m_plane + top * c->m_row + left,
+    };
+}
+
 static void multiply_points(const void *arguments, idx task, idx end, idx thread) {
     const Convolution c = *(const Convolution *)arguments;
     for (; task < end; task++) {
-        idx top = task % c.blocks.down * c.blocks.height, column_block = task / c.blocks.down;
-        idx point = column_block / c.blocks.across, left = column_block % c.blocks.across * c.blocks.width;
-        NAMED(multiply_block)(least(c.blocks.height, c.count - top), least(c.blocks.width, c.padded - left) / PANEL,
-                              c.in.channels, BLOCK_DEPTH, c.v + point * c.v_plane + top * c.v_row, c.v_row,
-                              c.packed + (point * c.padded + left) * c.runs.words,
-                              c.m + point * c.m_plane + top * c.m_row + left, c.m_row);
+        Product now = product_of(&c, task);
+        Upcoming upcoming = {0}; /* a chunk is larger than the second-level cache */
+        if (task + 1 < end) {
+            Product next = product_of(&c, task + 1);
+            if (next.v != now.v) add_region(&upcoming, (Region){next.v, next.rows, c.v_row, c.v_row});
+            add_region(&upcoming, (Region){next.m, next.rows, c.blocks.across == 1 ? c.m_row : next.columns, c.m_row});
+        }
+        NAMED(multiply_block)(now.rows, now.columns / PANEL, c.in.channels, BLOCK_DEPTH, now.v, c.v_row, now.weights, now.m,
+                              c.m_row, &upcoming);
     }
 }
 

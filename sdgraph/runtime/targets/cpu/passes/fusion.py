@@ -41,6 +41,8 @@ def fuse_neighbours(graph: fx.Graph, plan: Plan) -> None:
         _absorb_input(conv)
     for total in find(graph, aten.add.Tensor):
         _absorb_sum(total)
+    for total in find(graph, aten.add.Tensor):
+        _absorb_sum_of_feature_maps(total)
 
 
 def _absorb_input(conv: fx.Node) -> None:
@@ -83,4 +85,22 @@ def _absorb_sum(total: fx.Node) -> None:
         if role and role not in layer.kwargs and (role == "residual" or layer.target is operators.winograd_conv):
             kernel: Any = layer.target
             replace(total, kernel, *layer.args, **layer.kwargs, **{role: other})
+            return
+
+
+def _absorb_sum_of_feature_maps(total: fx.Node) -> None:
+    """A UNet's transformer turns its last linear layer's tokens back into a feature map, and adds its input to that."""
+    feature_map: Any
+    for feature_map, other in itertools.permutations(patterns.terms(total), 2):
+        is_permuted = calls(feature_map, aten.permute.default) and list(feature_map.args[1]) == [0, 3, 1, 2]
+        if not (is_permuted and calls(pixels := feature_map.args[0], aten.reshape.default)):
+            continue
+        layer = pixels.args[0]
+        is_free = all(len(node.users) == 1 for node in (layer, pixels, feature_map)) and "residual" not in layer.kwargs
+        if calls(layer, operators.linear) and is_free and info(other) == info(feature_map):
+            # The kernel reads its residual as a flat array, so the pixels need no reshaping into tokens.
+            residual = insert(total, aten.permute.default, other, [0, 2, 3, 1], like=info(pixels))
+            tokens = insert(total, operators.linear, *layer.args, **layer.kwargs, residual=residual, like=info(layer))
+            summed = insert(total, aten.reshape.default, tokens, list(info(pixels).shape), like=info(pixels))
+            replace(total, aten.permute.default, summed, [0, 3, 1, 2])
             return
