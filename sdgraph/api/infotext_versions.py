@@ -7,6 +7,8 @@ from __future__ import annotations
 
 import contextlib
 
+from .infotext import FORMAT
+
 _ABOUT_THE_FILE = ("Created Date", "Civitai metadata", "Hires Distilled CFG Scale")
 _NO_EFFECT_AT = {
     **dict.fromkeys(("Beta schedule alpha", "Beta schedule beta"), "0.6"),
@@ -17,6 +19,17 @@ _NO_EFFECT_AT = {
     "Hires Module 1": "Use same choices",
     "Hires resize": "0x0",
 }
+
+
+def newer_version(fields: dict[str, str]) -> str | None:
+    """Return the text's format version if this sdgraph can't read it."""
+    version = fields.get("sdgraph format")
+    return None if version in [str(known) for known in range(1, FORMAT + 1)] else version
+
+
+def differences_in_noise(fields: dict[str, str]) -> list[str]:
+    """For another program's text. A1111 writes "RNG" only if it didn't draw the noise on a GPU."""
+    return [] if "RNG" in fields else ["its noise came from a GPU, and sdgraph draws noise on the CPU"]
 
 
 def current_fields(fields: dict[str, str]) -> dict[str, str]:

@@ -8,9 +8,8 @@ from pathlib import Path
 
 from sdgraph._errors import InputError
 from sdgraph.api.comfy_graph import graph_in, parameters_of_graph
-from sdgraph.api.infotext import FORMAT
 from sdgraph.api.infotext_reading import Parameters, parse
-from sdgraph.api.infotext_versions import is_img2img
+from sdgraph.api.infotext_versions import is_img2img, newer_version
 from sdgraph.api.input_pictures import texts_in
 from sdgraph.host.paths import user_path
 
@@ -32,7 +31,7 @@ def fill_flags(command: str, flags: Flags) -> Parameters:
     path = user_path(flags["from_png"])
     text = _parameters_in(path)
     version, model = text.fields.get("sdgraph format"), text.fields.get("Model", "another model")
-    if version not in (None, *map(str, range(1, FORMAT + 1))):
+    if newer_version(text.fields) is not None:
         raise InputError(f"{path} has text of format {version:.20}, from a newer sdgraph")
     if not flags["ckpt"] and model != "demo":
         raise InputError(f"{path} was made with {model:.200}; pass that model with --ckpt")

@@ -12,7 +12,7 @@ from sdgraph._errors import InputError
 from sdgraph.api import a1111_names, control
 from sdgraph.api.fields import declarations
 from sdgraph.api.infotext_reading import Parameters, pairs
-from sdgraph.api.infotext_versions import current_fields, is_img2img
+from sdgraph.api.infotext_versions import current_fields, differences_in_noise, is_img2img
 from sdgraph.api.request import Settings
 from sdgraph.api.upscalers import find_upscaler, upscaler_folders
 from sdgraph.formats.locate import locate
@@ -53,9 +53,7 @@ class TextToFlags:
         if not self._is_ours:
             self.found["prompt_syntax"] = "a1111"
             self.found |= {"img2img_steps": "a1111"} if is_img2img(text.fields) else {}
-            self.unsupported += (
-                [] if "RNG" in text.fields else ["its noise came from a GPU, and sdgraph draws noise on the CPU"]
-            )
+            self.unsupported += differences_in_noise(text.fields)
         fields = current_fields(text.fields)
         for key in sorted(fields, key=lambda key: key == "Distilled CFG Scale"):  # that one overrides "CFG scale"
             value = fields[key]

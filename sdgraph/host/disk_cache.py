@@ -136,13 +136,13 @@ class DiskCache:
     @contextlib.contextmanager
     def scratch_folder(self) -> Iterator[str]:
         """A private temporary folder, under the cache if possible: /tmp often forbids loading code."""
-        keeps_loaded: dict[str, Any] = {"ignore_cleanup_errors": True}  # Windows can't delete a library that is loaded
+        # Errors of the clean-up are ignored, because Windows can't delete a library that is loaded.
         try:
             _remove_abandoned(parent := self._private_folder(_ENTRIES))
-            scratch = tempfile.TemporaryDirectory(dir=parent, prefix=".partial-", **keeps_loaded)
+            scratch = tempfile.TemporaryDirectory(dir=parent, prefix=".partial-", ignore_cleanup_errors=True)
         except OSError as error:
             self._warn(error)
-            scratch = tempfile.TemporaryDirectory(prefix="sdgraph-", **keeps_loaded)
+            scratch = tempfile.TemporaryDirectory(prefix="sdgraph-", ignore_cleanup_errors=True)
         with scratch as folder, filelock.FileLock(Path(folder, _IN_USE)):
             yield folder
 

@@ -10,9 +10,9 @@ from typing import Any
 from PIL import Image
 
 from sdgraph.api import a1111_names, control
-from sdgraph.api.infotext import FORMAT, describe
+from sdgraph.api.infotext import describe
 from sdgraph.api.infotext_reading import pairs, parse
-from sdgraph.api.infotext_versions import current_fields, is_img2img
+from sdgraph.api.infotext_versions import current_fields, differences_in_noise, is_img2img, newer_version
 from sdgraph.api.options import ModelInfo, short_name
 from sdgraph.api.request import Request
 from sdgraph.api.upscalers import A1111_FILES, UPSCALERS
@@ -94,7 +94,7 @@ def differences(text: str, request: GenerationRequest) -> list[str]:
         keys = dict.fromkeys(wanted)
         if request.model.capabilities.settings is None and wanted.get("Schedule type") in SCHEDULES.values():
             del keys["Schedule type"]  # the form has it, though our text leaves out a sampler's own schedule
-        found += [] if "RNG" in wanted else ["its noise came from a GPU, and sdgraph draws noise on the CPU"]
+        found += differences_in_noise(wanted)
         made = {"Clip skip": "1"} | made
     if wanted.get("Sampler", "").endswith("Scheduler") and not request.model.info:
         del keys["Sampler"]  # diffusers' scheduler comes with the model, and is known only once that is loaded
@@ -122,10 +122,10 @@ def _fields_of(text: str) -> dict[str, str]:
     fields = parse(text).fields
     if not fields:
         raise RequestError("That picture holds no settings. To redraw it, use Start from a picture.")
-    if (version := fields.get("sdgraph format")) not in (None, *map(str, range(1, FORMAT + 1))):
+    if (version := newer_version(fields)) is not None:
         raise RequestError(f"That picture's settings have format {version:.20}, from a newer sdgraph.")
     fields = current_fields(fields)
-    if version:
+    if "sdgraph format" in fields:
         return _with_sorted_controlnets(fields)
     schedule = a1111_names.schedule_named(fields.get("Schedule type", ""))
     if sampler := a1111_names.sampler_named(fields.get("Sampler", "")):

@@ -4,14 +4,14 @@
  * The left-hand one is read in place. One tile of the result, TILE_ROWS by PANEL, stays in registers.
  *
  * In the int16 build both operands are quantized in runs of up to LONGEST_RUN values, and a 32-bit word holds two
- * values' worth of bits. A run is stored as its `terms` words and then its scale. */
+ * values' worth of bits. A run is stored as its `terms` words and then SCALE_WORDS more, which begin with its scale. */
 #pragma once
 #include "prefetch.h"
 #include "simd.h"
 #include "threads.h"
 
 #define PANEL (2 * LANES)
-#define LONGEST_RUN 320 /* an outlier costs only its own run precision */
+#define LONGEST_RUN 320 /* an outlier makes only the values of its own run less precise */
 
 #if defined(INT16) && (defined(AMX) || defined(DOTPROD))
 #define SPLIT_BYTES
@@ -49,7 +49,8 @@
 #define RUN_UNIT(values) 32
 #endif
 
-/* How a sum is cut into equal runs. `words` is the size of a whole column, and `row_words` that of a left-hand row. */
+/* A sum is cut into `count` runs of `length` values, which take `terms` words each.
+ * `words` is the size of a whole column, and `row_words` that of a left-hand row. */
 typedef struct {
     idx length, count, terms, words, row_words;
 } Runs;
@@ -67,21 +68,28 @@ INLINE Runs runs_of(idx values) {
 #define KEEP_IN_REGISTER(x)
 #endif
 
-/* What a tile prefetches. A turn of its inner loop sums four words, and prefetches this many cache lines of each. */
+/* What a tile prefetches. */
 typedef struct {
     Stream weights, activations;
 } Ahead;
 
-#define WEIGHT_LINES (TILE_ROWS == 12 ? 3 : divide_up(PANEL, LINE))
-#define ACTIVATION_LINES (TILE_ROWS == 12 ? 2 : 1)
+/* A turn of a tile's inner loop sums four words, and prefetches this many cache lines of each stream. */
+#ifdef INNER_PRODUCT /* its tiles are twice as tall, so there are half as many turns */
+#define WEIGHT_LINES 3
+#define ACTIVATION_LINES 2
+#else
+#define WEIGHT_LINES divide_up(PANEL, LINE)
+#define ACTIVATION_LINES 1
+#endif
 
-/* c (+)= a b for at most TILE_ROWS rows and one panel. `ahead` may be NULL.
+/* c (+)= a b for at most TILE_ROWS rows and one panel. The sum has `depth` words, not counting a scale after them. In `a`,
+ * rows are `a_row` floats apart, and a row's words `a_step`. `ahead` may be NULL.
  * Inlining this, so that the strides are constants, is worth a tenth of the speed. */
 INLINE void multiply_tile(idx rows, idx depth, const float *a, idx a_row, idx a_step, const float *b, float *c,
                           idx c_row, int accumulate, Ahead *ahead);
 
 #ifdef SPLIT_BYTES
-/* `a_step` must be 1. This version prefetches only weights. */
+/* `a_step` must be 1. This version reads TILE_ROWS rows of `a` whatever `rows` is, and prefetches only weights. */
 INLINE void multiply_tile(idx rows, idx depth, const float *a, idx a_row, idx a_step, const float *b, float *c,
                           idx c_row, int accumulate, Ahead *ahead) {
     ByteSums sums[TILE_ROWS][2];
@@ -95,6 +103,7 @@ INLINE void multiply_tile(idx rows, idx depth, const float *a, idx a_row, idx a_
 }
 
 #else
+/* Add one word's products to a tile. `left` and `right` are the tile's sums for the two halves of the panel. */
 INLINE void add_term(const int rows, const float *a, idx a_row, const float *b, vec *left, vec *right) {
     vec b_left = load(b), b_right = load(b + LANES);
     KEEP_IN_REGISTER(b_left);
@@ -113,6 +122,7 @@ INLINE void add_term(const int rows, const float *a, idx a_row, const float *b, 
     }
 }
 
+/* The same for two neighbouring words. */
 INLINE void add_two_terms(const int rows, const float *a, idx a_row, idx a_step, const float *b, vec *left, vec *right) {
 #ifdef INNER_PRODUCT
     vec b0_left = load(b), b0_right = load(b + LANES), b1_left = load(b + PANEL), b1_right = load(b + PANEL + LANES);
@@ -185,12 +195,13 @@ void NAMED(multiply_block)(idx rows, idx panels, idx values, idx depth_limit, co
                            const float *b, float *c, idx c_row, Upcoming *upcoming);
 
 #ifdef INT16
-/* A run of `count` rows of a float panel. */
+/* Quantize one run, which is `count` rows, of a float panel. */
 INLINE void quantize_panel(const float *from, idx count, idx terms, float *to) {
     for (idx half = 0; half < PANEL; half += LANES) quantize_columns(from + half, count, terms, PANEL, to + half);
 }
 #endif
 
-/* Working memory for one kernel at a time; NULL, and nothing to release, if there is none. */
+/* Working memory for one kernel at a time; another caller waits. If it can't be allocated, the result is NULL, and there
+ * is nothing to release. */
 float *scratch_acquire(idx floats);
 void scratch_release(void);

@@ -12,7 +12,7 @@
 #define ROW_LENGTH 32700.0f
 #define COLUMN_LENGTH 65400.0f
 #ifdef INNER_PRODUCT
-#define LARGEST_VALUE 16383.0f
+#define LARGEST_VALUE 16383.0f /* so that the sum of two values fits 16 bits */
 #else
 #define LARGEST_VALUE 32767.0f
 #endif

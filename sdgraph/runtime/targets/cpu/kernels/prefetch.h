@@ -1,7 +1,7 @@
 /* Fetching a kernel's next weights and activations while its matrix product runs.
  *
  * A product works within the caches, and the steps before and after it mostly wait for memory. So a kernel lists the
- * regions that those steps will touch, and each tile of the product prefetches a piece of them. The prefetches are
+ * regions that those steps will touch, and each tile of the product prefetches a slice of them. The prefetches are
  * spread over the tile's inner loop, since a burst of them would stall it. */
 #pragma once
 #include "simd.h"
@@ -14,11 +14,11 @@ typedef struct {
     idx rows, width, step;
 } Region;
 
-/* The regions that are still to be prefetched. */
+/* A queue of at most three regions to prefetch. When a row is done, its region is shortened by that row. */
 typedef struct {
     Region regions[3];
-    idx count, floats;   /* the regions, and the floats in all of them */
-    idx current, column; /* where the next piece starts: rows that are done are taken off the current region */
+    idx count, floats;   /* how many regions and floats were added */
+    idx current, column; /* the next slice starts at this column, in the first row of this region */
 } Upcoming;
 
 INLINE void add_region(Upcoming *upcoming, Region region) {
@@ -33,9 +33,9 @@ typedef struct {
     idx step;
 } Stream;
 
-/* Take a piece of at most `floats` floats, for a loop with `share` as the reciprocal of its turns. When nothing is
- * left, the stream stays at `cached`, which is any address that is in the cache already. */
-INLINE Stream next_piece(Upcoming *upcoming, idx floats, float share, const float *cached) {
+/* Take a slice of at most `floats` floats, which ends with its row at the latest. Return the stream that covers it in a
+ * loop of `turns` turns. When nothing is left, the stream stays at `cached`: any address that is in the cache already. */
+INLINE Stream next_slice(Upcoming *upcoming, idx floats, idx turns, const float *cached) {
     if (upcoming->current == upcoming->count) return (Stream){cached, 0};
     Region *region = upcoming->regions + upcoming->current;
     const float *start = region->start + upcoming->column;
@@ -44,7 +44,7 @@ INLINE Stream next_piece(Upcoming *upcoming, idx floats, float share, const floa
         upcoming->column = 0, region->start += region->step;
         if (!--region->rows) upcoming->current++;
     }
-    return (Stream){start, floats * share + 0.99f};
+    return (Stream){start, (uint32_t)(floats + turns - 1) / (uint32_t)turns}; /* older Xeons divide 64 bits slowly */
 }
 
 /* The stream's step must be at most `lines` cache lines. */

@@ -32,11 +32,13 @@ def norms(graph: fx.Graph, plan: Plan) -> None:
 
 
 def fuse_gates(graph: fx.Graph, plan: Plan) -> None:
+    """Fuse GEGLU into its linear layer. This runs before `fuse_rows`, which would take the gate for itself."""
     for product in find(graph, aten.mul.Tensor):
         _absorb_gate(product)
 
 
 def fuse_neighbours(graph: fx.Graph, plan: Plan) -> None:
+    """Fuse a norm and an upsampling into the convolution after them, and a sum into the layer before it."""
     for conv in find(graph, *_CONVS):
         _absorb_input(conv)
     for total in find(graph, aten.add.Tensor):
@@ -51,6 +53,7 @@ def _absorb_input(conv: fx.Node) -> None:
         conv.update_kwarg("doubled", True)
         source = _bypass(conv, source)
     # A convolution over patches would compute the activation again for each position of its kernel.
+    # That kernel is square, and its side is the first number of the geometry, `args[4]`.
     is_read_few_times = conv.target is operators.winograd_conv or conv.args[4][0] == 1  # type: ignore[index]
     if calls(source, operators.apply_affine) and len(source.users) == 1 and is_read_few_times:
         conv.update_kwarg("affine", source.args[1])
@@ -96,8 +99,8 @@ def _absorb_sum_of_feature_maps(total: fx.Node) -> None:
         if not (is_permuted and calls(pixels := feature_map.args[0], aten.reshape.default)):
             continue
         layer = pixels.args[0]
-        is_free = all(len(node.users) == 1 for node in (layer, pixels, feature_map)) and "residual" not in layer.kwargs
-        if calls(layer, operators.linear) and is_free and info(other) == info(feature_map):
+        may_fuse = all(len(node.users) == 1 for node in (layer, pixels, feature_map)) and "residual" not in layer.kwargs
+        if calls(layer, operators.linear) and may_fuse and info(other) == info(feature_map):
             # The kernel reads its residual as a flat array, so the pixels need no reshaping into tokens.
             residual = insert(total, aten.permute.default, other, [0, 2, 3, 1], like=info(pixels))
             tokens = insert(total, operators.linear, *layer.args, **layer.kwargs, residual=residual, like=info(layer))
