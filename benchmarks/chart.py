@@ -12,7 +12,7 @@ COLOURS = ("#b5b5b5", "#8a9bb0", "#5f7691", "#d9480f")
 def main():
     table = re.search(r"(?:^\|.*\n)+", (DOCS / "performance.md").read_text(), re.MULTILINE)[0]
     header, _, *rows = ([cell.strip(" *") for cell in line.split("|")[1:-1]] for line in table.splitlines())
-    figure = Figure(figsize=(10, 2.3), layout="constrained")
+    figure = Figure(figsize=(12, 2.3), layout="constrained")
     for axes, row in zip(figure.subplots(1, len(rows), sharey=True), rows, strict=True):
         seconds = [float(cell) if cell != "-" else 0 for cell in row[1:5]]
         bars = axes.barh(header[1:5], seconds, color=COLOURS)
