@@ -1,4 +1,4 @@
-"""Draws docs/speed.png from the first table of docs/performance.md."""
+"""Draws docs/speed.png from the table of seconds in docs/performance.md."""
 
 import re
 from pathlib import Path
@@ -10,7 +10,7 @@ COLOURS = ("#b5b5b5", "#8a9bb0", "#5f7691", "#d9480f")
 
 
 def main():
-    table = re.search(r"(?:^\|.*\n)+", (DOCS / "performance.md").read_text(), re.MULTILINE)[0]
+    table = re.search(r"^\| Seconds \|.*\n(?:\|.*\n)+", (DOCS / "performance.md").read_text(), re.MULTILINE)[0]
     header, _, *rows = ([cell.strip(" *") for cell in line.split("|")[1:-1]] for line in table.splitlines())
     figure = Figure(figsize=(12, 2.3), layout="constrained")
     for axes, row in zip(figure.subplots(1, len(rows), sharey=True), rows, strict=True):
