@@ -100,17 +100,7 @@ static void pack_block(const float *k, idx k_row, const float *v, idx v_row, idx
 #endif
 }
 
-/* Transpose at most LANES of `count` queries, which are `step` floats apart, into the lanes of a panel. */
-static void read_queries(const float *from, idx step, idx count, idx size, float factor, float *lanes) {
-    for (idx d = 0; d < size; d += LANES) {
-        vec square[LANES];
-        for (idx i = 0; i < LANES; i++) square[i] = i < count ? load_some(from + i * step + d, size - d) : splat(0);
-        transpose_square(square);
-        for (idx j = 0; j < least(LANES, size - d); j++) store(lanes + (d + j) * PANEL, square[j] * factor);
-    }
-}
-
-/* The reverse of `read_queries`, with a factor for each query. */
+/* The reverse of `transpose_into_panel`, with a factor for each query. */
 static void write_results(const float *lanes, vec factors, idx count, idx size, float *to, idx step) {
     for (idx d = 0; d < size; d += LANES) {
         vec square[LANES];
@@ -150,7 +140,7 @@ static void attend(const void *arguments, idx task, idx end, idx thread) {
         memset(panels, 0, a.span / PANEL * a.per_panel * sizeof(float));
         for (idx i = 0; i < count; i += LANES) {
             float *lanes = panels + i / PANEL * a.per_panel + i % PANEL;
-            read_queries(row_of(a.q, pair, a.heads, first + i), a.q.row, count - i, size, a.factor, lanes);
+            transpose_into_panel(row_of(a.q, pair, a.heads, first + i), a.q.row, count - i, size, a.factor, lanes);
             store(lanes + (a.query_rows + size) * PANEL, splat(-FLT_MAX));
         }
 #ifdef INT16

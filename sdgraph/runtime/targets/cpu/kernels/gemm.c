@@ -17,6 +17,7 @@ void NAMED(multiply_block)(idx rows, idx panels, idx values, idx depth_limit, co
     /* Each tile prefetches this many floats of the next panel, and this many of `upcoming`. The latter is twice the
      * average that would cover `upcoming`, because many slices are cut short by the end of a row. */
     idx weight_floats = least(divide_up(piece * PANEL, tiles), turns * WEIGHT_LINES * LINE);
+    idx weight_step = divide_up(weight_floats, turns);
     idx average = upcoming->floats / (tiles * panels * divide_up(depth, piece));
     idx upcoming_floats = least(most(2 * average, turns * LINE), turns * ACTIVATION_LINES * LINE);
     begin_products();
@@ -28,7 +29,7 @@ void NAMED(multiply_block)(idx rows, idx panels, idx values, idx depth_limit, co
             const float *next = p + 1 < panels ? panel + depth * PANEL
                                 : k + piece < depth ? b + (k + piece) * PANEL : b + panels * depth * PANEL;
             for (idx r = 0, tile = 0; r < rows; r += TILE_ROWS, tile++) {
-                Stream weights = {next + tile * weight_floats, divide_up(weight_floats, turns)};
+                Stream weights = {next + tile * weight_floats, weight_step};
                 Ahead ahead = {weights, next_slice(upcoming, upcoming_floats, turns, panel)};
                 multiply_tile(rows - r, terms, a + r * a_row, a_row, 1, panel, c + r * c_row + p * PANEL, c_row, k > 0,
                               &ahead);

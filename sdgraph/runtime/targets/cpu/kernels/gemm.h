@@ -189,6 +189,17 @@ INLINE void multiply_tile(idx rows, idx depth, const float *a, idx a_row, idx a_
 }
 #endif
 
+/* Transpose the first LANES of `rows` rows, which are `step` floats apart, into LANES columns of a float panel. Each row
+ * has `count` values, which are multiplied by `factor`. Missing rows become zeros. */
+INLINE void transpose_into_panel(const float *from, idx step, idx rows, idx count, float factor, float *to) {
+    for (idx k = 0; k < count; k += LANES) {
+        vec square[LANES];
+        for (idx r = 0; r < LANES; r++) square[r] = r < rows ? load_some(from + r * step + k, count - k) : splat(0);
+        transpose_square(square);
+        for (idx i = 0; i < least(LANES, count - k); i++) store(to + (k + i) * PANEL, square[i] * factor);
+    }
+}
+
 /* c = a b for a block that fits the second-level cache. Float sums run `depth_limit` terms at a time.
  * Meanwhile it prefetches `upcoming`. */
 void NAMED(multiply_block)(idx rows, idx panels, idx values, idx depth_limit, const float *a, idx a_row,

@@ -8,13 +8,7 @@
 /* `count` columns from `left` on, of the panel that starts at output `first`. It is padded with zeros. */
 static void transpose(const float *weight, idx outputs, idx depth, idx first, idx left, idx count, float *to) {
     for (idx half = 0; half < PANEL; half += LANES)
-        for (idx k = 0; k < count; k += LANES) {
-            vec square[LANES];
-            for (idx j = 0, row = first + half; j < LANES; j++, row++)
-                square[j] = row < outputs ? load_some(weight + row * depth + left + k, count - k) : splat(0);
-            transpose_square(square);
-            for (idx i = 0; i < least(LANES, count - k); i++) store(to + (k + i) * PANEL + half, square[i]);
-        }
+        transpose_into_panel(weight + (first + half) * depth + left, depth, outputs - first - half, count, 1, to + half);
 }
 
 typedef struct {
