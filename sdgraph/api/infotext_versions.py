@@ -21,10 +21,9 @@ _NO_EFFECT_AT = {
 }
 
 
-def newer_version(fields: dict[str, str]) -> str | None:
-    """Return the text's format version if this sdgraph can't read it."""
-    version = fields.get("sdgraph format")
-    return None if version in [str(known) for known in range(1, FORMAT + 1)] else version
+def has_unknown_version(fields: dict[str, str]) -> bool:
+    """Whether the text is sdgraph's, in a format that this release can't read."""
+    return fields.get("sdgraph format") not in (None, *map(str, range(1, FORMAT + 1)))
 
 
 def differences_in_noise(fields: dict[str, str]) -> list[str]:

@@ -9,7 +9,7 @@ from pathlib import Path
 from sdgraph._errors import InputError
 from sdgraph.api.comfy_graph import graph_in, parameters_of_graph
 from sdgraph.api.infotext_reading import Parameters, parse
-from sdgraph.api.infotext_versions import is_img2img, newer_version
+from sdgraph.api.infotext_versions import has_unknown_version, is_img2img
 from sdgraph.api.input_pictures import texts_in
 from sdgraph.host.paths import user_path
 
@@ -31,7 +31,7 @@ def fill_flags(command: str, flags: Flags) -> Parameters:
     path = user_path(flags["from_png"])
     text = _parameters_in(path)
     version, model = text.fields.get("sdgraph format"), text.fields.get("Model", "another model")
-    if newer_version(text.fields) is not None:
+    if has_unknown_version(text.fields):
         raise InputError(f"{path} has text of format {version:.20}, from a newer sdgraph")
     if not flags["ckpt"] and model != "demo":
         raise InputError(f"{path} was made with {model:.200}; pass that model with --ckpt")

@@ -12,7 +12,7 @@ from PIL import Image
 from sdgraph.api import a1111_names, control
 from sdgraph.api.infotext import describe
 from sdgraph.api.infotext_reading import pairs, parse
-from sdgraph.api.infotext_versions import current_fields, differences_in_noise, is_img2img, newer_version
+from sdgraph.api.infotext_versions import current_fields, differences_in_noise, has_unknown_version, is_img2img
 from sdgraph.api.options import ModelInfo, short_name
 from sdgraph.api.request import Request
 from sdgraph.api.upscalers import A1111_FILES, UPSCALERS
@@ -122,10 +122,11 @@ def _fields_of(text: str) -> dict[str, str]:
     fields = parse(text).fields
     if not fields:
         raise RequestError("That picture holds no settings. To redraw it, use Start from a picture.")
-    if (version := newer_version(fields)) is not None:
+    version = fields.get("sdgraph format")
+    if has_unknown_version(fields):
         raise RequestError(f"That picture's settings have format {version:.20}, from a newer sdgraph.")
     fields = current_fields(fields)
-    if "sdgraph format" in fields:
+    if version:
         return _with_sorted_controlnets(fields)
     schedule = a1111_names.schedule_named(fields.get("Schedule type", ""))
     if sampler := a1111_names.sampler_named(fields.get("Sampler", "")):
