@@ -12,8 +12,9 @@ from typing import Any
 from sdgraph.host.disk_cache import digest
 
 from . import background
-from .cache import Capture, CheckedRange, samples_of
+from .cache import Capture
 from .check import Check, EagerRun, MismatchError, TooCoarseError, are_finite, are_identical
+from .checked_range import CheckedRange, samples_of
 from .program import graph_mode
 from .signature import Tensors, describe_shapes
 from .specialization import Specialization

@@ -15,8 +15,8 @@ from torch.nn import functional
 
 import sdgraph
 from sdgraph.host.paths import bundled
-from sdgraph.runtime.cache import CheckedRange
 from sdgraph.runtime.check import Check
+from sdgraph.runtime.checked_range import CheckedRange
 from sdgraph.runtime.targets.cpu import fast_reference
 from sdgraph.runtime.targets.cpu.device import CpuDevice
 from sdgraph.runtime.targets.cpu.kernels import calibration, library, operators, stored
